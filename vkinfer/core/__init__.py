@@ -1,0 +1,1 @@
+"""Dtypes, shapes, errors and the graph of primitives. Knows nothing of Vulkan or ONNX."""

@@ -1,0 +1,49 @@
+"""Every exception and warning that vkinfer raises."""
+
+
+class Error(Exception):
+    """Base of every error that vkinfer raises."""
+
+
+class ModelError(Error):
+    """A model cannot be read, or contradicts the ONNX specification."""
+
+
+class UnsupportedError(Error):
+    """A valid model needs an operator, attribute or dtype that vkinfer or this device lacks."""
+
+
+class InputError(Error, ValueError):
+    """An argument or a feed has the wrong name, dtype, shape or value."""
+
+
+class ShapeError(InputError):
+    """The operands of an operation do not fit each other."""
+
+
+class DeviceError(Error):
+    """The Vulkan loader, driver or device failed."""
+
+
+class NoDeviceError(DeviceError):
+    """There is no loader, no driver, or no device that matches the request."""
+
+
+class OutOfMemoryError(DeviceError, MemoryError):
+    """No heap has room for an allocation."""
+
+
+class DeviceTimeoutError(DeviceError, TimeoutError):
+    """Submitted work did not finish in time. It may still be running."""
+
+
+class DeviceLostError(DeviceError):
+    """The driver reset or dropped the device."""
+
+
+class LaunchError(DeviceError):
+    """A dispatch breaks a limit of the device or the interface of its shader. It was not recorded."""
+
+
+class PerformanceWarning(UserWarning):
+    """Results will be right, but slower than the hardware allows."""

@@ -1,0 +1,25 @@
+"""What a kernel may assume of a device."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Traits:
+    """Limits and enabled features. The defaults are the least that Vulkan guarantees."""
+
+    name: str = "minimal device"
+    software: bool = False
+    compute_units: int = 16
+    """Multiprocessors or their like: reported where a vendor extension tells, estimated elsewhere."""
+    max_shared_bytes: int = 16384
+    max_invocations: int = 128
+    max_workgroup_size: tuple[int, int, int] = (128, 128, 64)
+    max_groups: tuple[int, int, int] = (65535, 65535, 65535)
+    max_storage_buffers: int = 4
+    max_binding_bytes: int = 1 << 27
+    offset_alignment: int = 256
+    subgroup_size: int | None = None
+    """Set only if compute shaders can shuffle within subgroups that are full and of exactly this size."""
+    matrix_shape: tuple[int, int, int] | None = None
+    """M, N and K of a subgroup-scope cooperative matrix product with float16 operands and float32 sums."""
+    float64: bool = False
