@@ -1,0 +1,114 @@
+"""The `Map` primitive and the table of the functions that it applies."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from vkinfer.core.dtypes import BOOL, Array, DType, accumulator, is_float, is_integer
+from vkinfer.core.primitive import Primitive
+
+
+def _divide(a: Array, b: Array) -> Array:
+    if is_float(a.dtype):
+        return np.asarray(a / b)
+    return np.asarray((a - np.fmod(a, b)) // b)
+
+
+def _power(a: Array, b: Array) -> Array:
+    if is_float(a.dtype):
+        return np.asarray(np.power(a, b))
+    # NumPy refuses negative integer exponents. Their truncated result is zero unless the base is 1 or -1.
+    return np.where(
+        b < 0,
+        np.where(np.abs(a) == 1, np.power(a, b & 1), 0),
+        np.power(a, np.maximum(b, 0)),
+    )
+
+
+FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "copy": np.asarray,
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": _divide,  # integers truncate toward zero
+    "minimum": np.minimum,
+    "maximum": np.maximum,
+    "negative": np.negative,
+    "absolute": np.abs,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "tanh": np.tanh,
+    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "equal": np.equal,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "where": np.where,
+    "power": _power,
+    "remainder": np.mod,  # has the divisor's sign
+    "fmod": np.fmod,  # has the dividend's sign
+    "sign": np.sign,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+    "log": np.log,
+    "log1p": np.log1p,
+    "expm1": np.expm1,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
+    "isnan": np.isnan,
+    "isinf": np.isinf,
+    "and": np.bitwise_and,  # the bitwise functions are the logical ones on booleans
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
+}
+
+PREDICATES = frozenset({"equal", "less", "less_equal", "isnan", "isinf"})
+
+
+def result_dtype(function: str, operand: DType) -> DType:
+    """Return the dtype of `function` applied to operands of type `operand`."""
+    return BOOL if function in PREDICATES else operand
+
+
+@dataclass(frozen=True)
+class Map(Primitive):
+    """Apply one of `FUNCTIONS`, "cast" or "bitcast" to operands that broadcast against each other.
+
+    Operands share one dtype, but for the condition of "where". `dtype` is that of the result.
+    """
+
+    function: str
+    dtype: DType
+
+    def reference(self, *arrays: Array) -> Array:
+        """Apply the function with NumPy."""
+        if self.function == "bitcast":
+            return arrays[0].view(self.dtype)
+        if self.function == "cast":
+            source = arrays[0]
+            if source.dtype.kind == "V" and source.dtype != self.dtype:
+                # ml_dtypes does not convert between every pair of its own types.
+                source = source.astype(
+                    np.int32 if is_integer(source.dtype) else np.float32
+                )
+            return source.astype(self.dtype)
+        return np.asarray(
+            FUNCTIONS[self.function](
+                *(a.astype(accumulator(a.dtype), copy=False) for a in arrays)
+            )
+        )

@@ -1,0 +1,274 @@
+"""The graph of primitives: immutable values, each of which points to the primitive and operands that make it."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from vkinfer.core.dtypes import BOOL, Array, DType
+from vkinfer.core.elementwise import Map, result_dtype
+from vkinfer.core.errors import ShapeError
+from vkinfer.core.shapes import Shape, broadcast_shapes
+from vkinfer.core.tracing import ORIGIN, current_tracer
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Mapping, Sequence
+
+    from vkinfer.core.primitive import Primitive
+
+Operand: TypeAlias = "Value | float | np.generic"
+
+EAGER_ELEMENTS = 256
+"""Constant results up to this size, which covers shape arithmetic, are computed at once. Larger ones wait."""
+
+
+class Value:
+    """A tensor of known dtype and shape: a placeholder, a constant, or the result of a primitive.
+
+    Values compare by identity. Use `ops.equal` for elements.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "data",
+        "digest",
+        "dtype",
+        "inputs",
+        "is_constant",
+        "op",
+        "origin",
+        "shape",
+        "size",
+    )
+    __array_ufunc__ = (
+        None  # makes a NumPy scalar on the left defer to the reflected operators
+    )
+
+    def __init__(
+        self,
+        dtype: DType,
+        shape: Shape,
+        op: Primitive | None = None,
+        inputs: tuple[Value, ...] = (),
+    ) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self.size = math.prod(shape)
+        self.op = op
+        self.inputs = inputs
+        self.origin = ORIGIN.get()
+        self.is_constant = bool(inputs) and all(value.is_constant for value in inputs)
+        self.data: Array | None = None
+        self.digest: bytes | None = None
+
+    @property
+    def rank(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    def numpy(self) -> Array:
+        """Return the contents. Unless the value is constant, that ties the plan to them and may cut the graph."""
+        if self.data is not None:
+            return self.data
+        return evaluate([self])[0] if self.is_constant else current_tracer().read(self)
+
+    def __repr__(self) -> str:
+        return f"Value({self.dtype}{list(self.shape)}, {self.op or ('constant' if self.is_constant else 'input')})"
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            "a traced value has no truth value: use `is None`, ops.where or .numpy()"
+        )
+
+    def __add__(self, other: Operand) -> Value:
+        return elementwise("add", self, other)
+
+    def __radd__(self, other: Operand) -> Value:
+        return elementwise("add", other, self)
+
+    def __sub__(self, other: Operand) -> Value:
+        return elementwise("subtract", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return elementwise("subtract", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return elementwise("multiply", self, other)
+
+    def __rmul__(self, other: Operand) -> Value:
+        return elementwise("multiply", other, self)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return elementwise("divide", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return elementwise("divide", other, self)
+
+    def __mod__(self, other: Operand) -> Value:
+        return elementwise("remainder", self, other)
+
+    def __neg__(self) -> Value:
+        return elementwise("negative", self)
+
+    def __abs__(self) -> Value:
+        return elementwise("absolute", self)
+
+    def __lt__(self, other: Operand) -> Value:
+        return elementwise("less", self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return elementwise("less_equal", self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return elementwise("less", other, self)
+
+    def __ge__(self, other: Operand) -> Value:
+        return elementwise("less_equal", other, self)
+
+    def __and__(self, other: Operand) -> Value:
+        return elementwise("and", self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return elementwise("or", self, other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return elementwise("xor", self, other)
+
+    def __invert__(self) -> Value:
+        return elementwise("not", self)
+
+
+def placeholder(dtype: DType, shape: Sequence[int]) -> Value:
+    """Return a value whose contents arrive when the plan runs."""
+    return Value(np.dtype(dtype), tuple(shape))
+
+
+def constant(contents: Any, dtype: DType | None = None) -> Value:
+    """Return a value that holds `contents`, which the caller must not change afterwards."""
+    array = np.asarray(contents, dtype)
+    value = Value(array.dtype, array.shape)
+    value.data = array
+    value.is_constant = True
+    return value
+
+
+def weight(array: Array) -> Value:
+    """Return a constant that outlives traces. It is known by identity, so its bytes are never hashed."""
+    value = constant(array)
+    if value.size > EAGER_ELEMENTS:
+        value.digest = np.random.default_rng().bytes(16)
+    return value
+
+
+def apply(
+    op: Primitive, inputs: Sequence[Value], dtype: DType, shape: Sequence[int]
+) -> Value:
+    """Return the result of a primitive. Kernels never see an empty result, which is a constant."""
+    value = Value(dtype, tuple(map(int, shape)), op, tuple(inputs))
+    if value.size == 0:
+        return constant(np.empty(value.shape, dtype))
+    if value.is_constant and value.size <= EAGER_ELEMENTS:
+        arrays = [operand.data for operand in inputs if operand.data is not None]
+        if len(arrays) == len(inputs):
+            return constant(_reference(value, arrays))
+    return value
+
+
+def elementwise(function: str, *operands: Operand) -> Value:
+    """Apply a function of `core.elementwise`. Numbers take the dtype of the values beside them."""
+    conditions = 1 if function == "where" else 0
+    dtypes = [
+        operand.dtype for operand in operands[conditions:] if isinstance(operand, Value)
+    ]
+    dtype = dtypes[0] if dtypes else np.asarray(operands[-1]).dtype
+    if any(other != dtype for other in dtypes):
+        raise ShapeError(
+            f"operands have different dtypes: {' and '.join(map(str, dtypes))}"
+        )
+    values = [
+        operand if isinstance(operand, Value) else _number(operand, dtype)
+        for operand in operands
+    ]
+    if conditions and values[0].dtype != BOOL:
+        raise ShapeError(f"the condition has dtype {values[0].dtype}, not bool")
+    result = result_dtype(function, dtype)
+    return apply(
+        Map(function, result),
+        values,
+        result,
+        broadcast_shapes(*(value.shape for value in values)),
+    )
+
+
+def _number(number: float | np.generic, dtype: DType) -> Value:
+    with np.errstate(over="ignore"):
+        return constant(number, dtype)
+
+
+def walk(
+    roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False
+) -> list[Value]:
+    """List `roots` and all that they depend on, operands first. Values for which `stop` holds count as leaves."""
+    order: list[Value] = []
+    seen: set[Value] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        value, expanded = stack.pop()
+        if expanded:
+            order.append(value)
+        elif value not in seen:
+            seen.add(value)
+            stack.append((value, True))
+            if value.inputs and not stop(value):
+                stack.extend(
+                    (operand, False)
+                    for operand in reversed(value.inputs)
+                    if operand not in seen
+                )
+    return order
+
+
+def evaluate(
+    roots: Sequence[Value], given: Mapping[Value, Array] | None = None
+) -> list[Array]:
+    """Compute values with the NumPy reference, from constants and the contents `given` for placeholders."""
+    arrays = dict(given or {})
+    order = [value for value in walk(roots, arrays.__contains__) if value not in arrays]
+    last_reader = {operand: value for value in order for operand in value.inputs}
+    wanted = set(roots)
+    for value in order:
+        if value.data is not None:
+            arrays[value] = value.data
+            continue
+        arrays[value] = _reference(value, [arrays[operand] for operand in value.inputs])
+        for operand in value.inputs:
+            if last_reader[operand] is value and operand not in wanted:
+                arrays.pop(operand, None)
+    return [arrays[root] for root in roots]
+
+
+def _reference(value: Value, arrays: Sequence[Array]) -> Array:
+    assert value.op is not None, "a placeholder has no contents"
+    with np.errstate(all="ignore"):
+        return np.asarray(value.op.reference(*arrays)).astype(value.dtype, copy=False)
+
+
+def digest(root: Value) -> bytes:
+    """Identify a constant's contents without computing them, so that every trace finds the same uploaded weights."""
+    if root.digest is not None:
+        return root.digest
+    for value in walk([root], lambda value: value.digest is not None):
+        if value.digest is None:
+            hasher = hashlib.blake2b(
+                repr((value.op, value.dtype.type, value.shape)).encode(), digest_size=16
+            )
+            if value.data is not None:
+                hasher.update(value.data.tobytes())
+            for operand in value.inputs:
+                hasher.update(operand.digest or b"")
+            value.digest = hasher.digest()
+    assert root.digest is not None
+    return root.digest

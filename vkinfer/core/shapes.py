@@ -1,0 +1,67 @@
+"""Arithmetic on shapes and axes."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from vkinfer.core.errors import ShapeError
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+def ceil_div(a: int, b: int) -> int:
+    """Divide, rounding up."""
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    """Return the least multiple of `multiple` that is at least `a`."""
+    return ceil_div(a, multiple) * multiple
+
+
+def next_power_of_two(a: int) -> int:
+    """Return the least power of two that is at least `a`."""
+    return 1 << max(a - 1, 0).bit_length()
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    """Return `axis` counted from the front."""
+    if not -rank <= axis < rank:
+        raise ShapeError(f"axis {axis} is out of range for rank {rank}")
+    return int(axis) % rank
+
+
+def normalize_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
+    """Return `axes` counted from the front, in their given order."""
+    given = [int(axis) for axis in axes]
+    result = tuple(normalize_axis(axis, rank) for axis in given)
+    if len(set(result)) != len(result):
+        raise ShapeError(f"axes {given} name one axis twice")
+    return result
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """Return the shape that `shapes` broadcast to, by NumPy's rule."""
+    rank = max(map(len, shapes))
+    result = [1] * rank
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size not in (1, result[axis]):
+                raise ShapeError(
+                    f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast"
+                )
+    return tuple(result)
+
+
+def dense_strides(shape: Sequence[int]) -> Shape:
+    """Return the strides, in elements, of a row-major array."""
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+def inverse_order(order: Sequence[int]) -> Shape:
+    """Return the permutation that undoes `order`."""
+    return tuple(sorted(range(len(order)), key=order.__getitem__))

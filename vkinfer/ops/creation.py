@@ -1,0 +1,89 @@
+"""Values made from nothing, or from the concatenation of others."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from vkinfer.core.dtypes import INT32, Array, DType
+from vkinfer.core.errors import ShapeError
+from vkinfer.core.graph import Value, apply, constant
+from vkinfer.core.primitive import Primitive
+from vkinfer.core.shapes import normalize_axis
+from vkinfer.ops.views import broadcast_to, reshape, slice_axis, unsqueeze
+
+
+@dataclass(frozen=True)
+class Concat(Primitive):
+    """Join the operands along `axis`."""
+
+    axis: int
+
+    def reference(self, *arrays: Array) -> Array:
+        return np.concatenate(arrays, self.axis)
+
+
+def full(shape: Iterable[int], fill: float, dtype: DType) -> Value:
+    """Return a constant that repeats one number. It takes no memory."""
+    return broadcast_to(constant(fill, dtype), shape)
+
+
+def positions(shape: Sequence[int], axis: int, dtype: DType = INT32) -> Value:
+    """Return 0, 1, 2... along `axis`, shaped to broadcast against `shape`."""
+    axis = normalize_axis(axis, len(shape))
+    sizes = [size if other == axis else 1 for other, size in enumerate(shape)]
+    return constant(np.arange(shape[axis]).astype(dtype).reshape(sizes))
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    """Join values along an axis that they have."""
+    if not parts:
+        raise ShapeError("there is nothing to concatenate")
+    first = parts[0]
+    axis = normalize_axis(axis, first.rank)
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    for part in parts:
+        if part.dtype != first.dtype:
+            raise ShapeError(f"cannot concatenate {first.dtype} and {part.dtype}")
+        if part.rank != first.rank or (part.shape[:axis], part.shape[axis + 1 :]) != (
+            before,
+            after,
+        ):
+            raise ShapeError(
+                f"cannot concatenate {list(first.shape)} and {list(part.shape)} along axis {axis}"
+            )
+    filled = [part for part in parts if part.shape[axis]] or [first]
+    if len(filled) == 1:
+        return filled[0]
+    return apply(
+        Concat(axis),
+        filled,
+        first.dtype,
+        (*before, sum(part.shape[axis] for part in filled), *after),
+    )
+
+
+def stack(parts: Sequence[Value], axis: int = 0) -> Value:
+    """Join values along a new axis."""
+    return concat([unsqueeze(part, [axis]) for part in parts], axis)
+
+
+def pad(x: Value, widths: Sequence[tuple[int, int]], fill: Value | float = 0) -> Value:
+    """Add `fill` before and after each axis. A negative width removes elements."""
+    filler = reshape(fill, ()) if isinstance(fill, Value) else constant(fill, x.dtype)
+    for axis, (before, after) in enumerate(widths):
+        size = x.shape[axis] + before + after
+        if size < 0:
+            raise ShapeError(
+                f"pads {before} and {after} remove more than the {x.shape[axis]} elements of axis {axis}"
+            )
+        kept = slice_axis(
+            x, axis, max(-before, 0), max(x.shape[axis] + min(after, 0), 0)
+        )
+        head = min(max(before, 0), size)
+        margins = [
+            broadcast_to(filler, (*x.shape[:axis], width, *x.shape[axis + 1 :]))
+            for width in (head, size - head - kept.shape[axis])
+        ]
+        x = concat([margins[0], kept, margins[1]], axis)
+    return x

@@ -1,0 +1,164 @@
+"""Reductions, and the normalisations built on them."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from vkinfer.core.dtypes import (
+    INT64,
+    SINGLE_OR_LESS,
+    Array,
+    DType,
+    accumulator,
+    extremes,
+    is_float,
+)
+from vkinfer.core.errors import ShapeError
+from vkinfer.core.graph import Value, apply, elementwise
+from vkinfer.core.primitive import Primitive
+from vkinfer.core.shapes import Shape, normalize_axes, normalize_axis
+from vkinfer.ops.creation import full, positions
+from vkinfer.ops.pointwise import cast, equal, exp, sqrt, where
+from vkinfer.ops.views import move_axis, reshape, squeeze
+
+Combiner = Literal["add", "multiply", "minimum", "maximum"]
+
+LONGEST_ROW = 1 << 16
+"""One workgroup handles a row of `Softmax` or `Normalize`. Longer rows go through `Reduce`, which splits them."""
+
+
+@dataclass(frozen=True)
+class Reduce(Primitive):
+    """Combine elements along `axes`, which keep size one. The result has the accumulator's dtype."""
+
+    function: Combiner
+    axes: Shape
+
+    def reference(self, *arrays: Array) -> Array:
+        x = arrays[0].astype(np.float64) if is_float(arrays[0].dtype) else arrays[0]
+        return np.asarray(
+            getattr(np, self.function).reduce(x, self.axes, keepdims=True)
+        )
+
+
+@dataclass(frozen=True)
+class Softmax(Primitive):
+    """Softmax along the last axis."""
+
+    def reference(self, *arrays: Array) -> Array:
+        x = arrays[0].astype(np.float64)
+        weights = np.exp(x - x.max(-1, keepdims=True))
+        return np.asarray(weights / weights.sum(-1, keepdims=True))
+
+
+@dataclass(frozen=True)
+class Normalize(Primitive):
+    """Divide the last axis by its root mean square, after removing its mean if `center` is set."""
+
+    epsilon: float
+    center: bool
+
+    def reference(self, *arrays: Array) -> Array:
+        x = arrays[0].astype(np.float64)
+        if self.center:
+            x = x - x.mean(-1, keepdims=True)
+        return np.asarray(x / np.sqrt((x * x).mean(-1, keepdims=True) + self.epsilon))
+
+
+def identity(function: Combiner, dtype: DType) -> float:
+    """Return the element that `function` ignores."""
+    least, greatest = extremes(dtype)
+    return {"add": 0, "multiply": 1, "minimum": greatest, "maximum": least}[function]
+
+
+def _accumulate(function: Combiner, x: Value, axes: Shape) -> Value:
+    dtype = accumulator(x.dtype)
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    if x.size == 0:
+        return full(shape, identity(function, dtype), dtype)
+    if x.size == math.prod(shape):
+        return cast(x, dtype)
+    return apply(Reduce(function, tuple(sorted(axes))), [x], dtype, shape)
+
+
+def _axes(x: Value, axes: Iterable[int] | None) -> Shape:
+    return normalize_axes(range(x.rank) if axes is None else axes, x.rank)
+
+
+def reduce(
+    function: Combiner,
+    x: Value,
+    axes: Iterable[int] | None = None,
+    *,
+    keepdims: bool = False,
+) -> Value:
+    """Combine elements along `axes`, or along all. On booleans "maximum" is any and "minimum" is all."""
+    chosen = _axes(x, axes)
+    result = cast(_accumulate(function, x, chosen), x.dtype)
+    return result if keepdims else squeeze(result, chosen)
+
+
+def mean(
+    x: Value, axes: Iterable[int] | None = None, *, keepdims: bool = False
+) -> Value:
+    """Average along `axes`, or along all. The sum cannot overflow a narrow float."""
+    chosen = _axes(x, axes)
+    result = cast(
+        _accumulate("add", x, chosen) / math.prod(x.shape[axis] for axis in chosen),
+        x.dtype,
+    )
+    return result if keepdims else squeeze(result, chosen)
+
+
+def arg_extreme(
+    function: Combiner,
+    x: Value,
+    axis: int,
+    *,
+    last: bool = False,
+    keepdims: bool = False,
+) -> Value:
+    """Return where along `axis` the "minimum" or "maximum" first (or last) stands, as int64. NaN wins."""
+    length = x.shape[normalize_axis(axis, x.rank)]
+    if length == 0:
+        raise ShapeError(f"an empty axis has no {function}")
+    found = equal(x, reduce(function, x, [axis], keepdims=True))
+    if is_float(x.dtype):
+        found = found | elementwise("isnan", x)
+    candidates = where(found, positions(x.shape, axis), -1 if last else length)
+    return cast(
+        reduce("maximum" if last else "minimum", candidates, [axis], keepdims=keepdims),
+        INT64,
+    )
+
+
+def softmax(x: Value, axis: int = -1) -> Value:
+    """Exponentiate and scale so that `axis` sums to one."""
+    rows = move_axis(x, axis, -1)
+    if x.dtype in SINGLE_OR_LESS and rows.shape[-1] <= LONGEST_ROW:
+        return move_axis(apply(Softmax(), [rows], x.dtype, rows.shape), -1, axis)
+    wide = cast(x, accumulator(x.dtype))
+    weights = exp(wide - reduce("maximum", wide, [axis], keepdims=True))
+    return cast(weights / reduce("add", weights, [axis], keepdims=True), x.dtype)
+
+
+def normalize(
+    x: Value, first_axis: int, epsilon: float, *, center: bool = True
+) -> Value:
+    """Give the axes from `first_axis` on unit variance and, with `center`, zero mean."""
+    first_axis = normalize_axis(first_axis, x.rank)
+    length = math.prod(x.shape[first_axis:])
+    if x.dtype in SINGLE_OR_LESS and length <= LONGEST_ROW:
+        rows = reshape(x, (*x.shape[:first_axis], length))
+        return reshape(
+            apply(Normalize(float(epsilon), center), [rows], x.dtype, rows.shape),
+            x.shape,
+        )
+    axes = range(first_axis, x.rank)
+    wide = cast(x, accumulator(x.dtype))
+    if center:
+        wide = wide - mean(wide, axes, keepdims=True)
+    return cast(wide / sqrt(mean(wide * wide, axes, keepdims=True) + epsilon), x.dtype)

@@ -1,0 +1,201 @@
+"""Operations that only relabel elements. They cost nothing until a kernel needs another layout."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from vkinfer.core.dtypes import Array
+from vkinfer.core.errors import ShapeError
+from vkinfer.core.graph import Value, apply
+from vkinfer.core.primitive import Primitive
+from vkinfer.core.shapes import Shape, broadcast_shapes, normalize_axes, normalize_axis
+
+
+@dataclass(frozen=True)
+class Reshape(Primitive):
+    """The same elements in row-major order, under another shape."""
+
+    shape: Shape
+
+    def reference(self, *arrays: Array) -> Array:
+        return arrays[0].reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Transpose(Primitive):
+    """Axis `i` of the result is axis `order[i]` of the operand."""
+
+    order: Shape
+
+    def reference(self, *arrays: Array) -> Array:
+        return arrays[0].transpose(self.order)
+
+
+@dataclass(frozen=True)
+class Broadcast(Primitive):
+    """Repeat axes of size one, and add leading axes."""
+
+    shape: Shape
+
+    def reference(self, *arrays: Array) -> Array:
+        return np.broadcast_to(arrays[0], self.shape)
+
+
+@dataclass(frozen=True)
+class Slice(Primitive):
+    """`count` elements along `axis`, from `start`, `step` apart. The step may be negative."""
+
+    axis: int
+    start: int
+    step: int
+    count: int
+
+    def reference(self, *arrays: Array) -> Array:
+        stop = self.start + self.step * self.count
+        return arrays[0][
+            (slice(None),) * self.axis
+            + (slice(self.start, stop if stop >= 0 else None, self.step),)
+        ]
+
+
+@dataclass(frozen=True)
+class Windows(Primitive):
+    """Sliding windows: `axis` counts them, and a new last axis runs inside each."""
+
+    axis: int
+    size: int
+    step: int
+    dilation: int
+
+    def reference(self, *arrays: Array) -> Array:
+        extent = (self.size - 1) * self.dilation + 1
+        every = np.lib.stride_tricks.sliding_window_view(arrays[0], extent, self.axis)
+        return every[
+            (slice(None),) * self.axis
+            + (slice(None, None, self.step), ..., slice(None, None, self.dilation))
+        ]
+
+
+def reshape(x: Value, shape: Iterable[int]) -> Value:
+    """Give `x` another shape. One size may be -1."""
+    asked = [int(size) for size in shape]
+    sizes = list(asked)
+    if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:
+        sizes[sizes.index(-1)] = x.size // known
+    if math.prod(sizes) != x.size or any(size < 0 for size in sizes):
+        raise ShapeError(f"cannot reshape {list(x.shape)} to {asked}")
+    if isinstance(x.op, Reshape):
+        x = x.inputs[0]
+    return (
+        x
+        if tuple(sizes) == x.shape
+        else apply(Reshape(tuple(sizes)), [x], x.dtype, sizes)
+    )
+
+
+def transpose(x: Value, order: Iterable[int]) -> Value:
+    """Permute the axes."""
+    axes = normalize_axes(order, x.rank)
+    if len(axes) != x.rank:
+        raise ShapeError(f"{list(axes)} is not a permutation of {x.rank} axes")
+    if isinstance(x.op, Transpose):
+        axes = tuple(x.op.order[axis] for axis in axes)
+        x = x.inputs[0]
+    if axes == tuple(range(x.rank)):
+        return x
+    return apply(Transpose(axes), [x], x.dtype, [x.shape[axis] for axis in axes])
+
+
+def move_axis(x: Value, source: int, target: int) -> Value:
+    """Move one axis, and keep the order of the others."""
+    order = list(range(x.rank))
+    order.insert(
+        normalize_axis(target, x.rank), order.pop(normalize_axis(source, x.rank))
+    )
+    return transpose(x, order)
+
+
+def broadcast_to(x: Value, shape: Iterable[int]) -> Value:
+    """Repeat `x` to fill `shape`."""
+    sizes = tuple(map(int, shape))
+    if any(size < 0 for size in sizes) or broadcast_shapes(x.shape, sizes) != sizes:
+        raise ShapeError(f"cannot broadcast {list(x.shape)} to {list(sizes)}")
+    if isinstance(x.op, Broadcast):
+        x = x.inputs[0]
+    return x if x.shape == sizes else apply(Broadcast(sizes), [x], x.dtype, sizes)
+
+
+def slice_axis(
+    x: Value, axis: int, start: int | None, stop: int | None, step: int = 1
+) -> Value:
+    """Return `x[start:stop:step]` along one axis, by Python's rules."""
+    if step == 0:
+        raise ShapeError("a slice's step must not be zero")
+    axis = normalize_axis(axis, x.rank)
+    chosen = range(x.shape[axis])[start:stop:step]
+    if chosen == range(x.shape[axis]):
+        return x
+    op = Slice(axis, chosen.start, chosen.step if len(chosen) > 1 else 1, len(chosen))
+    return apply(op, [x], x.dtype, (*x.shape[:axis], len(chosen), *x.shape[axis + 1 :]))
+
+
+def index_axis(x: Value, axis: int, index: int) -> Value:
+    """Return `x[index]` along one axis, which the result lacks."""
+    size = x.shape[normalize_axis(axis, x.rank)]
+    if not -size <= index < size:
+        raise ShapeError(f"index {index} is out of range for an axis of size {size}")
+    return squeeze(slice_axis(x, axis, index % size, index % size + 1), [axis])
+
+
+def split(x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
+    """Cut `x` into consecutive parts along `axis`."""
+    length = x.shape[normalize_axis(axis, x.rank)]
+    if sum(sizes) != length or any(size < 0 for size in sizes):
+        raise ShapeError(
+            f"parts of sizes {[int(size) for size in sizes]} do not make up an axis of size {length}"
+        )
+    return [
+        slice_axis(x, axis, int(end - size), int(end))
+        for size, end in zip(sizes, np.cumsum(sizes), strict=True)
+    ]
+
+
+def flip(x: Value, axes: Iterable[int]) -> Value:
+    """Reverse the given axes."""
+    for axis in axes:
+        x = slice_axis(x, axis, None, None, -1)
+    return x
+
+
+def squeeze(x: Value, axes: Iterable[int]) -> Value:
+    """Drop axes of size one."""
+    dropped = normalize_axes(axes, x.rank)
+    if any(x.shape[axis] != 1 for axis in dropped):
+        raise ShapeError(
+            f"cannot squeeze axes {list(dropped)} of shape {list(x.shape)}"
+        )
+    return reshape(
+        x, [size for axis, size in enumerate(x.shape) if axis not in dropped]
+    )
+
+
+def unsqueeze(x: Value, axes: Sequence[int]) -> Value:
+    """Insert axes of size one. `axes` are positions in the result."""
+    shape = list(x.shape)
+    for axis in sorted(normalize_axes(axes, x.rank + len(axes))):
+        shape.insert(axis, 1)
+    return reshape(x, shape)
+
+
+def windows(x: Value, axis: int, size: int, step: int = 1, dilation: int = 1) -> Value:
+    """Slide a window along `axis`. A new last axis runs inside each window."""
+    axis = normalize_axis(axis, x.rank)
+    if min(size, step, dilation) < 1:
+        raise ShapeError(
+            f"a window's size, step and dilation must be positive, not {size}, {step} and {dilation}"
+        )
+    count = max((x.shape[axis] - (size - 1) * dilation - 1) // step + 1, 0)
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :], size)
+    return apply(Windows(axis, size, step, dilation), [x], x.dtype, shape)
