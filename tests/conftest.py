@@ -1,0 +1,72 @@
+"""Options, fixtures and checks that apply to every test."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest_plugins = ["pytester"]
+
+settings.register_profile(
+    "vkinfer", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("vkinfer")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device-tests", action="store_true", help="also run the tests that need a Vulkan device")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "ignore:(?is).*software:vkinfer.core.errors.PerformanceWarning")
+    if "VKINFER_CACHE_DIR" not in os.environ:
+        directory = tempfile.TemporaryDirectory(prefix="vkinfer-cache-", ignore_cleanup_errors=True)
+        os.environ["VKINFER_CACHE_DIR"] = directory.name
+        config.add_cleanup(directory.cleanup)
+
+
+@pytest.hookimpl(tryfirst=True)  # So that `-m device` sees the marks added here.
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "device" in getattr(item, "fixturenames", ()) and not _is_parameter(item, "device"):
+            item.add_marker(pytest.mark.device)
+    if not config.getoption("--device-tests"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("device")])
+        items[:] = [item for item in items if not item.get_closest_marker("device")]
+
+
+def _is_parameter(item, name):
+    return hasattr(item, "callspec") and name in item.callspec.params
+
+
+@pytest.fixture(scope="session")
+def device():
+    """The default device. Having none is a failure: a skip would let a run that tested nothing pass."""
+    import vkinfer.gpu
+
+    return vkinfer.gpu.open_device()
+
+
+@pytest.fixture(autouse=True)
+def _no_validation_messages(request):
+    """Fail a device test that has no device, or that makes the validation layer speak (with VKINFER_VALIDATE=1)."""
+    if request.node.get_closest_marker("device") is None:
+        yield
+        return
+    from vkinfer.gpu.debug import take_messages
+
+    request.getfixturevalue("device")
+    yield
+    if messages := take_messages():
+        pytest.fail("The validation layer reported:\n" + "\n".join(map(str, messages)), pytrace=False)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The directory of outside models and data that lies beside the checkout."""
+    path = Path(__file__).resolve().parents[2] / "shared"
+    if not path.is_dir():
+        pytest.skip("needs outside test data in ../shared, beside the checkout")
+    return path
