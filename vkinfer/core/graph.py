@@ -60,7 +60,7 @@ class Value:
         self.op = op
         self.inputs = inputs
         self.origin = ORIGIN.get()
-        self.is_constant = bool(inputs) and all(value.is_constant for value in inputs)
+        self.is_constant: bool = bool(inputs) and all(value.is_constant for value in inputs)
         self.data: Array | None = None
         self.digest: bytes | None = None
 
