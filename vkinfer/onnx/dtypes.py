@@ -1,0 +1,33 @@
+"""Translation between ONNX's element types and NumPy's."""
+
+import functools
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from vkinfer.core.dtypes import DType
+from vkinfer.core.errors import ModelError, UnsupportedError
+
+
+@functools.cache
+def from_onnx(code: int) -> DType:
+    """Return the dtype for a `TensorProto.DataType`."""
+    if code == TensorProto.UNDEFINED:
+        raise ModelError("an element type is undefined")
+    try:
+        dtype = np.dtype(helper.tensor_dtype_to_np_dtype(code))
+    except KeyError:
+        raise UnsupportedError(f"element type {code} is unknown to the installed onnx package; upgrade it") from None
+    if dtype.kind == "c":
+        raise UnsupportedError(f"element type {dtype} is not supported")
+    return dtype
+
+
+def to_onnx(dtype: DType) -> int:
+    """Return the `TensorProto.DataType` for a dtype."""
+    return int(helper.np_dtype_to_tensor_dtype(dtype))
+
+
+def type_name(code: int) -> str:
+    """Return the name that the ONNX specification gives an element type, such as "float" or "int64"."""
+    return str(TensorProto.DataType.Name(code)).lower()
