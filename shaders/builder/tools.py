@@ -23,10 +23,17 @@ def cache_directory() -> Path:
     return Path(base) / "vkinfer-tools"
 
 
-def run(command: Sequence[str | Path], purpose: str, environment: Mapping[str, str] | None = None) -> None:
+def run(
+    command: Sequence[str | Path],
+    purpose: str,
+    environment: Mapping[str, str] | None = None,
+    directory: Path | None = None,
+) -> None:
     """Run a command quietly. If it fails, raise with its output."""
     try:
-        result = subprocess.run(command, env=environment, capture_output=True, errors="replace", check=False)
+        result = subprocess.run(
+            command, env=environment, cwd=directory, capture_output=True, errors="replace", check=False
+        )
     except OSError as error:
         raise BuildError(f"could not {purpose}: {error}") from error
     if result.returncode != 0:

@@ -1,0 +1,1 @@
+"""Sets up a development environment, and runs the checks that every commit must pass."""
