@@ -46,7 +46,7 @@ def execute(command: list[str], environment: dict[str, str]) -> int:
         raise BuildError(f"there is no command {command[0]!r} in {SCRIPTS} or on PATH")
     if sys.platform == "win32":
         return subprocess.call([program, *command[1:]], env=environment)
-    os.execve(program, [program, *command[1:]], environment)
+    return os.execve(program, [program, *command[1:]], environment)
 
 
 def main() -> int:
