@@ -1,0 +1,24 @@
+"""The device layer: the only code that sees Vulkan. Importing it does not load the Vulkan loader."""
+
+from vkinfer.gpu.commands import Barrier, Command, Copy, Dispatch, Span, Split
+from vkinfer.gpu.device import Device
+from vkinfer.gpu.memory import Buffer, MemoryUse
+from vkinfer.gpu.physical import DeviceInfo
+from vkinfer.gpu.recording import Recording
+from vkinfer.gpu.selection import devices, open_device
+
+__all__ = [
+    "Barrier",
+    "Buffer",
+    "Command",
+    "Copy",
+    "Device",
+    "DeviceInfo",
+    "Dispatch",
+    "MemoryUse",
+    "Recording",
+    "Span",
+    "Split",
+    "devices",
+    "open_device",
+]

@@ -1,0 +1,155 @@
+"""An open device: memory, transfers and recordings. Any thread may use it."""
+
+import atexit
+import contextlib
+import math
+import operator
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkinfer.core.errors import DeviceError, InputError, OutOfMemoryError
+from vkinfer.gpu.commands import Command, Dispatch, Span
+from vkinfer.gpu.features import BINDING_GRANULE, Feature, choose_setup, create_device
+from vkinfer.gpu.frames import Queue
+from vkinfer.gpu.memory import Allocator, Buffer, MemoryUse, Role
+from vkinfer.gpu.physical import DeviceInfo, PhysicalDevice
+from vkinfer.gpu.pipelines import Pipelines
+from vkinfer.gpu.recording import Recording
+from vkinfer.gpu.transfer import Transfers
+from vkinfer.gpu.validation import span_problem
+
+_HARDWARE_TIMEOUT_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class Options:
+    """Lets tests take, on any device, the paths that other hardware takes."""
+
+    map_storage: bool = True
+    """False treats unified memory as a discrete card's."""
+    poll: bool | None = None
+    frame_bytes: int = 8 << 20
+    """The staging memory of each frame in the ring: a multiple of 256."""
+    features: tuple[Feature, ...] = ()
+
+
+def _timeout(software: bool) -> float:
+    setting = os.environ.get("VKINFER_TIMEOUT")
+    if not setting:
+        return math.inf if software else _HARDWARE_TIMEOUT_SECONDS
+    with contextlib.suppress(ValueError):
+        if float(setting) > 0:
+            return float(setting)
+    raise InputError(f"VKINFER_TIMEOUT is {setting!r}; it must be a positive number of seconds.")
+
+
+class Device:
+    """Get one from `open_device`. It stays open until the process ends."""
+
+    def __init__(self, physical: PhysicalDevice, info: DeviceInfo, options: Options | None = None) -> None:
+        options = options or Options()
+        timeout = _timeout(info.software)
+        setup = choose_setup(physical)
+        family, self.timestamp_bits = physical.compute_family() or (0, 0)
+        handle = create_device(physical, setup, family, options.features)
+        self.info = info
+        self.traits = setup.traits
+        self.tick_seconds: float = physical.limits.timestampPeriod * 1e-9
+        self.uniform_alignment: int = max(BINDING_GRANULE, physical.limits.minUniformBufferOffsetAlignment)
+        poll = not info.software if options.poll is None else options.poll
+        self.queue = Queue(handle, family, info.name, poll=poll, timeout=timeout)
+        self.allocator = Allocator(physical, handle, map_storage=options.map_storage)
+        self.transfers = Transfers(self.queue, self.allocator, options.frame_bytes)
+        self.pipelines = Pipelines(handle, setup, physical.cache_identity())
+        atexit.register(self._at_exit)
+
+    def __repr__(self) -> str:
+        return f"<Device {self.info.index}: {self.info.name}>"
+
+    @property
+    def lost(self) -> bool:
+        return self.queue.lost
+
+    @property
+    def pipelines_built(self) -> int:
+        return self.pipelines.built
+
+    def allocate(self, nbytes: int) -> Buffer:
+        """Device-local storage with undefined contents."""
+        return self._allocate(nbytes, "storage")
+
+    def allocate_staging(self, nbytes: int, readback: bool) -> Buffer:
+        """Mapped memory for the host to write, or with `readback` to read. Shaders can bind it too."""
+        return self._allocate(nbytes, "readback" if readback else "upload")
+
+    def memory_in_use(self) -> MemoryUse:
+        """Free what is no longer needed, and count the rest. Work in flight still holds its buffers."""
+        self._collect()
+        return self.allocator.trim()
+
+    def upload(self, span: Span, data: NDArray[Any]) -> None:
+        """Write an array at the start of `span`, after earlier work and before later work. `data` is not kept."""
+        self._check_span(span, "upload")
+        if data.dtype.hasobject:
+            raise InputError("Cannot upload an array of Python objects.")
+        if data.nbytes > span.size:
+            raise InputError(f"Cannot upload {data.nbytes} bytes to a span of {span.size}.")
+        if data.nbytes:
+            self.transfers.upload(span, np.ascontiguousarray(data).reshape(-1).view(np.uint8))
+
+    def download(self, span: Span) -> NDArray[np.uint8]:
+        """A copy of the bytes as all earlier work leaves them."""
+        self._check_span(span, "download")
+        return self.transfers.download(span)
+
+    def prepare(self, dispatches: Iterable[Dispatch], *, wait: bool = True) -> None:
+        """Build pipelines ahead of `record`, from shaders and constants alone; in the background unless `wait`."""
+        self.queue.require_usable()
+        self.pipelines.build([self.pipelines.find(dispatch) for dispatch in dispatches], wait=wait)
+
+    def record(self, commands: Iterable[Command], *, timestamps: bool = False) -> Recording:
+        """Validate and record commands. With `timestamps` they run one at a time, and each dispatch is timed."""
+        self._collect()
+        return Recording(self, commands, timestamps)
+
+    def synchronize(self) -> None:
+        """Wait for all uploads and all submitted work."""
+        self.queue.require_usable()
+        self.transfers.flush()
+        self.queue.wait_for()
+
+    def _allocate(self, nbytes: int, role: Role) -> Buffer:
+        nbytes = operator.index(nbytes)
+        self._collect()
+        try:
+            return self.allocator.allocate(nbytes, role)
+        except OutOfMemoryError:
+            if not self.queue.in_flight and self.transfers.batch is None:
+                raise
+        self.synchronize()  # Unfinished work may be all that holds some buffers.
+        self._collect()
+        return self.allocator.allocate(nbytes, role)
+
+    def _collect(self) -> None:
+        self.queue.require_usable()
+        self.queue.collect()
+        self.transfers.release_finished()
+
+    def _check_span(self, span: Span, action: str) -> None:
+        self.queue.require_usable()
+        foreign = span.buffer.allocator is not self.allocator
+        problem = "the buffer belongs to another device" if foreign else span_problem(span)
+        if problem:
+            raise InputError(f"Cannot {action}: {problem}.")
+
+    def _at_exit(self) -> None:
+        """A driver that is unloaded while it works can crash. Nothing is destroyed: arrays may still map memory."""
+        with contextlib.suppress(DeviceError):
+            self.queue.require_usable()
+            self.pipelines.save()
+            self.queue.wait_for()

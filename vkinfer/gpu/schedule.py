@@ -1,0 +1,34 @@
+"""Commands, arranged as submissions of steps with one barrier between each step and the next."""
+
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from vkinfer.core.errors import LaunchError
+from vkinfer.gpu.commands import Barrier, Command, Copy, Dispatch, Split
+
+Step: TypeAlias = list[Dispatch | Copy]
+
+
+def arrange(commands: Iterable[Command], *, serialise: bool) -> list[list[Step]]:
+    """Drop the barriers and splits that separate nothing. `serialise` gives every command a step of its own."""
+    submissions: list[list[Step]] = [[]]
+    needs_step, needs_submission = True, False
+    for command in commands:
+        if isinstance(command, Dispatch | Copy):
+            if needs_submission and submissions[-1]:
+                submissions.append([])
+            if needs_step:
+                submissions[-1].append([])
+            submissions[-1][-1].append(command)
+            needs_step, needs_submission = serialise, False
+        elif isinstance(command, Barrier):
+            needs_step = True
+        elif isinstance(command, Split):
+            needs_step = needs_submission = True
+        else:
+            raise LaunchError(f"Cannot record {command!r}: it is not a Dispatch, Copy, Barrier or Split.")
+    return submissions
+
+
+def has_copy(step: Step) -> bool:
+    return Copy in map(type, step)

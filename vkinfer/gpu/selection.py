@@ -1,0 +1,58 @@
+"""Listing devices, choosing one, and sharing it once it is open."""
+
+import os
+import threading
+import warnings
+from collections.abc import Sequence
+
+from vkinfer.core.errors import InputError, NoDeviceError, PerformanceWarning
+from vkinfer.gpu.device import Device
+from vkinfer.gpu.instance import DRIVER_ADVICE
+from vkinfer.gpu.physical import DeviceInfo, physical_devices
+
+_lock = threading.Lock()
+_opened: dict[int, Device] = {}
+
+
+def devices() -> list[DeviceInfo]:
+    """The Vulkan devices that can run models: discrete GPUs first, software devices last."""
+    return [physical.info(index) for index, physical in enumerate(physical_devices())]
+
+
+def choose_device(available: Sequence[DeviceInfo], selector: int | str | None) -> DeviceInfo:
+    """The device with this index, or the first with this text in its name, or just the first."""
+    if not available:
+        raise NoDeviceError(f"No Vulkan driver found a device. {DRIVER_ADVICE}")
+    if selector is None:
+        return available[0]
+    if isinstance(selector, bool) or not isinstance(selector, int | str):
+        raise InputError(f"A device is chosen by its index or by part of its name, not by {selector!r}.")
+    wanted = str(selector).strip().lower()
+    matches = [info for info in available if str(info.index) == wanted]
+    # "4090" is part of a name, but "1" is an index even where it is out of range and a name has a 1 in it.
+    if not matches and isinstance(selector, str) and not (wanted.isdecimal() and len(wanted) <= 2):
+        matches = [info for info in available if wanted in info.name.lower()]
+    if not matches:
+        listing = "; ".join(f"{info.index}: {info.name}" for info in available)
+        raise NoDeviceError(
+            f"No device matches {selector!r}. Set device= or VKINFER_DEVICE to an index or part of a name: {listing}."
+        )
+    return matches[0]
+
+
+def open_device(selector: int | str | None = None) -> Device:
+    """The shared Device for `selector`, else for VKINFER_DEVICE, else the best there is. A lost one is reopened."""
+    if selector is None:
+        selector = os.environ.get("VKINFER_DEVICE") or None
+    info = choose_device(devices(), selector)
+    if selector is None and info.software:
+        warnings.warn(
+            f"No GPU was found, so vkinfer runs on the software device {info.name}, which is slow. "
+            "Install your GPU's Vulkan driver, or choose this device with device= or VKINFER_DEVICE.",
+            PerformanceWarning,
+            stacklevel=2,
+        )
+    with _lock:
+        if info.index not in _opened or _opened[info.index].lost:
+            _opened[info.index] = Device(physical_devices()[info.index], info)
+        return _opened[info.index]
