@@ -38,13 +38,13 @@ def with_vulkan(environment: Environment, driver: str | None) -> Environment:
         environment = environment | {"VK_DRIVER_FILES": str(SOFTWARE_DRIVERS[driver]())}
         # Mesa complains on every start without this directory, which only desktop logins have.
         environment.setdefault("XDG_RUNTIME_DIR", str(tools.cache_directory()))
-        _require(driver, environment)
+        environment = _make_work(driver, environment)
 
     if environment.get("VKINFER_VALIDATE", "0") not in ("", "0") and _problem(environment, _VALIDATION_LAYER):
         # Older loaders do not know VK_ADD_LAYER_PATH.
         environment = _prepend(environment, "LD_LIBRARY_PATH", _loader())
         environment = _prepend(environment, "VK_ADD_LAYER_PATH", _validation_layer())
-        _require("the validation layer", environment, _VALIDATION_LAYER)
+        environment = _make_work("the validation layer", environment, _VALIDATION_LAYER)
     return environment
 
 
@@ -58,9 +58,15 @@ def _problem(environment: Environment, *layers: str) -> str | None:
     return result.stderr.strip() or f"the probe exited with status {result.returncode}"
 
 
-def _require(what: str, environment: Environment, *layers: str) -> None:
+def _make_work(what: str, environment: Environment, *layers: str) -> Environment:
+    if _problem(environment, *layers) is None:
+        return environment
+    # conda-forge's builds may need a newer C++ runtime than the system's, which NumPy would load before theirs.
+    runtime = _libraries("cxx-runtime", "libstdcxx>=15", "libstdc++.so.6", "libgcc_s.so.1")
+    environment = _prepend(environment, "LD_LIBRARY_PATH", runtime)
     if problem := _problem(environment, *layers):
         raise BuildError(f"{what} was fetched into {tools.cache_directory()}, but does not work here:\n{problem}")
+    return environment
 
 
 def _prepend(environment: Environment, variable: str, directory: Path) -> Environment:
@@ -68,10 +74,19 @@ def _prepend(environment: Environment, variable: str, directory: Path) -> Enviro
     return environment | {variable: os.pathsep.join([str(directory), *others])}
 
 
+def _libraries(name: str, spec: str, *files: str) -> Path:
+    """A directory with only these files of a package: conda's whole library directory would shadow the system's."""
+    prefix = tools.conda_packages(name, [spec])
+
+    def link(directory: Path) -> None:
+        for file in files:
+            (directory / file).symlink_to(prefix / "lib" / file)
+
+    return tools.cached(f"{name}-links", [str(prefix), *files], link)
+
+
 def _loader() -> Path:
-    """A directory with the loader alone: conda's whole library directory would shadow the system's libraries."""
-    library = tools.conda_packages("vulkan-loader", ["libvulkan-loader>=1.4"]) / "lib" / "libvulkan.so.1"
-    return tools.cached("loader-link", [str(library)], lambda directory: (directory / library.name).symlink_to(library))
+    return _libraries("vulkan-loader", "libvulkan-loader>=1.4", "libvulkan.so.1")
 
 
 def _validation_layer() -> Path:
@@ -103,6 +118,7 @@ def _unpack_swiftshader(directory: Path) -> None:
         scratch = Path(name)
         (scratch / "lists" / "partial").mkdir(parents=True)
         apt = ["apt-get", "-o", f"Dir::State::Lists={scratch / 'lists'}", "-o", f"Dir::Cache={scratch}"]
+        print("Fetching SwiftShader from Debian", file=sys.stderr)
         tools.run([*apt, "update"], "read Debian's package lists")
         tools.run([*apt, "download", "chromium-common"], "download Debian's chromium-common", directory=scratch)
         tools.run(["dpkg", "-x", _find(scratch, "*.deb"), scratch / "files"], "unpack chromium-common")

@@ -15,7 +15,11 @@ _SHADERC = "shaderc>=2025.1"
 _PROBE = """#version 450
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
-void main() { coopmat<float, gl_ScopeSubgroup, 8, 8, gl_MatrixUseAccumulator> tile; }
+layout(binding = 0) buffer Values { float values[]; };
+void main() {
+    coopmat<float, gl_ScopeSubgroup, 8, 8, gl_MatrixUseAccumulator> tile;
+    coopMatLoad(tile, values, 0, 8, gl_CooperativeMatrixLayoutRowMajor);
+}
 """
 
 

@@ -49,7 +49,6 @@ def cached(name: str, recipe: Sequence[str], install: Callable[[Path], None]) ->
         return directory
     with locked(directory.with_suffix(".lock")):
         if not complete.exists():
-            print(f"Fetching {name} into {directory}", file=sys.stderr)
             shutil.rmtree(directory, ignore_errors=True)
             directory.mkdir()
             install(directory)
@@ -61,6 +60,7 @@ def python_package(name: str, requirement: str) -> Path:
     """Install a package from PyPI into the cache, and return the directory to import it from."""
 
     def install(directory: Path) -> None:
+        print(f"Fetching {name} with pip into {directory}", file=sys.stderr)
         run([sys.executable, "-m", "pip", "install", "--target", directory, requirement], f"install {requirement}")
 
     return cached(name, [requirement, sys.version], install)
@@ -70,6 +70,7 @@ def conda_packages(name: str, specs: Sequence[str]) -> Path:
     """Install packages from conda-forge into the cache, and return their prefix. Conda itself is not needed."""
 
     def install(prefix: Path) -> None:
+        print(f"Fetching {name} from conda-forge into {prefix}", file=sys.stderr)
         environment = dict(os.environ)
         if importlib.util.find_spec("rattler") is None:
             environment["PYTHONPATH"] = str(python_package("py-rattler", RATTLER))
