@@ -1,0 +1,147 @@
+"""Elementwise arithmetic, comparisons and logic."""
+
+from functools import reduce
+
+from vkinfer import ops
+from vkinfer.core.dtypes import FLOAT32, is_float
+from vkinfer.onnx.lowerings.operands import check_choice, scalar, widen
+from vkinfer.onnx.registry import Node, lowering
+from vkinfer.ops import Value
+
+UNARY = {
+    "Abs": "absolute",
+    "BitwiseNot": "not",
+    "Neg": "negative",
+    "Not": "not",
+    "Sign": "sign",
+} | {
+    name: name.lower()
+    for family in (
+        ("Ceil", "Floor", "Round", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Sigmoid"),
+        ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan"),
+        ("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+    )
+    for name in family
+}
+
+BINARY = {
+    "Add": "add",
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Div": "divide",
+    "Equal": "equal",
+    "Less": "less",
+    "LessOrEqual": "less_equal",
+    "And": "and",
+    "Or": "or",
+    "Xor": "xor",
+    "BitwiseAnd": "and",
+    "BitwiseOr": "or",
+    "BitwiseXor": "xor",
+}
+
+VARIADIC = {"Max": "maximum", "Min": "minimum", "Sum": "add"}
+
+
+@lowering(*UNARY)
+def unary(x: Value, *, node: Node) -> Value:
+    return ops.elementwise(UNARY[node.op_type], x)
+
+
+@lowering(*BINARY)
+def binary(a: Value, b: Value, *, node: Node) -> Value:
+    return ops.elementwise(BINARY[node.op_type], a, b)
+
+
+@lowering(*VARIADIC)
+def variadic(first: Value, *others: Value, node: Node) -> Value:
+    return reduce(lambda a, b: ops.elementwise(VARIADIC[node.op_type], a, b), others, first)
+
+
+@lowering("Mean")
+def mean(first: Value, *others: Value) -> Value:
+    return ops.cast(sum(map(widen, others), widen(first)) / (1 + len(others)), first.dtype)
+
+
+@lowering("Greater")
+def greater(a: Value, b: Value) -> Value:
+    return a > b
+
+
+@lowering("GreaterOrEqual")
+def greater_or_equal(a: Value, b: Value) -> Value:
+    return a >= b
+
+
+@lowering("Reciprocal")
+def reciprocal(x: Value) -> Value:
+    return 1 / x
+
+
+@lowering("Erf")
+def erf(x: Value) -> Value:
+    return ops.cast(ops.elementwise("erf", x if is_float(x.dtype) else ops.cast(x, FLOAT32)), x.dtype)
+
+
+@lowering("IsNaN")
+def is_nan(x: Value) -> Value:
+    return ops.elementwise("isnan", widen(x))
+
+
+@lowering("IsInf")
+def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    x = widen(x)
+    found = ops.elementwise("isinf", x)
+    if not detect_negative:
+        found = found & (x > 0)
+    if not detect_positive:
+        found = found & (x < 0)
+    return found
+
+
+@lowering("Mod")
+def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    check_choice("fmod", fmod, (0, 1))
+    return ops.elementwise("fmod" if fmod else "remainder", a, b)
+
+
+@lowering("BitShift")
+def bit_shift(x: Value, amount: Value, *, direction: str) -> Value:
+    check_choice("direction", direction, ("LEFT", "RIGHT"))
+    return ops.elementwise(f"shift_{direction.lower()}", x, amount)
+
+
+@lowering("Pow")
+def power(x: Value, exponent: Value) -> Value:
+    if x.dtype == exponent.dtype:
+        return ops.power(x, exponent)
+    if is_float(x.dtype):
+        wide = widen(x)
+        return ops.cast(ops.power(wide, ops.cast(exponent, wide.dtype)), x.dtype)
+    exact = ops.power(x, ops.cast(exponent, x.dtype))
+    if not is_float(exponent.dtype):
+        return exact
+    # A float power that is one bit short would truncate to the wrong integer, so whole exponents avoid it.
+    exponent = widen(exponent)
+    rounded = ops.cast(ops.power(ops.cast(x, exponent.dtype), exponent), x.dtype)
+    return ops.where(ops.equal(ops.floor(exponent), exponent), exact, rounded)
+
+
+@lowering("Where")
+def where(condition: Value, a: Value, b: Value) -> Value:
+    return ops.where(condition, a, b)
+
+
+@lowering("Clip")
+def clip_by_attributes(x: Value, *, min: float | None = None, max: float | None = None) -> Value:
+    low, high = (None if bound is None else ops.cast(ops.constant(bound), x.dtype) for bound in (min, max))
+    return clip(x, low, high)
+
+
+@lowering("Clip", since=11)
+def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    if low is not None:
+        x = ops.maximum(x, scalar(low, "min"))
+    if high is not None:
+        x = ops.minimum(x, scalar(high, "max"))
+    return x

@@ -1,0 +1,132 @@
+"""Einsum, as a chain of batched matrix products."""
+
+import itertools
+import math
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from vkinfer import ops
+from vkinfer.core.errors import ModelError, ShapeError
+from vkinfer.onnx.registry import lowering
+from vkinfer.ops import Value
+
+ELLIPSIS = "..."
+TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+
+
+@dataclass(frozen=True)
+class Term:
+    """A tensor with a label for each axis. Axes under an ellipsis are numbered from its end: "-2", "-1"."""
+
+    value: Value
+    labels: tuple[str, ...]
+
+    def arranged(self, *groups: Sequence[str]) -> Value:
+        """Return the tensor with one axis for each group of labels."""
+        order = [self.labels.index(label) for group in groups for label in group]
+        sizes = [math.prod(self.value.shape[self.labels.index(label)] for label in group) for group in groups]
+        return ops.reshape(ops.transpose(self.value, order), sizes)
+
+    def summed_to(self, needed: Collection[str]) -> "Term":
+        """Sum over the axes that are not needed."""
+        axes = [axis for axis, label in enumerate(self.labels) if label not in needed]
+        return Term(ops.reduce("add", self.value, axes), tuple(label for label in self.labels if label in needed))
+
+
+def _labels(text: str, hidden: int) -> tuple[str, ...]:
+    head, ellipsis, tail = text.partition(ELLIPSIS)
+    return (*head, *(map(str, range(-hidden, 0)) if ellipsis else ()), *tail)
+
+
+def _parse(equation: str, inputs: Sequence[Value]) -> tuple[list[Term], tuple[str, ...]]:
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    texts = left.split(",")
+    if not all(TERM.fullmatch(text) for text in (*texts, right)):
+        raise ModelError(f"equation {equation!r} is malformed")
+    if len(texts) != len(inputs):
+        raise ModelError(f"equation {equation!r} has {len(texts)} terms for {len(inputs)} inputs")
+    terms, most_hidden = [], 0
+    for text, value in zip(texts, inputs, strict=True):
+        hidden = value.rank - len(text.replace(ELLIPSIS, ""))
+        if hidden < 0 or (hidden and ELLIPSIS not in text):
+            raise ShapeError(f"term {text!r} does not fit an input of shape {list(value.shape)}")
+        terms.append(Term(value, _labels(text, hidden)))
+        most_hidden = max(most_hidden, hidden)
+    if not arrow:
+        right = ELLIPSIS + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
+    output = _labels(right, most_hidden)
+    if len(set(output)) != len(output) or not set(output) <= {label for term in terms for label in term.labels}:
+        raise ModelError(f"the output of equation {equation!r} repeats a label, or has one that no input has")
+    return terms, output
+
+
+def _diagonal(term: Term) -> Term:
+    """Merge the axes that share a label."""
+    for label in dict.fromkeys(term.labels):
+        while term.labels.count(label) > 1:
+            pair = [axis for axis, other in enumerate(term.labels) if other == label][:2]
+            rest = [axis for axis in range(term.value.rank) if axis not in pair]
+            square = ops.transpose(term.value, rest + pair)
+            *leading, rows, columns = square.shape
+            if rows != columns:
+                raise ShapeError(f"label {label!r} names axes of sizes {rows} and {columns} in one input")
+            flat = ops.reshape(square, (*leading, rows * rows))
+            term = Term(ops.slice_axis(flat, -1, None, None, rows + 1), (*(term.labels[axis] for axis in rest), label))
+    return term
+
+
+def _sizes(terms: Sequence[Term]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for term in terms:
+        for label, size in zip(term.labels, term.value.shape, strict=True):
+            if sizes.get(label, 1) == 1:
+                sizes[label] = size
+            elif size not in (1, sizes[label]):
+                name = f"label {label!r}" if label.isalpha() else "the ellipsis"
+                raise ShapeError(f"{name} stands for sizes {sizes[label]} and {size}")
+    return sizes
+
+
+def _without_unit_axes(term: Term) -> Term:
+    """Drop axes of size one. Those that remain under one label then agree, so broadcasting needs no more care."""
+    kept = [axis for axis, size in enumerate(term.value.shape) if size != 1]
+    value = ops.reshape(term.value, [term.value.shape[axis] for axis in kept])
+    return Term(value, tuple(term.labels[axis] for axis in kept))
+
+
+def _contract(a: Term, b: Term, needed: set[str], sizes: dict[str, int]) -> Term:
+    a, b = a.summed_to(needed | set(b.labels)), b.summed_to(needed | set(a.labels))
+    batch = [label for label in a.labels if label in b.labels and label in needed]
+    inner = [label for label in a.labels if label in b.labels and label not in needed]
+    rows = [label for label in a.labels if label not in b.labels]
+    columns = [label for label in b.labels if label not in a.labels]
+    batch_axes = [[label] for label in batch]
+    left, right = a.arranged(*batch_axes, rows, inner), b.arranged(*batch_axes, inner, columns)
+    product = ops.matmul(left, right) if inner else left * right
+    labels = (*batch, *rows, *columns)
+    return Term(ops.reshape(product, [sizes[label] for label in labels]), labels)
+
+
+@lowering("Einsum")
+def einsum(*inputs: Value, equation: str) -> Value:
+    terms, output = _parse(equation, inputs)
+    terms = [_diagonal(term) for term in terms]
+    sizes = _sizes(terms)
+    terms = [_without_unit_axes(term) for term in terms]
+
+    def others(pair: tuple[int, int]) -> list[Term]:
+        return [term for index, term in enumerate(terms) if index not in pair]
+
+    def needed_after(pair: tuple[int, int]) -> set[str]:
+        return {*output, *(label for term in others(pair) for label in term.labels)}
+
+    def result_size(pair: tuple[int, int]) -> int:
+        labels = {*terms[pair[0]].labels, *terms[pair[1]].labels}
+        return math.prod(sizes[label] for label in labels & needed_after(pair))
+
+    while len(terms) > 1:
+        pair = min(itertools.combinations(range(len(terms)), 2), key=result_size)
+        terms = [_contract(terms[pair[0]], terms[pair[1]], needed_after(pair), sizes), *others(pair)]
+    result = terms[0].summed_to(output)
+    return result.arranged(*([label] if label in result.labels else [] for label in output))

@@ -1,0 +1,54 @@
+"""Operators that make a tensor from positions: fills, ranges, diagonals and triangles."""
+
+import math
+
+from vkinfer import ops
+from vkinfer.core.dtypes import FLOAT32, INT32, INT64, is_float
+from vkinfer.core.errors import InputError
+from vkinfer.core.shapes import ceil_div
+from vkinfer.onnx.dtypes import from_onnx
+from vkinfer.onnx.lowerings.operands import blank, check_least_rank, check_rank, integers, scalar
+from vkinfer.onnx.registry import Host, lowering
+from vkinfer.ops import Value
+
+MOST_ELEMENTS = 2**31 - 1
+
+
+@lowering("ConstantOfShape")
+def constant_of_shape(shape: Host, *, value: Value | None = None) -> Value:
+    fill = blank(FLOAT32) if value is None else scalar(value, "value")
+    return ops.broadcast_to(fill, integers(shape, "shape"))
+
+
+@lowering("Range")
+def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    dtype = start.dtype
+    working = INT64 if not is_float(dtype) else from_onnx(stash_type) if dtype.itemsize < 4 else dtype
+    start = ops.cast(scalar(start, "start"), working)
+    limit = ops.cast(scalar(limit, "limit"), working)
+    delta = ops.cast(scalar(delta, "delta"), working)
+    # Only the span and the step are read, so a window that slides, as in decoding, keeps its plan.
+    span, step = (limit - start).numpy().item(), delta.numpy().item()
+    if step == 0 or not span / step <= MOST_ELEMENTS:
+        raise InputError(f"a range cannot cover a span of {span} in steps of {step}")
+    count = math.ceil(max(span / step, 0)) if is_float(dtype) else max(ceil_div(span, step), 0)
+    return ops.cast(start + ops.positions([count], 0, working) * step, dtype)
+
+
+def _diagonals(x: Value) -> Value:
+    """Number the diagonals of the last two axes: zero is the main one, and those above it are positive."""
+    return ops.positions(x.shape[-2:], 1) - ops.positions(x.shape[-2:], 0)
+
+
+@lowering("EyeLike")
+def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    check_rank(x, "input", 2)
+    offset = min(max(k, -x.shape[0]), x.shape[1])
+    return ops.cast(ops.equal(_diagonals(x), offset), x.dtype if dtype is None else from_onnx(dtype))
+
+
+@lowering("Trilu")
+def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    check_least_rank(x, "input", 2)
+    offset = blank(INT32) if k is None else ops.cast(ops.clip(scalar(k, "k"), -x.shape[-2], x.shape[-1]), INT32)
+    return ops.where(_diagonals(x) >= offset if upper else _diagonals(x) <= offset, x, blank(x.dtype))

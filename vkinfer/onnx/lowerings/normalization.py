@@ -1,0 +1,158 @@
+"""Normalisation layers. Statistics are kept in float32 or better, whatever `stash_type` asks."""
+
+import math
+from collections.abc import Sequence
+
+from vkinfer import ops
+from vkinfer.core.errors import ModelError, ShapeError
+from vkinfer.core.shapes import normalize_axis
+from vkinfer.onnx.dtypes import from_onnx
+from vkinfer.onnx.lowerings.operands import (
+    check_broadcasts,
+    check_choice,
+    check_least_rank,
+    check_shape,
+    per_channel,
+    widen,
+)
+from vkinfer.onnx.registry import Node, lowering
+from vkinfer.ops import Value
+
+
+def moments(x: Value, axes: Sequence[int], *, center: bool = True) -> tuple[Value, Value]:
+    """Return the mean and the variance along `axes`. Without `center` the mean counts as zero."""
+    wide = widen(x)
+    mean = ops.mean(wide, axes, keepdims=True)
+    if center:
+        wide = wide - mean
+    variance = ops.mean(wide * wide, axes, keepdims=True)
+    return mean if center else ops.full(mean.shape, 0, mean.dtype), variance
+
+
+def layer_norm(
+    x: Value, scale: Value, bias: Value | None, epsilon: float, axis: int = -1, *, center: bool = True
+) -> Value:
+    """Normalise the axes from `axis` on, then scale and shift. The result has the scale's dtype."""
+    check_broadcasts(scale, "scale", x.shape)
+    y = widen(ops.normalize(x, axis, epsilon, center=center))
+    y = y * ops.cast(scale, y.dtype)
+    if bias is not None:
+        check_broadcasts(bias, "bias", x.shape)
+        y = y + ops.cast(bias, y.dtype)
+    return ops.cast(y, scale.dtype)
+
+
+def layer_statistics(x: Value, epsilon: float, axis: int = -1, *, center: bool = True) -> tuple[Value, Value]:
+    """Return the mean and the reciprocal standard deviation that `layer_norm` uses."""
+    mean, variance = moments(x, range(normalize_axis(axis, x.rank), x.rank), center=center)
+    return mean, 1 / ops.sqrt(variance + epsilon)
+
+
+@lowering("LayerNormalization")
+def layer_normalization(
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    node: Node,
+) -> tuple[Value, ...]:
+    statistics = layer_statistics(x, epsilon, axis) if node.outputs > 1 else ()
+    return layer_norm(x, scale, bias, epsilon, axis), *(ops.cast(part, from_onnx(stash_type)) for part in statistics)
+
+
+@lowering("RMSNormalization")
+def rms_normalization(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
+    return layer_norm(x, scale, None, epsilon, axis, center=False)
+
+
+@lowering("BatchNormalization")
+def batch_normalization(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+    node: Node,
+) -> tuple[Value, ...]:
+    check_least_rank(x, "input", 1)
+    wide = widen(x if x.rank > 1 else ops.unsqueeze(x, [1]))
+    shape = wide.shape[1:2] if spatial else wide.shape[1:]
+
+    def spread(parameter: Value, name: str) -> Value:
+        check_shape(parameter, name, shape)
+        return ops.reshape(ops.cast(parameter, wide.dtype), (*shape, *[1] * (wide.rank - 1 - len(shape))))
+
+    center, power = spread(mean, "mean"), spread(variance, "var")
+    statistics: list[Value] = []
+    if training_mode or (node.opset < 14 and node.outputs > 1):
+        running = center, power
+        center, power = moments(wide, [0, *range(1 + len(shape), wide.rank)])
+        statistics = [old * momentum + new * (1 - momentum) for old, new in zip(running, (center, power), strict=True)]
+        if node.opset < 14:
+            statistics += [center, 1 / ops.sqrt(power + epsilon)]  # onnxruntime's "saved_var" is this reciprocal
+    factor = spread(scale, "scale") / ops.sqrt(power + epsilon)
+    y = wide * factor + (spread(bias, "bias") - center * factor)
+    outputs = [ops.cast(ops.reshape(part, shape), mean.dtype) for part in statistics]
+    return ops.reshape(ops.cast(y, x.dtype), x.shape), *outputs
+
+
+def _affine(x: Value, scale: Value, bias: Value) -> Value:
+    wide = widen(x)
+    scale, bias = ops.cast(scale, wide.dtype), ops.cast(bias, wide.dtype)
+    return ops.cast(wide * per_channel(scale, x, "scale") + per_channel(bias, x, "bias"), x.dtype)
+
+
+@lowering("InstanceNormalization")
+def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    check_least_rank(x, "input", 3)
+    return _affine(ops.normalize(x, 2, epsilon), scale, bias)
+
+
+@lowering("GroupNormalization")
+def group_normalization(
+    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, node: Node
+) -> Value:
+    check_least_rank(x, "input", 2)
+    if num_groups < 1 or x.shape[1] % num_groups:
+        raise ShapeError(f"{x.shape[1]} channels cannot form {num_groups} groups")
+    groups = ops.reshape(x, (x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups))
+    groups = ops.normalize(groups, 2, epsilon)
+    if node.opset < 21 and scale.size == num_groups:  # the first version scales each group, not each channel
+        return ops.reshape(_affine(groups, scale, bias), x.shape)
+    return _affine(ops.reshape(groups, x.shape), scale, bias)
+
+
+@lowering("MeanVarianceNormalization")
+def mean_variance_normalization(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    mean, variance = moments(x, axes or range(x.rank))
+    return ops.cast((widen(x) - mean) / (ops.sqrt(variance) + epsilon), x.dtype)
+
+
+@lowering("LpNormalization")
+def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    check_choice("p", p, (1, 2))
+    wide = widen(x)
+    total = ops.reduce("add", abs(wide) if p == 1 else wide * wide, [axis], keepdims=True)
+    norm = total if p == 1 else ops.sqrt(total)
+    return ops.cast(ops.where(ops.equal(norm, 0), 0, wide / norm), x.dtype)
+
+
+@lowering("LRN")
+def local_response_normalization(
+    x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    check_least_rank(x, "input", 2)
+    if size < 1:
+        raise ModelError(f"size is {size}, but must be positive")
+    wide = widen(x)
+    squares = ops.pad(wide * wide, [(0, 0), ((size - 1) // 2, size // 2)])
+    energy = ops.reduce("add", ops.windows(squares, 1, size), [-1])
+    return ops.cast(wide * ops.power(energy * (alpha / size) + bias, -beta), x.dtype)

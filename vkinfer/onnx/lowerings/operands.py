@@ -1,0 +1,72 @@
+"""Checks and conversions of operands that several families share."""
+
+from collections.abc import Collection, Sequence
+
+from vkinfer import ops
+from vkinfer.core.dtypes import STRING, Array, DType, accumulator, is_integer
+from vkinfer.core.errors import ModelError, ShapeError
+from vkinfer.core.shapes import broadcast_shapes
+from vkinfer.ops import Value
+
+
+def widen(x: Value) -> Value:
+    """Convert a narrow float to float32, for steps that need the range or the precision."""
+    return ops.cast(x, accumulator(x.dtype))
+
+
+def blank(dtype: DType) -> Value:
+    """Return the scalar that fills gaps: zero, false or the empty string."""
+    return ops.constant("" if dtype == STRING else 0, dtype)
+
+
+def scalar(x: Value, name: str) -> Value:
+    """Return the only element of `x`. Exporters often write a scalar as a vector of one."""
+    if x.size != 1:
+        raise ShapeError(f"{name} must be a scalar, not of shape {list(x.shape)}")
+    return ops.reshape(x, ())
+
+
+def integers(contents: Array, name: str) -> list[int]:
+    """Return an input that lists sizes or axes."""
+    if contents.size and not is_integer(contents.dtype):
+        raise ShapeError(f"{name} has dtype {contents.dtype}, not an integer type")
+    if contents.ndim > 1:
+        raise ShapeError(f"{name} must be a vector, not of shape {list(contents.shape)}")
+    return [int(number) for number in contents.reshape(-1)]
+
+
+def per_channel(values: Value, x: Value, name: str) -> Value:
+    """Shape one value for each channel so that it broadcasts against `x`, which is [batch, channels, ...]."""
+    if values.size != x.shape[1]:
+        raise ShapeError(f"{name} has shape {list(values.shape)}, but there are {x.shape[1]} channels")
+    return ops.reshape(values, (x.shape[1], *[1] * (x.rank - 2)))
+
+
+def check_choice(name: str, given: object, allowed: Collection[object]) -> None:
+    """Refuse an attribute whose value the operator does not define."""
+    if given not in allowed:
+        raise ModelError(f"{name} is {given!r}, but must be one of {', '.join(map(repr, allowed))}")
+
+
+def check_rank(x: Value, name: str, *ranks: int) -> None:
+    """Refuse an operand whose rank is none of `ranks`."""
+    if x.rank not in ranks:
+        raise ShapeError(f"{name} has shape {list(x.shape)}, but must have rank {' or '.join(map(str, ranks))}")
+
+
+def check_least_rank(x: Value, name: str, least: int) -> None:
+    """Refuse an operand with fewer than `least` axes."""
+    if x.rank < least:
+        raise ShapeError(f"{name} has shape {list(x.shape)}, but must have at least {least} axes")
+
+
+def check_shape(x: Value, name: str, shape: Sequence[int]) -> None:
+    """Refuse an operand of another shape."""
+    if x.shape != tuple(shape):
+        raise ShapeError(f"{name} has shape {list(x.shape)}, but must have {list(shape)}")
+
+
+def check_broadcasts(x: Value, name: str, shape: Sequence[int]) -> None:
+    """Refuse an operand that does not broadcast to `shape`, or would enlarge it."""
+    if x.rank > len(shape) or broadcast_shapes(x.shape, tuple(shape)) != tuple(shape):
+        raise ShapeError(f"{name} has shape {list(x.shape)}, which does not broadcast to {list(shape)}")

@@ -1,0 +1,92 @@
+"""Softmax, its relatives, and the losses built on them."""
+
+import math
+from collections.abc import Callable
+
+from vkinfer import ops
+from vkinfer.core.dtypes import BOOL, INT32, INT64
+from vkinfer.core.errors import InputError
+from vkinfer.core.shapes import normalize_axis
+from vkinfer.onnx.lowerings.operands import check_choice, check_least_rank, check_shape, widen
+from vkinfer.onnx.registry import Node, lowering
+from vkinfer.ops import Value
+
+
+def _log_softmax(x: Value, axis: int) -> Value:
+    wide = widen(x)
+    shifted = wide - ops.reduce("maximum", wide, [axis], keepdims=True)
+    return ops.cast(shifted - ops.log(ops.reduce("add", ops.exp(shifted), [axis], keepdims=True)), x.dtype)
+
+
+def _hardmax(x: Value, axis: int) -> Value:
+    if x.size == 0:
+        return x
+    winners = ops.cast(ops.arg_extreme("maximum", x, axis, keepdims=True), INT32)
+    return ops.cast(ops.equal(ops.positions(x.shape, axis), winners), x.dtype)
+
+
+FAMILY: dict[str, Callable[[Value, int], Value]] = {
+    "Softmax": ops.softmax,
+    "LogSoftmax": _log_softmax,
+    "Hardmax": _hardmax,
+}
+
+
+@lowering(*FAMILY)
+def over_trailing_axes(x: Value, *, axis: int = 1, node: Node) -> Value:
+    axis = normalize_axis(axis, x.rank)
+    rows = ops.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+    return ops.reshape(FAMILY[node.op_type](rows, axis), x.shape)
+
+
+@lowering(*FAMILY, since=13)
+def over_one_axis(x: Value, *, axis: int = -1, node: Node) -> Value:
+    return FAMILY[node.op_type](x, normalize_axis(axis, x.rank))
+
+
+@lowering("NegativeLogLikelihoodLoss")
+def negative_log_likelihood(
+    x: Value, target: Value, weight: Value | None = None, *, ignore_index: int | None = None, reduction: str = "mean"
+) -> Value:
+    check_choice("reduction", reduction, ("none", "sum", "mean"))
+    check_least_rank(x, "input", 2)
+    check_shape(target, "target", (x.shape[0], *x.shape[2:]))
+    wide, classes = widen(x), x.shape[1]
+    if target.data is not None:
+        known = target.data[target.data != ignore_index]
+        if ((known < -classes) | (known >= classes)).any():
+            raise InputError(f"a target is out of range for {classes} classes")
+
+    counted = ops.full(target.shape, True, BOOL)
+    if ignore_index is not None:
+        counted = ~ops.equal(ops.cast(target, INT64), ignore_index)
+    labels = ops.cast(ops.where(counted, target, 0), INT32)
+    labels = ops.where(labels < 0, labels + classes, labels)
+    row_starts = ops.reshape(ops.positions([target.size], 0) * classes, target.shape)
+    chosen = ops.take(ops.reshape(ops.move_axis(wide, 1, -1), [x.size]), row_starts + labels)
+
+    weights = ops.cast(counted, wide.dtype)
+    if weight is not None:
+        check_shape(weight, "weight", [classes])
+        weights = ops.where(counted, ops.take(widen(weight), labels), 0)
+    loss = ops.where(counted, -chosen * weights, 0)
+    if reduction != "none":
+        loss = ops.reduce("add", loss)
+    if reduction == "mean":
+        loss = loss / ops.reduce("add", weights)
+    return ops.cast(loss, x.dtype)
+
+
+@lowering("SoftmaxCrossEntropyLoss")
+def softmax_cross_entropy(
+    scores: Value,
+    labels: Value,
+    weights: Value | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> tuple[Value, Value]:
+    check_least_rank(scores, "scores", 2)
+    log_probabilities = _log_softmax(widen(scores), 1)
+    loss = negative_log_likelihood(log_probabilities, labels, weights, ignore_index=ignore_index, reduction=reduction)
+    return ops.cast(loss, scores.dtype), ops.cast(log_probabilities, scores.dtype)
