@@ -30,4 +30,5 @@ def to_onnx(dtype: DType) -> int:
 
 def type_name(code: int) -> str:
     """Return the name that the ONNX specification gives an element type, such as "float" or "int64"."""
-    return str(TensorProto.DataType.Name(code)).lower()
+    known = code in TensorProto.DataType.values()
+    return str(TensorProto.DataType.Name(code)).lower() if known else f"type {code}"

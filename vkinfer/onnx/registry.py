@@ -40,7 +40,7 @@ class Node:
     outputs: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Lowering:
     """A registered function, and what its signature says."""
 

@@ -1,0 +1,103 @@
+"""Walks a graph with values in place of tensors, and so turns it into primitives."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from vkinfer.core.errors import ModelError, UnsupportedError
+from vkinfer.core.graph import Value
+from vkinfer.core.tracing import ORIGIN, TRACER
+from vkinfer.onnx.blame import raise_at
+from vkinfer.onnx.limits import MOST_AXES, MOST_ELEMENTS
+from vkinfer.onnx.program import Graph, Step
+from vkinfer.onnx.registry import Item, TensorSequence
+from vkinfer.onnx.tensors import check_shape
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute as a lowering gets it: a callable that has what it needs from the enclosing graphs."""
+
+    graph: Graph
+    captured: Mapping[str, Item]
+
+    def __call__(self, *inputs: Item) -> tuple[Any, ...]:
+        names = self.graph.inputs
+        if len(inputs) != len(names):
+            names = tuple(name for name in names if name not in self.graph.constants)
+        if len(inputs) != len(names):
+            raise ModelError(f"its subgraph takes {len(names)} inputs, but is given {len(inputs)}")
+        return tuple(interpret(self.graph, {**self.captured, **dict(zip(names, inputs, strict=True))}))
+
+
+@contextmanager
+def keeping(items: Callable[[], Iterable[Item]]) -> Iterator[None]:
+    """Tell the tracer that `items()` are still needed, so that a cut in the graph keeps them."""
+    tracer = TRACER.get()
+    if tracer is None:
+        yield
+        return
+    tracer.live.append(lambda: [value for value in tensors_in(items()) if not value.is_constant])
+    try:
+        yield
+    finally:
+        tracer.live.pop()
+
+
+def tensors_in(items: Iterable[Item]) -> Iterator[Value]:
+    """List the tensors among `items`, and those inside sequences."""
+    for item in items:
+        if isinstance(item, TensorSequence):
+            yield from item.tensors
+        elif item is not None:
+            yield item
+
+
+def interpret(graph: Graph, given: Mapping[str, Item], outputs: Sequence[str] | None = None) -> list[Item]:
+    """Return the named outputs, or all of them. Nodes that they do not need are skipped."""
+    names = graph.outputs if outputs is None else tuple(outputs)
+    schedule = graph.full_schedule if names == graph.outputs else graph.schedule(names)
+    scope: dict[str, Any] = {**graph.constants, **given, "": None}
+    outer = ORIGIN.get()
+    with keeping(scope.values):
+        try:
+            for step, finished in schedule:
+                ORIGIN.set(step.origin or outer)
+                try:
+                    _lower(step, scope)
+                except Exception as error:  # noqa: BLE001
+                    raise_at(step.origin, error)
+                for name in finished:
+                    del scope[name]
+        finally:
+            ORIGIN.set(outer)
+    return [scope[name] for name in names]
+
+
+def _lower(step: Step, scope: dict[str, Any]) -> None:
+    arguments = [scope[name] for name in step.inputs]
+    for position in step.host_inputs:
+        if arguments[position] is not None:
+            arguments[position] = arguments[position].numpy()
+    for position, default in step.defaults:
+        if arguments[position] is None:
+            arguments[position] = default
+    if step.graphs:
+        subgraphs = {
+            attribute: Subgraph(graph, {name: scope[name] for name in graph.captures})
+            for attribute, graph in step.graphs.items()
+        }
+        results = step.call(*arguments, **subgraphs)
+    else:
+        results = step.call(*arguments)
+
+    if not isinstance(results, tuple | list):
+        results = (results,)
+    if len(results) < len(step.outputs):
+        raise UnsupportedError(f"the node lists {len(step.outputs)} outputs, but the operator gives {len(results)}")
+    for name, result in zip(step.outputs, results, strict=False):
+        if name:
+            scope[name] = result
+            if isinstance(result, Value) and (result.size > MOST_ELEMENTS or len(result.shape) > MOST_AXES):
+                check_shape(result.shape)

@@ -1,0 +1,17 @@
+"""Limits on models. They lie above what real models need, and stop a damaged one from exhausting the machine."""
+
+MOST_AXES = 32
+MOST_ELEMENTS = 2**31 - 1
+MOST_NESTING = 32
+"""Levels of subgraphs and function calls."""
+MOST_NODES = 1_000_000
+"""Counted with every function call expanded."""
+MOST_ITERATIONS = 100_000
+"""Of one Loop or Scan. They are unrolled, so a plan grows with each iteration."""
+MOST_FILE_BYTES = 2**31 - 1
+"""Protobuf's limit. Larger models keep their weights as external data."""
+
+OLDEST_OPSET = 7
+"""Older models go through ONNX's version converter."""
+NEWEST_OPSET = 29
+"""The newest opset that the lowerings were checked against."""
