@@ -65,6 +65,13 @@ def is_host(parameter: inspect.Parameter) -> bool:
     return re.search(r"\bHost\b", str(parameter.annotation)) is not None
 
 
+def may_be_omitted(parameter: inspect.Parameter) -> bool:
+    """Tell whether the lowering can do without the input for `parameter`."""
+    if parameter.default is not parameter.empty or parameter.kind is parameter.VAR_POSITIONAL:
+        return True
+    return re.search(r"\b(None|Optional|Item)\b", str(parameter.annotation)) is not None
+
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _TABLE: dict[tuple[str, str], list[Lowering]] = {}
 
