@@ -1,0 +1,1 @@
+"""Times vkinfer beside its peers. Run `python -m benchmarks --help`."""

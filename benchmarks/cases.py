@@ -1,0 +1,69 @@
+"""What is benchmarked: the models, their seeded inputs, and where their files are cached."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Feeds = dict[str, Array]
+
+TITLES = {
+    "squeezenet": "SqueezeNet 1.1",
+    "mobilenet": "MobileNetV2",
+    "resnet50": "ResNet-50",
+    "vit": "ViT-B/16",
+    "bert": "BERT-base",
+    "convnext": "ConvNeXt-T",
+    "efficientnet": "EfficientNet-B0",
+    "unet": "U-Net 512",
+    "whisper": "Whisper-tiny enc.",
+}
+MODEL_GROUPS = {"core": list(TITLES)[:5], "extended": list(TITLES)[5:], "all": list(TITLES)}
+BERT_TOKENS = 128
+BERT_VOCABULARY = 30522
+
+
+@dataclass(frozen=True)
+class Case:
+    """One model at one batch size."""
+
+    model: str
+    batch: int
+    cache: Path
+    exporter: str
+
+    @property
+    def module_file(self) -> Path:
+        """The pickled PyTorch module, which every batch size shares."""
+        return self.cache / f"{self.model}.pt"
+
+    def file(self, name: str) -> Path:
+        return self.cache / f"{self.model}_b{self.batch}_{self.exporter}" / name
+
+    def feeds(self) -> Feeds:
+        return make_feeds(self.model, self.batch)
+
+
+def make_feeds(model: str, batch: int, seed: int = 0) -> Feeds:
+    rng = np.random.default_rng(seed)
+    if model == "bert":
+        lengths = rng.integers(BERT_TOKENS * 3 // 4, BERT_TOKENS, (batch, 1))
+        return {
+            "input_ids": rng.integers(0, BERT_VOCABULARY, (batch, BERT_TOKENS), dtype=np.int64),
+            "attention_mask": (np.arange(BERT_TOKENS) < lengths).astype(np.int64),
+        }
+    if model == "whisper":
+        return {"features": rng.standard_normal((batch, 80, 3000), dtype=np.float32)}
+    return {"image": _images(rng, batch, 512 if model == "unet" else 224)}
+
+
+def _images(rng: np.random.Generator, batch: int, side: int) -> Array:
+    """Noise at several scales. White noise alone averages out, and all images would get the same logits."""
+    images = np.zeros((batch, 3, side, side), np.float32)
+    for block in (1, 8, 32, side // 2, side):
+        noise = rng.standard_normal((batch, 3, side // block, side // block), dtype=np.float32)
+        images += 0.45 * noise.repeat(block, axis=2).repeat(block, axis=3)
+    return images

@@ -1,0 +1,112 @@
+"""Makes a case's files: the PyTorch module, the ONNX model, the reference output and the peers' formats.
+
+Each file appears under its final name only when it is complete, so an interrupted run leaves a usable cache.
+"""
+
+import os
+import shutil
+import subprocess
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.cases import Case
+
+OPSET = 18
+
+
+@contextmanager
+def _atomically(path: Path) -> Iterator[Path]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"partial{os.getpid()}_{path.name}")
+    yield partial
+    partial.replace(path)
+
+
+def load_module(case: Case) -> Any:
+    """The case's network. Building takes seconds, so it is pickled for the processes that follow."""
+    import torch
+
+    from benchmarks.architectures import build
+
+    if not case.module_file.exists():
+        with _atomically(case.module_file) as path:
+            torch.save(build(case.model), path)
+    return torch.load(case.module_file, weights_only=False, mmap=True)
+
+
+def _example_inputs(case: Case) -> tuple[Any, ...]:
+    import torch
+
+    # The fused fast path of nn.MultiheadAttention is one operator that no exporter knows.
+    torch.backends.mha.set_fastpath_enabled(False)
+    return tuple(torch.from_numpy(array) for array in case.feeds().values())
+
+
+def export_onnx(case: Case) -> None:
+    import torch
+
+    module, inputs = load_module(case), _example_inputs(case)
+    with _atomically(case.file("model.onnx")) as path, warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            module,
+            inputs,
+            str(path),
+            input_names=list(case.feeds()),
+            output_names=["output"],
+            opset_version=OPSET,
+            dynamo=case.exporter == "dynamo",
+            external_data=False,
+            verbose=False,
+        )
+
+
+def compute_reference(case: Case) -> None:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "0"))
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # other exports need the cores
+    session = onnxruntime.InferenceSession(case.file("model.onnx"), options, providers=["CPUExecutionProvider"])
+    with _atomically(case.file("reference.npy")) as path:
+        np.save(path, session.run(None, case.feeds())[0])
+
+
+def convert_to_float16(case: Case) -> None:
+    """The float16 model that an onnxruntime user would make: onnxruntime's converter, float32 in and out."""
+    import onnx
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    model = OnnxModel(onnx.load(case.file("model.onnx")))
+    model.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
+    model.topological_sort()
+    with _atomically(case.file("float16.onnx")) as path:
+        onnx.save(model.model, path)
+
+
+def convert_to_ncnn(case: Case) -> None:
+    """Trace to TorchScript and run pnnx on that, as ncnn recommends."""
+    import torch
+
+    spec = find_spec("pnnx")
+    assert spec is not None and spec.origin is not None
+    inputs = _example_inputs(case)
+    folder = case.file("pnnx")
+    folder.mkdir(parents=True, exist_ok=True)
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        torch.jit.trace(load_module(case), inputs, check_trace=False).save(str(folder / "model.pt"))
+    shapes = ",".join(str(list(x.shape)).replace(" ", "") + ("f32" if x.is_floating_point() else "i64") for x in inputs)
+    command = [str(Path(spec.origin).with_name("pnnx")), "model.pt", f"inputshape={shapes}", "fp16=0"]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode != 0:
+        raise RuntimeError(f"pnnx exited with {result.returncode}: {result.stderr.strip()[-200:]}")
+    (folder / "model.ncnn.bin").replace(case.file("ncnn.bin"))
+    (folder / "model.ncnn.param").replace(case.file("ncnn.param"))
+    shutil.rmtree(folder)

@@ -1,0 +1,115 @@
+"""PyTorch on CUDA: eager, replayed as a CUDA graph, or compiled and then replayed."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.cases import Array, Case, Feeds
+from benchmarks.export import load_module
+from benchmarks.runners import Loaded
+
+WARM_UP_RUNS = 3
+
+
+def check() -> str:
+    if not torch.cuda.is_available():
+        raise RuntimeError("PyTorch finds no CUDA device")
+    # Unpickling a model imports these. Imports are not part of any runner's time to its first result.
+    for library in ("torchvision", "transformers.modeling_utils"):
+        import_module(library)
+    return f"PyTorch {torch.__version__}"
+
+
+def fill_compile_cache(case: Case) -> None:
+    """Compile once, so that the timed process finds its kernels in Inductor's cache."""
+    if not torch.cuda.is_available():
+        raise RuntimeError("PyTorch finds no CUDA device")
+    _forward(case, "float16", "compile")(*_device_inputs(case))
+    torch.cuda.synchronize()
+
+
+def load(case: Case, *, precision: str, mode: str) -> Loaded:
+    torch.backends.cudnn.benchmark = True
+    forward = _forward(case, precision, mode)
+    inputs = _device_inputs(case)
+    launch = partial(forward, *inputs) if mode == "eager" else _capture(forward, inputs)
+    staged_inputs = [_pinned_like(tensor) for tensor in inputs]
+    staged_output = _pinned_like(launch())
+    stream = torch.cuda.current_stream()
+
+    def upload(feeds: Feeds) -> None:
+        for array, staged, tensor in zip(feeds.values(), staged_inputs, inputs, strict=True):
+            staged.copy_(torch.from_numpy(array))
+            tensor.copy_(staged, non_blocking=True)
+
+    def run(feeds: Feeds) -> Array:
+        upload(feeds)
+        staged_output.copy_(launch(), non_blocking=True)
+        stream.synchronize()
+        output: Array = staged_output.clone().numpy()
+        return output
+
+    def replay() -> None:
+        launch()
+        stream.synchronize()
+
+    def resident(feeds: Feeds) -> Callable[[], None]:
+        upload(feeds)
+        return replay
+
+    return Loaded(torch.cuda.get_device_name(), run, resident)
+
+
+def _device_inputs(case: Case) -> list[Tensor]:
+    """Ones, not the feeds, so that only a working upload can give the right output."""
+    return [torch.ones_like(torch.from_numpy(array), device="cuda") for array in case.feeds().values()]
+
+
+def _pinned_like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+
+
+def _forward(case: Case, precision: str, mode: str) -> Callable[..., Any]:
+    """The model as a function from float32 or integer device tensors to a float32 one."""
+    torch.set_grad_enabled(False)
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
+    dtype = getattr(torch, precision)
+    module = load_module(case).to("cuda", dtype)
+    if precision == "float16":
+        module = module.to(memory_format=torch.channels_last)  # what cuDNN's tensor-core kernels read
+
+    def forward(*inputs: Tensor) -> Any:
+        return module(*[x.to(dtype) if x.is_floating_point() else x for x in inputs]).float().contiguous()
+
+    if mode != "compile":
+        return forward
+    torch.compiler.reset()
+    torch.backends.mha.set_fastpath_enabled(False)  # an opaque operator, across which Inductor cannot fuse
+    # The cache is filled while other models share the GPU, so launch settings are tuned again, alone.
+    compiled: Callable[..., Any] = torch.compile(forward, dynamic=False, options={"autotune_local_cache": False})
+    return compiled
+
+
+def _capture(forward: Callable[..., Any], inputs: list[Tensor]) -> Callable[[], Any]:
+    side_stream = torch.cuda.Stream()
+    side_stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side_stream):
+        for _ in range(WARM_UP_RUNS):
+            forward(*inputs)
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = forward(*inputs)
+    # The graph holds only the addresses of the weights. This closure keeps their owner alive.
+    alive = (forward, output)
+
+    def launch() -> Any:
+        graph.replay()
+        return alive[1]
+
+    return launch
