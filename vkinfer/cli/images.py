@@ -1,0 +1,119 @@
+"""Turns an image file into the tensor that a model's input declares."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkinfer.core.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Shape = Sequence[int | str | None]
+
+NORMALIZATIONS = ("unit", "imagenet", "none")
+IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
+IMAGENET_DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
+MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+DTYPES = {
+    "tensor(float)": np.float32,
+    "tensor(float16)": np.float16,
+    "tensor(double)": np.float64,
+    "tensor(uint8)": np.uint8,
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How an input holds an image. A side of None is left to the image."""
+
+    rank: int
+    channels_first: bool
+    channels: int
+    height: int | None
+    width: int | None
+
+
+def infer_layout(shape: Shape | None) -> Layout:
+    """Read [N,] C, H, W or [N,] H, W, C or H, W from a declared shape. When in doubt, channels come first."""
+    if shape is None:
+        return Layout(4, True, 3, None, None)
+    sizes = [size if isinstance(size, int) and size > 0 else None for size in shape]
+    if len(sizes) == 2:
+        return Layout(2, True, 1, sizes[0], sizes[1])
+    if len(sizes) == 4 and sizes[0] not in (1, None):
+        raise InputError(f"its shape {list(shape)} takes {sizes[0]} images at once; stack them in a .npy file")
+    if len(sizes) in (3, 4):
+        first, middle, last = sizes[-3:]
+        if first is not None and first in MODES:
+            return Layout(len(sizes), True, first, middle, last)
+        if last is not None and last in MODES:
+            return Layout(len(sizes), False, last, first, middle)
+        if first is None:
+            # Of three axes, an open first one is the batch of a grey image.
+            return Layout(len(sizes), True, 3 if len(sizes) == 4 else 1, middle, last)
+    raise InputError(f"its shape {list(shape)} is not that of an image with 1, 3 or 4 channels; give a .npy file")
+
+
+def read_image(path: Path, shape: Shape | None, element_type: str, normalize: str | None) -> NDArray[Any]:
+    """With no `normalize`, floats get the range 0 to 1 and bytes keep 0 to 255."""
+    image = _decode(path)
+    if element_type not in DTYPES:
+        raise InputError(f"it takes {element_type}, which an image cannot fill; give a .npy file")
+    layout, dtype = infer_layout(shape), DTYPES[element_type]
+    pixels = _pixels(image, layout)
+    if dtype is np.uint8:
+        if normalize not in (None, "none"):
+            raise InputError(f"it takes bytes, which cannot hold the result of --normalize {normalize}")
+        pixels = np.rint(pixels)
+    elif normalize == "imagenet":
+        if layout.channels != 3:
+            raise InputError(f"--normalize imagenet needs 3 channels, and it takes {layout.channels}")
+        pixels = (pixels / 255 - IMAGENET_MEAN) / IMAGENET_DEVIATION
+    elif normalize != "none":
+        pixels = pixels / 255
+    if layout.channels_first:
+        pixels = pixels.transpose(2, 0, 1)
+    return np.ascontiguousarray(pixels.reshape((1, *pixels.shape)[-layout.rank :]), dtype)
+
+
+def _decode(path: Path) -> "Image":
+    """The file's first frame, turned upright as its EXIF data says."""
+    try:
+        from PIL import Image, ImageOps, UnidentifiedImageError
+    except ImportError:
+        raise InputError(f"{path} is not a NumPy file, and reading images needs Pillow: pip install pillow") from None
+    try:
+        with Image.open(path) as image:
+            image.load()
+            return ImageOps.exif_transpose(image)
+    except UnidentifiedImageError:
+        raise InputError(f"{path} is neither a .npy or .npz file nor an image") from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"cannot decode the image {path}: {error}") from None
+
+
+def _pixels(image: "Image", layout: Layout) -> NDArray[Any]:
+    """Height x width x channels, as float32 from 0 to 255."""
+    from PIL import Image
+
+    size = (layout.width or image.width, layout.height or image.height)
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion of deep grey images clips at 255 instead of scaling.
+        white = 1 if image.mode == "F" else 65535
+        levels = np.asarray(image).astype(np.float32)
+        if not 0 <= levels.min() <= levels.max() <= white:
+            raise InputError(f"the image's levels are not within 0 to {white}; scale them and give a .npy file")
+        grey = np.asarray(Image.fromarray(levels / white * 255).resize(size, Image.Resampling.BILINEAR))
+        return np.stack([grey, grey, grey, np.full_like(grey, 255)][: layout.channels], axis=-1)
+    if image.mode == "LAB":
+        image = image.convert("RGB")  # the only conversion that Pillow has from it
+    image = image.convert("RGBA")
+    if layout.channels != 4:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    image = image.convert(MODES[layout.channels]).resize(size, Image.Resampling.BILINEAR)
+    return np.atleast_3d(np.asarray(image, np.float32))

@@ -1,0 +1,144 @@
+"""`vkinfer run`: run a model once on arrays or images, and summarise its outputs."""
+
+import argparse
+import codecs
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import vkinfer
+from vkinfer.cli.feeds import Array, read_feeds
+from vkinfer.cli.images import NORMALIZATIONS
+from vkinfer.core.errors import InputError
+
+VALUES_SHOWN = 10
+ROWS_RANKED = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, help="an ONNX file")
+    parser.add_argument(
+        "inputs",
+        nargs="*",
+        metavar="[NAME=]INPUT",
+        help="a .npy file, a .npz file of arrays by input name, or an image, which is stretched to the model's size; "
+        "those without a name fill the model's inputs in order",
+    )
+    parser.add_argument("--device", help="an index or a part of a name from `vkinfer devices`")
+    parser.add_argument("--precision", choices=["float32", "float16"], default="float32", help="default: float32")
+    parser.add_argument(
+        "--normalize",
+        choices=NORMALIZATIONS,
+        help="how pixels become numbers: unit is 0 to 1, imagenet also applies ImageNet's mean and deviation, "
+        "none is 0 to 255 (default: unit, or none for a uint8 input)",
+    )
+    parser.add_argument("--labels", type=Path, metavar="FILE", help="class names, one a line: show the best classes")
+    parser.add_argument("--top", type=int, default=5, metavar="K", help="how many classes to show (default: 5)")
+    parser.add_argument("--output", type=Path, metavar="FILE.npz", help="save the outputs under their names")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.top < 1:
+        raise InputError(f"--top must be at least 1, not {args.top}")
+    if args.output and args.output.suffix.lower() != ".npz":
+        raise InputError(f"--output must name a .npz file, not {args.output}")
+    if args.output and not args.output.parent.is_dir():
+        raise InputError(f"cannot write {args.output}: there is no folder {args.output.parent}")
+    labels = read_labels(args.labels) if args.labels else None
+
+    session = vkinfer.InferenceSession(args.model, device=args.device, precision=args.precision)
+    results = session.run(None, read_feeds(args.inputs, session.get_inputs(), args.normalize))
+    outputs: dict[str, Array] = {}
+    print(f"Ran on {session.device.name} in {args.precision}")
+    for declared, result in zip(session.get_outputs(), results, strict=True):
+        for name, value in _flatten(declared.name, result):
+            if value is None:
+                print(f"{name}: nothing")
+                continue
+            outputs[name] = _in_plain_dtype(value)
+            print(f"{name}: {value.dtype} {list(value.shape)}  {_summary(outputs[name])}")
+    if args.output:
+        _save(args.output, outputs)
+    if labels:
+        _print_best_classes(outputs, labels, args.top)
+    return 0
+
+
+def read_labels(path: Path) -> list[str]:
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read the labels {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"the labels {path} are not UTF-8 text") from None
+    if not text.strip():
+        raise InputError(f"the labels {path} are empty")
+    # A blank line within the file is a class with no name: dropping it would shift all that follow.
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n").split("\n")
+
+
+def _flatten(name: str, value: Any) -> Iterator[tuple[str, Array | None]]:
+    """A sequence's tensors as name.0, name.1 and so on; None for an empty sequence or optional."""
+    if isinstance(value, list):
+        if not value:
+            yield name, None
+        for index, item in enumerate(value):
+            yield from _flatten(f"{name}.{index}", item)
+    else:
+        yield name, None if value is None else np.asarray(value)
+
+
+def _in_plain_dtype(array: Array) -> Array:
+    """Strings and the types that NumPy lacks, such as bfloat16, in a dtype that a .npy file can hold."""
+    if array.dtype == object:
+        return array.astype(str)
+    return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
+
+
+def _summary(array: Array) -> str:
+    if array.size <= VALUES_SHOWN or array.dtype.kind not in "biuf":
+        shown = [
+            f"{value:.5g}" if isinstance(value, float) else repr(value) for value in array.flat[:VALUES_SHOWN].tolist()
+        ]
+        return " ".join(shown) + (" ..." if array.size > VALUES_SHOWN else "")
+    finite = array[np.isfinite(array)].astype(np.float64)
+    parts = [f"min {finite.min():.5g}, mean {finite.mean():.5g}, max {finite.max():.5g}"] if finite.size else []
+    if finite.size < array.size:
+        parts.append(f"{array.size - finite.size} NaN or infinite")
+    return ", ".join(parts)
+
+
+def _print_best_classes(outputs: dict[str, Array], labels: list[str], top: int) -> None:
+    scored = {name: array for name, array in outputs.items() if _has_class_axis(array, len(labels))}
+    if not scored:
+        shapes = ", ".join(f'"{name}" {list(array.shape)}' for name, array in outputs.items())
+        raise InputError(f"there are {len(labels)} labels, but no output has that many classes: {shapes}")
+    for name, array in scored.items():
+        rows = array.reshape(-1, len(labels)).astype(np.float64)
+        for number, scores in enumerate(rows[:ROWS_RANKED]):
+            print(f"\nBest classes of {name}" + (f", row {number}" if len(rows) > 1 else ""))
+            for index in np.argsort(-scores, kind="stable")[:top]:
+                print(f"{scores[index]:10.4f}  {index:5}  {labels[index]}")
+        if len(rows) > ROWS_RANKED:
+            print(f"\n{len(rows) - ROWS_RANKED} more rows are not shown; --output saves them all")
+
+
+def _has_class_axis(array: Array, classes: int) -> bool:
+    """Classes lie along the last axis, not counting the 1x1 that a convolutional head leaves."""
+    sizes = [size for size in array.shape if size != 1] or [1]
+    return array.dtype.kind in "iuf" and sizes[-1] == classes
+
+
+def _save(path: Path, outputs: dict[str, Array]) -> None:
+    # Not np.savez, which takes names as keywords: an output may well be called "file".
+    try:
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, array in outputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
