@@ -76,7 +76,7 @@ class Frame:
         self.command_buffers = vk.ffi.new("VkCommandBuffer[]", submissions)
         info = struct("VkCommandBufferAllocateInfo", commandPool=self._pool, commandBufferCount=submissions)
         check(vk.vkAllocateCommandBuffers(queue.device, info, self.command_buffers), "allocate command buffers")
-        *self._leading, self.last_submission = (
+        *self._leading, self._last = (
             struct("VkSubmitInfo", commandBufferCount=1, pCommandBuffers=self.command_buffers + index)
             for index in range(submissions)
         )
@@ -109,7 +109,7 @@ class Frame:
                 # No call lies between marking and submitting, so Ctrl-C cannot part them.
                 self.pending = True
                 queue.in_flight[self] = None
-                result = submit(queue.handle, 1, self.last_submission, self._fence)
+                result = submit(queue.handle, 1, self._last, self._fence)
                 if result:
                     self._fence_what_was_submitted()
                     queue.check(result, "submit work")

@@ -19,6 +19,10 @@ def devices() -> list[DeviceInfo]:
     return [physical.info(index) for index, physical in enumerate(physical_devices())]
 
 
+def requested_device() -> str | None:
+    return os.environ.get("VKINFER_DEVICE") or None
+
+
 def choose_device(available: Sequence[DeviceInfo], selector: int | str | None) -> DeviceInfo:
     """The device with this index, or the first with this text in its name, or just the first."""
     if not available:
@@ -43,7 +47,7 @@ def choose_device(available: Sequence[DeviceInfo], selector: int | str | None) -
 def open_device(selector: int | str | None = None) -> Device:
     """The shared Device for `selector`, else for VKINFER_DEVICE, else the best there is. A lost one is reopened."""
     if selector is None:
-        selector = os.environ.get("VKINFER_DEVICE") or None
+        selector = requested_device()
     info = choose_device(devices(), selector)
     if selector is None and info.software:
         warnings.warn(

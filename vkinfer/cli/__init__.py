@@ -1,0 +1,1 @@
+"""The `vkinfer` command: one module for each subcommand, listed in main.py."""

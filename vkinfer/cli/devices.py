@@ -1,0 +1,78 @@
+"""`vkinfer devices`: heaps, types, budgets and limits, what was chosen from them, and a self-check."""
+
+import argparse
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from vkinfer.core.errors import DeviceError
+from vkinfer.gpu import DeviceInfo, devices, open_device
+from vkinfer.gpu.heaps import Property
+from vkinfer.gpu.memory import format_bytes
+from vkinfer.gpu.report import device_report
+from vkinfer.gpu.selection import choose_device, requested_device
+from vkinfer.gpu.selfcheck import self_check
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="write the report as JSON, with no self-check")
+    parser.add_argument("--no-check", action="store_true", help="do not open the devices to check that they compute")
+
+
+def run(args: argparse.Namespace) -> int:
+    available = devices()
+    choose_device(available, None)  # Having no device is an error, with advice.
+    if args.json:
+        print(json.dumps([device_report(info) for info in available], indent=2))
+        return 0
+    healthy = True
+    for info in available:
+        # Flushed first, so that a driver that hangs or crashes in the check has been named.
+        print("\n".join(_describe(device_report(info))), flush=True)
+        if not args.no_check:
+            healthy &= _check(info)
+        print()
+    selected = choose_device(available, requested_device())
+    print(f"Models run on device {selected.index}, {selected.name}. Choose with device= or VKINFER_DEVICE.")
+    return 0 if healthy else 1
+
+
+def _check(info: DeviceInfo) -> bool:
+    try:
+        passed = self_check(open_device(info.index))
+    except DeviceError as error:
+        print(f"  Self-check FAILED: {error}")
+        return False
+    print(f"  Self-check passed: {', '.join(passed)}")
+    return True
+
+
+def _describe(report: Mapping[str, Any]) -> Iterator[str]:
+    yield f"Device {report['index']}: {report['name']}"
+    yield f"  {report['device_type']}, Vulkan {report['api_version']}, {report['driver']}"
+    yield from _describe_memory(report)
+    yield "  Limits"
+    for name, value in report["limits"].items():
+        yield f"    {name:<37}{value}"
+    traits = report["traits"]
+    yield "  Kernels use"
+    yield f"    compute units  {traits['compute_units']}"
+    yield f"    subgroups      {traits['subgroup_size'] or 'no'}"
+    yield f"    matrix units   {'x'.join(map(str, traits['matrix_shape'] or ())) or 'no'}"
+    yield f"    float64        {'yes' if traits['float64'] else 'no'}"
+
+
+def _describe_memory(report: Mapping[str, Any]) -> Iterator[str]:
+    for index, heap in enumerate(report["heaps"]):
+        line = f"  Heap {index}: {format_bytes(heap['size'])}, {'device-local' if heap['flags'] & 1 else 'host'}"
+        if "budget" in heap:
+            line += f", budget {format_bytes(heap['budget'])}, in use {format_bytes(heap['usage'])}"
+        yield line
+        for type_index, kind in enumerate(report["types"]):
+            if kind["heap"] == index:
+                flags = " ".join(str(flag.name) for flag in Property if kind["flags"] & flag)
+                yield f"    type {type_index}: {flags or 'no flags'}"
+    yield "  Chosen memory"
+    for role, chosen in report["chosen"].items():
+        types = ", then ".join(f"type {index}" for index in chosen["types"]) or "none"
+        yield f"    {role:<9}{types}: {chosen['reason']}"

@@ -1,0 +1,44 @@
+"""Parses the command line and runs a subcommand."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from vkinfer.core.errors import Error
+
+# Each is the module vkinfer.cli.<name>, with `add_arguments(parser)` and `run(args) -> int`.
+SUBCOMMANDS = {
+    "devices": "show each Vulkan device, its memory and limits, and check that it computes",
+}
+
+_INTERRUPTED = 130
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="vkinfer", description="Run ONNX models on any GPU with a Vulkan driver.")
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in SUBCOMMANDS.items():
+        module = importlib.import_module(f"vkinfer.cli.{name}")
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        module.add_arguments(subparser)
+        subparser.set_defaults(subcommand=module)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    try:
+        status: int = args.subcommand.run(args)
+        sys.stdout.flush()
+    except Error as error:
+        print(f"vkinfer: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # The reader, such as `head`, has gone. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return status
