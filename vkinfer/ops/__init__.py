@@ -3,6 +3,8 @@
 from vkinfer.core.graph import Value, constant, elementwise
 from vkinfer.ops.convolution import Window, conv, conv_transpose, patches, pool
 from vkinfer.ops.creation import concat, full, pad, positions, stack
+from vkinfer.ops.fourier import dft
+from vkinfer.ops.gathering import blend, take_along_axis
 from vkinfer.ops.indexing import take
 from vkinfer.ops.linalg import matmul
 from vkinfer.ops.pointwise import (
@@ -23,7 +25,12 @@ from vkinfer.ops.pointwise import (
     tanh,
     where,
 )
+from vkinfer.ops.randomness import normal, uniform
 from vkinfer.ops.reductions import arg_extreme, mean, normalize, reduce, softmax
+from vkinfer.ops.scanning import cumulative
+from vkinfer.ops.scattering import invert, scatter, true_positions
+from vkinfer.ops.sorting import argsort
+from vkinfer.ops.suppression import suppress
 from vkinfer.ops.views import (
     broadcast_to,
     flip,
@@ -42,7 +49,9 @@ __all__ = [
     "Value",
     "Window",
     "arg_extreme",
+    "argsort",
     "bitcast",
+    "blend",
     "broadcast_to",
     "cast",
     "clip",
@@ -50,6 +59,8 @@ __all__ = [
     "constant",
     "conv",
     "conv_transpose",
+    "cumulative",
+    "dft",
     "elementwise",
     "equal",
     "exp",
@@ -58,12 +69,14 @@ __all__ = [
     "full",
     "gelu",
     "index_axis",
+    "invert",
     "log",
     "matmul",
     "maximum",
     "mean",
     "minimum",
     "move_axis",
+    "normal",
     "normalize",
     "pad",
     "patches",
@@ -73,6 +86,7 @@ __all__ = [
     "reduce",
     "relu",
     "reshape",
+    "scatter",
     "sigmoid",
     "slice_axis",
     "softmax",
@@ -80,9 +94,13 @@ __all__ = [
     "sqrt",
     "squeeze",
     "stack",
+    "suppress",
     "take",
+    "take_along_axis",
     "tanh",
     "transpose",
+    "true_positions",
+    "uniform",
     "unsqueeze",
     "where",
     "windows",

@@ -1,0 +1,116 @@
+"""Reading elements by indices along several axes, and weighted sums of elements read by index."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from vkinfer.core.dtypes import INT32, SINGLE_OR_LESS, Array, accumulator, is_integer
+from vkinfer.core.errors import ShapeError
+from vkinfer.core.graph import Value, apply
+from vkinfer.core.primitive import Primitive
+from vkinfer.core.shapes import Shape, broadcast_shapes, ceil_div, dense_strides, normalize_axis
+from vkinfer.ops.creation import pad, positions
+from vkinfer.ops.indexing import take
+from vkinfer.ops.pointwise import cast, clip, where
+from vkinfer.ops.reductions import identity, reduce
+from vkinfer.ops.views import broadcast_to, reshape
+
+MOST_BLENDED = 1024
+"""One invocation loops over the taps of `Blend`. More than this are blended in parts."""
+
+
+@dataclass(frozen=True)
+class Blend(Primitive):
+    """Take along `axis` of a table, multiply by weights, and combine the taps.
+
+    The int32 indices and the float32 weights have shape [count, taps], and `count` replaces the axis. A tap whose
+    index is outside the axis is left out.
+    """
+
+    axis: int
+    function: Literal["add", "maximum"]
+
+    def reference(self, *arrays: Array) -> Array:
+        table, indices, weights = np.moveaxis(arrays[0], self.axis, -1).astype(np.float64), arrays[1], arrays[2]
+        inside = (indices >= 0) & (indices < table.shape[-1])
+        terms = np.take(table, indices, -1, mode="clip") * weights
+        terms = np.where(inside, terms, identity(self.function, table.dtype))
+        return np.moveaxis(getattr(np, self.function).reduce(terms, -1), -1, self.axis)
+
+
+def blend(
+    table: Value, indices: Value, weights: Value, axis: int, function: Literal["add", "maximum"] = "add"
+) -> Value:
+    """Combine `take(table, indices, axis) * weights` over the last axis of the indices.
+
+    The int32 indices and the weights broadcast against each other. Taps with a negative index are left out.
+    """
+    axis = normalize_axis(axis, table.rank)
+    *places, taps = every = broadcast_shapes(indices.shape, weights.shape)
+    before, after = table.shape[:axis], table.shape[axis + 1 :]
+    wide = accumulator(table.dtype)
+    indices, weights = broadcast_to(indices, every), broadcast_to(cast(weights, wide), every)
+    if table.dtype not in SINGLE_OR_LESS or table.size == 0 or taps == 0:
+        spread = (*every, *[1] * len(after))
+        terms = take(cast(table, wide), indices, axis) * reshape(weights, spread)
+        terms = where(reshape(indices, spread) >= 0, terms, identity(function, wide))
+        return cast(reduce(function, terms, [axis + len(places)]), table.dtype)
+    if taps > MOST_BLENDED:
+        parts = ceil_div(taps, MOST_BLENDED)
+        widths = [(0, 0)] * len(places) + [(0, parts * MOST_BLENDED - taps)]
+        split = (*places, parts, MOST_BLENDED)
+        indices, weights = reshape(pad(indices, widths, -1), split), reshape(pad(weights, widths), split)
+        partial = blend(cast(table, wide), indices, weights, axis, function)
+        return cast(reduce(function, partial, [axis + len(places)]), table.dtype)
+    count = indices.size // taps
+    operands = [table, reshape(indices, (count, taps)), reshape(weights, (count, taps))]
+    result = apply(Blend(axis, function), operands, table.dtype, (*before, count, *after))
+    return reshape(result, (*before, *places, *after))
+
+
+def wrap_indices(indices: Value, length: int) -> Value:
+    """Return int32 indices counted from the front. Those out of range are an error if known, and else stay outside."""
+    if not is_integer(indices.dtype):
+        raise ShapeError(f"indices have dtype {indices.dtype}, not an integer type")
+    if indices.size and length == 0:
+        raise ShapeError("cannot index an empty axis")
+    if indices.is_constant:
+        known = indices.numpy().astype(np.int64)
+        outside = known[(known < -length) | (known >= length)]
+        if outside.size:
+            raise ShapeError(f"index {outside[0]} is out of range for an axis of size {length}")
+    if indices.dtype.itemsize > 4:
+        indices = clip(indices, max(-length - 1, np.iinfo(indices.dtype).min), length)  # or narrowing could wrap
+    indices = cast(indices, INT32)
+    return where(indices < 0, indices + length, indices)
+
+
+def flat_indices(shape: Shape, coordinates: Mapping[int, Value], places: Shape) -> Value:
+    """Return row-major offsets into `shape`, one for each of `places`.
+
+    An axis takes its int32 coordinate from `coordinates`, or else from the position along the same axis of `places`.
+    """
+    strides = dense_strides(shape)
+    terms = [positions(places, axis) * strides[axis] for axis in range(len(shape)) if axis not in coordinates]
+    terms += [index if strides[axis] == 1 else index * strides[axis] for axis, index in coordinates.items()]
+    return broadcast_to(sum(terms[1:], terms[0]), places)
+
+
+def check_along_axis(shape: Shape, indices: Shape, axis: int) -> None:
+    """Check that indices along `axis` stay within `shape` along the other axes."""
+    fits = len(indices) == len(shape) and all(indices[i] <= shape[i] for i in range(len(shape)) if i != axis)
+    if not fits:
+        raise ShapeError(f"indices of shape {list(indices)} do not fit data of shape {list(shape)} along axis {axis}")
+
+
+def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
+    """Read one element for each index, which replaces its own position along `axis`. Stray indices are clamped."""
+    axis = normalize_axis(axis, x.rank)
+    check_along_axis(x.shape, indices.shape, axis)
+    length = x.shape[axis]
+    if x.size == length and indices.size:
+        return take(reshape(x, (length,)), indices)
+    inside = clip(wrap_indices(indices, length), 0, length - 1)
+    return take(reshape(x, (x.size,)), flat_indices(x.shape, {axis: inside}, indices.shape))

@@ -1,0 +1,62 @@
+"""Random numbers, computed from a key and each element's position."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from vkinfer.core.dtypes import FLOAT32, UINT32, Array
+from vkinfer.core.errors import ShapeError
+from vkinfer.core.graph import Value, apply, constant, elementwise
+from vkinfer.core.primitive import Primitive
+from vkinfer.core.tracing import current_tracer
+from vkinfer.ops.pointwise import cast, log, sqrt
+from vkinfer.ops.views import index_axis, reshape
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = 0x1BD11BDA
+
+
+@dataclass(frozen=True)
+class RandomBits(Primitive):
+    """`count` uint32 from a key of two: Threefry-2x32 with 20 rounds, whose counter (i, 0) gives words 2i and 2i + 1."""
+
+    count: int
+
+    def reference(self, *arrays: Array) -> Array:
+        key = arrays[0]
+        schedule = (key[0], key[1], key[0] ^ key[1] ^ np.uint32(_PARITY))
+        a = np.arange((self.count + 1) // 2, dtype=np.uint32) + schedule[0]
+        b = np.full_like(a, schedule[1])
+        for block in range(1, 6):
+            for rotation in _ROTATIONS[(block - 1) % 2]:
+                a += b
+                b = (b << rotation | b >> (32 - rotation)) ^ a
+            a += schedule[block % 3]
+            b += schedule[(block + 1) % 3] + np.uint32(block)
+        return np.stack([a, b], -1).reshape(-1)[: self.count]
+
+
+def _sizes(shape: Iterable[int]) -> list[int]:
+    sizes = [int(size) for size in shape]
+    if any(size < 0 for size in sizes):
+        raise ShapeError(f"shape {sizes} has a negative size")
+    return sizes
+
+
+def uniform(shape: Iterable[int], seed: float | None = None) -> Value:
+    """Return float32 drawn evenly from [0, 1). With a seed they are the same in every run, and else new."""
+    sizes = _sizes(shape)
+    count = math.prod(sizes)
+    key = current_tracer().seed() if seed is None else constant(np.array([seed], np.float64).view(UINT32))
+    bits = apply(RandomBits(count), [key], UINT32, (count,))
+    return reshape(cast(elementwise("shift_right", bits, 8), FLOAT32) * 2.0**-24, sizes)
+
+
+def normal(shape: Iterable[int], seed: float | None = None) -> Value:
+    """Return float32 drawn from the standard normal distribution, by the Box-Muller transform."""
+    pairs = uniform((2, *_sizes(shape)), seed)
+    # A driver's logarithm may be slightly positive just below one.
+    radius = sqrt(abs(log(1 - index_axis(pairs, 0, 0)) * 2))
+    return radius * elementwise("cos", (index_axis(pairs, 0, 1) - 0.5) * (2 * math.pi))

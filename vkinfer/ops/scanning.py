@@ -1,0 +1,49 @@
+"""Running sums, products and the like."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from vkinfer.core.dtypes import Array, accumulator, is_float
+from vkinfer.core.errors import ShapeError
+from vkinfer.core.graph import Value, apply
+from vkinfer.core.primitive import Primitive
+from vkinfer.core.shapes import normalize_axis
+from vkinfer.ops.pointwise import cast
+
+ScanFunction = Literal["add", "multiply", "minimum", "maximum", "logaddexp"]
+
+
+@dataclass(frozen=True)
+class Scan(Primitive):
+    """Combine each element with all before it along `axis`. The operand has an accumulator's dtype.
+
+    An optional second operand labels the positions along the axis with ascending int32. The scan then starts anew
+    wherever the label changes.
+    """
+
+    function: ScanFunction
+    axis: int
+
+    def reference(self, *arrays: Array) -> Array:
+        x = arrays[0].astype(np.float64) if is_float(arrays[0].dtype) else arrays[0]
+        starts = np.flatnonzero(np.diff(arrays[1])) + 1 if len(arrays) > 1 else []
+        accumulate = getattr(np, self.function).accumulate
+        runs = np.split(x, starts, self.axis)
+        return np.concatenate([accumulate(run, self.axis, x.dtype) for run in runs], self.axis)
+
+
+def cumulative(function: ScanFunction, x: Value, axis: int, labels: Value | None = None) -> Value:
+    """Combine each element with all before it along `axis`, or with those that share its label.
+
+    `labels` holds one int32 for each position along the axis, in ascending order.
+    """
+    axis = normalize_axis(axis, x.rank)
+    if function == "logaddexp" and not is_float(x.dtype):
+        raise ShapeError(f"a running log-sum-exp needs floats, not {x.dtype}")
+    if x.shape[axis] <= 1:
+        return x
+    wide = cast(x, accumulator(x.dtype))
+    operands = [wide] if labels is None else [wide, labels]
+    return cast(apply(Scan(function, axis), operands, wide.dtype, x.shape), x.dtype)

@@ -1,0 +1,76 @@
+"""Writing elements by index.
+
+A scatter is turned into a gather: each row of the result looks up the last update aimed at it. Updates that must be
+combined are first sorted by target and scanned. So results never depend on timing, and no dtype needs atomics.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from vkinfer.core.dtypes import BOOL, INT32, STRING, UINT32, Array, accumulator
+from vkinfer.core.errors import ShapeError
+from vkinfer.core.graph import Value, apply, constant, elementwise
+from vkinfer.core.primitive import Primitive
+from vkinfer.ops.creation import full
+from vkinfer.ops.indexing import take
+from vkinfer.ops.pointwise import bitcast, cast, where
+from vkinfer.ops.reductions import Combiner
+from vkinfer.ops.scanning import cumulative
+from vkinfer.ops.sorting import lexsort
+from vkinfer.ops.views import index_axis, reshape
+
+
+@dataclass(frozen=True)
+class Invert(Primitive):
+    """For each number below `length`, the last position at which a vector of int32 holds it, or -1."""
+
+    length: int
+
+    def reference(self, *arrays: Array) -> Array:
+        targets = arrays[0]
+        inside = np.flatnonzero((targets >= 0) & (targets < self.length))
+        result = np.full(self.length, -1)
+        np.maximum.at(result, targets[inside], inside)
+        return result
+
+
+def invert(targets: Value, length: int) -> Value:
+    """Return, for each number below `length`, the last position at which the int32 vector holds it, or -1."""
+    if targets.size == 0:
+        return full((length,), -1, INT32)
+    return apply(Invert(length), [targets], INT32, (length,))
+
+
+def scatter(x: Value, targets: Value, updates: Value, function: Combiner | None = None) -> Value:
+    """Return `x` with `updates[i]` written to `x[targets[i]]`, or combined with it by `function`.
+
+    `targets` is a vector of int32. Those outside the first axis, negative ones too, are dropped. Without a function
+    the last update of a row wins.
+    """
+    if updates.dtype != x.dtype or updates.shape != (*targets.shape, *x.shape[1:]):
+        raise ShapeError(f"updates {updates.dtype}{list(updates.shape)} do not fit data {x.dtype}{list(x.shape)}")
+    if updates.size == 0 or x.size == 0:
+        return x
+    if function is not None and x.dtype == STRING:
+        raise ShapeError(f"strings cannot be combined by {function}")
+    base = x
+    if function is not None:
+        wide = INT32 if x.dtype == BOOL else accumulator(x.dtype)
+        order = lexsort([bitcast(targets, UINT32) ^ (1 << 31)])
+        targets = take(targets, order)
+        base, updates = cast(x, wide), cumulative(function, cast(take(updates, order), wide), 0, targets)
+    sources = invert(targets, x.shape[0])
+    arrived = take(updates, sources)
+    if function is not None:
+        arrived = cast(elementwise(function, base, arrived), x.dtype)
+    return where(reshape(sources, (x.shape[0], *[1] * (x.rank - 1))) >= 0, arrived, x)
+
+
+def true_positions(mask: Value) -> Value:
+    """Return the int32 positions at which a boolean vector holds. Only their number is read back."""
+    if mask.size == 0:
+        return constant([], INT32)
+    ranks = cumulative("add", cast(mask, INT32), 0)
+    count = int(index_axis(ranks, 0, -1).numpy())
+    return invert(where(mask, ranks - 1, -1), count)
