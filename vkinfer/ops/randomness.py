@@ -20,7 +20,7 @@ _PARITY = 0x1BD11BDA
 
 @dataclass(frozen=True)
 class RandomBits(Primitive):
-    """`count` uint32 from a key of two: Threefry-2x32 with 20 rounds, whose counter (i, 0) gives words 2i and 2i + 1."""
+    """`count` uint32 from a key of two, by Threefry-2x32-20. The counter (i, 0) gives words 2i and 2i + 1."""
 
     count: int
 

@@ -1,0 +1,168 @@
+"""The operators of object detectors: pooling over regions, and suppression of overlapping boxes."""
+
+from vkinfer import ops
+from vkinfer.core.dtypes import FLOAT32, INT32, INT64, accumulator
+from vkinfer.core.errors import ModelError, ShapeError
+from vkinfer.core.shapes import next_power_of_two
+from vkinfer.onnx.registry import Host, Node, lowering
+from vkinfer.ops import Value
+from vkinfer.ops.interpolation import Taps, cross_taps, linear_weight, sample, taps_within
+
+
+def _bound(counts: Value, most: int) -> int:
+    """Read back the greatest count, rounded up so that similar regions share a plan."""
+    greatest = ops.reduce("maximum", ops.where(counts > 1, ops.minimum(counts, most), 1))
+    powers = ops.constant([1 << bit for bit in range(most.bit_length() + 1)], greatest.dtype)
+    return min(1 << int(ops.reduce("add", ops.cast(powers < greatest, INT32)).numpy()), most)
+
+
+def _pool_regions(x: Value, images: Value, rows: Taps, columns: Taps, *, average: bool) -> Value:
+    """Blend each bin by the taps of its row and its column, which have shape [regions, bins, taps]."""
+    axes = [
+        Taps(ops.unsqueeze(taps.indices, [other]), ops.unsqueeze(taps.weights, [other]))
+        for taps, other in ((rows, 2), (columns, 1))
+    ]
+    images = ops.cast(ops.clip(images, 0, x.shape[0] - 1), INT32)
+    taps = cross_taps(ops.reshape(images, (-1, 1, 1)), axes, x.shape[2:])
+    return ops.move_axis(sample(x, taps, "add" if average else "maximum"), -1, 1)
+
+
+def _aligned_taps(start: Value, extent: Value, bins: int, length: int, ratio: int, *, average: bool) -> Taps:
+    """Return the taps of RoiAlign along one axis, for `start` and `extent` of shape [regions, 1, 1, 1]."""
+    dtype, step = start.dtype, extent / bins
+    if ratio > 0:
+        counts, samples = ops.constant(ratio, dtype), ratio
+    else:
+        counts = ops.elementwise("ceil", step)
+        # A device's division may round a whole quotient up.
+        counts = ops.where((counts - 1) * bins >= extent, counts - 1, counts)
+        samples = _bound(counts, next_power_of_two(length + 1) * 2 + 2)
+    shape = (start.shape[0], bins, samples, 2)
+    origin, spacing = start + ops.positions(shape, 1, dtype) * step, step / counts
+    number = ops.positions(shape, 2, dtype)
+    if ratio <= 0:
+        # Adaptive samples are over half a pixel apart. Skipping those far before the image bounds the rest.
+        number = number + ops.maximum(ops.floor((-2 - origin) / spacing) - 1, 0) * ops.cast(counts > samples, dtype)
+    place = origin + (number + 0.5) * spacing
+    inside = ops.clip(place, 0, length - 1)
+    taps = ops.floor(inside) + ops.positions(shape, 3, dtype)
+    weights = ops.where((place >= -1) & (place <= length), linear_weight(taps - inside), 0)
+    result = taps_within(ops.where(number < counts, ops.minimum(taps, length - 1), -1), weights, length)
+    weights = weights / counts if average else weights
+    indices = ops.where(ops.equal(weights, 0), -1, result.indices) if average else result.indices
+    flat = (*shape[:2], 2 * samples)
+    return Taps(ops.reshape(indices, flat), ops.reshape(weights, flat))
+
+
+def _zero_empty_bins(pooled: Value, rows: Taps, columns: Taps) -> Value:
+    has_rows, has_columns = (ops.reduce("maximum", taps.indices, [2]) >= 0 for taps in (rows, columns))
+    return ops.where(ops.unsqueeze(has_rows, [1, 3]) & ops.unsqueeze(has_columns, [1, 2]), pooled, 0)
+
+
+@lowering("RoiAlign")
+def roi_align(
+    x: Value,
+    rois: Value,
+    batch_indices: Value,
+    *,
+    coordinate_transformation_mode: str | None = None,
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    node: Node,
+) -> Value:
+    transformation = coordinate_transformation_mode or ("half_pixel" if node.opset >= 16 else "output_half_pixel")
+    if mode not in ("avg", "max") or transformation not in ("half_pixel", "output_half_pixel"):
+        raise ModelError(f'mode "{mode}" or coordinate_transformation_mode "{transformation}" is unknown')
+    if x.rank != 4 or batch_indices.rank != 1 or rois.shape != (batch_indices.size, 4):
+        raise ShapeError(
+            f"input {list(x.shape)}, rois {list(rois.shape)} and batch_indices {list(batch_indices.shape)} "
+            "are not [batch, channels, height, width], [regions, 4] and [regions]"
+        )
+    if min(output_height, output_width) < 1:
+        raise ModelError(f"the output's height and width must be positive, not {output_height} and {output_width}")
+    if rois.size == 0 or x.size == 0:
+        return ops.full((rois.shape[0], x.shape[1], output_height, output_width), 0, x.dtype)
+    shifted, average = transformation == "half_pixel", mode == "avg"
+    corners = ops.cast(rois, accumulator(rois.dtype)) * spatial_scale - (0.5 if shifted else 0)
+    left, top, right, bottom = ops.split(ops.unsqueeze(corners, [2, 3]), [1] * 4, 1)
+    axes = []
+    for start, end, bins, length in ((top, bottom, output_height, x.shape[2]), (left, right, output_width, x.shape[3])):
+        extent = end - start if shifted else ops.maximum(end - start, 1)
+        axes.append(_aligned_taps(start, extent, bins, length, sampling_ratio, average=average))
+    pooled = _pool_regions(x, batch_indices, *axes, average=average)
+    return pooled if average else _zero_empty_bins(pooled, *axes)
+
+
+def _covering_taps(first: Value, last: Value, bins: int, length: int) -> Taps:
+    """Return every pixel that each bin touches along one axis, for int32 bounds of shape [regions, 1, 1]."""
+    extent, number = ops.maximum(last - first + 1, 1), ops.positions((1, bins, 1), 1)
+    start = ops.clip(first + number * extent / bins, 0, length)
+    stop = ops.clip(first + ((number + 1) * extent + (bins - 1)) / bins, 0, length)
+    pixels = start + ops.positions((_bound(stop - start, length),), 0)
+    return Taps(ops.where(pixels < stop, pixels, -1), ops.full((1, 1, 1), 1, FLOAT32))
+
+
+@lowering("MaxRoiPool")
+def max_roi_pool(x: Value, rois: Value, *, pooled_shape: list[int], spatial_scale: float = 1.0) -> Value:
+    if x.rank != 4 or rois.shape[1:] != (5,) or len(pooled_shape) != 2 or min(pooled_shape) < 1:
+        raise ShapeError(
+            f"input {list(x.shape)}, rois {list(rois.shape)} and pooled_shape {pooled_shape} "
+            "are not [batch, channels, height, width], [regions, 5] and two positive sizes"
+        )
+    if rois.size == 0 or x.size == 0:
+        return ops.full((rois.shape[0], x.shape[1], *pooled_shape), 0, x.dtype)
+    rois = ops.cast(rois, accumulator(rois.dtype))
+    corners = ops.slice_axis(rois, 1, 1, None) * spatial_scale
+    corners = ops.cast(corners + ops.elementwise("sign", corners) * 0.5, INT32)  # halves round away from zero
+    left, top, right, bottom = ops.split(ops.unsqueeze(corners, [2]), [1] * 4, 1)
+    rows = _covering_taps(top, bottom, pooled_shape[0], x.shape[2])
+    columns = _covering_taps(left, right, pooled_shape[1], x.shape[3])
+    return _zero_empty_bins(_pool_regions(x, ops.index_axis(rois, 1, 0), rows, columns, average=False), rows, columns)
+
+
+def _scalar(x: Value, name: str) -> Value:
+    if x.size != 1:
+        raise ShapeError(f"{name} has shape {list(x.shape)}, but must be one number")
+    return ops.cast(ops.reshape(x, ()), FLOAT32)
+
+
+@lowering("NonMaxSuppression")
+def non_max_suppression(
+    boxes: Value,
+    scores: Value,
+    max_output_boxes_per_class: Host | None = None,
+    iou_threshold: Value | None = None,
+    score_threshold: Value | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Value:
+    if scores.rank != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
+        raise ShapeError(
+            f"boxes {list(boxes.shape)} and scores {list(scores.shape)} "
+            "are not [batch, boxes, 4] and [batch, classes, boxes]"
+        )
+    _, classes, count = scores.shape
+    most = max_output_boxes_per_class
+    limit = 0 if most is None or most.size == 0 else min(int(most.flat[0]), count)
+    if limit <= 0 or scores.size == 0:
+        return ops.full((0, 3), 0, INT64)
+    first, second = ops.split(ops.cast(boxes, FLOAT32), [2, 2], 2)
+    if center_point_box:
+        low, high = first - second * 0.5, first + second * 0.5
+    else:
+        low, high = ops.minimum(first, second), ops.maximum(first, second)
+    scores = ops.cast(scores, FLOAT32)
+    if score_threshold is None:
+        candidates = ops.argsort(scores, descending=True)
+    else:
+        eligible = scores > _scalar(score_threshold, "score_threshold")
+        order = ops.argsort(ops.where(eligible, scores, float("-inf")), descending=True)
+        eligible_count = ops.reduce("add", ops.cast(eligible, INT32), [2], keepdims=True)
+        candidates = ops.where(ops.positions(order.shape, 2) < eligible_count, order, -1)
+    threshold = ops.constant(0, FLOAT32) if iou_threshold is None else _scalar(iou_threshold, "iou_threshold")
+    chosen = ops.reshape(ops.suppress(low, high, candidates, threshold, limit), (-1,))
+    slots = ops.true_positions(chosen >= 0)
+    return ops.cast(ops.stack([slots / (limit * classes), slots / limit % classes, ops.take(chosen, slots)], 1), INT64)

@@ -1,0 +1,32 @@
+"""The determinant, by Gaussian elimination with partial pivoting over all matrices of a batch at once."""
+
+import math
+
+from vkinfer import ops
+from vkinfer.core.dtypes import INT32, accumulator
+from vkinfer.core.errors import ShapeError
+from vkinfer.onnx.registry import lowering
+from vkinfer.ops import Value
+
+
+@lowering("Det")
+def det(x: Value) -> Value:
+    if x.rank < 2 or x.shape[-1] != x.shape[-2]:
+        raise ShapeError(f"input has shape {list(x.shape)}, but its last two axes must be square")
+    batch, size = math.prod(x.shape[:-2]), x.shape[-1]
+    if x.size == 0:
+        return ops.full(x.shape[:-2], 1, x.dtype)
+    rest = ops.reshape(ops.cast(x, accumulator(x.dtype)), (batch, size, size))
+    result = ops.full((batch, 1, 1), 1, rest.dtype)
+    for left in range(size, 1, -1):
+        chosen = ops.cast(ops.arg_extreme("maximum", abs(ops.slice_axis(rest, 2, 0, 1)), 1, keepdims=True), INT32)
+        starts = ops.positions((batch, 1), 0) * left
+        pivot_row = ops.take(ops.reshape(rest, (batch * left, left)), starts + ops.squeeze(chosen, [2]))
+        top, below = ops.split(rest, [1, left - 1], 1)
+        below = ops.where(ops.equal(ops.positions(below.shape, 1) + 1, chosen), top, below)
+        pivot, tail = ops.split(pivot_row, [1, left - 1], 2)
+        column, block = ops.split(below, [1, left - 1], 2)
+        result = result * ops.where(chosen > 0, -pivot, pivot)
+        # A zero pivot has only zeros below it, and has already made the result zero.
+        rest = block - column / ops.where(ops.equal(pivot, 0), 1, pivot) * tail
+    return ops.cast(ops.reshape(result * rest, x.shape[:-2]), x.dtype)

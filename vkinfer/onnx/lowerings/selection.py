@@ -1,0 +1,107 @@
+"""Operators that choose elements by their values: the greatest, the nonzero, the distinct."""
+
+import math
+
+import numpy as np
+
+from vkinfer import ops
+from vkinfer.core.dtypes import BOOL, INT32, INT64, STRING, UINT32
+from vkinfer.core.errors import ShapeError
+from vkinfer.core.shapes import dense_strides, normalize_axis
+from vkinfer.onnx.registry import Host, lowering
+from vkinfer.ops import Value
+from vkinfer.ops.sorting import lexsort, sort_keys
+
+
+@lowering("TopK")
+def top_k_by_attribute(x: Value, *, k: int, axis: int = -1) -> tuple[Value, Value]:
+    return top_k(x, np.array([k]), axis=axis)
+
+
+@lowering("TopK", since=10)
+def top_k(x: Value, k: Host, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
+    rows = ops.move_axis(x, axis, -1)
+    if k.size != 1 or not 0 <= k.item() <= rows.shape[-1]:
+        raise ShapeError(f"k is {k.tolist()}, but must be one number from 0 to the axis's size {rows.shape[-1]}")
+    order = ops.argsort(rows, descending=bool(largest), count=int(k.item()))
+    values = ops.take_along_axis(rows, order, -1)
+    return ops.move_axis(values, -1, axis), ops.cast(ops.move_axis(order, -1, axis), INT64)
+
+
+@lowering("NonZero")
+def non_zero(x: Value) -> Value:
+    mask = x if x.dtype == BOOL else ~ops.equal(x, ops.constant("" if x.dtype == STRING else 0, x.dtype))
+    found = ops.unsqueeze(ops.true_positions(ops.reshape(mask, (x.size,))), [0])
+    if x.rank == 1:
+        return ops.cast(found, INT64)
+    strides, sizes = (ops.constant(np.reshape(row, (x.rank, 1)), INT32) for row in (dense_strides(x.shape), x.shape))
+    return ops.cast(found / strides % sizes, INT64)
+
+
+@lowering("Compress")
+def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    if axis is None:
+        x, axis = ops.reshape(x, (x.size,)), 0
+    if condition.rank != 1 or condition.dtype != BOOL:
+        raise ShapeError(f"the condition is {condition.dtype}{list(condition.shape)}, not a vector of bool")
+    length = x.shape[normalize_axis(axis, x.rank)]
+    return ops.take(x, ops.true_positions(ops.slice_axis(condition, 0, 0, length)), axis)
+
+
+def _group(keys: list[Value]) -> tuple[Value, Value]:
+    """Sort the last axis by `keys`. Return the order, and where in that order a run of equal keys starts."""
+    order = lexsort(keys)
+    changes = [
+        ~ops.equal(ops.slice_axis(key, -1, 1, None), ops.slice_axis(key, -1, 0, -1))
+        for key in (ops.take_along_axis(key, order, -1) for key in keys)
+    ]
+    changed = ops.reduce("maximum", ops.stack(changes), [0])
+    return order, ops.pad(changed, [(0, 0)] * (order.rank - 1) + [(1, 0)], True)
+
+
+def _ranks(order: Value, starts: Value) -> Value:
+    """Number each row's groups from `_group`, and return every element's number in the original order."""
+    rows, length = order.shape
+    numbers = ops.reshape(ops.cumulative("add", ops.cast(starts, INT32), -1) - 1, (-1,))
+    targets = ops.reshape(order + ops.positions(order.shape, 0) * length, (-1,))
+    return ops.reshape(ops.take(numbers, ops.invert(targets, rows * length)), order.shape)
+
+
+def _slice_keys(columns: Value) -> list[Value]:
+    """Return keys [1, count] that order the columns of [width, count] lexicographically.
+
+    Each round replaces pairs of rows by their joint ranks, so the number of sorts is logarithmic in the width.
+    """
+    if columns.dtype == STRING:
+        codes = np.unique(columns.numpy(), return_inverse=True)[1]
+        columns = ops.constant(codes.reshape(columns.shape), UINT32)
+    if columns.shape[0] == 0:
+        columns = ops.full((1, columns.shape[1]), 0, UINT32)
+    keys = sort_keys(columns)
+    while (width := keys[0].shape[0]) > 1:
+        if width % 2:
+            keys = [ops.pad(key, [(0, 1)]) for key in keys]
+        keys = [ops.slice_axis(key, 0, first, None, 2) for first in (0, 1) for key in keys]
+        if width > 2:
+            keys = [ops.bitcast(_ranks(*_group(keys)), UINT32)]
+    return keys
+
+
+@lowering("Unique")
+def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
+    if axis is None:
+        x, axis = ops.reshape(x, (x.size,)), 0
+    slices = ops.move_axis(x, axis, -1)
+    length = slices.shape[-1]
+    if length == 0:
+        return x, *[ops.constant([], INT64)] * 3
+    order, starts = _group(_slice_keys(ops.reshape(slices, (math.prod(slices.shape[:-1]), length))))
+    bounds = ops.true_positions(ops.reshape(starts, (length,)))
+    first = ops.take(ops.reshape(order, (length,)), bounds)
+    inverse = ops.reshape(_ranks(order, starts), (length,))
+    counts = ops.pad(bounds, [(-1, 1)], length) - bounds
+    if not sorted:
+        by_arrival = ops.argsort(first)
+        first, counts = ops.take(first, by_arrival), ops.take(counts, by_arrival)
+        inverse = ops.take(ops.invert(by_arrival, by_arrival.size), inverse)
+    return ops.take(x, first, axis), *(ops.cast(numbers, INT64) for numbers in (first, inverse, counts))

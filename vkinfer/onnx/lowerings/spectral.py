@@ -1,0 +1,127 @@
+"""Fourier transforms, window functions and the mel filter bank."""
+
+
+import numpy as np
+
+from vkinfer import ops
+from vkinfer.core.dtypes import FLOAT32, FLOAT64, accumulator
+from vkinfer.core.errors import ShapeError
+from vkinfer.core.shapes import normalize_axis
+from vkinfer.onnx.dtypes import from_onnx
+from vkinfer.onnx.registry import Host, lowering
+from vkinfer.ops import Value
+
+
+def _count(number: Host, name: str, least: int = 1) -> int:
+    if number.size != 1 or number.item() < least:
+        raise ShapeError(f"{name} is {number.tolist()}, but must be one number of at least {least}")
+    return int(number.item())
+
+
+def _fit(x: Value, length: int) -> Value:
+    """Cut or zero-pad [..., samples, parts] to `length` samples."""
+    return ops.pad(x, [(0, 0)] * (x.rank - 2) + [(0, length - x.shape[-2])])
+
+
+def _real_inverse(half: Value, length: int) -> Value:
+    """Invert a one-sided spectrum. Counting each bin once for its mirror image too gives the same real part."""
+    bins = np.arange(length // 2 + 1)
+    counts = np.where((bins == 0) | (2 * bins == length), 1, 2)
+    weighted = _fit(half, bins.size) * ops.constant(counts[:, None] / length, half.dtype)
+    return ops.slice_axis(ops.dft(_fit(weighted, length), inverse=True), -1, 0, 1)
+
+
+@lowering("DFT", since=20)
+def dft(
+    x: Value, dft_length: Host | None = None, axis: Host | None = None, *, inverse: int = 0, onesided: int = 0
+) -> Value:
+    if x.rank < 2 or x.shape[-1] not in (1, 2):
+        raise ShapeError(f"input has shape {list(x.shape)}, but needs a last axis of 1 (real) or 2 (complex)")
+    along = normalize_axis(-2 if axis is None else _count(axis, "axis", -x.rank), x.rank)
+    if along == x.rank - 1:
+        raise ShapeError("the last axis holds real and imaginary parts, and cannot be transformed")
+    signal = ops.move_axis(ops.cast(x, accumulator(x.dtype)), along, -2)
+    default = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
+    length = _count(np.array(default) if dft_length is None else dft_length, "dft_length")
+    if inverse and onesided:
+        result = _real_inverse(signal, length)
+    elif inverse:
+        result = ops.dft(_fit(signal, length), inverse=True) / length
+    else:
+        result = ops.dft(_fit(signal, length), bins=length // 2 + 1 if onesided else length)
+    return ops.cast(ops.move_axis(result, -2, along), x.dtype)
+
+
+@lowering("DFT", since=17)
+def dft_with_axis_attribute(
+    x: Value, dft_length: Host | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
+) -> Value:
+    return dft(x, dft_length, np.array(axis), inverse=inverse, onesided=onesided)
+
+
+@lowering("STFT")
+def stft(
+    signal: Value, frame_step: Host, window: Value | None = None, frame_length: Host | None = None, *, onesided: int = 1
+) -> Value:
+    if signal.rank == 2:  # PyTorch exports real signals without the last axis
+        signal = ops.unsqueeze(signal, [2])
+    if signal.rank != 3 or signal.shape[2] not in (1, 2):
+        raise ShapeError(f"the signal has shape {list(signal.shape)}, not [batch, samples, 1 or 2]")
+    default = signal.shape[1] if window is None else window.size
+    length = _count(np.array(default) if frame_length is None else frame_length, "frame_length")
+    if length > signal.shape[1]:
+        raise ShapeError(f"frames of {length} samples do not fit a signal of {signal.shape[1]}")
+    wide = accumulator(signal.dtype)
+    frames = ops.windows(ops.cast(signal, wide), 1, length, _count(frame_step, "frame_step"))
+    frames = ops.move_axis(frames, 2, 3)
+    if window is not None:
+        if window.shape != (length,):
+            raise ShapeError(f"the window has shape {list(window.shape)}, but frames have {length} samples")
+        frames = frames * ops.unsqueeze(ops.cast(window, wide), [1])
+    return ops.cast(ops.dft(frames, bins=length // 2 + 1 if onesided else length), signal.dtype)
+
+
+def _cosine_window(size: Host, coefficients: list[float], periodic: int, datatype: int) -> Value:
+    length = _count(size, "size", 0)
+    angles = 2 * np.pi * np.arange(length) / max(length if periodic else length - 1, 1)
+    window = np.cos(np.outer(angles, np.arange(len(coefficients)))) @ coefficients
+    return ops.constant(window.astype(from_onnx(datatype)))
+
+
+@lowering("HannWindow")
+def hann_window(size: Host, *, output_datatype: int = 1, periodic: int = 1) -> Value:
+    return _cosine_window(size, [0.5, -0.5], periodic, output_datatype)
+
+
+@lowering("HammingWindow", since=29)
+def hamming_window(
+    size: Host, *, alpha: float = 0.54, beta: float = 0.46, output_datatype: int = 1, periodic: int = 1
+) -> Value:
+    return _cosine_window(size, [alpha, -beta], periodic, output_datatype)
+
+
+@lowering("HammingWindow")
+def hamming_window_of_fixed_shape(size: Host, *, output_datatype: int = 1, periodic: int = 1) -> Value:
+    return _cosine_window(size, [25 / 46, -21 / 46], periodic, output_datatype)
+
+
+@lowering("BlackmanWindow")
+def blackman_window(size: Host, *, output_datatype: int = 1, periodic: int = 1) -> Value:
+    return _cosine_window(size, [0.42, -0.5, 0.08], periodic, output_datatype)
+
+
+@lowering("MelWeightMatrix")
+def mel_weight_matrix(
+    num_mel_bins: Host, dft_length: Host, sample_rate: Value, lower: Value, upper: Value, *, output_datatype: int = 1
+) -> Value:
+    bands, length = _count(num_mel_bins, "num_mel_bins", 0), _count(dft_length, "dft_length")
+    real = FLOAT64 if all(x.is_constant for x in (sample_rate, lower, upper)) else FLOAT32
+    rate, low, high = (ops.cast(ops.reshape(x, ()), real) for x in (sample_rate, lower, upper))
+    # Edges are evenly spaced in mels, which are proportional to the logarithm of 700 + hertz.
+    fractions = ops.positions((bands + 2,), 0, real) / (bands + 2)
+    hertz = low + (low + 700) * ops.elementwise("expm1", ops.log((high + 700) / (low + 700)) * fractions)
+    edges = ops.floor(hertz * (length + 1) / rate)
+    left, peak, right = (ops.slice_axis(edges, 0, start, start + bands) for start in range(3))
+    bins = ops.positions((length // 2 + 1, 1), 0, real)
+    slopes = ops.where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
+    return ops.cast(ops.where(ops.equal(bins, peak), 1, ops.maximum(slopes, 0)), from_onnx(output_datatype))
