@@ -5,9 +5,10 @@ import numpy as np
 
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT32, STRING, UINT8, DType, is_float, is_integer
-from vkinfer.core.errors import ShapeError, UnsupportedError
+from vkinfer.core.errors import ShapeError
 from vkinfer.onnx.dtypes import from_onnx
 from vkinfer.onnx.lowerings.operands import check_choice, widen
+from vkinfer.onnx.lowerings.strings import from_strings, to_strings
 from vkinfer.onnx.registry import lowering
 from vkinfer.ops import Value
 
@@ -32,7 +33,7 @@ def convert(x: Value, dtype: DType, *, saturate: int = 1, round_mode: str = "up"
     if x.dtype == dtype:
         return x
     if STRING in (x.dtype, dtype):
-        raise UnsupportedError("casts to and from strings are not supported")
+        return to_strings(x) if dtype == STRING else convert(from_strings(x, dtype), dtype, saturate=saturate)
     if dtype == EXPONENT_ONLY:
         return _to_exponent(ops.cast(x, FLOAT32), saturate, round_mode)
     if is_float(dtype) and dtype.itemsize == 1:

@@ -30,9 +30,8 @@ def _slice(
     axes = normalize_axes(range(len(starts)) if axes is None else axes, data.rank)
     steps = [1] * len(starts) if steps is None else steps
     if not len(starts) == len(ends) == len(axes) == len(steps):
-        raise ShapeError(
-            f"starts, ends, axes and steps have different lengths: {len(starts)}, {len(ends)}, {len(axes)}, {len(steps)}"
-        )
+        lengths = [len(part) for part in (starts, ends, axes, steps)]
+        raise ShapeError(f"starts, ends, axes and steps have different lengths: {lengths}")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         # Going backwards from before the first element, ONNX starts at that element and Python selects nothing.
         data = ops.slice_axis(data, axis, max(start, -data.shape[axis]), end, step)
