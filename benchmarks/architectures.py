@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.cases import make_feeds
+from benchmarks.cases import BERT_TOKENS, make_feeds
 
 CALIBRATION_BATCH = 2
 CALIBRATION_SEED = 1000
@@ -52,9 +52,11 @@ class Bert(nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Any:
         # Given a 2-D mask, transformers reads its contents on the host, which a CUDA graph cannot capture.
-        # A 4-D additive mask goes to the attention layers as it is.
+        # A 4-D additive mask goes to the attention layers as it is. It has a row for each query, like the one
+        # that transformers makes: ncnn's attention does not broadcast rows.
         dtype = self.model.embeddings.word_embeddings.weight.dtype
         bias = (1.0 - attention_mask[:, None, None, :].to(dtype)) * torch.finfo(dtype).min
+        bias = bias.expand(-1, -1, BERT_TOKENS, -1)
         return self.model(input_ids=input_ids, attention_mask=bias).last_hidden_state
 
 

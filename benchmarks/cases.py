@@ -60,6 +60,11 @@ def make_feeds(model: str, batch: int, seed: int = 0) -> Feeds:
     return {"image": _images(rng, batch, 512 if model == "unet" else 224)}
 
 
+def with_float_mask(feeds: Feeds) -> Feeds:
+    """The feeds as ncnn needs them: it has no layer that casts a padding mask from integers."""
+    return {name: array.astype(np.float32) if name == "attention_mask" else array for name, array in feeds.items()}
+
+
 def _images(rng: np.random.Generator, batch: int, side: int) -> Array:
     """Noise at several scales. White noise alone averages out, and all images would get the same logits."""
     images = np.zeros((batch, 3, side, side), np.float32)

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.cases import Case
+from benchmarks.cases import Case, Feeds, with_float_mask
 
 OPSET = 18
 
@@ -40,18 +40,18 @@ def load_module(case: Case) -> Any:
     return torch.load(case.module_file, weights_only=False, mmap=True)
 
 
-def _example_inputs(case: Case) -> tuple[Any, ...]:
+def _example_inputs(feeds: Feeds) -> tuple[Any, ...]:
     import torch
 
     # The fused fast path of nn.MultiheadAttention is one operator that no exporter knows.
     torch.backends.mha.set_fastpath_enabled(False)
-    return tuple(torch.from_numpy(array) for array in case.feeds().values())
+    return tuple(torch.from_numpy(array) for array in feeds.values())
 
 
 def export_onnx(case: Case) -> None:
     import torch
 
-    module, inputs = load_module(case), _example_inputs(case)
+    module, inputs = load_module(case), _example_inputs(case.feeds())
     with _atomically(case.file("model.onnx")) as path, warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         torch.onnx.export(
@@ -96,7 +96,7 @@ def convert_to_ncnn(case: Case) -> None:
 
     spec = find_spec("pnnx")
     assert spec is not None and spec.origin is not None
-    inputs = _example_inputs(case)
+    inputs = _example_inputs(with_float_mask(case.feeds()))
     folder = case.file("pnnx")
     folder.mkdir(parents=True, exist_ok=True)
     with warnings.catch_warnings(), torch.no_grad():

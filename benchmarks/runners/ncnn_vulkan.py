@@ -3,7 +3,7 @@
 import ncnn
 import numpy as np
 
-from benchmarks.cases import Array, Case, Feeds
+from benchmarks.cases import Array, Case, Feeds, with_float_mask
 from benchmarks.runners import Loaded
 
 
@@ -24,7 +24,7 @@ def load(case: Case, *, precision: str, half_arithmetic: bool) -> Loaded:
 
     def run(feeds: Feeds) -> Array:
         # ncnn reads tokens as 32-bit integers. The clone gives each channel the alignment that ncnn expects.
-        arrays = [array.astype(np.int32) if array.dtype == np.int64 else array for array in feeds.values()]
+        arrays = [x.astype(np.int32) if x.dtype == np.int64 else x for x in with_float_mask(feeds).values()]
         with net.create_extractor() as extractor:
             for index, array in enumerate(arrays):
                 extractor.input(f"in{index}", ncnn.Mat(array, batch_index=0).clone())
