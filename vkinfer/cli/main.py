@@ -11,6 +11,7 @@ from vkinfer.core.errors import Error
 # Each is the module vkinfer.cli.<name>, with `add_arguments(parser)` and `run(args) -> int`.
 SUBCOMMANDS = {
     "devices": "show each Vulkan device, its memory and limits, and check that it computes",
+    "run": "run a model on arrays or images, and summarise its outputs",
 }
 
 _INTERRUPTED = 130
