@@ -235,8 +235,10 @@ def evaluate(
     roots: Sequence[Value], given: Mapping[Value, Array] | None = None
 ) -> list[Array]:
     """Compute values with the NumPy reference, from constants and the contents `given` for placeholders."""
-    arrays = dict(given or {})
-    order = [value for value in walk(roots, arrays.__contains__) if value not in arrays]
+    known = given or {}
+    reached = walk(roots, known.__contains__)
+    arrays = {value: known[value] for value in reached if value in known}
+    order = [value for value in reached if value not in known]
     last_reader = {operand: value for value in order for operand in value.inputs}
     wanted = set(roots)
     for value in order:
@@ -266,7 +268,8 @@ def digest(root: Value) -> bytes:
                 repr((value.op, value.dtype.type, value.shape)).encode(), digest_size=16
             )
             if value.data is not None:
-                hasher.update(value.data.tobytes())
+                # An array of strings holds addresses, which say nothing of its contents.
+                hasher.update(repr(value.data.tolist()).encode() if value.dtype.kind == "O" else value.data.tobytes())
             for operand in value.inputs:
                 hasher.update(operand.digest or b"")
             value.digest = hasher.digest()

@@ -1,0 +1,67 @@
+// Element types. Buffers are read and written as 32-bit words, so no type needs a device feature.
+// The codes are those of DTYPE_CODES in vkinfer/kernels/encoding.py.
+
+const uint FLOAT32 = 0, FLOAT16 = 1, BFLOAT16 = 2, FLOAT64 = 3, BOOL = 4;
+const uint UINT8 = 5, INT8 = 6, UINT16 = 7, INT16 = 8, UINT32 = 9, INT32 = 10, UINT64 = 11, INT64 = 12;
+
+#define INF uintBitsToFloat(0x7f800000u)
+#define NAN uintBitsToFloat(0x7fc00000u)
+const float LARGEST_HALF = 65504.0;
+
+uint dtype_bytes(uint dtype) {
+    if (dtype == FLOAT32 || dtype == UINT32 || dtype == INT32) return 4;
+    if (dtype == FLOAT16 || dtype == BFLOAT16 || dtype == UINT16 || dtype == INT16) return 2;
+    if (dtype == FLOAT64 || dtype == UINT64 || dtype == INT64) return 8;
+    return 1;
+}
+
+// Rounds to nearest even and overflows to infinity. packHalf2x16 promises neither.
+uint half_bits(float x) {
+    uint magnitude = floatBitsToUint(x) & 0x7fffffffu;
+    uint normal = (magnitude - 0x38000000u + 0xfffu + ((magnitude >> 13) & 1u)) >> 13;
+    uint bits = magnitude < 0x38800000u ? uint(roundEven(abs(x) * 16777216.0)) : min(normal, 0x7c00u);
+    return ((floatBitsToUint(x) >> 16) & 0x8000u) | (magnitude > 0x7f800000u ? 0x7e00u : bits);
+}
+
+uint bfloat_bits(float x) {
+    uint bits = floatBitsToUint(x);
+    return (bits & 0x7fffffffu) > 0x7f800000u ? 0x7fc0u : (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
+}
+
+// Keeps finite values finite in float16, as the masks of attention need.
+vec4 saturate(vec4 x) {
+    return mix(x, clamp(x, -LARGEST_HALF, LARGEST_HALF), lessThan(abs(x), vec4(INF)));
+}
+
+uvec2 pack_halves(vec4 x) {
+#ifdef MATRIX_UNITS
+    return uvec2(packFloat2x16(f16vec2(x.xy)), packFloat2x16(f16vec2(x.zw)));
+#else
+    return uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw));
+#endif
+}
+
+// The types that the float kernels read: float32, float16, bfloat16, bool, uint8 and uint16.
+float decode_float(uint dtype, uint bits) {
+    if (dtype == FLOAT32) return uintBitsToFloat(bits);
+    if (dtype == FLOAT16) return unpackHalf2x16(bits).x;
+    if (dtype == BFLOAT16) return uintBitsToFloat(bits << 16);
+    return float(bits);
+}
+
+// Four consecutive elements, from the one, two or four words that hold them.
+vec4 decode_quad(uint dtype, uvec4 words) {
+    if (dtype == FLOAT32) return uintBitsToFloat(words);
+    if (dtype == FLOAT16) return vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y));
+    if (dtype_bytes(dtype) == 1) return vec4((words.xxxx >> uvec4(0, 8, 16, 24)) & 0xffu);
+    uvec4 bits = (words.xxyy >> uvec4(0, 16, 0, 16)) & 0xffffu;
+    return dtype == BFLOAT16 ? uintBitsToFloat(bits << 16) : vec4(bits);
+}
+
+// The types that the float kernels write: float32, float16, bfloat16 and bool.
+uint encode_float(uint dtype, float x) {
+    if (dtype == FLOAT32) return floatBitsToUint(x);
+    if (dtype == FLOAT16) return half_bits(x);
+    if (dtype == BFLOAT16) return bfloat_bits(x);
+    return uint(x != 0.0);
+}

@@ -1,0 +1,26 @@
+// A fused elementwise program of up to STEPS (4 or 16) steps, each a specialisation constant. Macros unroll it,
+// and the driver folds it to straight code. vkinfer/kernels/encoding.py writes the steps.
+//
+// Registers: 0 is the kernel's own result, 1 to 7 the inputs, 8 to 23 the steps' results, and 24 to 39 the
+// scalars, which open `table`, two to an entry.
+
+const uint FIRST_INPUT = 1, FIRST_STEP = 8, FIRST_SCALAR = 24, REGISTERS = 40;
+
+uint step_op(uint step) { return step & 255u; }
+uint step_dtype(uint step) { return (step >> 8) & 31u; }  // of the operands
+uint step_a(uint step) { return (step >> 13) & 63u; }
+uint step_b(uint step) { return (step >> 19) & 63u; }  // a cast keeps its target dtype here
+uint step_c(uint step) { return (step >> 25) & 63u; }
+
+uvec2 scalar_bits(uint n) { return n % 2 == 0 ? table[n / 2].xy : table[n / 2].zw; }
+
+#if STEPS == 4
+#define EACH_STEP(DO) DO(0) DO(1) DO(2) DO(3)
+#else
+#define EACH_STEP(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7) \
+                      DO(8) DO(9) DO(10) DO(11) DO(12) DO(13) DO(14) DO(15)
+#endif
+
+layout(constant_id = 110) const uint OUTPUT_REGISTER = 0;
+#define DECLARE_STEP(n) layout(constant_id = 120 + n) const uint STEP##n = 0;
+EACH_STEP(DECLARE_STEP)

@@ -1,0 +1,23 @@
+// Reduces across a team of threads of one workgroup: by subgroup shuffles as far as they reach, then through
+// shared memory. Every thread of the workgroup must call it.
+
+shared vec4 team_partials[THREADS];
+
+// The team's `size` members are `stride` threads apart; both are powers of two. All of them get the result.
+vec4 team_reduce(uint op, vec4 value, uint size, uint stride) {
+    uint extent = size * stride;
+#ifdef SUBGROUPS
+    [[unroll]] for (uint apart = stride; apart < min(extent, LANES); apart *= 2) {
+        value = combine(op, value, subgroupShuffleXor(value, apart));
+    }
+#endif
+    uint step = max(stride, LANES);
+    if (extent <= step) return value;
+    barrier();
+    team_partials[THREAD] = value;
+    barrier();
+    uint first = THREAD / extent * extent + THREAD % stride;
+    value = team_partials[first];
+    for (uint other = step; other < extent; other += step) value = combine(op, value, team_partials[first + other]);
+    return value;
+}

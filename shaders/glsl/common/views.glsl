@@ -1,0 +1,43 @@
+// Strided views. A view maps a linear index to an element of a buffer. Its form is a specialisation constant,
+// and its sizes and strides are entries of `table`, which ends the parameter block of every kernel:
+//
+//   table[start]        offset, -, -, stride of the outermost axis
+//   table[start + d]    a divisor (size, multiplier, shift) and the stride, of the d-th axis from the innermost
+//
+// vkinfer/kernels/encoding.py writes both.
+
+// How a quad, the four indices from a multiple of four, lies in memory.
+const uint SCATTERED = 0;   // anywhere
+const uint CONTIGUOUS = 1;  // in a row, and aligned
+const uint REPEATED = 2;    // on one element
+
+uint view_dtype(uint view) { return view & 31u; }
+uint view_mode(uint view) { return (view >> 5) & 3u; }
+uint view_rank(uint view) { return (view >> 7) & 15u; }  // zero marks an unused slot
+uint view_start(uint view) { return (view >> 11) & 255u; }
+bool view_saturates(uint view) { return ((view >> 19) & 1u) != 0; }  // float32 values that are stored as float16
+
+// Divides `n`, which is below 2^31, in place, and returns the remainder.
+uint divide(inout uint n, uvec4 divisor) {
+    uint high, low;
+    umulExtended(n, divisor.y, high, low);
+    uint quotient = (high + n) >> divisor.z;
+    uint remainder = n - quotient * divisor.x;
+    n = quotient;
+    return remainder;
+}
+
+uint address(uint view, uint index) {
+    uvec4 outermost = table[view_start(view)];
+    uint at = outermost.x;
+    [[unroll]] for (uint d = 1; d < view_rank(view); d++) {
+        uvec4 axis = table[view_start(view) + d];
+        at += divide(index, axis) * axis.w;
+    }
+    return at + index * outermost.w;
+}
+
+// Workgroups are numbered through two axes of the grid, since one may end at 65,535.
+uint group_index() {
+    return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x;
+}

@@ -1,0 +1,45 @@
+#version 450
+// Blends rows of a float table [outer, size, inner] (slot 0) into [outer, made, inner], by int32 indices (slot 1)
+// and weights (slot 2) of shape [made, taps]. Taps outside the table are left out. One invocation makes one quad.
+
+#include "common/prelude.glsl"
+
+layout(constant_id = 1) const bool WHOLE_QUADS = false;  // `inner` is a multiple of four: a quad shares its taps
+layout(constant_id = 2) const uint OP = 0;
+layout(constant_id = 3) const uint FEW_TAPS = 0;  // the number of taps if the loop is to be unrolled, or zero
+
+layout(binding = 0) uniform Params { uvec4 inner, made; uint size, taps, total; TABLE; };
+
+#define OWN_INPUTS 3
+#include "common/buffers.glsl"
+#include "common/epilogue.glsl"
+
+// The element number `index`, or with WHOLE_QUADS the four from there on.
+vec4 blend(uint index) {
+    uint tap_count = FEW_TAPS > 0 ? FEW_TAPS : taps;
+    uint column = divide(index, inner);
+    uint first = divide(index, made) * tap_count;
+    vec4 result = neutral(OP);
+    for (uint tap = 0; tap < tap_count; tap++) {
+        uint row = bits1(address(VIEW1, first + tap)).x;
+        // Loading from a clamped row instead of branching lets the loads of all taps overlap.
+        uint source = (index * size + min(row, size - 1)) * inner.x + column;
+        vec4 values = WHOLE_QUADS ? fetch0(source, 4) : vec4(element0(address(VIEW0, source)));
+        vec4 combined = combine(OP, result, values * element2(address(VIEW2, first + tap)));
+        result = row < size ? combined : result;
+    }
+    return result;
+}
+
+void main() {
+    uint index = (group_index() * THREADS + THREAD) * 4;
+    if (index >= total) return;
+    uint count = min(total - index, 4);
+    vec4 values;
+    if (WHOLE_QUADS) {
+        values = blend(index);
+    } else {
+        [[unroll]] for (uint lane = 0; lane < 4; lane++) values[lane] = blend(index + min(lane, count - 1)).x;
+    }
+    finish(index, count, values, fetch_operands(index, count));
+}

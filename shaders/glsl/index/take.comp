@@ -1,0 +1,51 @@
+#version 450
+// Takes rows of a table [outer, size, inner] (slot 0) by `taken` indices (slot 1), into [outer, taken, inner].
+// One invocation makes one quad. The WIDE variant moves any dtype; the other moves floats and has an epilogue.
+
+#include "common/prelude.glsl"
+
+layout(constant_id = 1) const bool WHOLE_QUADS = false;  // `inner` is a multiple of four: a quad has one index
+
+layout(binding = 0) uniform Params { uvec4 inner, taken; uint size, total; TABLE; };
+
+#define OWN_INPUTS 2
+#include "common/buffers.glsl"
+#ifndef WIDE
+#include "common/epilogue.glsl"
+#endif
+#include "common/wide.glsl"
+#include "common/indices.glsl"
+
+// The index into the table's view of the result's element number `index`.
+uint source(uint index) {
+    uint column = divide(index, inner);
+    uint row = clamped_position(LOAD(1, address(VIEW1, divide(index, taken))), size);
+    return (index * size + row) * inner.x + column;
+}
+
+void main() {
+    uint index = (group_index() * THREADS + THREAD) * 4;
+    if (index >= total) return;
+    uint count = min(total - index, 4);
+    uvec4 sources;
+    [[unroll]] for (uint lane = 0; lane < 4; lane++) {
+        sources[lane] = WHOLE_QUADS && lane > 0 ? sources.x + lane : source(index + min(lane, count - 1));
+    }
+#ifdef WIDE
+    uvec4 low, high;
+    [[unroll]] for (uint lane = 0; lane < 4; lane++) {
+        uvec2 bits = bits0(address(VIEW0, sources[lane]));
+        low[lane] = bits.x;
+        high[lane] = bits.y;
+    }
+    store_quad_bits(index, count, low, high);
+#else
+    vec4 values;
+    if (WHOLE_QUADS) {
+        values = fetch0(sources.x, 4);
+    } else {
+        [[unroll]] for (uint lane = 0; lane < 4; lane++) values[lane] = element0(address(VIEW0, sources[lane]));
+    }
+    finish(index, count, values, fetch_operands(index, count));
+#endif
+}

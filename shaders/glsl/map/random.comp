@@ -1,0 +1,30 @@
+#version 450
+// Makes `total` random words from a key of two (slot 0), by Threefry-2x32-20 (Salmon et al., "Parallel random
+// numbers: as easy as 1, 2, 3"). One invocation enciphers its own number into two words.
+
+#include "common/prelude.glsl"
+
+layout(binding = 0) uniform Params { uint total; TABLE; };
+
+#include "common/buffers.glsl"
+
+const uint PARITY = 0x1bd11bdau;
+
+void main() {
+    uint pair = group_index() * THREADS + THREAD;
+    if (2 * pair >= total) return;
+    uvec3 schedule = uvec3(bits0(address(VIEW0, 0)).x, bits0(address(VIEW0, 1)).x, 0);
+    schedule.z = schedule.x ^ schedule.y ^ PARITY;
+    uvec2 state = uvec2(pair, 0) + schedule.xy;
+    [[unroll]] for (uint block = 1; block <= 5; block++) {
+        uvec4 rotations = block % 2 == 1 ? uvec4(13, 15, 26, 6) : uvec4(17, 29, 16, 24);
+        [[unroll]] for (uint turn = 0; turn < 4; turn++) {
+            state.x += state.y;
+            state.y = ((state.y << rotations[turn]) | (state.y >> (32 - rotations[turn]))) ^ state.x;
+        }
+        schedule = schedule.yzx;
+        state += schedule.xy + uvec2(0, block);
+    }
+    store_bits(address(OUTPUT_VIEW, 2 * pair), uvec2(state.x, 0));
+    if (2 * pair + 1 < total) store_bits(address(OUTPUT_VIEW, 2 * pair + 1), uvec2(state.y, 0));
+}

@@ -1,0 +1,171 @@
+// What the tiled matrix products share: their parameters, the choice of a workgroup's tile, and the loads.
+//
+// For each batch, A [rows, depth] (slot 0) times B [depth, columns] (slot 1). Both slots' views give the start of a
+// batch. In a convolution (SPATIAL axes) a row of A is an output pixel and its depth runs over the window and the
+// channels; the batches are its groups. A split of the depth writes partial sums, `split_pitch` apart.
+//
+// Operands move in chunks of CHUNK elements, through registers, so that the next tile's loads overlap this tile's
+// arithmetic. The kernel defines CHUNK, and is told by a CONTIGUOUS view that its chunks are whole and aligned.
+
+layout(constant_id = 1) const uint TILE_M = 32;
+layout(constant_id = 2) const uint TILE_N = 32;
+layout(constant_id = 3) const uint TILE_K = 32;
+layout(constant_id = 4) const uint TEAMS_K = 1;         // groups of threads that share out a tile's depth
+layout(constant_id = 5) const uint SPATIAL = 0;         // 0, 2 or 3
+layout(constant_id = 6) const bool B_BY_DEPTH = false;  // B's chunks run along its depth, not its columns
+
+layout(binding = 0) uniform Params {
+    uvec4 tiles_n, tiles_m, splits;  // divisors
+    uint rows, columns, depth, split_depth;
+    uint a_row_pitch, a_pitch, b_depth_pitch, b_column_pitch;
+    uint output_batch_pitch, output_row_pitch, split_pitch, groups;
+    uvec4 widths, heights, depths, channels, window_widths, window_heights;  // divisors
+    uvec4 space, pitches, strides, dilations, pads;                          // width, height, depth
+    TABLE;
+};
+
+#define OWN_INPUTS 2
+#include "common/buffers.glsl"
+#include "common/epilogue.glsl"
+
+// A tile is loaded as lines of chunks. A thread keeps to one place in the line.
+const uint A_CHUNKS = TILE_K / CHUNK, A_STEP = THREADS / A_CHUNKS, A_LOADS = (TILE_M + A_STEP - 1) / A_STEP;
+const uint B_CHUNKS = (B_BY_DEPTH ? TILE_K : TILE_N) / CHUNK, B_LINES = B_BY_DEPTH ? TILE_N : TILE_K;
+const uint B_STEP = THREADS / B_CHUNKS, B_LOADS = (B_LINES + B_STEP - 1) / B_STEP;
+
+uint first_row, first_column, first_k, last_k, output_base;
+uint a_starts[A_LOADS], b_start;
+uvec3 a_corners[A_LOADS];
+uvec4 a_chunks[A_LOADS], b_chunks[B_LOADS];
+
+uint a_line(uint load) { return THREAD / A_CHUNKS + load * A_STEP; }
+uint b_line(uint load) { return THREAD / B_CHUNKS + load * B_STEP; }
+bool has_a_line(uint load) { return TILE_M % A_STEP == 0 || a_line(load) < TILE_M; }
+bool has_b_line(uint load) { return B_LINES % B_STEP == 0 || b_line(load) < B_LINES; }
+
+uint offset_of(uvec3 at) {
+    return at.x * pitches.x + at.y * pitches.y + (SPATIAL == 3 ? at.z * pitches.z : 0);
+}
+
+void choose_tile() {
+    uint batch = group_index();
+    first_column = divide(batch, tiles_n) * TILE_N;
+    first_row = divide(batch, tiles_m) * TILE_M;
+    uint split = divide(batch, splits);
+    first_k = split * split_depth;
+    last_k = min(first_k + split_depth, depth);
+    output_base = split * split_pitch + batch * output_batch_pitch;
+    b_start = address(VIEW1, batch);
+    uint a_start = address(VIEW0, batch);
+    [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
+        // Rows past the end repeat the last one, and their results are dropped.
+        uint row = min(first_row + a_line(i), rows - 1);
+        if (SPATIAL != 0) {
+            uvec3 place = uvec3(0);
+            place.x = divide(row, widths);
+            place.y = divide(row, heights);
+            if (SPATIAL == 3) place.z = divide(row, depths);
+            a_corners[i] = place * strides.xyz - pads.xyz;  // wraps below zero, so one comparison finds both margins
+        }
+        a_starts[i] = a_start + row * a_row_pitch + (SPATIAL != 0 ? offset_of(a_corners[i]) : 0);
+    }
+}
+
+// Where depth `k` lies from the start of a row of A, and how far into the window that is.
+uint a_offset(uint k, out uvec3 tap) {
+    tap = uvec3(0);
+    if (SPATIAL == 0) return k * a_pitch;
+    uint channel = divide(k, channels);
+    tap.x = divide(k, window_widths);
+    tap.y = SPATIAL == 3 ? divide(k, window_heights) : k;
+    tap.z = SPATIAL == 3 ? k : 0;
+    tap *= dilations.xyz;
+    return offset_of(tap) + channel * a_pitch;
+}
+
+bool a_inside(uint load, uvec3 tap) {
+    if (SPATIAL == 0) return true;
+    bvec3 inside = lessThan(a_corners[load] + tap, space.xyz);
+    return inside.x && inside.y && (SPATIAL == 2 || inside.z);
+}
+
+#if CHUNK == 8
+// Eight float16, whatever the buffer holds.
+#define WHOLE_CHUNK(slot, at) (view_dtype(VIEW##slot) == FLOAT16 ? quads##slot[(at) / 8] \
+    : uvec4(pack_halves(saturate(quad##slot(at))), pack_halves(saturate(quad##slot((at) + 4)))))
+
+uvec4 assemble(uint view, float x[CHUNK]) {
+    vec4 low = vec4(x[0], x[1], x[2], x[3]), high = vec4(x[4], x[5], x[6], x[7]);
+    if (view_dtype(view) == FLOAT16) return uvec4(pack_halves(low), pack_halves(high));
+    return uvec4(pack_halves(saturate(low)), pack_halves(saturate(high)));
+}
+#else
+// A quad stays encoded until `chunk_values`: decoding it at once would wait for the load.
+#define WHOLE_CHUNK(slot, at) quad_words##slot(at)
+
+uvec4 assemble(uint view, float x[CHUNK]) { return floatBitsToUint(vec4(x[0], x[1], x[2], x[3])); }
+
+vec4 chunk_values(uint view, uvec4 chunk) {
+    return decode_quad(view_mode(view) == CONTIGUOUS ? view_dtype(view) : FLOAT32, chunk);
+}
+#endif
+
+void load_a(uint tile_k) {
+    uint k = tile_k + THREAD % A_CHUNKS * CHUNK;
+    uvec3 tap;
+    if (view_mode(VIEW0) == CONTIGUOUS) {
+        uint offset = a_offset(k, tap);
+        [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
+            a_chunks[i] = uvec4(0);
+            if (k < last_k && has_a_line(i) && a_inside(i, tap)) a_chunks[i] = WHOLE_CHUNK(0, a_starts[i] + offset);
+        }
+        return;
+    }
+    float values[A_LOADS * CHUNK];
+    [[unroll]] for (uint e = 0; e < CHUNK; e++) {
+        uint offset = a_offset(k + e, tap);
+        [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
+            bool inside = k + e < last_k && a_inside(i, tap);
+            float value = element0(inside ? a_starts[i] + offset : 0);
+            values[i * CHUNK + e] = inside ? value : 0.0;
+        }
+    }
+    [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
+        float chunk[CHUNK];
+        [[unroll]] for (uint e = 0; e < CHUNK; e++) chunk[e] = values[i * CHUNK + e];
+        a_chunks[i] = assemble(VIEW0, chunk);
+    }
+}
+
+void load_b(uint tile_k) {
+    uint along = THREAD % B_CHUNKS * CHUNK;
+    [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
+        uint k = tile_k + (B_BY_DEPTH ? along : b_line(i));
+        uint column = first_column + (B_BY_DEPTH ? b_line(i) : along);
+        uint at = b_start + k * b_depth_pitch + column * b_column_pitch;
+        if (view_mode(VIEW1) == CONTIGUOUS) {
+            b_chunks[i] = uvec4(0);
+            if (k < last_k && column < columns && has_b_line(i)) b_chunks[i] = WHOLE_CHUNK(1, at);
+            continue;
+        }
+        float chunk[CHUNK];
+        [[unroll]] for (uint e = 0; e < CHUNK; e++) {
+            bool inside = k + (B_BY_DEPTH ? e : 0) < last_k && column + (B_BY_DEPTH ? 0 : e) < columns;
+            float value = element1(inside ? at + e * (B_BY_DEPTH ? b_depth_pitch : b_column_pitch) : 0);
+            chunk[e] = inside ? value : 0.0;
+        }
+        b_chunks[i] = assemble(VIEW1, chunk);
+    }
+}
+
+// A quad of the result, by its row and column in the tile. One outside the result has a count of zero.
+struct Place { uint index, count; };
+
+Place place_of(uint row, uint column) {
+    row += first_row;
+    column += first_column;
+    if (row >= rows || column >= columns) return Place(0, 0);
+    return Place(output_base + row * output_row_pitch + column, min(columns - column, 4));
+}
+
+Operands operands_at(Place place) { return fetch_operands(place.index, max(place.count, 1)); }

@@ -1,0 +1,123 @@
+#version 450
+// Matrix product and convolution on matrix units: float16 operands, float32 sums. See tiles.glsl for the layout.
+//
+// A workgroup makes a TILE_M x TILE_N tile with TEAMS_M x TEAMS_N x TEAMS_K subgroups, each of which keeps a grid
+// of UNIT_M x UNIT_N fragments. Fragments hide which lane holds which element, so results return through shared
+// memory, ROUND rows of fragments at a time; that is also where the TEAMS_K partial sums meet.
+
+#include "common/prelude.glsl"
+
+#define CHUNK 8
+#include "matrix/tiles.glsl"
+
+layout(constant_id = 10) const uint UNIT_M = 16;
+layout(constant_id = 11) const uint UNIT_N = 16;
+layout(constant_id = 12) const uint UNIT_K = 16;
+layout(constant_id = 13) const uint TEAMS_M = 1;
+layout(constant_id = 14) const uint TEAMS_N = 1;
+layout(constant_id = 15) const uint ROUND = 1;
+
+#define FragmentA coopmat<float16_t, gl_ScopeSubgroup, UNIT_M, UNIT_K, gl_MatrixUseA>
+#define FragmentB coopmat<float16_t, gl_ScopeSubgroup, UNIT_K, UNIT_N, gl_MatrixUseB>
+#define Sums coopmat<float, gl_ScopeSubgroup, UNIT_M, UNIT_N, gl_MatrixUseAccumulator>
+
+const uint FRAGMENTS_M = TILE_M / TEAMS_M / UNIT_M, FRAGMENTS_N = TILE_N / TEAMS_N / UNIT_N;
+
+// Lines are padded, so that a column of chunks spreads over the banks.
+const uint A_PITCH = A_CHUNKS + 1, B_PITCH = B_CHUNKS + 1, B_BASE = TILE_M * A_PITCH;
+const uint OPERAND_SIZE = B_BASE + B_LINES * B_PITCH;
+const uint ROUND_ROWS = ROUND * TEAMS_M * UNIT_M, ROUNDS = FRAGMENTS_M / ROUND;
+const uint ROW_QUADS = TILE_N / 4, SUM_PITCH = ROW_QUADS + 2, SUM_SIZE = TEAMS_K * ROUND_ROWS * SUM_PITCH;
+const uint ROUND_QUADS = (ROUND_ROWS * ROW_QUADS + THREADS - 1) / THREADS;  // of one thread
+// Small tiles are bound by latency, and have the registers to load the epilogue's operands first.
+const bool EARLY_OPERANDS = ROUNDS == 1 && ROUND_QUADS <= 2;
+
+shared uvec4 tile[OPERAND_SIZE > SUM_SIZE ? OPERAND_SIZE : SUM_SIZE];
+
+Place places[ROUND_QUADS];
+Operands operands[ROUND_QUADS];
+
+void start_round(uint round) {
+    [[unroll]] for (uint i = 0; i < ROUND_QUADS; i++) {
+        uint quad = THREAD + i * THREADS;
+        places[i] = place_of(round * ROUND_ROWS + quad / ROW_QUADS, quad % ROW_QUADS * 4);
+        if (ROUND_ROWS * ROW_QUADS % THREADS != 0 && quad >= ROUND_ROWS * ROW_QUADS) places[i].count = 0;
+        operands[i] = operands_at(places[i]);
+    }
+}
+
+void finish_round() {
+    [[unroll]] for (uint i = 0; i < ROUND_QUADS; i++) {
+        if (places[i].count == 0) continue;
+        uint quad = THREAD + i * THREADS;
+        uint at = quad / ROW_QUADS * SUM_PITCH + quad % ROW_QUADS;
+        vec4 sum = uintBitsToFloat(tile[at]);
+        [[unroll]] for (uint team = 1; team < TEAMS_K; team++) {
+            sum += uintBitsToFloat(tile[team * ROUND_ROWS * SUM_PITCH + at]);
+        }
+        finish(places[i].index, places[i].count, sum, operands[i]);
+    }
+}
+
+void main() {
+    if (group_index() >= groups) return;
+    choose_tile();
+    load_b(first_k);
+    load_a(first_k);
+    if (EARLY_OPERANDS) start_round(0);
+
+    uint team_m = gl_SubgroupID % TEAMS_M, team_k = gl_SubgroupID / (TEAMS_M * TEAMS_N);
+    uint team_column = gl_SubgroupID / TEAMS_M % TEAMS_N * FRAGMENTS_N * UNIT_N;
+    Sums sums[FRAGMENTS_M * FRAGMENTS_N];
+    [[unroll]] for (uint i = 0; i < FRAGMENTS_M * FRAGMENTS_N; i++) sums[i] = Sums(0.0);
+
+    [[dont_unroll]] for (uint tile_k = first_k; tile_k < last_k; tile_k += TILE_K) {
+        [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
+            if (has_b_line(i)) tile[B_BASE + b_line(i) * B_PITCH + THREAD % B_CHUNKS] = b_chunks[i];
+        }
+        [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
+            if (has_a_line(i)) tile[a_line(i) * A_PITCH + THREAD % A_CHUNKS] = a_chunks[i];
+        }
+        barrier();
+        // Past the last tile these load nothing.
+        load_b(tile_k + TILE_K);
+        load_a(tile_k + TILE_K);
+
+        [[unroll]] for (uint step = 0; step < TILE_K / TEAMS_K / UNIT_K; step++) {
+            uint k = (step * TEAMS_K + team_k) * UNIT_K;
+            FragmentB b[FRAGMENTS_N];
+            [[unroll]] for (uint j = 0; j < FRAGMENTS_N; j++) {
+                uint column = team_column + j * UNIT_N;
+                if (B_BY_DEPTH) {
+                    coopMatLoad(b[j], tile, B_BASE + column * B_PITCH + k / CHUNK, B_PITCH, BY_COLUMNS);
+                } else {
+                    coopMatLoad(b[j], tile, B_BASE + k * B_PITCH + column / CHUNK, B_PITCH, BY_ROWS);
+                }
+            }
+            [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++) {
+                FragmentA a;
+                uint row = (i * TEAMS_M + team_m) * UNIT_M;
+                coopMatLoad(a, tile, row * A_PITCH + k / CHUNK, A_PITCH, BY_ROWS);
+                [[unroll]] for (uint j = 0; j < FRAGMENTS_N; j++) {
+                    sums[i * FRAGMENTS_N + j] = coopMatMulAdd(a, b[j], sums[i * FRAGMENTS_N + j]);
+                }
+            }
+        }
+        barrier();
+    }
+
+    [[dont_unroll]] for (uint round = 0; round < ROUNDS; round++) {
+        if (!EARLY_OPERANDS) start_round(round);
+        if (round > 0) barrier();
+        [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++) {
+            if (i / ROUND != round) continue;
+            uint row = team_k * ROUND_ROWS + (i % ROUND * TEAMS_M + team_m) * UNIT_M;
+            [[unroll]] for (uint j = 0; j < FRAGMENTS_N; j++) {
+                uint at = row * SUM_PITCH + (team_column + j * UNIT_N) / 4;
+                coopMatStore(sums[i * FRAGMENTS_N + j], tile, at, SUM_PITCH, BY_ROWS);
+            }
+        }
+        barrier();
+        finish_round();
+    }
+}

@@ -1,0 +1,53 @@
+#version 450
+// Sorts spans of rows of uint32 keys (slot 0) by a bitonic network in shared memory. A workgroup holds BLOCK entries:
+// one span, or several short ones. `span` is a power of two, and all rows have `spans` of them together.
+
+#include "common/prelude.glsl"
+
+layout(constant_id = 1) const uint BLOCK = 1024;
+
+layout(binding = 0) uniform Params { uvec4 runs; uint spans, size, span, keep, kept; TABLE; };
+
+#include "common/buffers.glsl"
+#include "order/runs.glsl"
+
+shared uvec2 entries[BLOCK];
+
+// Finds the row and the run of a slot, and tells whether it holds an entry.
+bool locate(uint slot, out uint row, out uint run) {
+    uint number = group_index() * (BLOCK / span) + slot / span;
+    row = number;
+    run = divide(row, runs);
+    return number < spans && run * span + slot % span < size;
+}
+
+void main() {
+    uint row, run;
+    for (uint slot = THREAD; slot < BLOCK; slot += THREADS) {
+        uvec2 entry = uvec2(~0u);
+        if (locate(slot, row, run)) {
+            entry.y = run * span + slot % span;
+            entry.x = bits0(address(VIEW0, row * size + entry.y)).x;
+        }
+        entries[slot] = entry;
+    }
+    for (uint sorted = 1; sorted < span; sorted *= 2) {
+        for (uint apart = sorted; apart > 0; apart /= 2) {
+            barrier();
+            for (uint pair = THREAD; pair < BLOCK / 2; pair += THREADS) {
+                uint left = 2 * pair - (pair & (apart - 1));
+                // Mirroring the first exchange of a merge lets every run ascend.
+                uint right = left ^ (apart == sorted ? 2 * apart - 1 : apart);
+                uvec2 a = entries[left], b = entries[right];
+                if (precedes(b, a)) {
+                    entries[left] = b;
+                    entries[right] = a;
+                }
+            }
+        }
+    }
+    barrier();
+    for (uint slot = THREAD; slot < BLOCK; slot += THREADS) {
+        if (locate(slot, row, run)) store_entry(row, run, slot % span, entries[slot]);
+    }
+}

@@ -1,0 +1,50 @@
+#version 450
+// Reduces floats [outer, size, inner] to [outer, parts, inner], where each part covers `chunk` of `size`.
+// A team of threads makes one quad of `inner`. If `inner` is one (ALONG), it reads quads along `size` instead,
+// and makes one element.
+
+#include "common/prelude.glsl"
+
+layout(constant_id = 1) const uint OP = 0;
+layout(constant_id = 2) const uint TEAM = 1;
+layout(constant_id = 3) const bool ALONG = false;
+
+layout(binding = 0) uniform Params { uvec4 quads, parts; uint teams, size, inner, chunk; TABLE; };
+
+#define OWN_INPUTS 1
+#include "common/buffers.glsl"
+#include "common/epilogue.glsl"
+#include "common/team.glsl"
+
+// Neighbouring threads read neighbouring memory: along a row they are one team, and across rows several.
+const uint TEAMS = THREADS / TEAM;
+const uint STEP = ALONG ? TEAM * 4 : TEAM;
+const uint BATCH = 4;  // loads in flight
+
+void main() {
+    uint member = ALONG ? THREAD % TEAM : THREAD / TEAMS;
+    uint team = group_index() * TEAMS + (ALONG ? THREAD / TEAM : THREAD % TEAMS);
+    uint outer = min(team, teams - 1);
+    uint column = divide(outer, quads) * 4;
+    uint index = outer * inner + column, count = min(inner - column, 4);
+    uint start = divide(outer, parts) * chunk, end = min(start + chunk, size);
+    Operands operands = fetch_operands(index, count);
+
+    vec4 total = neutral(OP);
+    for (uint first = start + member * (ALONG ? 4 : 1); first < end; first += BATCH * STEP) {
+        [[unroll]] for (uint i = 0; i < BATCH; i++) {
+            // Loads past the end repeat the first, since a branch around them would keep them from overlapping.
+            bool inside = first + i * STEP < end;
+            uint row = inside ? first + i * STEP : first;
+            uint lanes = ALONG ? min(end - row, 4) : count;
+            vec4 values = fetch0((outer * size + row) * inner + column, lanes);
+            total = combine(OP, total, keep_lanes(values, inside ? lanes : 0, neutral(OP)));
+        }
+    }
+    if (ALONG) {
+        total = combine(OP, total, total.zwxy);
+        total = combine(OP, total.xxxx, total.yyyy);
+    }
+    total = team_reduce(OP, total, TEAM, ALONG ? 1 : TEAMS);
+    if (member == 0 && team < teams) finish(index, count, total, operands);
+}

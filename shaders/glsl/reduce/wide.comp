@@ -1,0 +1,37 @@
+#version 450
+// Reduces [outer, size, inner] of any dtype to [outer, parts, inner], where each part covers `chunk` of `size`.
+// A team of consecutive threads makes one element.
+
+#include "common/prelude.glsl"
+
+layout(constant_id = 1) const uint OP = 0;
+layout(constant_id = 2) const uint TEAM = 1;
+
+layout(binding = 0) uniform Params { uvec4 columns, parts; uint teams, size, chunk; TABLE; };
+
+#include "common/buffers.glsl"
+#include "common/wide.glsl"
+
+shared uvec2 partials[THREADS];
+
+void main() {
+    uint dtype = view_dtype(VIEW0);
+    uint member = THREAD % TEAM, team = group_index() * (THREADS / TEAM) + THREAD / TEAM;
+    uint outer = min(team, teams - 1);
+    uint column = divide(outer, columns);
+    uint start = divide(outer, parts) * chunk, end = min(start + chunk, size);
+
+    // Members past the end hold nothing and are left out, so no neutral element is needed.
+    uvec2 total = uvec2(0);
+    for (uint row = start + member; row < end; row += TEAM) {
+        uvec2 value = LOAD(0, address(VIEW0, (outer * size + row) * columns.x + column));
+        total = row == start + member ? value : combine_wide(OP, dtype, total, value);
+    }
+    for (uint apart = TEAM / 2; apart > 0; apart /= 2) {
+        barrier();
+        partials[THREAD] = total;
+        barrier();
+        if (member < apart && start + member + apart < end) total = combine_wide(OP, dtype, total, partials[THREAD + apart]);
+    }
+    if (member == 0 && team < teams) store_wide(team, total);
+}

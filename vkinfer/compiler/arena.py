@@ -1,0 +1,69 @@
+"""Places activations in one arena, so that those alive in the same wave do not overlap."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from vkinfer.core.shapes import round_up
+from vkinfer.kernels.storage import Storage
+from vkinfer.kernels.task import Launch
+
+ALIGNMENT = 256
+"""The largest offset alignment that Vulkan lets a device ask for."""
+
+
+def place(waves: Sequence[Sequence[Launch]], outside: Collection[Storage]) -> tuple[dict[Storage, int], int]:
+    """Return each activation's offset, and the arena's size. Constants and the storages in `outside` get no place."""
+    first: dict[Storage, int] = {}
+    last: dict[Storage, int] = {}
+    for number, wave in enumerate(waves):
+        for launch in wave:
+            for storage, _, _ in launch.bindings:
+                if storage.constant is None and storage not in outside:
+                    first.setdefault(storage, number)
+                    last[storage] = number
+    sizes = {storage: round_up(storage.nbytes, ALIGNMENT) for storage in first}
+
+    # Largest first packs tightest. Long-lived tensors make that quadratic, so then they go in order of birth.
+    crowded = sum(last[storage] - first[storage] + 1 for storage in first) > 16 * len(first) + 4096
+    if crowded:
+        return _in_order_of_birth(sizes, first, last)
+    offsets: dict[Storage, int] = {}
+    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for storage in sorted(sizes, key=lambda storage: -sizes[storage]):
+        life = range(first[storage], last[storage] + 1)
+        offset = offsets[storage] = _first_gap(sorted({span for wave in life for span in taken[wave]}), sizes[storage])
+        for number in life:
+            taken[number].append((offset, offset + sizes[storage]))
+    return offsets, max((offsets[storage] + sizes[storage] for storage in offsets), default=0)
+
+
+def _first_gap(spans: Sequence[tuple[int, int]], size: int) -> int:
+    offset = 0
+    for start, stop in spans:
+        if start - offset >= size:
+            break
+        offset = max(offset, stop)
+    return offset
+
+
+def _in_order_of_birth(
+    sizes: dict[Storage, int], first: dict[Storage, int], last: dict[Storage, int]
+) -> tuple[dict[Storage, int], int]:
+    """Give each storage the smallest slot that fits and is free by then, or a new one."""
+    offsets: dict[Storage, int] = {}
+    slots: dict[Storage, tuple[int, int]] = {}
+    free: list[tuple[int, int]] = []
+    dying = sorted(last, key=last.__getitem__, reverse=True)
+    end = 0
+    for storage, born in first.items():
+        while last[dying[-1]] < born:
+            bisect.insort(free, slots[dying.pop()])
+        fitting = bisect.bisect_left(free, (sizes[storage], 0))
+        if fitting < len(free):
+            slots[storage] = free.pop(fitting)
+        else:
+            slots[storage] = (sizes[storage], end)
+            end += sizes[storage]
+        offsets[storage] = slots[storage][1]
+    return offsets, end

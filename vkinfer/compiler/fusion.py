@@ -1,0 +1,105 @@
+"""Fuses elementwise tasks with each other, and into the kernel before them.
+
+A task joins a group if the group alone reads its result, element `i` at its own element `i`. Since that is judged
+in memory order, reshapes and transposes between the two do not matter. A group has one result, so no cycle forms.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from vkinfer.kernels.elementwise import Program, is_float_step
+from vkinfer.kernels.encoding import LARGE_INPUTS, LARGE_STEPS, SMALL_INPUTS, SMALL_STEPS
+from vkinfer.kernels.storage import Storage, View
+from vkinfer.kernels.task import Job, Kernel, Step, Target, Task
+
+
+@dataclass(eq=False)
+class _Group:
+    steps: list[Task] = field(default_factory=list)
+    anchor: Task | None = None
+    operands: tuple[View, ...] = ()
+    length: int = 0
+    scalars: int = 0
+    wide: bool = False
+
+    def add(self, task: Task, target: Target) -> bool:
+        """Put a task before the group's steps, if the shaders have room for it."""
+        views = _views(task)
+        operands = [view for view in self.operands if view.storage is not task.output.storage]
+        length, scalars, wide = self.length, self.scalars, self.wide
+        if isinstance(task.work, Step):
+            operands, views = list(dict.fromkeys(views + operands)), []
+            length += task.work.function != "copy"
+            scalars += len(task.inputs) - len(_views(task))
+            wide |= not is_float_step(task.work)
+        elif wide:
+            return False
+        large = not wide and target.traits.max_storage_buffers > LARGE_INPUTS
+        most_inputs, most_steps = (LARGE_INPUTS, LARGE_STEPS) if large else (SMALL_INPUTS, SMALL_STEPS)
+        if len(operands) + len(views) > most_inputs or max(length, scalars) > most_steps:
+            return False
+        self.operands, self.length, self.scalars, self.wide = tuple(operands), length, scalars, wide
+        if isinstance(task.work, Step):
+            self.steps.insert(0, task)
+        else:
+            self.anchor = task
+        return True
+
+    def job(self) -> Job:
+        tasks = [self.anchor, *self.steps] if self.anchor else self.steps
+        origins = tuple(dict.fromkeys(task.origin for task in tasks if task.origin))
+        if self.anchor is None:
+            return Job(Program(self.wide), (), None, tuple(self.steps), self.operands, tasks[-1].output, origins)
+        assert isinstance(self.anchor.work, Kernel)
+        inputs, result = tuple(_views(self.anchor)), self.anchor.output.storage
+        return Job(self.anchor.work, inputs, result, tuple(self.steps), self.operands, tasks[-1].output, origins)
+
+
+def _views(task: Task) -> list[View]:
+    return [item for item in task.inputs if isinstance(item, View)]
+
+
+def fuse(tasks: Sequence[Task], kept: Collection[Storage], target: Target) -> list[Job]:
+    """Group tasks, given in an order in which they can run, into jobs. Storages in `kept` stay in memory."""
+    writers = Counter(task.output.storage for task in tasks)
+    readers: dict[Storage, list[tuple[Task, View]]] = defaultdict(list)
+    depths: dict[Storage, int] = defaultdict(int)
+    for task in tasks:
+        for view in _views(task):
+            readers[view.storage].append((task, view))
+        depth = max((depths[view.storage] for view in _views(task)), default=0) + isinstance(task.work, Kernel)
+        depths[task.output.storage] = max(depths[task.output.storage], depth)
+    groups: dict[Task, _Group] = {}
+
+    def join(task: Task) -> bool:
+        storage = task.output.storage
+        uses = readers[storage]
+        if not (target.fuse and uses) or storage in kept or writers[storage] > 1 or not task.output.is_whole:
+            return False
+        group = groups.get(uses[0][0])
+        if group is None or group.anchor is not None:
+            return False
+        # A fused task runs later than it was listed, which is safe only if nothing overwrites what it reads.
+        stable = all(last_write.get(view.storage, -1) < places[task] for view in _views(task))
+        if (
+            stable
+            and all(groups.get(reader) is group and view.is_whole for reader, view in uses)
+            and group.add(task, target)
+        ):
+            groups[task] = group
+            return True
+        return False
+
+    places = {task: place for place, task in enumerate(tasks)}
+    last_write = {task.output.storage: place for place, task in enumerate(tasks)}
+    roots: dict[Task, _Group] = {}
+    for task in reversed(tasks):
+        if isinstance(task.work, Step) and not join(task):
+            groups[task] = roots[task] = _Group()
+            roots[task].add(task, target)
+    # Where two kernels meet in one group, the later one takes it, and the other can run beside its forerunners.
+    for task in sorted(tasks, key=lambda task: -depths[task.output.storage]):
+        if isinstance(task.work, Kernel) and not (task.work.has_epilogue and join(task)):
+            roots[task] = _Group(anchor=task)
+    return [roots[task].job() for task in tasks if task in roots]

@@ -1,0 +1,94 @@
+"""Lays every value out as a strided view, and lists the tasks that compute them."""
+
+import math
+from collections.abc import Sequence
+
+from vkinfer.core.dtypes import DType
+from vkinfer.core.errors import Error, UnsupportedError
+from vkinfer.core.graph import Value, digest, walk
+from vkinfer.kernels.storage import Storage, View
+from vkinfer.kernels.task import PLANNERS, Kernel, Scalar, Step, Target, Task
+from vkinfer.ops.views import Broadcast
+
+MOST_ELEMENTS = (1 << 31) - 1
+"""Shaders number elements with 31 bits."""
+
+
+def located(error: Error, origin: str) -> Error:
+    """Return an error of the same class that names the model's node."""
+    return type(error)(f"{origin}: {error}") if origin else error
+
+
+class Layout:
+    """Runs the planners. Implements `kernels.task.Builder`."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.tasks: list[Task] = []
+        self.inputs: dict[Value, Storage] = {}
+        self._views: dict[Value, View] = {}
+        self._constants: dict[bytes, Storage] = {}
+        self._copies: dict[View, View] = {}
+        self._origin = ""
+
+    def export(self, value: Value) -> Storage:
+        """Compute a value into row-major storage of its own. Fusion usually removes the copy."""
+        source = self.view(value)
+        self._origin = value.origin
+        output = self.temporary(value.dtype, value.shape)
+        self.copy(source, output)
+        return output.storage
+
+    def view(self, value: Value) -> View:
+        """Return where a value lies, computing it first if need be."""
+        if value not in self._views:
+            outer = self._origin
+            for needed in walk([value], lambda other: other.is_constant or other in self._views):
+                if needed not in self._views and (needed is value or not needed.is_constant):
+                    self._views[needed] = self._place(needed)
+            self._origin = outer
+        return self._views[value]
+
+    def _place(self, value: Value) -> View:
+        if value.size > MOST_ELEMENTS:
+            raise located(UnsupportedError(f"{list(value.shape)} is past the limit of 2^31 elements"), value.origin)
+        if value.is_constant and not isinstance(value.op, Broadcast):
+            storage = self._constants.setdefault(digest(value), Storage(value.dtype, value.size, value))
+            return View.dense(storage, value.shape)
+        if value.op is None:
+            self.inputs[value] = Storage(value.dtype, value.size)
+            return View.dense(self.inputs[value], value.shape)
+        self._origin = value.origin
+        try:
+            return PLANNERS[type(value.op)](value.op, value, self)
+        except Error as error:
+            raise located(error, value.origin) from None
+
+    def temporary(self, dtype: DType, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
+        """Return new storage whose axes lie in `order`."""
+        return View.dense(Storage(dtype, math.prod(shape)), shape, order)
+
+    def copy(self, source: View | Scalar, target: View) -> None:
+        """Walk in the source's order, which lets its producer fuse, unless that would scatter the writes."""
+        order = target.memory_order
+        if isinstance(source, View):
+            own = source.memory_order
+            if source.transposed(own).is_whole and target.transposed(own).merged().strides[-1] == 1:
+                order = own
+            source = source.transposed(order).merged()
+        dtype = target.storage.dtype
+        self.emit(Step("copy", dtype, dtype), [source], target.transposed(order).merged())
+
+    def dense(self, view: View) -> View:
+        """Return a row-major view of the same elements."""
+        if view.merged().strides == (1,):
+            return View.dense(view.storage, view.shape)._replace(offset=view.offset)
+        if view not in self._copies:
+            self._copies[view] = self.temporary(view.storage.dtype, view.shape)
+            self.copy(view, self._copies[view])
+        return self._copies[view]
+
+    def emit(self, work: Kernel | Step, inputs: Sequence[View | Scalar], output: View) -> View:
+        """Add a task."""
+        self.tasks.append(Task(work, tuple(inputs), output, self._origin))
+        return output

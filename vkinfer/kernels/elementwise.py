@@ -1,0 +1,81 @@
+"""Elementwise steps, and the kernels that run programs of them by themselves."""
+
+from dataclasses import dataclass
+
+from vkinfer.core import dtypes
+from vkinfer.core.elementwise import Map
+from vkinfer.core.graph import Value
+from vkinfer.core.shapes import Shape, ceil_div
+from vkinfer.core.traits import Traits
+from vkinfer.kernels.encoding import Encoder, scalar, threads_for
+from vkinfer.kernels.storage import View
+from vkinfer.kernels.task import Builder, Job, Kernel, Launch, Scalar, Step, planner
+from vkinfer.ops.views import Broadcast
+
+_FLOAT_FUNCTIONS = frozenset(
+    {"copy", "add", "subtract", "multiply", "divide", "minimum", "maximum", "negative", "absolute", "sqrt", "exp"}
+    | {"tanh", "sigmoid", "erf", "equal", "less", "less_equal", "where"}
+)
+_BOOL_FUNCTIONS = frozenset({"copy", "and", "or", "not", "equal", "where", "minimum", "maximum"})
+_FLOAT_PROGRAM_WRITES = dtypes.SINGLE_OR_LESS | {dtypes.BOOL}
+_FLOAT_PROGRAM_READS = _FLOAT_PROGRAM_WRITES | {dtypes.UINT8, dtypes.UINT16}
+
+
+def is_float_step(step: Step) -> bool:
+    """Tell whether a float program, and so an epilogue, can hold `step`. The wide kernel takes all others."""
+    if step.function == "cast":
+        return step.dtype in _FLOAT_PROGRAM_READS and step.result in _FLOAT_PROGRAM_WRITES
+    if step.dtype == dtypes.BOOL:
+        return step.function in _BOOL_FUNCTIONS
+    return step.dtype in dtypes.SINGLE_OR_LESS and step.function in _FLOAT_FUNCTIONS
+
+
+@dataclass(frozen=True)
+class Program(Kernel):
+    """Nothing but the job's steps."""
+
+    wide: bool
+
+    def launch(self, job: Job, traits: Traits) -> Launch:
+        threads, total = threads_for(traits, 128), job.output.size
+        return Encoder(job, traits, wide=self.wide).launch(
+            "map_wide" if self.wide else "map",
+            threads=threads,
+            groups=ceil_div(total, threads * 4),
+            constants={"REFINE_DIVISION": not traits.software},
+            params={"total": total},
+            program=not self.wide,
+        )
+
+
+def operand(value: Value, builder: Builder) -> View | Scalar:
+    """Return a step's operand: a scalar, which needs no buffer, if `value` repeats one constant."""
+    single = value.inputs[0] if isinstance(value.op, Broadcast) else value
+    if value.is_constant and (single.size == 1 or (single.data is not None and not any(single.data.strides))):
+        return scalar(single.numpy().reshape(-1)[:1])
+    return builder.view(value)
+
+
+def follow_layout(views: list[View], shape: Shape) -> Shape:
+    """Choose the order in memory of a result of `shape`: that of the operand which would cost most to reorder."""
+
+    def weight(view: View) -> tuple[int, bool, bool]:
+        distinct = view.transposed([axis for axis, stride in enumerate(view.strides) if stride]).size
+        return distinct, view.storage.constant is None, view.memory_order != tuple(range(len(shape)))
+
+    return max(views, key=weight).memory_order if views else tuple(range(len(shape)))
+
+
+@planner(Map)
+def plan_map(op: Map, value: Value, builder: Builder) -> View:
+    """Walk the elements in the order in which the operands lie, so that a layout carries through."""
+    given = [operand(source, builder) for source in value.inputs]
+    inputs = [item.broadcast(value.shape) if isinstance(item, View) else item for item in given]
+    order = follow_layout([item for item in inputs if isinstance(item, View)], value.shape)
+    output = builder.temporary(value.dtype, value.shape, order)
+    builder.emit(
+        Step(op.function, value.inputs[-1].dtype, value.dtype),
+        [item.transposed(order).merged() if isinstance(item, View) else item for item in inputs],
+        output.transposed(order).merged(),
+    )
+    return output

@@ -1,0 +1,198 @@
+"""The constants and parameters that the shaders' common includes read."""
+
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from functools import lru_cache
+
+import numpy as np
+
+from vkinfer.core import dtypes
+from vkinfer.core.dtypes import Array, DType
+from vkinfer.core.elementwise import FUNCTIONS
+from vkinfer.core.errors import UnsupportedError
+from vkinfer.core.shapes import ceil_div, round_up
+from vkinfer.core.traits import Traits
+from vkinfer.kernels.storage import PADDING, Storage, View
+from vkinfer.kernels.task import Binding, Cost, Job, Launch, Scalar, Step
+
+DTYPE_CODES: dict[DType, int] = {
+    dtypes.FLOAT32: 0,
+    dtypes.FLOAT16: 1,
+    dtypes.BFLOAT16: 2,
+    dtypes.BOOL: 4,
+    dtypes.UINT8: 5,
+    dtypes.INT8: 6,
+    dtypes.UINT16: 7,
+    dtypes.INT16: 8,
+    dtypes.UINT32: 9,
+    dtypes.INT32: 10,
+    dtypes.UINT64: 11,
+    dtypes.INT64: 12,
+}
+OPCODES = {name: code for code, name in enumerate(["none", "cast", "bitcast", *FUNCTIONS])}
+
+SMALL_INPUTS, SMALL_STEPS = 3, 4
+LARGE_INPUTS, LARGE_STEPS = 7, 16
+FIRST_INPUT, FIRST_STEP, FIRST_SCALAR = 1, 8, 24
+MOST_AXES = 15
+
+
+class Mode(IntEnum):
+    """How a quad, the four elements from a multiple of four, lies in memory."""
+
+    SCATTERED = 0
+    CONTIGUOUS = 1
+    REPEATED = 2
+
+
+def dtype_code(dtype: DType) -> int:
+    """Return the number by which shaders know a dtype."""
+    if dtype not in DTYPE_CODES:
+        raise UnsupportedError(f"no kernel computes on {dtype} tensors")
+    return DTYPE_CODES[dtype]
+
+
+def scalar(array: Array) -> Scalar:
+    """Return one element as the shaders hold it in registers."""
+    if dtypes.is_float(array.dtype):
+        wide = array.dtype.itemsize == 8
+        return Scalar(
+            int(array.astype(np.float64 if wide else np.float32).view(np.uint64 if wide else np.uint32).item())
+        )
+    return Scalar(int(array.item()) % (1 << 64))
+
+
+@lru_cache(maxsize=4096)
+def divisor(size: int) -> tuple[int, int, int]:
+    """Return `size` with the multiplier and shift that divide any number below 2^31 by it."""
+    shift = (size - 1).bit_length()
+    return size, ((1 << shift) - size << 32) // size + 1, shift
+
+
+def quad_mode(flat: View, *, aligned: bool = True, writes: bool = False) -> Mode:
+    """Classify a merged view. `aligned` says that the kernel's quads start at multiples of four."""
+    if not writes and flat.strides == (0,):
+        return Mode.REPEATED
+    # A last quad that is not full may spill into the storage's padding, but not into its other elements.
+    spills_safely = len(flat.shape) == 1 and (not writes or flat.bounds[1] == flat.storage.size)
+    if not aligned or (flat.shape[-1] % 4 and not spills_safely):
+        return Mode.SCATTERED
+    if flat.strides[-1] == 0:
+        return Mode.REPEATED
+    return Mode.CONTIGUOUS if flat.has_chunks(-1, 4) else Mode.SCATTERED
+
+
+def threads_for(traits: Traits, wanted: int = 256) -> int:
+    """Return the largest power of two, up to `wanted`, that a workgroup may have, and at least a subgroup."""
+    most = min(max(wanted, traits.subgroup_size or 1), traits.max_invocations, traits.max_workgroup_size[0])
+    return 1 << most.bit_length() - 1
+
+
+class Encoder:
+    """Collects a job's views and program. Call `read` for each of the kernel's inputs in order, then `launch`.
+
+    `aligned` says that the quads which the kernel writes start at multiples of four. With `wide`, the program is
+    one for the wide shaders, whose booleans are integers.
+    """
+
+    def __init__(self, job: Job, traits: Traits, *, aligned: bool = True, wide: bool = False) -> None:
+        self._job = job
+        self._traits = traits
+        self._aligned = aligned
+        self._constants: dict[str, int] = {}
+        self._table: list[int] = []
+        self._bindings: list[Binding] = []
+        self._steps = 0
+        self._nbytes = 0
+        if job.steps:
+            self._encode_program(wide)
+        output = job.output.merged()
+        self._bind("OUTPUT_VIEW", output, output, quad_mode(output, aligned=aligned, writes=True))
+
+    def read(self, view: View, *, aligned: bool = True) -> None:
+        """Bind the next input slot to a view that the shader walks in row-major order."""
+        flat = view.merged()
+        self._bind(f"VIEW{len(self._bindings) - 1}", flat, flat, quad_mode(flat, aligned=aligned))
+
+    def read_batches(self, view: View, batch_axes: int, *, chunks: bool) -> None:
+        """Bind the next slot to a view whose leading axes the shader finds by `address`, and the rest by pitches."""
+        mode = Mode.CONTIGUOUS if chunks else Mode.SCATTERED
+        self._bind(f"VIEW{len(self._bindings) - 1}", view, view.transposed(range(batch_axes)).merged(), mode)
+
+    def launch(
+        self,
+        shader: str,
+        *,
+        threads: int,
+        groups: int,
+        constants: Mapping[str, int] | None = None,
+        params: Mapping[str, int | float | Sequence[int]],
+        name: str | None = None,
+        flops: int = 0,
+        program: bool = False,
+    ) -> Launch:
+        """Finish. With `program`, the shader runs a float program, and its small or large variant is chosen."""
+        job = self._job
+        for operand in job.operands:
+            self.read(operand, aligned=self._aligned)
+        name = name or shader.partition(".")[0]
+        if program:
+            small = len(self._bindings) - 1 <= SMALL_INPUTS and self._steps <= SMALL_STEPS
+            shader += ".small" if small else ".large"
+            self._constants["REFINE_DIVISION"] = not self._traits.software
+        height = ceil_div(groups, self._traits.max_groups[0])
+        return Launch(
+            shader,
+            {"THREADS": threads, **self._constants, **(constants or {})},
+            {**params, "table": self._table},
+            tuple(self._bindings),
+            (ceil_div(groups, height), height, 1),
+            Cost(name, job.origins, flops + self._steps * job.output.size, self._nbytes),
+        )
+
+    def _bind(self, constant: str, touched: View, flat: View, mode: Mode) -> None:
+        storage = touched.storage
+        if len(flat.shape) > MOST_AXES:
+            raise UnsupportedError(f"a view with {len(flat.shape)} separate axes is past the limit of {MOST_AXES}")
+        itemsize = storage.stored_dtype.itemsize
+        low, high = touched.bounds
+        start = low * itemsize - low * itemsize % max(self._traits.offset_alignment, PADDING)
+        self._bindings.append(Binding(storage, start, round_up(high * itemsize, PADDING)))
+        self._nbytes += min(high - low, touched.size) * itemsize
+        form = mode << 5 | len(flat.shape) << 7 | len(self._table) // 4 << 11
+        saturates = storage.narrowed and constant == "OUTPUT_VIEW"
+        self._constants[constant] = dtype_code(storage.stored_dtype) | form | saturates << 19
+        self._table += (flat.offset - start // itemsize, 0, 0, flat.strides[0])
+        for size, stride in zip(flat.shape[:0:-1], flat.strides[:0:-1], strict=True):
+            self._table += (*divisor(size), stride)
+
+    def _encode_program(self, wide: bool) -> None:
+        job = self._job
+        slots = {view: slot for slot, view in enumerate(job.operands, FIRST_INPUT + len(job.inputs))}
+        registers: dict[Storage | None, int] = {job.result: 0}
+        scalars: list[int] = []
+
+        def register(operand: View | Scalar, dtype: DType) -> int:
+            if not isinstance(operand, Scalar):
+                return slots[operand] if operand in slots else registers[operand.storage]
+            is_float_true = not wide and dtype == dtypes.BOOL and operand.bits
+            scalars.append(scalar(np.ones(1, np.float32)).bits if is_float_true else operand.bits)
+            return FIRST_SCALAR + len(scalars) - 1
+
+        for task in job.steps:
+            step = task.work
+            assert isinstance(step, Step)
+            kinds = [dtypes.BOOL if step.function == "where" else step.dtype, step.dtype, step.dtype]
+            fields = [register(operand, kind) for operand, kind in zip(task.inputs, kinds, strict=False)]
+            if step.function == "copy":
+                registers[task.output.storage] = fields[0]
+                continue
+            if step.function in ("cast", "bitcast"):
+                fields.append(dtype_code(step.result))
+            code = OPCODES[step.function] | dtype_code(step.dtype) << 8
+            self._constants[f"STEP{self._steps}"] = code + sum(field << 13 + 6 * i for i, field in enumerate(fields))
+            registers[task.output.storage] = FIRST_STEP + self._steps
+            self._steps += 1
+        self._constants["OUTPUT_REGISTER"] = registers[job.output.storage]
+        for bits in scalars + [0] * (len(scalars) % 2):
+            self._table += (bits & 0xFFFFFFFF, bits >> 32)

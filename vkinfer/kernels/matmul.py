@@ -1,0 +1,75 @@
+"""The planner of `MatMul`, and its kernel for the dtypes that the tiled product does not take."""
+
+import math
+from dataclasses import dataclass
+
+from vkinfer.core.dtypes import SINGLE_OR_LESS
+from vkinfer.core.graph import Value
+from vkinfer.core.shapes import ceil_div
+from vkinfer.core.traits import Traits
+from vkinfer.kernels.encoding import Encoder, divisor, threads_for
+from vkinfer.kernels.matrix import multiply, right_operand
+from vkinfer.kernels.reduce import ReduceAxis
+from vkinfer.kernels.storage import View
+from vkinfer.kernels.task import Builder, Job, Kernel, Launch, planner
+from vkinfer.ops.linalg import MatMul
+
+WIDE_SPLIT_DEPTH = 8192
+"""Bounds a thread's loop, which old drivers cut short."""
+
+
+@dataclass(frozen=True)
+class WideProduct(Kernel):
+    """A [*batch, rows, depth] times B [*batch, depth, columns], into [splits, *batch, rows, columns]."""
+
+    def launch(self, job: Job, traits: Traits) -> Launch:
+        a, b = job.inputs
+        (rows, depth), columns = a.shape[-2:], b.shape[-1]
+        batches, quads = math.prod(a.shape[:-2]), ceil_div(columns, 4)
+        threads, total = threads_for(traits, 64), job.output.size // columns * quads
+        encoder = Encoder(job, traits)
+        for view in job.inputs:
+            encoder.read_batches(view, len(view.shape) - 2, chunks=False)
+        return encoder.launch(
+            "matmul_wide",
+            threads=threads,
+            groups=ceil_div(total, threads),
+            params={
+                "quads": divisor(quads),
+                "rows": divisor(rows),
+                "batches": divisor(batches),
+                "total": total,
+                "columns": columns,
+                "depth": depth,
+                "split_depth": WIDE_SPLIT_DEPTH,
+                "a_row_pitch": a.strides[-2],
+                "a_pitch": a.strides[-1],
+                "b_depth_pitch": b.strides[-2],
+                "b_column_pitch": b.strides[-1],
+            },
+            flops=2 * batches * rows * columns * depth,
+        )
+
+
+@planner(MatMul)
+def plan_matmul(_: MatMul, value: Value, builder: Builder) -> View:
+    """Fold A's batches into its rows when they share B, which fills tiles better."""
+    left, right = value.inputs
+    tiled = value.dtype in SINGLE_OR_LESS
+    a = builder.view(left)
+    b = right_operand(right, builder) if tiled else builder.view(right)
+    if tiled and a.strides[-1] != 1 and a.shape[-1] % 4 == 0 and b.shape[-1] >= 64:
+        a = builder.dense(a)
+    stacked = a.reshaped((a.size // a.shape[-1], a.shape[-1])) if math.prod(b.shape[:-2]) == 1 else None
+    if stacked is not None:
+        a, b = stacked, b.transposed([right.rank - 2, right.rank - 1])
+    else:
+        a, b = (view.broadcast(value.shape[:-2] + view.shape[-2:]) for view in (a, b))
+    output = builder.temporary(value.dtype, value.shape)
+    if tiled:
+        return multiply(a, b, output, builder)
+    splits = ceil_div(a.shape[-1], WIDE_SPLIT_DEPTH)
+    if splits == 1:
+        return builder.emit(WideProduct(), [a, b], output)
+    partials = builder.emit(WideProduct(), [a, b], builder.temporary(value.dtype, (splits, value.size)))
+    return builder.emit(ReduceAxis("add", splits, value.size, splits, floats=False), [partials], output)

@@ -1,0 +1,149 @@
+"""The tiled matrix product, which also serves convolution."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from vkinfer.core.dtypes import FLOAT16, FLOAT32, DType
+from vkinfer.core.graph import Value
+from vkinfer.core.shapes import Shape, ceil_div
+from vkinfer.core.traits import Traits
+from vkinfer.kernels import tiling
+from vkinfer.kernels.encoding import Encoder, divisor
+from vkinfer.kernels.reduce import ReduceAxis
+from vkinfer.kernels.storage import View
+from vkinfer.kernels.task import Builder, Job, Kernel, Launch, Target
+from vkinfer.kernels.window import geometry, innermost_first
+from vkinfer.ops import move_axis, pad
+from vkinfer.ops.convolution import Window
+
+
+def uses_units(dtype: DType, target: Target) -> bool:
+    """Tell whether products of `dtype` run on matrix units."""
+    return target.traits.matrix_shape is not None and (dtype == FLOAT16 or (dtype == FLOAT32 and target.half))
+
+
+def chunk_width(units: bool) -> int:
+    """Return how many elements the kernel loads at once."""
+    return 8 if units else 4
+
+
+def _a_has_chunks(a: View, units: bool) -> bool:
+    return a.shape[-1] % chunk_width(units) == 0 and a.has_chunks(-1, chunk_width(units))
+
+
+@dataclass(frozen=True)
+class Product(Kernel):
+    """A [*batch, rows, depth] times B [*batch, depth, columns].
+
+    With a window, A is [group, batch, *space, channels]. With `interleaved`, the result is [rows, batch, columns].
+    """
+
+    problem: tiling.Problem
+    tiles: tiling.Tiling
+    window: Window | None
+    interleaved: bool
+
+    @property
+    def has_epilogue(self) -> bool:
+        return True
+
+    @property
+    def narrow_inputs(self) -> bool:
+        return True
+
+    @property
+    def narrow_output(self) -> Literal["always", "never"]:
+        return "always" if self.tiles.splits == 1 else "never"
+
+    def launch(self, job: Job, traits: Traits) -> Launch:
+        a, b = job.inputs
+        problem, tiles = self.problem, self.tiles
+        chunk = chunk_width(problem.units)
+        by_depth = problem.units and b.strides[-2] == 1 and b.strides[-1] != 1
+        b_has_chunks = problem.depth % chunk == 0 and b.has_chunks(-2, chunk) if by_depth else b.has_chunks(-1, chunk)
+        encoder = Encoder(job, traits, aligned=problem.columns % 4 == 0)
+        encoder.read_batches(a, len(b.shape) - 2, chunks=not problem.gathered)
+        encoder.read_batches(b, len(b.shape) - 2, chunks=b_has_chunks)
+        constants = {"TILE_M": tiles.m, "TILE_N": tiles.n, "TILE_K": tiles.k, "TEAMS_K": tiles.teams_k}
+        constants |= {"SPATIAL": max(len(self.window.size), 2) if self.window else 0, "B_BY_DEPTH": by_depth}
+        return encoder.launch(
+            "matmul_units" if problem.units else "matmul_registers",
+            name=f"{'conv' if self.window else 'matmul'} {problem.rows}x{problem.columns}x{problem.depth}",
+            threads=tiles.threads(problem.units, traits),
+            groups=tiles.groups(problem),
+            constants=constants | self._team_constants(traits),
+            params={**self._matrix_params(a, b), **self._window_params(a)},
+            flops=2 * problem.batches * problem.rows * problem.columns * problem.depth,
+            program=True,
+        )
+
+    def _team_constants(self, traits: Traits) -> dict[str, int]:
+        tiles = self.tiles
+        if not self.problem.units:
+            return {"THREAD_ROWS": tiles.m // tiles.teams_m, "THREAD_QUADS": tiles.n // tiles.teams_n // 4}
+        teams = {"TEAMS_M": tiles.teams_m, "TEAMS_N": tiles.teams_n, "ROUND": tiles.round_fragments(traits)}
+        return unit_constants(traits) | teams
+
+    def _matrix_params(self, a: View, b: View) -> dict[str, int | Shape]:
+        problem, tiles = self.problem, self.tiles
+        return {
+            "tiles_n": divisor(ceil_div(problem.columns, tiles.n)),
+            "tiles_m": divisor(ceil_div(problem.rows, tiles.m)),
+            "splits": divisor(tiles.splits),
+            "rows": problem.rows,
+            "columns": problem.columns,
+            "depth": problem.depth,
+            "split_depth": tiles.split_depth(problem.depth),
+            "a_row_pitch": a.strides[1 if self.window else -2],
+            "a_pitch": a.strides[-1],
+            "b_depth_pitch": b.strides[-2],
+            "b_column_pitch": b.strides[-1],
+            "output_batch_pitch": problem.columns * (1 if self.interleaved else problem.rows),
+            "output_row_pitch": problem.columns * (problem.batches if self.interleaved else 1),
+            "split_pitch": problem.batches * problem.rows * problem.columns,
+            "groups": tiles.groups(problem),
+        }
+
+    def _window_params(self, a: View) -> dict[str, Shape]:
+        if self.window is None:
+            return {}
+        names = ("widths", "heights", "depths", "window_widths", "window_heights", "channels")
+        sizes = (*innermost_first(self.window.output(a.shape[2:-1]), 1), *innermost_first(self.window.size, 1)[:2])
+        return geometry(a, self.window, 2) | dict(zip(names, map(divisor, (*sizes, a.shape[-1])), strict=True))
+
+
+def unit_constants(traits: Traits) -> dict[str, int]:
+    """Return the constants that describe the device's matrix units to a shader."""
+    assert traits.matrix_shape is not None
+    assert traits.subgroup_size is not None
+    return dict(zip(("UNIT_M", "UNIT_N", "UNIT_K"), traits.matrix_shape, strict=True), LANES=traits.subgroup_size)
+
+
+def right_operand(b: Value, builder: Builder) -> View:
+    """Lay out B [..., depth, columns] for vector loads. The layout of weights depends on no input's shape."""
+    units = uses_units(b.dtype, builder.target)
+    chunk, last = chunk_width(units), b.rank - 1
+    if not b.is_constant:
+        view = builder.view(b)
+        return view if view.strides[-1] == 1 or (units and view.strides[-2] == 1) else builder.dense(view)
+    if units and b.shape[-2] % chunk == 0 and builder.target.tuned.get("by_depth", True):
+        return builder.view(move_axis(b, -1, -2)).transposed([*range(last - 1), last, last - 1])
+    padded = pad(b, [(0, 0)] * last + [(0, -b.shape[-1] % chunk)])
+    return builder.view(padded).sliced(last, 0, b.shape[-1])
+
+
+def multiply(a: View, b: View, output: View, builder: Builder, window: Window | None = None, groups: int = 1) -> View:
+    """Emit a product of views that have the same batch axes, and the sum of its splits if it has any."""
+    target = builder.target
+    units = uses_units(output.storage.dtype, target)
+    batches, (depth, columns) = math.prod(b.shape[:-2]), b.shape[-2:]
+    rows = output.size // (batches * columns)
+    problem = tiling.Problem(batches, rows, columns, depth, units, not _a_has_chunks(a, units))
+    tiles = target.tuned.get(problem) or tiling.choose(problem, target.traits)
+    kernel = Product(problem, tiles, window, interleaved=groups > 1)
+    if tiles.splits == 1:
+        return builder.emit(kernel, [a, b], output)
+    partials = builder.emit(kernel, [a, b], builder.temporary(FLOAT32, (tiles.splits, output.size)))
+    total = ReduceAxis("add", tiles.splits, output.size, tiles.splits, floats=True, ends_product=True)
+    return builder.emit(total, [partials], output)

@@ -1,0 +1,59 @@
+"""The kernel of `Softmax` and `Normalize`."""
+
+from dataclasses import dataclass
+
+from vkinfer.core.graph import Value
+from vkinfer.core.shapes import ceil_div
+from vkinfer.core.traits import Traits
+from vkinfer.kernels.encoding import Encoder, threads_for
+from vkinfer.kernels.reduce import team_size, team_variant
+from vkinfer.kernels.storage import View
+from vkinfer.kernels.task import Builder, Job, Kernel, Launch, planner
+from vkinfer.ops.reductions import Normalize, Softmax
+
+KINDS = ("softmax", "layer_norm", "rms_norm")
+
+
+@dataclass(frozen=True)
+class Rows(Kernel):
+    """Scales each row by statistics of that row."""
+
+    kind: str
+    epsilon: float = 0.0
+
+    @property
+    def has_epilogue(self) -> bool:
+        return True
+
+    def launch(self, job: Job, traits: Traits) -> Launch:
+        source = job.inputs[0]
+        size = source.shape[-1]
+        rows, quads = source.size // size, ceil_div(size, 4)
+        team = team_size(quads, rows, threads_for(traits), traits, least=32)
+        threads = threads_for(traits, max(team, 128))
+        shader, constants = team_variant("rows", traits)
+        encoder = Encoder(job, traits, aligned=size % 4 == 0)
+        encoder.read(source, aligned=size % 4 == 0)
+        return encoder.launch(
+            shader,
+            name=self.kind,
+            threads=threads,
+            groups=ceil_div(rows, threads // team),
+            constants={**constants, "KIND": KINDS.index(self.kind), "TEAM": team, "LONG": quads > team},
+            params={"rows": rows, "size": size, "epsilon": self.epsilon},
+            flops=5 * source.size,
+            program=True,
+        )
+
+
+@planner(Softmax)
+def plan_softmax(_: Softmax, value: Value, builder: Builder) -> View:
+    """Read the rows where they lie."""
+    return builder.emit(Rows("softmax"), [builder.view(value.inputs[0])], builder.temporary(value.dtype, value.shape))
+
+
+@planner(Normalize)
+def plan_normalize(op: Normalize, value: Value, builder: Builder) -> View:
+    """Read the rows where they lie."""
+    kernel = Rows("layer_norm" if op.center else "rms_norm", op.epsilon)
+    return builder.emit(kernel, [builder.view(value.inputs[0])], builder.temporary(value.dtype, value.shape))

@@ -1,0 +1,145 @@
+"""Runs of device memory, and strided views of them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from vkinfer.core.dtypes import FLOAT16, DType
+from vkinfer.core.shapes import Shape, dense_strides, inverse_order, round_up
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from vkinfer.core.graph import Value
+
+PADDING = 32
+"""Storage ends on a multiple of this many bytes, so that a vector load may start at any element."""
+
+
+@dataclass(eq=False)
+class Storage:
+    """`size` elements, not yet placed in memory."""
+
+    dtype: DType
+    size: int
+    constant: Value | None = None
+    narrowed: bool = False
+    """Float32 values that are stored as float16. The precision pass sets it."""
+
+    @property
+    def stored_dtype(self) -> DType:
+        """The type of the elements in memory."""
+        return FLOAT16 if self.narrowed else self.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The size in memory, with padding."""
+        return round_up(self.size * self.stored_dtype.itemsize, PADDING)
+
+
+class View(NamedTuple):
+    """Elements of a storage. Strides and offset count elements. Kernels number the elements in row-major order."""
+
+    storage: Storage
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @staticmethod
+    def dense(storage: Storage, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
+        """View a whole storage, whose axes lie in memory in `order`, outermost first."""
+        if order is None:
+            return View(storage, tuple(shape), dense_strides(shape))
+        return View.dense(storage, [shape[axis] for axis in order]).transposed(inverse_order(order))
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether element number `i` of the view is element `i` of the storage, for all of the storage."""
+        flat = self.merged()
+        return self.offset == 0 and flat.shape == (self.storage.size,) and flat.strides == (1,)
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The first element of the storage that the view touches, and one past the last."""
+        low = high = self.offset
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                low += (size - 1) * stride
+            else:
+                high += (size - 1) * stride
+        return low, high + 1
+
+    @property
+    def memory_order(self) -> Shape:
+        """The axes from outermost to innermost. Those that take no steps in memory keep their places."""
+        moving = [axis for axis, size in enumerate(self.shape) if size > 1 and self.strides[axis]]
+        order = list(range(len(self.shape)))
+        for place, axis in zip(moving, sorted(moving, key=lambda axis: -abs(self.strides[axis])), strict=True):
+            order[place] = axis
+        return tuple(order)
+
+    def merged(self) -> View:
+        """Return the same elements in the same order, on the fewest axes: at least one."""
+        shape: list[int] = []
+        strides: list[int] = []
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if size == 1:
+                continue
+            if shape and strides[-1] == size * stride:
+                shape[-1] *= size
+                strides[-1] = stride
+            else:
+                shape.append(size)
+                strides.append(stride)
+        return View(self.storage, tuple(shape) or (1,), tuple(strides) or (1,), self.offset)
+
+    def transposed(self, order: Sequence[int]) -> View:
+        """Return the given axes, in that order. Axes that are left out stay at index zero."""
+        shape, strides = self.shape, self.strides
+        return View(self.storage, tuple(shape[a] for a in order), tuple(strides[a] for a in order), self.offset)
+
+    def broadcast(self, shape: Shape) -> View:
+        """Repeat the view to fill `shape`."""
+        if shape == self.shape:
+            return self
+        strides = tuple(stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
+        return View(self.storage, shape, (0,) * (len(shape) - len(strides)) + strides, self.offset)
+
+    def sliced(self, axis: int, start: int, count: int, step: int = 1) -> View:
+        """Return `count` elements along `axis`."""
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = count, strides[axis] * step
+        return View(self.storage, tuple(shape), tuple(strides), self.offset + start * self.strides[axis])
+
+    def reshaped(self, shape: Shape) -> View | None:
+        """Return the same elements under another shape, or None if no strides describe that."""
+        flat = self.merged()
+        runs = list(zip(flat.shape, flat.strides, strict=True))
+        strides = [0] * len(shape)
+        left, stride = 1, 1
+        for axis in reversed(range(len(shape))):
+            if shape[axis] > 1 and left == 1:
+                left, stride = runs.pop()
+            if left % shape[axis]:
+                return None
+            strides[axis] = stride
+            left //= shape[axis]
+            stride *= shape[axis]
+        return View(self.storage, shape, tuple(strides), self.offset)
+
+    def has_chunks(self, axis: int, width: int) -> bool:
+        """Tell whether the elements along `axis` are consecutive, and every run starts on a multiple of `width`."""
+        axis %= len(self.shape)
+        steps = zip(self.shape, self.strides, strict=True)
+        return (
+            self.strides[axis] == 1
+            and self.offset % width == 0
+            and all(other == axis or size == 1 or stride % width == 0 for other, (size, stride) in enumerate(steps))
+        )

@@ -1,0 +1,64 @@
+"""The kernel of `Take`."""
+
+import math
+from dataclasses import dataclass
+
+from vkinfer.core.dtypes import SINGLE_OR_LESS
+from vkinfer.core.graph import Value
+from vkinfer.core.shapes import ceil_div
+from vkinfer.core.traits import Traits
+from vkinfer.kernels.encoding import Encoder, divisor, threads_for
+from vkinfer.kernels.storage import View
+from vkinfer.kernels.task import Builder, Job, Kernel, Launch, planner
+from vkinfer.ops.indexing import Take
+
+EMBEDDING_ELEMENTS = 1 << 16
+"""A constant table from this size on counts as weights, which float16 precision narrows."""
+
+
+@dataclass(frozen=True)
+class TakeRows(Kernel):
+    """Takes rows of a table [outer, size, inner]."""
+
+    size: int
+    inner: int
+    floats: bool
+    embedding: bool
+
+    @property
+    def has_epilogue(self) -> bool:
+        return self.floats
+
+    @property
+    def narrow_inputs(self) -> bool:
+        return self.embedding
+
+    def launch(self, job: Job, traits: Traits) -> Launch:
+        table, indices = job.inputs
+        threads, total = threads_for(traits, 128), job.output.size
+        encoder = Encoder(job, traits)
+        encoder.read(table)
+        encoder.read(indices)
+        return encoder.launch(
+            "take" if self.floats else "take_wide",
+            threads=threads,
+            groups=ceil_div(total, threads * 4),
+            constants={"WHOLE_QUADS": self.inner % 4 == 0},
+            params={"inner": divisor(self.inner), "taken": divisor(indices.size), "size": self.size, "total": total},
+            program=self.floats,
+        )
+
+
+@planner(Take)
+def plan_take(op: Take, value: Value, builder: Builder) -> View:
+    """Keep the table's order in memory, unless the indices bring axes of their own."""
+    table, indices = (builder.view(source) for source in value.inputs)
+    order, axis = None, op.axis
+    if len(indices.shape) == 1:
+        order = table.memory_order
+        table, axis = table.transposed(order), order.index(op.axis)
+    embedding = table.storage.constant is not None and table.size >= EMBEDDING_ELEMENTS
+    kernel = TakeRows(table.shape[axis], math.prod(table.shape[axis + 1 :]), value.dtype in SINGLE_OR_LESS, embedding)
+    output = builder.temporary(value.dtype, value.shape, order)
+    builder.emit(kernel, [table, indices], output if order is None else output.transposed(order))
+    return output

@@ -1,0 +1,163 @@
+"""The steps from a primitive to a dispatch.
+
+A planner lays out a primitive's operands and emits tasks. The compiler fuses elementwise tasks into the task
+before them, which gives a job. A job's kernel turns it into one launch.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
+
+from vkinfer.core.primitive import Primitive
+
+if TYPE_CHECKING:
+    from collections.abc import Hashable, Mapping, Sequence
+
+    from vkinfer.core.dtypes import DType
+    from vkinfer.core.graph import Value
+    from vkinfer.core.traits import Traits
+    from vkinfer.kernels.storage import Storage, View
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a graph is compiled for."""
+
+    traits: Traits
+    half: bool = False
+    """Whether float32 tensors may be stored, and multiplied, as float16."""
+    fuse: bool = True
+    tuned: Mapping[Hashable, Any] = field(default_factory=dict)
+    """Choices that replace a kernel's own, by problem."""
+
+
+class Scalar(NamedTuple):
+    """An operand of an elementwise task that travels in the parameters. `bits` is its wide form."""
+
+    bits: int
+
+
+class Binding(NamedTuple):
+    """The bytes of a storage that a launch may touch."""
+
+    storage: Storage
+    start: int
+    stop: int
+
+
+class Cost(NamedTuple):
+    """What a launch does, for errors and profiles. `origins` names the model's nodes behind it."""
+
+    name: str
+    origins: tuple[str, ...]
+    flops: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One dispatch. It writes its first binding, and may read all."""
+
+    shader: str
+    constants: Mapping[str, int]
+    params: Mapping[str, int | float | Sequence[int]]
+    bindings: tuple[Binding, ...]
+    grid: tuple[int, int, int]
+    cost: Cost
+
+
+class Kernel(ABC):
+    """A shader with all its choices made. Subclasses are frozen dataclasses."""
+
+    @property
+    def has_epilogue(self) -> bool:
+        """Whether the shader can run a float program on its results."""
+        return False
+
+    @property
+    def narrow_inputs(self) -> bool:
+        """Whether its inputs should be stored as float16 where the target allows."""
+        return False
+
+    @property
+    def narrow_output(self) -> Literal["always", "never", "like inputs"]:
+        """When its output should be stored as float16 where the target allows."""
+        return "like inputs"
+
+    @abstractmethod
+    def launch(self, job: Job, traits: Traits) -> Launch:
+        """Describe the dispatch."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One elementwise function. `dtype` is that of its operands, and `result` that of its value."""
+
+    function: str
+    dtype: DType
+    result: DType
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A kernel, or an elementwise step, with its operands. The views of a step all have the same size."""
+
+    work: Kernel | Step
+    inputs: tuple[View | Scalar, ...]
+    output: View
+    origin: str
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A kernel, the elementwise steps fused after it, and the output of the last of them."""
+
+    kernel: Kernel
+    inputs: tuple[View, ...]
+    """The kernel's own."""
+    result: Storage | None
+    """What the steps call the kernel's result."""
+    steps: tuple[Task, ...]
+    operands: tuple[View, ...]
+    """What the steps read from memory."""
+    output: View
+    origins: tuple[str, ...]
+
+
+class Builder(Protocol):
+    """What a planner may ask of the compiler."""
+
+    target: Target
+
+    def view(self, value: Value) -> View:
+        """Return where an operand lies, with any strides. `value` may be any constant, such as repacked weights."""
+
+    def temporary(self, dtype: DType, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
+        """Return new storage whose axes lie in `order`, by default row-major."""
+
+    def copy(self, source: View | Scalar, target: View) -> None:
+        """Copy between views of one shape."""
+
+    def dense(self, view: View) -> View:
+        """Return a row-major view of the same elements, copying them if they lie otherwise."""
+
+    def emit(self, work: Kernel | Step, inputs: Sequence[View | Scalar], output: View) -> View:
+        """Add a task, and return `output`. Tasks that touch the same storage run in the order they were added."""
+
+
+P = TypeVar("P", bound=Primitive)
+
+PLANNERS: dict[type[Primitive], Callable[[Any, Value, Builder], View]] = {}
+
+
+def planner(primitive: type[P]) -> Callable[[Callable[[P, Value, Builder], View]], Callable[[P, Value, Builder], View]]:
+    """Register the function that computes a primitive's value and returns where it lies."""
+
+    def register(function: Callable[[P, Value, Builder], View]) -> Callable[[P, Value, Builder], View]:
+        PLANNERS[primitive] = function
+        return function
+
+    return register

@@ -1,0 +1,105 @@
+"""The kernel of `Pool` and of depthwise convolution."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vkinfer.core.graph import Value
+from vkinfer.core.shapes import Shape, ceil_div
+from vkinfer.core.traits import Traits
+from vkinfer.kernels.encoding import OPCODES, Encoder, divisor, threads_for
+from vkinfer.kernels.storage import View
+from vkinfer.kernels.task import Builder, Job, Kernel, Launch, planner
+from vkinfer.ops.convolution import Pool, Window
+
+
+def innermost_first(numbers: Sequence[int], filler: int) -> Shape:
+    """Turn one to three spatial numbers into the width, height and depth that shaders take."""
+    return (*reversed(numbers), *[filler] * (3 - len(numbers)))
+
+
+def geometry(source: View, window: Window, first_axis: int) -> dict[str, Shape]:
+    """Return the parameters that place a window on a source whose spatial axes start at `first_axis`."""
+    axes = slice(first_axis, first_axis + len(window.size))
+    return {
+        "space": innermost_first(source.shape[axes], 1),
+        "pitches": (*innermost_first(source.strides[axes], 0), source.strides[first_axis - 1]),
+        "strides": innermost_first(window.strides, 1),
+        "dilations": innermost_first(window.dilations, 1),
+        "pads": innermost_first(window.before, 0),
+    }
+
+
+def channels_last(value: Value, builder: Builder) -> View:
+    """Return a view of [batch, *space, channels], reordered in memory if that allows vector loads."""
+    view = builder.view(value)
+    return builder.dense(view) if value.shape[-1] % 4 == 0 and view.strides[-1] != 1 else view
+
+
+@dataclass(frozen=True)
+class SlidingWindow(Kernel):
+    """Combines each window of each channel, with weights [taps, channels] if there is a second input."""
+
+    window: Window
+    function: str
+    weighted: bool
+
+    @property
+    def has_epilogue(self) -> bool:
+        return True
+
+    @property
+    def narrow_inputs(self) -> bool:
+        return self.weighted
+
+    def launch(self, job: Job, traits: Traits) -> Launch:
+        source, window = job.inputs[0], self.window
+        channels, threads = source.shape[-1], threads_for(traits, 128)
+        width, height, depth = innermost_first(window.output(source.shape[1:-1]), 1)
+        window_width, window_height, window_depth = innermost_first(window.size, 1)
+        lines = source.shape[0] * depth * height * ceil_div(channels, 4)
+        # A strip saves loads where windows overlap, once there are threads enough to fill the device.
+        overlaps = window.dilations[-1] == 1 and window.strides[-1] < window_width and not traits.software
+        strip = next((n for n in (4, 2) if overlaps and lines * (width // n) >= traits.compute_units * 256), 1)
+        total = lines * ceil_div(width, strip)
+
+        aligned = channels % 4 == 0
+        encoder = Encoder(job, traits, aligned=aligned)
+        encoder.read_batches(source, 0, chunks=aligned and source.has_chunks(-1, 4))
+        if self.weighted:
+            encoder.read(job.inputs[1], aligned=aligned)
+        return encoder.launch(
+            "window",
+            name="depthwise" if self.weighted else "pool",
+            threads=threads,
+            groups=ceil_div(total, threads),
+            constants={
+                "OP": OPCODES[self.function],
+                "WEIGHTED": self.weighted,
+                "STRIP": strip,
+                "WIDTH": window_width,
+                "HEIGHT": window_height,
+                "DEPTH": window_depth,
+                "STRIDE": window.strides[-1] if strip > 1 else 1,
+            },
+            params={
+                **geometry(source, window, 1),
+                "quads": divisor(ceil_div(channels, 4)),
+                "strips": divisor(ceil_div(width, strip)),
+                "heights": divisor(height),
+                "depths": divisor(depth),
+                "total": total,
+                "channels": channels,
+                "channel_pitch": source.strides[-1],
+                "output_width": width,
+            },
+            flops=job.output.size * math.prod(window.size) * (1 + self.weighted),
+            program=True,
+        )
+
+
+@planner(Pool)
+def plan_pool(op: Pool, value: Value, builder: Builder) -> View:
+    """Pool with channels last."""
+    kernel = SlidingWindow(op.window, op.function, weighted=False)
+    return builder.emit(kernel, [channels_last(value.inputs[0], builder)], builder.temporary(value.dtype, value.shape))

@@ -1,0 +1,80 @@
+"""The plans of one engine, as trees of bounded total size.
+
+A function's plan for one signature is a chain of stages. Each stage but the last yields the contents of a value
+that the trace asked for, and those contents choose the next stage.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from collections.abc import Hashable, Sequence
+
+    from vkinfer.core.dtypes import Array
+    from vkinfer.runtime.segment import Segment
+
+MOST_STAGES = 128
+MOST_BYTES = 1 << 30
+"""Neither limit evicts the stages of the latest call."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Where a function's outputs come from: a segment's result by its place, or a constant."""
+
+    sources: tuple[int | Array, ...]
+    extra: Any
+
+
+@dataclass(eq=False)
+class Stage:
+    """Reads the contents of a feed, runs a segment, or, at the end of a chain, does neither."""
+
+    feed: int | None = None
+    segment: Segment | None = None
+    ending: Ending | None = None
+    following: dict[Hashable, Stage] = field(default_factory=dict)
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        """Return the stage's results."""
+        if self.segment is not None:
+            return self.segment.run(arrays)
+        return [] if self.feed is None else [arrays[self.feed].copy()]
+
+
+def contents_key(array: Array) -> Hashable:
+    """Return what tells apart arrays of one shape and dtype."""
+    return tuple(array.flat) if array.dtype.hasobject else array.tobytes()
+
+
+class PlanCache:
+    """Evicts the stages that ran longest ago."""
+
+    def __init__(self) -> None:
+        self.roots: dict[Hashable, Stage] = {}
+        self._places: OrderedDict[Stage, tuple[dict[Hashable, Stage], Hashable]] = OrderedDict()
+        self._nbytes = 0
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def add(self, stage: Stage, siblings: dict[Hashable, Stage], key: Hashable) -> None:
+        """File a stage among the roots, or among the stages that follow another."""
+        siblings[key] = stage
+        self._places[stage] = siblings, key
+        self._nbytes += stage.segment.nbytes if stage.segment else 0
+
+    def touch(self, chain: Sequence[Stage]) -> None:
+        """Mark a call's stages as the latest, the first of them most of all, so that eviction starts at the leaves."""
+        for stage in reversed(chain):
+            self._places.move_to_end(stage)
+
+    def trim(self, keep: int, most_stages: int = MOST_STAGES) -> None:
+        """Evict down to the limits, but keep the latest `keep` stages."""
+        while len(self._places) > keep and (len(self._places) > most_stages or self._nbytes > MOST_BYTES):
+            stage, (siblings, key) = self._places.popitem(last=False)
+            del siblings[key]
+            self._nbytes -= stage.segment.nbytes if stage.segment else 0
