@@ -12,6 +12,7 @@ from vkinfer.core.errors import Error
 SUBCOMMANDS = {
     "devices": "show each Vulkan device, its memory and limits, and check that it computes",
     "run": "run a model on arrays or images, and summarise its outputs",
+    "check": "say whether a model runs on this device, and which nodes the host takes care of",
 }
 
 _INTERRUPTED = 130

@@ -1,6 +1,6 @@
 """Checks a run's feeds and output names against what the model declares."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,41 +12,71 @@ from vkinfer.onnx.declarations import DeclaredType
 from vkinfer.onnx.limits import MOST_ELEMENTS
 from vkinfer.onnx.program import Graph
 
+_SIGNATURES_KEPT = 256
 
-def bind_feeds(graph: Graph, output_names: Iterable[str] | None, feeds: Mapping[str, Any]) -> tuple[list[Array], Call]:
-    """Return the feeds as a flat list of arrays, in the order of the graph's inputs, and what they stand for."""
-    outputs = _chosen_outputs(graph, output_names)
-    if not isinstance(feeds, Mapping):
-        raise InputError(f"feeds must map input names to arrays, not be a {type(feeds).__name__}")
-    free = [name for name in graph.inputs if name not in graph.constants]
-    if unknown := feeds.keys() - graph.inputs:
-        raise InputError(f"the model has no input {_listed(sorted(unknown, key=str))}; its inputs are {_listed(free)}")
-    if missing := [name for name in free if name not in feeds and not graph.types[name].optional]:
-        raise InputError(f"no feed for {_listed(missing)}; the model's inputs are {_listed(free)}")
 
-    arrays: list[Array] = []
-    layouts = []
-    for name in graph.inputs:
-        if name in feeds or name not in graph.constants:
-            tensors, layout = _flatten(f'input "{name}"', feeds.get(name), graph.types[name])
-            arrays += tensors
-            layouts.append((name, layout))
-    return arrays, Call(tuple(layouts), outputs)
+class FeedBinder:
+    """Turns a run's arguments into a flat list of arrays, in the order of the graph's inputs, and a `Call`."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._inputs = {name: graph.types[name] for name in graph.inputs}
+        self._without_default = [name for name in graph.inputs if name not in graph.constants]
+        self._outputs = graph.outputs
+        self._accepted: dict[Hashable, tuple[list[str], Call]] = {}
+
+    def bind(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> tuple[list[Array], Call]:
+        """Check the arguments, unless others with the same names, dtypes and shapes have passed as they were."""
+        try:
+            kinds = [(name, type(feed), feed.dtype, feed.shape) for name, feed in feeds.items()]
+            signature = (tuple(output_names) if type(output_names) is list else output_names, *kinds)
+            accepted = self._accepted.get(signature)
+        except (AttributeError, TypeError):
+            return self._check(output_names, feeds)
+        if accepted is not None:
+            return [feeds[name] for name in accepted[0]], accepted[1]
+
+        arrays, call = self._check(output_names, feeds)
+        names = [name for name in self._inputs if name in feeds]
+        unchanged = all(feeds[name] is array for name, array in zip(names, arrays, strict=True))
+        if unchanged and isinstance(output_names, list | tuple | None):
+            if len(self._accepted) >= _SIGNATURES_KEPT:
+                self._accepted.clear()
+            self._accepted[signature] = names, call
+        return arrays, call
+
+    def _check(self, output_names: Iterable[str] | None, feeds: Mapping[str, Any]) -> tuple[list[Array], Call]:
+        outputs = _chosen_outputs(self._outputs, output_names)
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"feeds must map input names to arrays, not be a {type(feeds).__name__}")
+        if unknown := [name for name in feeds if name not in self._inputs]:
+            raise InputError(f"the model has no input {_listed(unknown)}; it takes {_listed(self._without_default)}")
+        empty = [name for name in self._without_default if name not in feeds]
+        if missing := [name for name in empty if not self._inputs[name].optional]:
+            raise InputError(f"no feed for {_listed(missing)}; the model takes {_listed(self._without_default)}")
+
+        arrays: list[Array] = []
+        layouts = []
+        for name, declared in self._inputs.items():
+            if name in feeds or name in empty:
+                tensors, layout = _flatten(f'input "{name}"', feeds.get(name), declared)
+                arrays += tensors
+                layouts.append((name, layout))
+        return arrays, Call(tuple(layouts), outputs)
 
 
 def _listed(names: Iterable[object]) -> str:
     return ", ".join(f'"{name}"' for name in names) or "none"
 
 
-def _chosen_outputs(graph: Graph, names: Iterable[str] | None) -> tuple[str, ...]:
+def _chosen_outputs(outputs: tuple[str, ...], names: Iterable[str] | None) -> tuple[str, ...]:
     if names is None:
-        return graph.outputs
+        return outputs
     if isinstance(names, str | Mapping) or not isinstance(names, Iterable):
         raise InputError(f"output names must be a list, or None for all, not a {type(names).__name__}")
     chosen = tuple(names)
-    if unknown := [name for name in chosen if name not in graph.outputs]:
-        raise InputError(f"the model has no output {_listed(unknown)}; its outputs are {_listed(graph.outputs)}")
-    return chosen or graph.outputs
+    if unknown := [name for name in chosen if name not in outputs]:
+        raise InputError(f"the model has no output {_listed(unknown)}; its outputs are {_listed(outputs)}")
+    return chosen or outputs
 
 
 def _flatten(subject: str, feed: Any, declared: DeclaredType) -> tuple[list[Array], Layout]:
@@ -91,9 +121,7 @@ def _numbers(subject: str, array: Array, dtype: DType) -> Array:
     if array.dtype == BOOL or is_integer(array.dtype) or is_float(array.dtype):
         with np.errstate(all="ignore"):
             converted = array.astype(dtype)
-        if is_float(dtype) or (
-            (converted.astype(array.dtype) == array).all() and ((converted < 0) == (array < 0)).all()
-        ):
+        if is_float(dtype) or converted.tolist() == array.tolist():
             return converted
     raise InputError(f"{subject} holds values that do not fit the dtype {dtype} that the model expects")
 
@@ -116,10 +144,8 @@ def _check_shape(subject: str, array: Array, declared: DeclaredType) -> None:
     if array.ndim != len(declared.shape):
         fault = f"rank {len(declared.shape)}"
     else:
-        sizes = enumerate(zip(declared.shape, array.shape, strict=True))
-        fault = " and ".join(
-            f"{want} on axis {axis}" for axis, (want, got) in sizes if want != got and type(want) is int
-        )
+        fixed = {axis: size for axis, size in enumerate(declared.shape) if isinstance(size, int)}
+        fault = " and ".join(f"{size} on axis {axis}" for axis, size in fixed.items() if size != array.shape[axis])
     if fault:
         expected = ", ".join("?" if size is None else str(size) for size in declared.shape)
         raise InputError(f"{subject} has shape {list(array.shape)}, but the model expects {fault}: [{expected}]")

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, cast
 
 from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto, defs, helper
 
@@ -23,7 +24,7 @@ _BODIES_KEPT = 16
 class StandardFunction:
     """The body of a standard operator. A `dependent` one is only known once the inputs' types are."""
 
-    schema: defs.OpSchema
+    schema: Any  # An OpSchema, whose type stubs lack the methods for functions.
     version: int
     dependent: bool
 
@@ -35,7 +36,7 @@ class StandardFunction:
     def body(self, node: bytes = b"", signature: _Signature = ()) -> FunctionProto:
         """Return the body, which for a dependent function suits this serialised node and these inputs."""
         if not self.dependent:
-            return FunctionProto.FromString(self.schema.get_function_with_opset_version(self.version))
+            return cast(FunctionProto, FunctionProto.FromString(self.schema.get_function_with_opset_version(self.version)))
         types = [
             helper.make_tensor_type_proto(to_onnx(entry[0]), entry[1]) if entry else TypeProto() for entry in signature
         ]
@@ -44,7 +45,7 @@ class StandardFunction:
         )
         if not body:
             raise UnsupportedError("ONNX defines no function body for these inputs and attributes")
-        return FunctionProto.FromString(body)
+        return cast(FunctionProto, FunctionProto.FromString(body))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -52,7 +53,7 @@ def standard_function(domain: str, op_type: str, opset: int) -> StandardFunction
     """Return the function that defines an operator at `opset`, if there is one."""
     if not defs.has(op_type, opset, domain):
         return None
-    schema = defs.get_schema(op_type, opset, domain)
+    schema: Any = defs.get_schema(op_type, opset, domain)
     dependent = not schema.function_opset_versions
     versions = schema.context_dependent_function_opset_versions if dependent else schema.function_opset_versions
     if not versions:

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from vkinfer.core.errors import ModelError, UnsupportedError
 from vkinfer.core.graph import Value, weight
@@ -16,6 +15,7 @@ from vkinfer.onnx.declarations import DeclaredType, declared_type
 from vkinfer.onnx.external import ExternalData
 from vkinfer.onnx.files import Source, read_proto
 from vkinfer.onnx.functions import call_function, check_inputs, dependent_call, standard_function
+from vkinfer.onnx.inference import inferred_outputs
 from vkinfer.onnx.limits import MOST_NESTING, MOST_NODES, NEWEST_OPSET
 from vkinfer.onnx.opsets import canonical_domain, imported_opsets, upgraded
 from vkinfer.onnx.program import Graph, Step, sort_steps
@@ -26,11 +26,7 @@ _FunctionKey = tuple[str, str, str]
 
 def load(source: Source) -> Graph:
     """Read a model. The result shares nothing with a `ModelProto` that was passed, and leaves it unchanged."""
-    return convert(*read_proto(source))
-
-
-def convert(model: ModelProto, path: Path | None) -> Graph:
-    """Convert a model whose external data lies beside `path`."""
+    model, path = read_proto(source)
     try:
         model = upgraded(model)
         loader = _Loader(model.functions, ExternalData(path))
@@ -45,7 +41,7 @@ def convert(model: ModelProto, path: Path | None) -> Graph:
         raise ModelError("the graph has no outputs")
     loader.unsupported.update(f"values of type {kind.text}" for kind in graph.types.values() if not kind.supported)
     loader.refuse_unsupported()
-    return graph
+    return replace(graph, types={**graph.types, **inferred_outputs(model)})
 
 
 @dataclass(frozen=True)

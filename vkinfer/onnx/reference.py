@@ -1,6 +1,6 @@
 """Runs a model through the lowerings and the NumPy reference, with no device. It is for checking, not for speed."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from vkinfer.core.dtypes import Array
 from vkinfer.core.graph import Value, constant, evaluate
 from vkinfer.core.tracing import TRACER
 from vkinfer.onnx.calls import regroup, trace
-from vkinfer.onnx.feeds import bind_feeds
+from vkinfer.onnx.feeds import FeedBinder
 from vkinfer.onnx.files import Source
 from vkinfer.onnx.loader import load
 
@@ -27,10 +27,10 @@ class _HostTracer:
         return constant(np.random.default_rng().integers(1 << 32, size=2, dtype=np.uint32))
 
 
-def run_reference(model: Source, feeds: Mapping[str, Any], output_names: Iterable[str] | None = None) -> list[Any]:
+def run_reference(model: Source, feeds: Mapping[str, Any], output_names: Sequence[str] | None = None) -> list[Any]:
     """Return the outputs as `InferenceSession.run` does."""
     graph = load(model)
-    arrays, call = bind_feeds(graph, output_names, feeds)
+    arrays, call = FeedBinder(graph).bind(output_names, feeds)
     token = TRACER.set(_HostTracer())
     try:
         values, layouts = trace(graph, [constant(array) for array in arrays], call)

@@ -1,0 +1,77 @@
+"""Writes the table of operators from the registry: `python -m vkinfer.onnx.coverage > docs/operators.md`."""
+
+import inspect
+from collections.abc import Iterator
+
+from onnx import defs
+
+from vkinfer.onnx import limits, registry
+from vkinfer.onnx.functions import standard_function
+
+_INTRODUCTION = f"""\
+# Operators
+
+vkinfer runs opsets {limits.OLDEST_OPSET} to {limits.NEWEST_OPSET}. Older models go through ONNX's version converter.
+`vkinfer check model.onnx` says whether one model runs, and which of its nodes the host takes care of.
+
+This page is written by `python -m vkinfer.onnx.coverage > docs/operators.md`.
+
+| Runs | Meaning |
+|---|---|
+| device | Its tensor maths runs on the device. On shapes and constants alone, it is worked out while a plan is built. |
+| host | It handles strings, image files, sequences or control flow. Subgraphs run on the device. |
+| function | It is expanded into other operators by the function body that the onnx package defines. |
+| no | A model that uses it is refused when it is loaded. |
+
+The host reads the contents of the inputs in the last column, because they decide a shape or the flow of control.
+Constants cost nothing there. A model's input there gets a plan for each of its values, and a computed tensor is read
+back from the device on every run.
+
+## Limits
+
+| What | Limit |
+|---|---|
+| Elements in a tensor | {limits.MOST_ELEMENTS:,} |
+| Rank | {limits.MOST_AXES} |
+| Nodes, with every function call expanded | {limits.MOST_NODES:,} |
+| Levels of subgraphs and function calls | {limits.MOST_NESTING} |
+| Iterations of one Loop or Scan, which are unrolled | {limits.MOST_ITERATIONS:,} |
+
+Complex numbers, maps and sequences of sequences are not supported.
+"""
+
+
+def render() -> str:
+    """Return the page."""
+    operators = {*registry.table(), *((schema.domain, schema.name) for schema in defs.get_all_schemas())}
+    lines = [_INTRODUCTION.rstrip()]
+    for domain in sorted({domain for domain, _ in operators}):
+        lines += [
+            "",
+            f"## {domain or 'ai.onnx'}",
+            "",
+            "| Operator | Runs | Inputs that the host reads |",
+            "|---|---|---|",
+        ]
+        lines += [_row(domain, name) for owner, name in sorted(operators) if owner == domain]
+    return "\n".join(lines) + "\n"
+
+
+def _row(domain: str, name: str) -> str:
+    versions = registry.table().get((domain, name))
+    if not versions:
+        return f"| {name} | {'function' if standard_function(domain, name, limits.NEWEST_OPSET) else 'no'} | |"
+    newest = versions[-1]
+    read = " ".join(f"`{formal}`" for formal in _host_inputs(domain, name, newest.inputs))
+    return f"| {name} | {'host' if newest.host else 'device'} | {read}{' ' if read else ''}|"
+
+
+def _host_inputs(domain: str, name: str, parameters: tuple[inspect.Parameter, ...]) -> Iterator[str]:
+    formals = [formal.name for formal in defs.get_schema(name, domain).inputs] if defs.has(name, domain) else []
+    for position, parameter in enumerate(parameters):
+        if registry.is_host(parameter):
+            yield formals[position] if position < len(formals) else parameter.name
+
+
+if __name__ == "__main__":
+    print(render(), end="")

@@ -1,0 +1,122 @@
+"""Sequences and optionals. The host keeps track of which tensors they hold; the tensors stay on the device."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+from onnx import TensorProto
+
+from vkinfer import ops
+from vkinfer.core.dtypes import FLOAT32, INT64, Array, DType
+from vkinfer.core.errors import InputError, ModelError, ShapeError
+from vkinfer.core.shapes import normalize_axis
+from vkinfer.onnx.declarations import DeclaredType
+from vkinfer.onnx.dtypes import from_onnx
+from vkinfer.onnx.interpreter import Subgraph, keeping
+from vkinfer.onnx.registry import Host, Item, TensorSequence, lowering
+from vkinfer.ops import Value
+
+
+def _sequence(dtype: DType, tensors: Sequence[Value]) -> TensorSequence:
+    for tensor in tensors:
+        if tensor.dtype != dtype:
+            raise ShapeError(f"a sequence of {dtype} cannot hold a tensor of {tensor.dtype}")
+    return TensorSequence(dtype, tuple(tensors))
+
+
+def _index(position: Array, sequence: TensorSequence, *, past_end: bool = False) -> int:
+    if position.size != 1:
+        raise ShapeError(f"the position must have one element, but has shape {list(position.shape)}")
+    index, length = int(position.reshape(())), len(sequence.tensors)
+    if not -length <= index < length + past_end:
+        raise ShapeError(f"position {index} is out of range for a sequence of {length} tensors")
+    return index + length if index < 0 else index
+
+
+@lowering("SequenceEmpty", host=True)
+def sequence_empty(*, dtype: int = TensorProto.FLOAT) -> TensorSequence:
+    return TensorSequence(from_onnx(dtype))
+
+
+@lowering("SequenceConstruct", host=True)
+def sequence_construct(first: Value, *others: Value) -> TensorSequence:
+    return _sequence(first.dtype, (first, *others))
+
+
+@lowering("SequenceLength", host=True)
+def sequence_length(sequence: TensorSequence) -> Value:
+    return ops.constant(len(sequence.tensors), INT64)
+
+
+@lowering("SequenceAt", host=True)
+def sequence_at(sequence: TensorSequence, position: Host) -> Value:
+    return sequence.tensors[_index(position, sequence)]
+
+
+@lowering("SequenceInsert", host=True)
+def sequence_insert(sequence: TensorSequence, tensor: Value, position: Host | None = None) -> TensorSequence:
+    index = len(sequence.tensors) if position is None else _index(position, sequence, past_end=True)
+    inserted = _sequence(sequence.dtype, [tensor]).tensors
+    return TensorSequence(sequence.dtype, sequence.tensors[:index] + inserted + sequence.tensors[index:])
+
+
+@lowering("SequenceErase", host=True)
+def sequence_erase(sequence: TensorSequence, position: Host | None = None) -> TensorSequence:
+    if not sequence.tensors:
+        raise ShapeError("the sequence is empty")
+    index = len(sequence.tensors) - 1 if position is None else _index(position, sequence)
+    return TensorSequence(sequence.dtype, sequence.tensors[:index] + sequence.tensors[index + 1 :])
+
+
+@lowering("SplitToSequence")
+def split_to_sequence(x: Value, split: Host | None = None, *, axis: int = 0, keepdims: int = 1) -> TensorSequence:
+    length = x.shape[normalize_axis(axis, x.rank)]
+    if split is not None and split.ndim:
+        return TensorSequence(x.dtype, tuple(ops.split(x, split.tolist(), axis)))
+    size = 1 if split is None else int(split)
+    if size < 1:
+        raise ShapeError(f"the size of the parts must be positive, not {size}")
+    parts = [ops.slice_axis(x, axis, start, start + size) for start in range(0, length, size)]
+    if split is None and not keepdims:
+        parts = [ops.squeeze(part, [axis]) for part in parts]
+    return TensorSequence(x.dtype, tuple(parts))
+
+
+@lowering("ConcatFromSequence")
+def concat_from_sequence(sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Value:
+    return ops.stack(sequence.tensors, axis) if new_axis else ops.concat(sequence.tensors, axis)
+
+
+@lowering("SequenceMap", host=True)
+def sequence_map(first: TensorSequence, *others: Value | TensorSequence, body: Subgraph) -> tuple[TensorSequence, ...]:
+    inputs = (first, *others)
+    lengths = [len(item.tensors) for item in inputs if isinstance(item, TensorSequence)]
+    if len(set(lengths)) != 1:
+        raise ShapeError(f"the sequences have different lengths: {lengths}")
+    if not first.tensors:
+        dtypes = [body.graph.types[name].dtype for name in body.graph.outputs]
+        return tuple(TensorSequence(FLOAT32 if dtype is None else dtype) for dtype in dtypes)
+    steps: list[tuple[Any, ...]] = []
+    with keeping(lambda: chain(*steps)):
+        for index in range(lengths[0]):
+            steps.append(body(*(item.tensors[index] if isinstance(item, TensorSequence) else item for item in inputs)))
+    return tuple(_sequence(tensors[0].dtype, tensors) for tensors in zip(*steps, strict=True))
+
+
+@lowering("Optional", host=True)
+def optional(element: Item = None, *, type: DeclaredType | None = None) -> Item:
+    if element is None and type is None:
+        raise ModelError("it needs an input or the attribute type")
+    return element
+
+
+@lowering("OptionalHasElement", host=True)
+def optional_has_element(element: Item = None) -> Value:
+    return ops.constant(element is not None)
+
+
+@lowering("OptionalGetElement", host=True)
+def optional_get_element(element: Item) -> Item:
+    if element is None:
+        raise InputError("the optional is empty")
+    return element

@@ -1,0 +1,98 @@
+"""`InferenceSession`: an ONNX model on a device."""
+
+from __future__ import annotations
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, Literal
+
+from vkinfer import gpu
+from vkinfer.core.errors import Error, InputError
+from vkinfer.onnx.calls import Call, regroup, trace
+from vkinfer.onnx.declarations import NodeArg
+from vkinfer.onnx.feeds import FeedBinder
+from vkinfer.onnx.loader import load
+from vkinfer.runtime import Engine, TracedFunction
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    from typing_extensions import Self
+
+    from vkinfer.core.dtypes import Array
+    from vkinfer.onnx.files import Source
+
+
+class InferenceSession:
+    """Runs one ONNX model on one device. Any number of threads may call `run` at once.
+
+    `model` is a path, the bytes of a file, or an `onnx.ModelProto`. `device` is an index or part of a name from
+    `vkinfer.devices()`. `precision="float16"` stores float32 tensors in half precision and uses matrix units.
+    `fuse=False` gives every operation a kernel of its own, which helps to find a driver's faults.
+    """
+
+    def __init__(
+        self,
+        model: Source,
+        *,
+        device: int | str | None = None,
+        precision: Literal["float32", "float16"] = "float32",
+        fuse: bool = True,
+    ) -> None:
+        if precision not in ("float32", "float16"):
+            raise InputError(f'precision must be "float32" or "float16", not {precision!r}')
+        # A driver takes about as long to start as a model to read. The model's faults are reported first.
+        opener = ThreadPoolExecutor(1, "vkinfer-open")
+        opening = opener.submit(gpu.open_device, device)
+        opener.shutdown(wait=False)
+        graph = load(model)
+        opened = opening.result()
+
+        self._device = opened.info
+        self._inputs = [(name, graph.types[name]) for name in graph.inputs if name not in graph.constants]
+        self._outputs = [(name, graph.types[name]) for name in graph.outputs]
+        self._binder = FeedBinder(graph)
+        self._engine = Engine(opened, precision, fuse=fuse)
+        self._function: TracedFunction | None = TracedFunction(self._engine, functools.partial(trace, graph))
+
+    @property
+    def device(self) -> gpu.DeviceInfo:
+        """The device that runs the model."""
+        return self._device
+
+    def get_inputs(self) -> list[NodeArg]:
+        """Describe the inputs that need a feed. Those with an initializer may be fed too, but are not listed."""
+        return [NodeArg.describe(*entry) for entry in self._inputs]
+
+    def get_outputs(self) -> list[NodeArg]:
+        """Describe the outputs."""
+        return [NodeArg.describe(*entry) for entry in self._outputs]
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """Return the named outputs, or all of them for None, as new arrays.
+
+        A sequence is a list of arrays, and an empty optional is None. The first run with given input shapes
+        builds a plan, which later runs replay.
+        """
+        return regroup(*self._traced(*self._bind(output_names, input_feed)))
+
+    def close(self) -> None:
+        """Release the weights and plans, on the host and on the device. The session cannot run afterwards."""
+        self._function = None
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _traced(self) -> TracedFunction:
+        function = self._function
+        if function is None:
+            raise Error("the session is closed")
+        return function
+
+    def _bind(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> tuple[list[Array], Call]:
+        return self._binder.bind(output_names, feeds)
