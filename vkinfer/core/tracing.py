@@ -24,7 +24,7 @@ class Tracer(Protocol):
         """Return the contents of a value that depends on the inputs. The plan then holds for those contents only."""
 
     def seed(self) -> Value:
-        """Return two uint32 words that are drawn anew for every run."""
+        """Return two uint32 words that are drawn anew for every run, and differ from those of every other call."""
 
 
 TRACER: ContextVar[Tracer | None] = ContextVar("tracer", default=None)

@@ -37,7 +37,7 @@ class Blend(Primitive):
         inside = (indices >= 0) & (indices < table.shape[-1])
         terms = np.take(table, indices, -1, mode="clip") * weights
         terms = np.where(inside, terms, identity(self.function, table.dtype))
-        return np.moveaxis(getattr(np, self.function).reduce(terms, -1), -1, self.axis)
+        return np.moveaxis(np.asarray(getattr(np, self.function).reduce(terms, -1)), -1, self.axis)
 
 
 def blend(

@@ -28,7 +28,7 @@ class Scan(Primitive):
 
     def reference(self, *arrays: Array) -> Array:
         x = arrays[0].astype(np.float64) if is_float(arrays[0].dtype) else arrays[0]
-        starts = np.flatnonzero(np.diff(arrays[1])) + 1 if len(arrays) > 1 else []
+        starts = np.flatnonzero(np.diff(arrays[1])) + 1 if len(arrays) > 1 else np.empty(0, np.intp)
         accumulate = getattr(np, self.function).accumulate
         runs = np.split(x, starts, self.axis)
         return np.concatenate([accumulate(run, self.axis, x.dtype) for run in runs], self.axis)

@@ -38,6 +38,7 @@ class Tracer:
         self._position = 0
         self._feeds: dict[Value, int] = {}
         self._seed = placeholder(UINT32, (2,))
+        self._draws = 0
         self._known: dict[Value, Array] = {}
         self._stand_ins: dict[Value, Value] = {}
         self._resident: dict[Value, Buffer] = {}
@@ -57,8 +58,9 @@ class Tracer:
         self._advance(lambda: Stage(segment=self._segment(computed, []) if computed else None, ending=ending))
 
     def seed(self) -> Value:
-        """Return two words that are drawn anew for every run."""
-        return self._seed
+        """Return two words that are drawn anew for every run, and differ from those of every other call."""
+        self._draws += 1
+        return self._seed ^ constant([self._draws, 0], UINT32)
 
     def read(self, value: Value) -> Array:
         """Return a value's contents, from the feeds if it is shape arithmetic, and else from the device."""

@@ -1,6 +1,5 @@
 """Operators that draw random numbers. With a seed they give the same numbers in every run."""
 
-import ml_dtypes
 import numpy as np
 
 from vkinfer import ops
@@ -24,9 +23,11 @@ def random_uniform(
 ) -> Value:
     result = _float_type(dtype)
     values = ops.cast(ops.uniform(shape, seed), accumulator(result)) * (high - low) + low
-    if low < high <= float(ml_dtypes.finfo(result).max):
+    if low < high:
         # Rounding must not reach the upper bound.
-        values = ops.minimum(values, float(np.nextafter(np.array(high, result), np.array(-np.inf, result))))
+        with np.errstate(over="ignore"):
+            greatest = np.nextafter(np.array(high, result), np.array(-np.inf, result))
+        values = ops.minimum(values, float(greatest))
     return ops.cast(values, result)
 
 

@@ -1,6 +1,5 @@
 """Fourier transforms, window functions and the mel filter bank."""
 
-
 import numpy as np
 
 from vkinfer import ops
