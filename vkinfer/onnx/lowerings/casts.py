@@ -22,9 +22,9 @@ EXPONENT_ONLY_NAN = 0xFF
 def bit_width(dtype: DType) -> int:
     """Return the bits that an element has in ONNX, which packs the types that take a whole byte here."""
     if dtype.itemsize == 1 and is_integer(dtype):
-        return int(ml_dtypes.iinfo(dtype).bits)
+        return int(ml_dtypes.iinfo(dtype).bits)  # type: ignore[no-untyped-call]
     if dtype.itemsize == 1 and is_float(dtype):
-        return int(ml_dtypes.finfo(dtype).bits)
+        return int(ml_dtypes.finfo(dtype).bits)  # type: ignore[no-untyped-call]
     return 8 * dtype.itemsize
 
 
@@ -39,7 +39,7 @@ def convert(x: Value, dtype: DType, *, saturate: int = 1, round_mode: str = "up"
     if is_float(dtype) and dtype.itemsize == 1:
         x = widen(x) if is_float(x.dtype) else ops.cast(x, FLOAT32)
         if saturate:
-            greatest = float(ml_dtypes.finfo(dtype).max)
+            greatest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
             x = ops.clip(x, -greatest, greatest)
     return ops.cast(x, dtype)
 

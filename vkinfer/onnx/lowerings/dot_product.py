@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from vkinfer import ops
 from vkinfer.core.dtypes import DType
 from vkinfer.core.errors import ShapeError
-from vkinfer.onnx.lowerings.operands import check_broadcasts, check_rank, widen
+from vkinfer.onnx.lowerings.operands import check_broadcasts, check_rank, check_shape, widen
 from vkinfer.ops import Value
 
 
@@ -46,6 +46,19 @@ def extend(past_key: Value | None, past_value: Value | None, key: Value, value: 
     if past_key is None or past_value is None:
         raise ShapeError("past keys and past values must be given together")
     return ops.concat([past_key, key], 2), ops.concat([past_value, value], 2)
+
+
+def write_cache(cache: Value, new: Value, start: Value) -> Value:
+    """Overwrite the tokens of a cache [batch, heads, capacity, width] from `start` on, which may differ by batch."""
+    check_rank(cache, "the past state", 4)
+    batch, heads, tokens, width = new.shape
+    check_shape(cache, "the past state", (batch, heads, cache.shape[2], width))
+    offsets = ops.positions(cache.shape, 2) - start
+    if tokens > 1:
+        rows = (ops.positions(new.shape, 0) * heads + ops.positions(new.shape, 1)) * tokens
+        sources = ops.squeeze(rows + ops.clip(offsets, 0, tokens - 1), [3])
+        new = ops.take(ops.reshape(new, (batch * heads * tokens, width)), sources)
+    return ops.where((offsets >= 0) & (offsets < tokens), new, cache)
 
 
 def additive(allowed: Value, dtype: DType, penalty: float = -math.inf) -> Value:

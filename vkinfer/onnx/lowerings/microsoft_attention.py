@@ -13,6 +13,7 @@ from vkinfer.onnx.lowerings.dot_product import (
     extend,
     merge_heads,
     split_heads,
+    write_cache,
 )
 from vkinfer.onnx.lowerings.operands import check_rank, check_shape, scalar
 from vkinfer.onnx.registry import Node, lowering
@@ -108,19 +109,6 @@ def _separate_heads(query: Value, key: Value | None, value: Value | None, heads:
     if key.rank == 4:
         return [split_heads(query, heads, "query"), key, value]
     return [split_heads(query, heads, "query"), split_heads(key, heads, "key"), split_heads(value, heads, "value")]
-
-
-def write_cache(cache: Value, new: Value, start: Value) -> Value:
-    """Overwrite the tokens of a cache [batch, heads, capacity, width] from `start` on, which may differ by batch."""
-    check_rank(cache, "the past state", 4)
-    batch, heads, tokens, width = new.shape
-    check_shape(cache, "the past state", (batch, heads, cache.shape[2], width))
-    offsets = ops.positions(cache.shape, 2) - start
-    if tokens > 1:
-        rows = (ops.positions(new.shape, 0) * heads + ops.positions(new.shape, 1)) * tokens
-        sources = ops.squeeze(rows + ops.clip(offsets, 0, tokens - 1), [3])
-        new = ops.take(ops.reshape(new, (batch * heads * tokens, width)), sources)
-    return ops.where((offsets >= 0) & (offsets < tokens), new, cache)
 
 
 def _follow_beams(cache: Value, indirection: Value, filled: Value) -> Value:

@@ -28,12 +28,7 @@ def reshape(data: Value, shape: Host, *, allowzero: int = 0) -> Value:
     if not allowzero:
         if 0 in sizes[data.rank :]:
             raise ShapeError(f"shape {sizes} copies an axis that the input {list(data.shape)} lacks")
-        copied = {axis for axis, size in enumerate(sizes) if size == 0}
-        if data.size == 0 and sizes.count(-1) == 1:
-            # An empty batch leaves -1 undetermined. Copied axes cancel, and the rest decide it.
-            rest = math.prod(size for axis, size in enumerate(data.shape) if axis not in copied)
-            sizes[sizes.index(-1)] = rest // math.prod(size for size in sizes if size > 0)
-        sizes = [data.shape[axis] if axis in copied else size for axis, size in enumerate(sizes)]
+        sizes = [size or data.shape[axis] for axis, size in enumerate(sizes)]
     return ops.reshape(data, sizes)
 
 

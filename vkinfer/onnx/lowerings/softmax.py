@@ -15,7 +15,11 @@ from vkinfer.ops import Value
 def _log_softmax(x: Value, axis: int) -> Value:
     wide = widen(x)
     shifted = wide - ops.reduce("maximum", wide, [axis], keepdims=True)
-    return ops.cast(shifted - ops.log(ops.reduce("add", ops.exp(shifted), [axis], keepdims=True)), x.dtype)
+    # The peak's own term of one is left to log1p. Summed with the rest, it would swallow a confident answer's loss.
+    peak = ops.equal(shifted, 0)
+    ties = ops.reduce("add", ops.cast(peak, wide.dtype), [axis], keepdims=True) - 1
+    rest = ops.reduce("add", ops.where(peak, 0, ops.exp(shifted)), [axis], keepdims=True)
+    return ops.cast(shifted - ops.elementwise("log1p", rest + ties), x.dtype)
 
 
 def _hardmax(x: Value, axis: int) -> Value:
