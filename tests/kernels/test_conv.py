@@ -1,0 +1,116 @@
+"""Convolution and pooling against the reference. Operands are small whole numbers, so results must be exact."""
+
+import numpy as np
+import pytest
+
+from tests.support.graphs import check, make_engine, normal, plan_of, whole
+from vkinfer import ops
+
+
+def window(size, stride=1, dilation=1, before=0, after=None):
+    fields = (stride, dilation, before, before if after is None else after)
+    return ops.Window(size, *(field if isinstance(field, tuple) else (field,) * len(size) for field in fields))
+
+
+# The input's shape, filters, groups and window.
+CONVOLUTIONS = {
+    "3x3": ((2, 8, 9, 11), 16, 1, window((3, 3), before=1)),
+    "stem": ((1, 3, 23, 21), 8, 1, window((7, 7), 2, before=3)),
+    "patches": ((1, 3, 16, 16), 8, 1, window((8, 8), 8)),
+    "pointwise": ((2, 8, 5, 7), 16, 1, window((1, 1))),
+    "pointwise with a stride": ((2, 8, 5, 7), 16, 1, window((1, 1), 2)),
+    "pointwise with pads": ((2, 8, 5, 7), 16, 1, window((1, 1), before=2, after=0)),
+    "uneven everything": ((2, 5, 12, 13), 7, 1, window((2, 3), (3, 2), (2, 3), (0, 4), (3, 1))),
+    "window past the input": ((2, 8, 2, 2), 16, 1, window((5, 5), before=2)),
+    "negative pads": ((2, 8, 9, 11), 16, 1, window((3, 3), before=-1, after=-2)),
+    "groups": ((2, 16, 6, 7), 16, 2, window((3, 3), before=1)),
+    "ragged groups": ((2, 9, 6, 7), 15, 3, window((3, 2), before=1)),
+    "pointwise groups": ((2, 16, 6, 7), 16, 2, window((1, 1))),
+    "channel multiplier": ((2, 3, 6, 7), 6, 3, window((3, 3), before=1)),
+    "1-d": ((2, 8, 50), 16, 1, window((5,), 2, 3, 4)),
+    "1-d from one channel": ((2, 1, 90), 16, 1, window((10,), 5)),
+    "3-d": ((2, 8, 5, 6, 7), 8, 1, window((2, 3, 2), (2, 1, 2), (1, 2, 1), (1, 2, 0))),
+    "4-d": ((1, 2, 3, 4, 3, 4), 3, 1, window((2, 2, 2, 2))),
+    "depthwise": ((2, 8, 9, 11), 8, 8, window((3, 3), before=1)),
+    "ragged depthwise": ((2, 5, 9, 11), 5, 5, window((3, 2), (2, 1), (1, 2), (1, 0), (0, 2))),
+    "depthwise 1-d": ((2, 8, 30), 8, 8, window((4,), before=3, after=0)),
+    "depthwise 3-d": ((1, 4, 4, 5, 6), 4, 4, window((2, 2, 3), before=1)),
+    "depthwise past the unrolled size": ((1, 3, 14, 14), 3, 3, window((13, 13), before=6)),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolution(either_precision, name):
+    shape, filters, groups, slide = CONVOLUTIONS[name]
+    weights = ops.constant(whole(filters, shape[1] // groups, *slide.size))
+    check(either_precision, lambda x: ops.conv(x, weights, slide, groups), whole(*shape, seed=1))
+
+
+@pytest.mark.parametrize("name", ["3x3", "ragged groups", "depthwise"])
+def test_weights_that_are_inputs(device, name):
+    shape, filters, groups, slide = CONVOLUTIONS[name]
+    weights = whole(filters, shape[1] // groups, *slide.size)
+    check(make_engine(device), lambda x, w: ops.conv(x, w, slide, groups), whole(*shape, seed=1), weights)
+
+
+def test_a_residual_block_keeps_float32_accuracy(engine):
+    first, second, bias = (ops.constant(x) for x in (normal(8, 8, 3, 3), normal(8, 1, 3, 3), normal(8, 1, 1)))
+    slide = window((3, 3), before=1)
+
+    def block(x):
+        return ops.conv(ops.relu(ops.conv(x, first, slide) + bias), second, slide, 8) + x
+
+    check(engine, block, normal(2, 8, 10, 9), tolerance=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "groups", "slide"),
+    [
+        ((2, 8, 5, 6), 4, 1, window((2, 2), 2)),
+        ((1, 6, 5, 6), 4, 2, window((3, 4), (2, 3), (2, 1), (1, 0), (-1, 2))),
+        ((2, 8, 20), 4, 1, window((16,), 8, before=4)),
+    ],
+)
+def test_transposed_convolution(either_precision, shape, filters, groups, slide):
+    weights = ops.constant(whole(shape[1], filters // groups, *slide.size))
+    check(either_precision, lambda x: ops.conv_transpose(x, weights, slide, groups), whole(*shape, seed=1))
+
+
+@pytest.mark.parametrize(("channels", "stride"), [(8, 1), (7, 2)])
+def test_strips_of_neighbours_share_their_loads(device, channels, stride):
+    engine = make_engine(device, "minimal")
+    weights, slide = ops.constant(whole(channels, 1, 3, 3)), window((3, 3), stride, before=1)
+
+    def layers(x):
+        return ops.conv(x, weights, slide, channels) + ops.pool("maximum", x, slide)
+
+    x = whole(2, channels, 37, 43)
+    assert any(launch.constants.get("STRIP", 1) > 1 for launch in plan_of(layers, x, target=engine.target).launches)
+    check(engine, layers, x)
+
+
+@pytest.mark.parametrize("function", ["add", "maximum"])
+@pytest.mark.parametrize(
+    ("shape", "slide"),
+    [
+        ((2, 8, 9, 11), window((3, 3), 2, before=1)),
+        ((2, 3, 9, 11), window((2, 3), (1, 2), (2, 1), (0, 1), (1, 2))),
+        ((1, 5, 20), window((4,), 3, after=2)),
+        ((1, 4, 4, 5, 6), window((2, 2, 2), 2, before=1)),
+        ((1, 3, 14, 15), window((13, 13), before=1)),
+    ],
+)
+def test_pooling_leaves_padding_out(device, function, shape, slide):
+    check(make_engine(device), lambda x: ops.pool(function, x, slide), whole(*shape, low=-9, high=-1))
+
+
+def test_padding_is_not_read_from_the_neighbouring_memory(either_precision):
+    x = np.pad(whole(1, 6, 7, 8), [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=np.nan)
+    dense, depthwise = ops.constant(whole(8, 8, 3, 3)), ops.constant(whole(8, 1, 3, 3))
+    slide = window((3, 3), before=1)
+
+    def layers(x):
+        inside = ops.move_axis(ops.pad(x, [(0, 0), (-1, -1), (-1, -1)]), -1, 1)
+        return ops.conv(inside, dense, slide), ops.conv(inside, depthwise, slide, 8), ops.pool("add", inside, slide)
+
+    check(either_precision, layers, x)
