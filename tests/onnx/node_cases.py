@@ -71,14 +71,17 @@ def _generate():
         cases = load_model_tests(kind="node")
     rows = []
     for case in sorted(cases, key=lambda case: case.name):
-        if case.model is None:  # Older packages ship the cases as files.
-            model = onnx.load(Path(case.model_dir, "model.onnx"))
-            data_sets = [_read_data_set(model, path) for path in sorted(Path(case.model_dir).glob("test_data_set*"))]
-        else:
-            model = case.model
-            data_sets = [(_arrays(inputs), _arrays(outputs)) for inputs, outputs in case.data_sets]
+        model, data_sets = read_case(case)
         rows.append((case.name.removeprefix("test_"), model.SerializeToString(), data_sets, case.rtol, case.atol))
     return rows
+
+
+def read_case(case):
+    """Return the model and data sets of one of ONNX's cases, which is either generated or shipped as files."""
+    if case.model is not None:
+        return case.model, [(_arrays(inputs), _arrays(outputs)) for inputs, outputs in case.data_sets]
+    model = onnx.load(Path(case.model_dir, "model.onnx"))
+    return model, [_read_data_set(model, path) for path in sorted(Path(case.model_dir).glob("test_data_set*"))]
 
 
 def _arrays(item):
@@ -105,7 +108,7 @@ def _read_data_set(model, directory):
 
 
 @functools.cache
-def _known_failures():
+def known_failures():
     entries = {}
     for line in KNOWN_FAILURES.read_text(encoding="utf-8").splitlines():
         if line.strip() and not line.startswith("#"):
@@ -116,7 +119,7 @@ def _known_failures():
 
 def known_failure(name, device_name=None):
     """Return why a case fails on the named device, or on the reference, or None if it must pass."""
-    for where, reason in _known_failures().get(name, ()):
+    for where, reason in known_failures().get(name, ()):
         if device_name is None:
             applies = where in ("all", "reference")
         else:

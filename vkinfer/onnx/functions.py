@@ -36,7 +36,9 @@ class StandardFunction:
     def body(self, node: bytes = b"", signature: _Signature = ()) -> FunctionProto:
         """Return the body, which for a dependent function suits this serialised node and these inputs."""
         if not self.dependent:
-            return cast(FunctionProto, FunctionProto.FromString(self.schema.get_function_with_opset_version(self.version)))
+            return cast(
+                FunctionProto, FunctionProto.FromString(self.schema.get_function_with_opset_version(self.version))
+            )
         types = [
             helper.make_tensor_type_proto(to_onnx(entry[0]), entry[1]) if entry else TypeProto() for entry in signature
         ]
