@@ -122,7 +122,7 @@ def test_the_backend_runs_models_and_nodes(device):
     assert_same_outputs(vkinfer.backend.run_node(old, [X], opset_version=9), [np.maximum(X, 0)])
 
 
-def test_the_backend_serves_onnxs_own_runner(device):
+def test_the_backend_runs_onnxs_simple_models(device):
     from onnx.backend.test.loader import load_model_tests
     from onnx.backend.test.runner import Runner
 

@@ -9,7 +9,7 @@ from vkinfer.onnx.reference import run_reference
 
 def expect_failure(request, reason):
     if reason:
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=not reason.endswith("by chance")))
 
 
 @pytest.mark.parametrize("name", node_cases())

@@ -52,6 +52,13 @@ def test_an_endless_loop_is_refused(monkeypatch):
         run_reference(model, feeds | {"x": 0 * X})
 
 
+def test_a_counted_loop_past_the_limit_is_refused_before_it_runs():
+    nodes = [make_node("Identity", ["c"], ["d"]), make_node("MatMul", ["x", "x"], ["never"])]
+    loop = make_node("Loop", ["m", ""], ["y"], body=make_graph(nodes, ["i", "c"], ["d", "never"]))
+    with pytest.raises(UnsupportedError, match="iterations"):
+        run_reference(make_model([loop], {"x": X}, constants={"m": np.int64(2**40)}), {"x": X})
+
+
 def nested_if():
     def branch(op_type, name):
         return make_graph([make_node(op_type, ["x"], [name])], outputs=[name])

@@ -9,6 +9,7 @@ from vkinfer.core.dtypes import BOOL, FLOAT32, INT64, Array, DType
 from vkinfer.core.errors import ModelError, ShapeError, UnsupportedError
 from vkinfer.onnx.interpreter import Subgraph, keeping
 from vkinfer.onnx.limits import MOST_ITERATIONS
+from vkinfer.onnx.program import Graph
 from vkinfer.onnx.registry import Host, Item, lowering
 from vkinfer.ops import Value
 
@@ -38,19 +39,26 @@ def loop(trip_count: Host | None, condition: Value | None, *initial: Item, body:
     going = _scalar_input(body, 1, True, BOOL) if condition is None else condition
     state: Sequence[Item] = initial
     scanned: dict[int, list[Value]] = {position: [] for position in range(1 + len(initial), len(graph.outputs))}
-    checked = None
+    checked, counted = None, _keeps_condition(graph)
     with keeping(lambda: chain([going], state, *scanned.values())):
         for iteration in range(trips):
             # Most bodies hand their condition on unchanged, and one reading of it is enough.
             if going is not checked and not _single(going.numpy(), "the condition"):
                 break
             checked = going
-            _check_iterations(iteration + 1)
+            _check_iterations(trips if counted else iteration + 1)
             results = body(_scalar_input(body, 0, iteration, INT64), going, *state)
             going, state = results[0], results[1 : 1 + len(initial)]
             for position, parts in scanned.items():
                 parts.append(results[position])
     return (*state, *(ops.stack(parts) if parts else _no_rows(body, position) for position, parts in scanned.items()))
+
+
+def _keeps_condition(body: Graph) -> bool:
+    """Tell whether the body cannot end the loop, which then runs for its whole trip count."""
+    given, returned = body.inputs[1], body.outputs[0]
+    copies = [step.outputs for step in body.steps if step.op_type == "Identity" and step.inputs == (given,)]
+    return returned == given or (returned,) in copies
 
 
 def _scalar_input(body: Subgraph, position: int, number: int, dtype: DType) -> Value:
