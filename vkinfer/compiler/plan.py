@@ -4,10 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from vkinfer.compiler.arena import place
+from vkinfer.compiler.attention import recognise_attention
 from vkinfer.compiler.fusion import fuse
-from vkinfer.compiler.layout import Layout, located
+from vkinfer.compiler.layout import located
+from vkinfer.compiler.norms import recognise_norm
+from vkinfer.compiler.oversize import BoundedLayout
 from vkinfer.compiler.precision import narrow
-from vkinfer.compiler.rewrite import merge_repeats
+from vkinfer.compiler.projections import merge_projections
+from vkinfer.compiler.rewrite import merge_repeats, rewrite
 from vkinfer.compiler.schedule import schedule
 from vkinfer.core.errors import Error
 from vkinfer.core.graph import Value
@@ -34,7 +38,11 @@ class Plan:
 def compile_graph(roots: Sequence[Value], target: Target, given: Mapping[Value, Value] | None = None) -> Plan:
     """Plan the computation of `roots`. `given` maps values that exist already to the placeholders that hold them."""
     roots = merge_repeats(roots, given)
-    layout = Layout(target)
+    if target.fuse:
+        roots = rewrite(roots, lambda value, _: recognise_norm(value))
+        roots = rewrite(roots, lambda value, _: recognise_attention(value, target))
+        roots = merge_projections(roots, target)
+    layout = BoundedLayout(target)
     outputs = tuple(layout.export(root) for root in roots)
     outside = {*layout.inputs.values(), *outputs}
     jobs = fuse(layout.tasks, outside, target)

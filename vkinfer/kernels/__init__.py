@@ -1,6 +1,7 @@
 """From a primitive, its shapes and the device's limits to a shader, its constants and a grid. All pure functions."""
 
 from vkinfer.kernels import (
+    attention,
     blend,
     conv,
     elementwise,
@@ -19,6 +20,7 @@ from vkinfer.kernels import (
 
 # Importing a family registers its planners.
 __all__ = [
+    "attention",
     "blend",
     "conv",
     "elementwise",

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products, and attention."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ from vkinfer.core.graph import Value, apply
 from vkinfer.core.primitive import Primitive
 from vkinfer.core.shapes import broadcast_shapes
 from vkinfer.ops.creation import full
+from vkinfer.ops.reductions import Softmax
 from vkinfer.ops.views import reshape, squeeze, unsqueeze
 
 
@@ -22,12 +23,21 @@ class MatMul(Primitive):
         return np.asarray(a @ b)
 
 
+@dataclass(frozen=True)
+class Attention(Primitive):
+    """softmax(Q K' * scale + mask) V, of Q, K, V and perhaps a mask. Only the compiler makes it, from that formula."""
+
+    scale: float
+
+    def reference(self, *arrays: Array) -> Array:
+        q, k, v, *mask = (x.astype(np.float64) for x in arrays)
+        return np.asarray(Softmax().reference(q @ k.swapaxes(-1, -2) * self.scale + sum(mask)) @ v)
+
+
 def matmul(a: Value, b: Value) -> Value:
     """Multiply matrices by NumPy's rules for vectors and batches."""
     if a.rank == 0 or b.rank == 0 or a.shape[-1] != b.shape[max(b.rank - 2, 0)]:
-        raise ShapeError(
-            f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}"
-        )
+        raise ShapeError(f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
     if a.dtype != b.dtype:
         raise ShapeError(f"cannot multiply matrices of dtypes {a.dtype} and {b.dtype}")
     if b.rank == 1:

@@ -27,6 +27,7 @@ layout(binding = 0) uniform Params {
 #define OWN_INPUTS 2
 #include "common/buffers.glsl"
 #include "common/epilogue.glsl"
+#include "common/chunks.glsl"
 
 // A tile is loaded as lines of chunks. A thread keeps to one place in the line.
 const uint A_CHUNKS = TILE_K / CHUNK, A_STEP = THREADS / A_CHUNKS, A_LOADS = (TILE_M + A_STEP - 1) / A_STEP;
@@ -88,27 +89,6 @@ bool a_inside(uint load, uvec3 tap) {
     bvec3 inside = lessThan(a_corners[load] + tap, space.xyz);
     return inside.x && inside.y && (SPATIAL == 2 || inside.z);
 }
-
-#if CHUNK == 8
-// Eight float16, whatever the buffer holds.
-#define WHOLE_CHUNK(slot, at) (view_dtype(VIEW##slot) == FLOAT16 ? quads##slot[(at) / 8] \
-    : uvec4(pack_halves(saturate(quad##slot(at))), pack_halves(saturate(quad##slot((at) + 4)))))
-
-uvec4 assemble(uint view, float x[CHUNK]) {
-    vec4 low = vec4(x[0], x[1], x[2], x[3]), high = vec4(x[4], x[5], x[6], x[7]);
-    if (view_dtype(view) == FLOAT16) return uvec4(pack_halves(low), pack_halves(high));
-    return uvec4(pack_halves(saturate(low)), pack_halves(saturate(high)));
-}
-#else
-// A quad stays encoded until `chunk_values`: decoding it at once would wait for the load.
-#define WHOLE_CHUNK(slot, at) quad_words##slot(at)
-
-uvec4 assemble(uint view, float x[CHUNK]) { return floatBitsToUint(vec4(x[0], x[1], x[2], x[3])); }
-
-vec4 chunk_values(uint view, uvec4 chunk) {
-    return decode_quad(view_mode(view) == CONTIGUOUS ? view_dtype(view) : FLOAT32, chunk);
-}
-#endif
 
 void load_a(uint tile_k) {
     uint k = tile_k + THREAD % A_CHUNKS * CHUNK;

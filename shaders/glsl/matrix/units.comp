@@ -9,17 +9,11 @@
 
 #define CHUNK 8
 #include "matrix/tiles.glsl"
+#include "common/fragments.glsl"
 
-layout(constant_id = 10) const uint UNIT_M = 16;
-layout(constant_id = 11) const uint UNIT_N = 16;
-layout(constant_id = 12) const uint UNIT_K = 16;
 layout(constant_id = 13) const uint TEAMS_M = 1;
 layout(constant_id = 14) const uint TEAMS_N = 1;
 layout(constant_id = 15) const uint ROUND = 1;
-
-#define FragmentA coopmat<float16_t, gl_ScopeSubgroup, UNIT_M, UNIT_K, gl_MatrixUseA>
-#define FragmentB coopmat<float16_t, gl_ScopeSubgroup, UNIT_K, UNIT_N, gl_MatrixUseB>
-#define Sums coopmat<float, gl_ScopeSubgroup, UNIT_M, UNIT_N, gl_MatrixUseAccumulator>
 
 const uint FRAGMENTS_M = TILE_M / TEAMS_M / UNIT_M, FRAGMENTS_N = TILE_N / TEAMS_N / UNIT_N;
 

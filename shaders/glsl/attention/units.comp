@@ -1,0 +1,126 @@
+#version 450
+// Attention on matrix units. See tiles.glsl for the layout.
+//
+// TEAMS_M x TEAMS_N subgroups share out the fragments of the scores and of the result; each has one row of them.
+// Fragments hide their elements, so the softmax goes through shared memory, where ACROSS threads take a query.
+
+#include "common/prelude.glsl"
+
+#define CHUNK 8
+#include "attention/tiles.glsl"
+#include "common/fragments.glsl"
+
+const uint TEAMS_M = TILE_Q / UNIT_M, TEAMS_N = THREADS / LANES / TEAMS_M;
+const uint SCORE_FRAGMENTS = TILE_K / TEAMS_N / UNIT_N, RESULT_FRAGMENTS = VALUES / TEAMS_N / UNIT_N;
+const uint ACROSS = THREADS / TILE_Q, ROW_CHUNKS = TILE_K / CHUNK / ACROSS;
+
+// Three regions, in units of 16 bytes. The first holds K, and the weights once K has been used. The second holds V.
+// The third holds Q at the start, the scores in between, and the result at the end.
+const uint K_PITCH = K_CHUNKS + 1, V_PITCH = V_CHUNKS + 1, WEIGHT_PITCH = TILE_K / CHUNK + 1;
+const uint WIDEST = TILE_K > VALUES ? (TILE_K > HEAD / 2 ? TILE_K : HEAD / 2) : (VALUES > HEAD / 2 ? VALUES : HEAD / 2);
+const uint SCORE_PITCH = WIDEST / 4 + 1, FACTOR_PITCH = UNIT_N / 4;
+const uint V_BASE = TILE_K * K_PITCH > TILE_Q * WEIGHT_PITCH ? TILE_K * K_PITCH : TILE_Q * WEIGHT_PITCH;
+const uint SCORE_BASE = V_BASE + TILE_K * V_PITCH, FACTOR_BASE = SCORE_BASE + TILE_Q * SCORE_PITCH;
+
+shared uvec4 tile[FACTOR_BASE + TILE_Q * FACTOR_PITCH];
+
+vec4 mask_quad(uint row, uint key) {
+    if (MASKED && view_mode(VIEW3) == CONTIGUOUS) return quad3(mask_at(row, key < keys ? key : 0));
+    return vec4(mask_element(row, key), mask_element(row, key + 1), mask_element(row, key + 2), mask_element(row, key + 3));
+}
+
+float across_row(uint op, vec4 x) {
+    float value = op == OP_ADD ? (x.x + x.y) + (x.z + x.w) : max(max(x.x, x.y), max(x.z, x.w));
+    [[unroll]] for (uint apart = 1; apart < ACROSS; apart *= 2) {
+        float other = subgroupShuffleXor(value, apart);
+        value = op == OP_ADD ? value + other : max(value, other);
+    }
+    return value;
+}
+
+void main() {
+    if (group_index() >= groups) return;
+    start();
+    uint team_row = gl_SubgroupID % TEAMS_M * UNIT_M, team_n = gl_SubgroupID / TEAMS_M;
+    uint row = THREAD / ACROSS, member = THREAD % ACROSS;
+
+    EACH_CHUNK(Q_LOADS, TILE_Q, K_CHUNKS, tile[SCORE_BASE + line * SCORE_PITCH + chunk] = q_chunks[i])
+    barrier();
+    FragmentA q[HEAD / UNIT_K];
+    [[unroll]] for (uint d = 0; d < HEAD / UNIT_K; d++) {
+        coopMatLoad(q[d], tile, SCORE_BASE + team_row * SCORE_PITCH + d * UNIT_K / CHUNK, SCORE_PITCH, BY_ROWS);
+    }
+    Sums results[RESULT_FRAGMENTS];
+    [[unroll]] for (uint j = 0; j < RESULT_FRAGMENTS; j++) results[j] = Sums(0.0);
+    float maximum = -INF;
+    vec4 total = vec4(0);
+
+    [[dont_unroll]] for (uint first = 0; first < keys; first += TILE_K) {
+        vec4 x[ROW_CHUNKS * 2];
+        [[unroll]] for (uint i = 0; i < ROW_CHUNKS * 2; i++) {
+            x[i] = mask_quad(row, first + (i / 2 * ACROSS + member) * CHUNK + i % 2 * 4);
+        }
+        EACH_CHUNK(K_LOADS, TILE_K, K_CHUNKS, tile[line * K_PITCH + chunk] = k_chunks[i])
+        EACH_CHUNK(V_LOADS, TILE_K, V_CHUNKS, tile[V_BASE + line * V_PITCH + chunk] = v_chunks[i])
+        barrier();
+        load_keys(first + TILE_K);
+
+        [[unroll]] for (uint j = 0; j < SCORE_FRAGMENTS; j++) {
+            uint key = (team_n * SCORE_FRAGMENTS + j) * UNIT_N;
+            Sums scores = Sums(0.0);
+            [[unroll]] for (uint d = 0; d < HEAD / UNIT_K; d++) {
+                FragmentB k;
+                coopMatLoad(k, tile, key * K_PITCH + d * UNIT_K / CHUNK, K_PITCH, BY_COLUMNS);
+                scores = coopMatMulAdd(q[d], k, scores);
+            }
+            coopMatStore(scores, tile, SCORE_BASE + team_row * SCORE_PITCH + key / 4, SCORE_PITCH, BY_ROWS);
+        }
+        barrier();
+
+        vec4 highest = vec4(maximum);
+        [[unroll]] for (uint i = 0; i < ROW_CHUNKS * 2; i++) {
+            uint quad = (i / 2 * ACROSS + member) * 2 + i % 2;
+            x[i] += uintBitsToFloat(tile[SCORE_BASE + row * SCORE_PITCH + quad]) * scale;
+            if (first + TILE_K > keys) x[i] = keep_lanes(x[i], keys - min(first + quad * 4, keys), vec4(-INF));
+            highest = max(highest, x[i]);
+        }
+        float previous = maximum;
+        maximum = across_row(OP_MAXIMUM, highest);
+        float shift = origin(vec4(maximum)).x, factor = exp(previous - shift);
+        total *= factor;
+        [[unroll]] for (uint i = 0; i < ROW_CHUNKS; i++) {
+            vec4 low = exp(x[2 * i] - shift), high = exp(x[2 * i + 1] - shift);
+            total += low + high;
+            tile[row * WEIGHT_PITCH + i * ACROSS + member] = uvec4(pack_halves(low), pack_halves(high));
+        }
+        for (uint quad = member; quad < FACTOR_PITCH; quad += ACROSS) {
+            tile[FACTOR_BASE + row * FACTOR_PITCH + quad] = uvec4(floatBitsToUint(factor));
+        }
+        barrier();
+
+        Sums factors;
+        coopMatLoad(factors, tile, FACTOR_BASE + team_row * FACTOR_PITCH, FACTOR_PITCH, BY_ROWS);
+        [[unroll]] for (uint j = 0; j < RESULT_FRAGMENTS; j++) results[j] = results[j] * factors;
+        [[unroll]] for (uint key = 0; key < TILE_K; key += UNIT_K) {
+            FragmentA weights;
+            coopMatLoad(weights, tile, team_row * WEIGHT_PITCH + key / CHUNK, WEIGHT_PITCH, BY_ROWS);
+            [[unroll]] for (uint j = 0; j < RESULT_FRAGMENTS; j++) {
+                FragmentB v;
+                uint column = (team_n * RESULT_FRAGMENTS + j) * UNIT_N;
+                coopMatLoad(v, tile, V_BASE + key * V_PITCH + column / CHUNK, V_PITCH, BY_ROWS);
+                results[j] = coopMatMulAdd(weights, v, results[j]);
+            }
+        }
+        barrier();
+    }
+
+    [[unroll]] for (uint j = 0; j < RESULT_FRAGMENTS; j++) {
+        uint column = (team_n * RESULT_FRAGMENTS + j) * UNIT_N;
+        coopMatStore(results[j], tile, SCORE_BASE + team_row * SCORE_PITCH + column / 4, SCORE_PITCH, BY_ROWS);
+    }
+    float inverse = 1.0 / across_row(OP_ADD, total);
+    barrier();
+    for (uint quad = member; quad < VALUES / 4; quad += ACROSS) {
+        finish_quad(row, quad * 4, uintBitsToFloat(tile[SCORE_BASE + row * SCORE_PITCH + quad]) * inverse);
+    }
+}

@@ -1,0 +1,22 @@
+// A chunk is CHUNK consecutive elements on their way to shared memory: 8 for matrix units, and else 4.
+
+#if CHUNK == 8
+// Eight float16, whatever the buffer holds.
+#define WHOLE_CHUNK(slot, at) (view_dtype(VIEW##slot) == FLOAT16 ? quads##slot[(at) / 8] \
+    : uvec4(pack_halves(saturate(quad##slot(at))), pack_halves(saturate(quad##slot((at) + 4)))))
+
+uvec4 assemble(uint view, float x[CHUNK]) {
+    vec4 low = vec4(x[0], x[1], x[2], x[3]), high = vec4(x[4], x[5], x[6], x[7]);
+    if (view_dtype(view) == FLOAT16) return uvec4(pack_halves(low), pack_halves(high));
+    return uvec4(pack_halves(saturate(low)), pack_halves(saturate(high)));
+}
+#else
+// A quad stays encoded until `chunk_values`: decoding it at once would wait for the load.
+#define WHOLE_CHUNK(slot, at) quad_words##slot(at)
+
+uvec4 assemble(uint view, float x[CHUNK]) { return floatBitsToUint(vec4(x[0], x[1], x[2], x[3])); }
+
+vec4 chunk_values(uint view, uvec4 chunk) {
+    return decode_quad(view_mode(view) == CONTIGUOUS ? view_dtype(view) : FLOAT32, chunk);
+}
+#endif

@@ -1,0 +1,12 @@
+// The matrices that a subgroup multiplies in one operation, in the shape that the device supports.
+
+layout(constant_id = 10) const uint UNIT_M = 16;
+layout(constant_id = 11) const uint UNIT_N = 16;
+layout(constant_id = 12) const uint UNIT_K = 16;
+
+#define FragmentA coopmat<float16_t, gl_ScopeSubgroup, UNIT_M, UNIT_K, gl_MatrixUseA>
+#define FragmentB coopmat<float16_t, gl_ScopeSubgroup, UNIT_K, UNIT_N, gl_MatrixUseB>
+#define Sums coopmat<float, gl_ScopeSubgroup, UNIT_M, UNIT_N, gl_MatrixUseAccumulator>
+
+#define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
+#define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor

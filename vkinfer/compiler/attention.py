@@ -1,0 +1,98 @@
+"""Recognises attention in the products, masks and softmax that exporters write."""
+
+import math
+
+from vkinfer import ops
+from vkinfer.compiler.matching import is_map, number, without_factor, without_float_casts
+from vkinfer.core.graph import Value, apply
+from vkinfer.core.shapes import Shape
+from vkinfer.kernels.attention import can_attend
+from vkinfer.kernels.task import Target
+from vkinfer.ops.linalg import Attention, MatMul
+from vkinfer.ops.reductions import Softmax
+from vkinfer.ops.views import Reshape, Transpose
+
+ABSORBING = -1e30
+"""Adding a score to a number below this leaves the number, so selecting it and adding it are the same mask."""
+
+
+def _plain(value: Value) -> Value:
+    """Look through float casts, and through reshapes of the batch axes alone."""
+    while True:
+        value = without_float_casts(value)
+        if not (isinstance(value.op, Reshape) and value.inputs[0].shape[-2:] == value.shape[-2:]):
+            return value
+        value = value.inputs[0]
+
+
+def _product(value: Value) -> tuple[Value, float] | None:
+    """Match a matrix product times a number."""
+    product, factor = without_factor(_plain(value))
+    product = _plain(product)
+    return (product, factor) if isinstance(product.op, MatMul) and not product.is_constant else None
+
+
+def _scores(value: Value, most_masks: int = 3) -> tuple[Value, float, Value | None] | None:
+    """Match a scaled product under a few masks, and return it with its scale and the masks' sum."""
+    if product := _product(value):
+        return *product, None
+    options: list[tuple[Value, Value]] = []
+    if is_map(value, "add"):
+        a, b = value.inputs
+        options = [(a, b), (b, a)]
+    elif is_map(value, "where"):
+        condition, a, b = value.inputs
+        if (number(b) or 0) < ABSORBING:
+            options = [(a, ops.where(condition, 0, b))]
+        elif (number(a) or 0) < ABSORBING:
+            options = [(b, ops.where(condition, a, 0))]
+    for inner, mask in options:
+        found = _scores(inner, most_masks - 1) if most_masks and inner.shape == value.shape else None
+        if found is not None:
+            return found[0], found[1], mask if found[2] is None else found[2] + mask
+    return None
+
+
+def _unscaled(value: Value) -> tuple[Value, float]:
+    """Take out the numbers that scale an operand, also from under the views that split it into heads."""
+    value, factor = without_factor(value)
+    views: list[Value] = []
+    inner = value
+    while isinstance(inner.op, (Reshape, Transpose)):
+        views.append(inner)
+        inner = inner.inputs[0]
+    bare, inner_factor = without_factor(inner)
+    if bare is inner:
+        return value, factor
+    for view in reversed(views):
+        bare = Value(view.dtype, view.shape, view.op, (bare,))
+    return bare, factor * inner_factor
+
+
+def _rebatched(operand: Value, own: Shape, batch: Shape) -> Value:
+    matrix = operand.shape[-2:]
+    return operand if own == batch else ops.reshape(ops.broadcast_to(operand, own + matrix), batch + matrix)
+
+
+def recognise_attention(value: Value, target: Target) -> Value | None:
+    """Rewrite `softmax(Q K' * scale + mask) V`, where a kernel can take it."""
+    if not isinstance(value.op, MatMul) or value.inputs[0].shape[:-1] != value.shape[:-1]:
+        return None
+    weights = _plain(value.inputs[0])
+    if not isinstance(weights.op, Softmax) or weights.is_constant:
+        return None
+    masked = _plain(weights.inputs[0])
+    found = _scores(masked)
+    if found is None:
+        return None
+    product, scale, mask = found
+    (q, q_scale), (k, k_scale) = (_unscaled(operand) for operand in product.inputs)
+    k, v, batch = ops.move_axis(k, -1, -2), value.inputs[1], masked.shape[:-2]
+    scale *= q_scale * k_scale
+    if product.dtype != value.dtype or not math.isfinite(scale) or not can_attend(k, v, target):
+        return None
+    operands = [_rebatched(q, product.shape[:-2], batch), _rebatched(k, product.shape[:-2], batch)]
+    operands.append(_rebatched(v, value.shape[:-2], batch))
+    if mask is not None:
+        operands.append(mask)
+    return ops.reshape(apply(Attention(scale), operands, value.dtype, batch + value.shape[-2:]), value.shape)

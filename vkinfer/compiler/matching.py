@@ -1,0 +1,44 @@
+"""Small questions about a value, from which the passes build their patterns."""
+
+from vkinfer.core.dtypes import SINGLE_OR_LESS
+from vkinfer.core.elementwise import Map
+from vkinfer.core.graph import Value
+
+
+def is_map(value: Value, function: str) -> bool:
+    """Tell whether `value` is computed by one elementwise function."""
+    return isinstance(value.op, Map) and value.op.function == function and not value.is_constant
+
+
+def number(value: Value) -> float | None:
+    """Return the contents of a constant that has one element."""
+    return float(value.numpy().reshape(())) if value.is_constant and value.size == 1 else None
+
+
+def with_number(value: Value, function: str) -> tuple[Value, float] | None:
+    """Match `x <function> number`, or for "add" and "multiply" the reverse too, where the number adds no axes."""
+    if is_map(value, function):
+        a, b = value.inputs
+        for x, other in [(a, b), (b, a)] if function in ("add", "multiply") else [(a, b)]:
+            if x.shape == value.shape and (known := number(other)) is not None:
+                return x, known
+    return None
+
+
+def without_factor(value: Value) -> tuple[Value, float]:
+    """Return `x` and `f`, where `value` is `x * f` by any number of products and quotients with numbers."""
+    factor = 1.0
+    while True:
+        if product := with_number(value, "multiply"):
+            value, factor = product[0], factor * product[1]
+        elif (quotient := with_number(value, "divide")) and quotient[1]:
+            value, factor = quotient[0], factor / quotient[1]
+        else:
+            return value, factor
+
+
+def without_float_casts(value: Value) -> Value:
+    """Look through casts between floats, as around a softmax that a float16 model computes in float32."""
+    while is_map(value, "cast") and {value.dtype, value.inputs[0].dtype} <= SINGLE_OR_LESS:
+        value = value.inputs[0]
+    return value
