@@ -89,6 +89,6 @@ def test_every_kernel_folds_its_grid(device):
         sums = ops.reduce("add", x, [1]), ops.reduce("add", wide, [1])
         return ops.softmax(x), ops.take(x, indices), pooled, ops.matmul(wide, ops.slice_axis(wide, 0, 0, 8)), *sums
 
-    operands = whole(1301, 8), whole(1301, dtype=np.int32)
+    operands = whole(3301, 8), whole(3301, dtype=np.int32)
     assert all(launch.grid[1] > 1 for launch in plan_of(everything, *operands, target=engine.target).launches)
     check(engine, everything, *operands, tolerance=1e-5)

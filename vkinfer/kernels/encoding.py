@@ -88,6 +88,12 @@ def threads_for(traits: Traits, wanted: int = 256) -> int:
     return 1 << most.bit_length() - 1
 
 
+def binding_of(view: View, traits: Traits) -> Binding:
+    """Return the least aligned run of bytes that holds a view."""
+    low, high = (bound * view.storage.stored_dtype.itemsize for bound in view.bounds)
+    return Binding(view.storage, low - low % max(traits.offset_alignment, PADDING), round_up(high, PADDING))
+
+
 class Encoder:
     """Collects a job's views and program. Call `read` for each of the kernel's inputs in order, then `launch`.
 
@@ -156,13 +162,13 @@ class Encoder:
             raise UnsupportedError(f"a view with {len(flat.shape)} separate axes is past the limit of {MOST_AXES}")
         itemsize = storage.stored_dtype.itemsize
         low, high = touched.bounds
-        start = low * itemsize - low * itemsize % max(self._traits.offset_alignment, PADDING)
-        self._bindings.append(Binding(storage, start, round_up(high * itemsize, PADDING)))
+        binding = binding_of(touched, self._traits)
+        self._bindings.append(binding)
         self._nbytes += min(high - low, touched.size) * itemsize
         form = mode << 5 | len(flat.shape) << 7 | len(self._table) // 4 << 11
         saturates = storage.narrowed and constant == "OUTPUT_VIEW"
         self._constants[constant] = dtype_code(storage.stored_dtype) | form | saturates << 19
-        self._table += (flat.offset - start // itemsize, 0, 0, flat.strides[0])
+        self._table += (flat.offset - binding.start // itemsize, 0, 0, flat.strides[0])
         for size, stride in zip(flat.shape[:0:-1], flat.strides[:0:-1], strict=True):
             self._table += (*divisor(size), stride)
 

@@ -1,0 +1,44 @@
+"""Random graphs give the same results fused, unfused and in the reference.
+
+VKINFER_TEST_GRAPHS sets how many graphs run on the device, and VKINFER_TEST_SEED draws others.
+"""
+
+import os
+
+from hypothesis import Phase, given, seed, settings
+from hypothesis import strategies as st
+
+from tests.support.graphs import PROFILES, assert_close, make_engine, plan_of, reference, traced
+from tests.support.plans import assert_no_hazards, assert_within_limits
+from tests.support.random_graphs import graphs
+from vkinfer.core.traits import Traits
+from vkinfer.kernels.task import Target
+
+COUNT = int(os.environ.get("VKINFER_TEST_GRAPHS", "12"))
+SEED = int(os.environ.get("VKINFER_TEST_SEED", "0"))
+SMALL_BINDING = 2048
+
+
+@seed(SEED)
+@settings(max_examples=COUNT, phases=[Phase.generate])  # Each step of shrinking would compile new pipelines.
+@given(graph=graphs(), profile=st.sampled_from(PROFILES), half=st.booleans(), split=st.booleans())
+def test_fused_unfused_and_reference_agree(device, graph, profile, half, split):
+    expected = reference(graph, *graph.arrays)
+    # A row of a softmax cannot be split.
+    split = split and all(array.ndim == 0 or array.shape[-1] * 4 <= SMALL_BINDING for array in expected)
+    limits = {"max_binding_bytes": SMALL_BINDING} if split else {}
+    for fuse in (True, False):
+        results = traced(make_engine(device, profile, half=half, fuse=fuse, **limits), graph)(*graph.arrays)
+        for actual, wanted, tolerance in zip(results, expected, graph.tolerances, strict=True):
+            assert_close(actual, wanted, tolerance * (20 if half else 1))
+
+
+@seed(SEED)
+@settings(max_examples=10 * COUNT)
+@given(graph=graphs(most_steps=16), buffers=st.sampled_from([4, 8]), half=st.booleans())
+def test_plans_keep_to_the_limits_and_have_no_hazards(graph, buffers, half):
+    traits = Traits(max_storage_buffers=buffers, max_binding_bytes=12_288)
+    fused, unfused = (plan_of(graph, *graph.arrays, target=Target(traits, half, fuse)) for fuse in (True, False))
+    for plan in (fused, unfused):
+        assert_within_limits(plan, traits)
+        assert_no_hazards(plan)

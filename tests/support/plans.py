@@ -1,0 +1,47 @@
+"""What must hold of every plan, checked without a device."""
+
+from itertools import combinations
+
+from vkinfer.gpu import Dispatch
+from vkinfer.gpu.manifest import load_shader
+from vkinfer.gpu.validation import check_kernel
+
+
+def names(plan):
+    """The kind of each launch, in order."""
+    return [launch.cost.name.split()[0] for launch in plan.launches]
+
+
+def assert_within_limits(plan, traits):
+    for launch in plan.launches:
+        dispatch = Dispatch(launch.cost.name, launch.shader, launch.constants, launch.params, (), launch.grid)
+        kernel = check_kernel(traits, load_shader(launch.shader), dispatch)
+        assert len(launch.bindings) <= len(kernel.writable)
+        assert all(1 <= count <= most for count, most in zip(launch.grid, traits.max_groups, strict=True))
+        for storage, start, stop in launch.bindings:
+            assert 0 <= start < stop <= storage.nbytes
+            assert stop - start <= traits.max_binding_bytes
+            assert (plan.offsets.get(storage, 0) + start) % traits.offset_alignment == 0
+
+
+def assert_no_hazards(plan):
+    """No launch touches what another of its wave writes, none reads too early, and live tensors share no memory."""
+    born, last = {}, {}
+    for number, wave in enumerate(plan.waves):
+        for one, other in combinations(wave, 2):
+            for writer, toucher in [(one, other), (other, one)]:
+                written = writer.bindings[0]
+                for storage, start, stop in toucher.bindings:
+                    assert storage is not written.storage or stop <= written.start or written.stop <= start
+        for launch in wave:
+            for storage, _, _ in launch.bindings[1:]:
+                assert storage.constant is not None or storage in plan.inputs.values() or born[storage] < number
+            born.setdefault(launch.bindings[0].storage, number)
+            last.update({binding.storage: number for binding in launch.bindings})
+    assert set(plan.outputs) <= set(born)
+    assert set(plan.offsets) == set(born) - set(plan.outputs)
+    for storage, offset in plan.offsets.items():
+        assert offset + storage.nbytes <= plan.arena_bytes
+    for a, b in combinations(plan.offsets, 2):
+        if born[a] <= last[b] and born[b] <= last[a]:
+            assert plan.offsets[a] + a.nbytes <= plan.offsets[b] or plan.offsets[b] + b.nbytes <= plan.offsets[a]
