@@ -26,10 +26,19 @@ STRING: DType = np.dtype(object)
 SINGLE_OR_LESS = frozenset({FLOAT32, FLOAT16, BFLOAT16})
 """The floats that the tuned kernels take. They all compute in float32."""
 
+NARROW_INTEGERS: tuple[DType, ...] = tuple(map(np.dtype, ("uint4", "int4", "uint2", "int2")))
+"""Like the narrow floats, they take one byte an element."""
+
+NARROW_FLOATS: tuple[DType, ...] = (
+    *map(np.dtype, ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu")),
+    *map(np.dtype, ("float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn")),
+)
+"""Kernels only move and cast these. Arithmetic on them goes through float32."""
+
 
 def is_float(dtype: DType) -> bool:
     """Tell whether `dtype` is a floating-point type of any width."""
-    return "float" in dtype.type.__name__
+    return dtype.kind == "f" or "float" in dtype.type.__name__
 
 
 def is_integer(dtype: DType) -> bool:

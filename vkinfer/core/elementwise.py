@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vkinfer.core.dtypes import BOOL, Array, DType, accumulator, is_float, is_integer
+from vkinfer.core.dtypes import BOOL, NARROW_INTEGERS, Array, DType, accumulator, is_float
 from vkinfer.core.primitive import Primitive
 
 
@@ -50,9 +50,9 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "remainder": np.mod,  # has the divisor's sign
     "fmod": np.fmod,  # has the dividend's sign
     "sign": np.sign,
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round": np.rint,
+    "floor": lambda x: np.floor(x) if is_float(x.dtype) else x,
+    "ceil": lambda x: np.ceil(x) if is_float(x.dtype) else x,
+    "round": lambda x: np.rint(x) if is_float(x.dtype) else x,
     "log": np.log,
     "log1p": np.log1p,
     "expm1": np.expm1,
@@ -78,6 +78,17 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
 }
 
 PREDICATES = frozenset({"equal", "less", "less_equal", "isnan", "isinf"})
+MOVES = frozenset({"copy", "where", "cast", "bitcast"})
+TRANSCENDENTAL = frozenset(
+    {"exp", "expm1", "log", "log1p", "sigmoid", "erf", "sin", "cos", "tan", "asin", "acos", "atan"}
+    | {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
+)
+_BITWISE = frozenset({"and", "or", "xor", "not", "shift_left", "shift_right"})
+
+
+def is_defined(function: str, dtype: DType) -> bool:
+    """Tell whether `function` applies to operands of type `dtype`."""
+    return function not in (_BITWISE if is_float(dtype) else TRANSCENDENTAL | {"sqrt"})
 
 
 def result_dtype(function: str, operand: DType) -> DType:
@@ -100,15 +111,18 @@ class Map(Primitive):
         if self.function == "bitcast":
             return arrays[0].view(self.dtype)
         if self.function == "cast":
-            source = arrays[0]
-            if source.dtype.kind == "V" and source.dtype != self.dtype:
-                # ml_dtypes does not convert between every pair of its own types.
-                source = source.astype(
-                    np.int32 if is_integer(source.dtype) else np.float32
-                )
-            return source.astype(self.dtype)
-        return np.asarray(
-            FUNCTIONS[self.function](
-                *(a.astype(accumulator(a.dtype), copy=False) for a in arrays)
-            )
-        )
+            return _cast(arrays[0], self.dtype)
+        if self.function in MOVES:
+            return np.asarray(FUNCTIONS[self.function](*arrays))
+        return np.asarray(FUNCTIONS[self.function](*map(_widened, arrays)))
+
+
+def _widened(x: Array) -> Array:
+    """Return the same numbers in a type that all of NumPy's functions take."""
+    return x.astype(np.int8 if x.dtype in NARROW_INTEGERS else accumulator(x.dtype), copy=False)
+
+
+def _cast(x: Array, dtype: DType) -> Array:
+    # ml_dtypes does not convert between every pair of its own types, and does not wrap floats into its integers.
+    x = _widened(x)
+    return (x.astype(np.int64) if dtype in NARROW_INTEGERS else x).astype(dtype)

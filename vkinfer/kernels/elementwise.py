@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 
 from vkinfer.core import dtypes
-from vkinfer.core.elementwise import Map
-from vkinfer.core.graph import Value
+from vkinfer.core.elementwise import MOVES, Map, is_defined
+from vkinfer.core.errors import UnsupportedError
+from vkinfer.core.graph import Value, elementwise
 from vkinfer.core.shapes import Shape, ceil_div
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.encoding import Encoder, scalar, threads_for
 from vkinfer.kernels.storage import View
 from vkinfer.kernels.task import Builder, Job, Kernel, Launch, Scalar, Step, planner
+from vkinfer.kernels.wide import program_variant
+from vkinfer.ops.pointwise import cast
 from vkinfer.ops.views import Broadcast
 
 _FLOAT_FUNCTIONS = frozenset(
@@ -39,7 +42,7 @@ class Program(Kernel):
     def launch(self, job: Job, traits: Traits) -> Launch:
         threads, total = threads_for(traits, 128), job.output.size
         return Encoder(job, traits, wide=self.wide).launch(
-            "map_wide" if self.wide else "map",
+            f"map_wide.{program_variant(job)}" if self.wide else "map",
             threads=threads,
             groups=ceil_div(total, threads * 4),
             constants={"REFINE_DIVISION": not traits.software},
@@ -69,12 +72,18 @@ def follow_layout(views: list[View], shape: Shape) -> Shape:
 @planner(Map)
 def plan_map(op: Map, value: Value, builder: Builder) -> View:
     """Walk the elements in the order in which the operands lie, so that a layout carries through."""
+    dtype = value.inputs[-1].dtype
+    if not is_defined(op.function, dtype):
+        raise UnsupportedError(f"{op.function} is not defined for {dtype} tensors")
+    if dtype in dtypes.NARROW_FLOATS and op.function not in MOVES:
+        widened = (cast(source, dtypes.FLOAT32) for source in value.inputs)
+        return builder.view(cast(elementwise(op.function, *widened), value.dtype))
     given = [operand(source, builder) for source in value.inputs]
     inputs = [item.broadcast(value.shape) if isinstance(item, View) else item for item in given]
     order = follow_layout([item for item in inputs if isinstance(item, View)], value.shape)
     output = builder.temporary(value.dtype, value.shape, order)
     builder.emit(
-        Step(op.function, value.inputs[-1].dtype, value.dtype),
+        Step(op.function, dtype, value.dtype),
         [item.transposed(order).merged() if isinstance(item, View) else item for item in inputs],
         output.transposed(order).merged(),
     )

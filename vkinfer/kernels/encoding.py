@@ -14,11 +14,13 @@ from vkinfer.core.shapes import ceil_div, round_up
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.storage import PADDING, Storage, View
 from vkinfer.kernels.task import Binding, Cost, Job, Launch, Scalar, Step
+from vkinfer.kernels.wide import WIDE_SHADERS, precision_variant
 
 DTYPE_CODES: dict[DType, int] = {
     dtypes.FLOAT32: 0,
     dtypes.FLOAT16: 1,
     dtypes.BFLOAT16: 2,
+    dtypes.FLOAT64: 3,
     dtypes.BOOL: 4,
     dtypes.UINT8: 5,
     dtypes.INT8: 6,
@@ -28,6 +30,7 @@ DTYPE_CODES: dict[DType, int] = {
     dtypes.INT32: 10,
     dtypes.UINT64: 11,
     dtypes.INT64: 12,
+    **{dtype: code for code, dtype in enumerate(dtypes.NARROW_INTEGERS + dtypes.NARROW_FLOATS, 13)},
 }
 OPCODES = {name: code for code, name in enumerate(["none", "cast", "bitcast", *FUNCTIONS])}
 
@@ -54,11 +57,10 @@ def dtype_code(dtype: DType) -> int:
 
 def scalar(array: Array) -> Scalar:
     """Return one element as the shaders hold it in registers."""
+    if array.dtype in dtypes.SINGLE_OR_LESS:
+        return Scalar(int(array.astype(np.float32).view(np.uint32).item()))
     if dtypes.is_float(array.dtype):
-        wide = array.dtype.itemsize == 8
-        return Scalar(
-            int(array.astype(np.float64 if wide else np.float32).view(np.uint64 if wide else np.uint32).item())
-        )
+        return Scalar(int(array.view(f"u{array.itemsize}").item()))
     return Scalar(int(array.item()) % (1 << 64))
 
 
@@ -146,6 +148,8 @@ class Encoder:
             small = len(self._bindings) - 1 <= SMALL_INPUTS and self._steps <= SMALL_STEPS
             shader += ".small" if small else ".large"
             self._constants["REFINE_DIVISION"] = not self._traits.software
+        if shader.partition(".")[0] in WIDE_SHADERS:
+            shader += f".{precision_variant(job, self._traits)}"
         height = ceil_div(groups, self._traits.max_groups[0])
         return Launch(
             shader,

@@ -49,7 +49,7 @@ class ScanLevel(Kernel):
         for view in job.inputs:
             encoder.read(view)
         return encoder.launch(
-            "scan",
+            "scan.rare" if self.function == "logaddexp" else "scan.common",
             threads=threads,
             groups=ceil_div(total, threads),
             constants={

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vkinfer.core.dtypes import Array, is_float
+from vkinfer.core.dtypes import FLOAT32, NARROW_FLOATS, Array, is_float
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import Value, apply
 from vkinfer.core.primitive import Primitive
 from vkinfer.core.shapes import broadcast_shapes
 from vkinfer.ops.creation import full
+from vkinfer.ops.pointwise import cast
 from vkinfer.ops.reductions import Softmax
 from vkinfer.ops.views import reshape, squeeze, unsqueeze
 
@@ -40,6 +41,8 @@ def matmul(a: Value, b: Value) -> Value:
         raise ShapeError(f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
     if a.dtype != b.dtype:
         raise ShapeError(f"cannot multiply matrices of dtypes {a.dtype} and {b.dtype}")
+    if a.dtype in NARROW_FLOATS:
+        return cast(matmul(cast(a, FLOAT32), cast(b, FLOAT32)), a.dtype)
     if b.rank == 1:
         return squeeze(matmul(a, unsqueeze(b, [1])), [-1])
     if a.rank == 1:

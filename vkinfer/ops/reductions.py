@@ -9,6 +9,7 @@ import numpy as np
 
 from vkinfer.core.dtypes import (
     INT64,
+    NARROW_FLOATS,
     SINGLE_OR_LESS,
     Array,
     DType,
@@ -39,9 +40,7 @@ class Reduce(Primitive):
 
     def reference(self, *arrays: Array) -> Array:
         x = arrays[0].astype(np.float64) if is_float(arrays[0].dtype) else arrays[0]
-        return np.asarray(
-            getattr(np, self.function).reduce(x, self.axes, keepdims=True)
-        )
+        return np.asarray(getattr(np, self.function).reduce(x, self.axes, keepdims=True))
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,8 @@ def _accumulate(function: Combiner, x: Value, axes: Shape) -> Value:
         return full(shape, identity(function, dtype), dtype)
     if x.size == math.prod(shape):
         return cast(x, dtype)
-    return apply(Reduce(function, tuple(sorted(axes))), [x], dtype, shape)
+    source = cast(x, dtype) if x.dtype in NARROW_FLOATS else x
+    return apply(Reduce(function, tuple(sorted(axes))), [source], dtype, shape)
 
 
 def _axes(x: Value, axes: Iterable[int] | None) -> Shape:
@@ -101,9 +101,7 @@ def reduce(
     return result if keepdims else squeeze(result, chosen)
 
 
-def mean(
-    x: Value, axes: Iterable[int] | None = None, *, keepdims: bool = False
-) -> Value:
+def mean(x: Value, axes: Iterable[int] | None = None, *, keepdims: bool = False) -> Value:
     """Average along `axes`, or along all. The sum cannot overflow a narrow float."""
     chosen = _axes(x, axes)
     result = cast(
@@ -145,9 +143,7 @@ def softmax(x: Value, axis: int = -1) -> Value:
     return cast(weights / reduce("add", weights, [axis], keepdims=True), x.dtype)
 
 
-def normalize(
-    x: Value, first_axis: int, epsilon: float, *, center: bool = True
-) -> Value:
+def normalize(x: Value, first_axis: int, epsilon: float, *, center: bool = True) -> Value:
     """Give the axes from `first_axis` on unit variance and, with `center`, zero mean."""
     first_axis = normalize_axis(first_axis, x.rank)
     length = math.prod(x.shape[first_axis:])

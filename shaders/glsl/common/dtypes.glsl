@@ -3,6 +3,9 @@
 
 const uint FLOAT32 = 0, FLOAT16 = 1, BFLOAT16 = 2, FLOAT64 = 3, BOOL = 4;
 const uint UINT8 = 5, INT8 = 6, UINT16 = 7, INT16 = 8, UINT32 = 9, INT32 = 10, UINT64 = 11, INT64 = 12;
+// These take a byte each.
+const uint UINT4 = 13, INT4 = 14, UINT2 = 15, INT2 = 16, FLOAT8_E4M3FN = 17, FLOAT8_E4M3FNUZ = 18, FLOAT8_E5M2 = 19;
+const uint FLOAT8_E5M2FNUZ = 20, FLOAT8_E8M0FNU = 21, FLOAT6_E2M3FN = 22, FLOAT6_E3M2FN = 23, FLOAT4_E2M1FN = 24;
 
 #define INF uintBitsToFloat(0x7f800000u)
 #define NAN uintBitsToFloat(0x7fc00000u)

@@ -1,4 +1,4 @@
-// Indices that come from users' data. Needs common/wide.glsl.
+// Indices that come from users' data. Needs common/integers.glsl.
 
 // The position that a wide integer names on an axis of `size`, counting from the end if it is negative.
 // It is at least `size` if the index is out of range.

@@ -9,7 +9,7 @@ uvec2 add64(uvec2 a, uvec2 b) {
 }
 
 uvec2 subtract64(uvec2 a, uvec2 b) { return uvec2(a.x - b.x, a.y - b.y - uint(a.x < b.x)); }
-uvec2 negate64(uvec2 a) { return subtract64(uvec2(0), a); }
+uvec2 negate64_if(bool negate, uvec2 a) { return mix(a, uvec2(-a.x, -a.y - uint(a.x != 0)), bvec2(negate)); }
 
 uvec2 multiply64(uvec2 a, uvec2 b) {
     uint high, low;
@@ -18,48 +18,34 @@ uvec2 multiply64(uvec2 a, uvec2 b) {
 }
 
 bool less64(uvec2 a, uvec2 b, bool is_signed) {
-    if (a.y == b.y) return a.x < b.x;
-    return is_signed ? int(a.y) < int(b.y) : a.y < b.y;
+    return mix(mix(a.y < b.y, int(a.y) < int(b.y), is_signed), a.x < b.x, a.y == b.y);
 }
 
 // Both shifts fill with zeros, and take any count.
 uvec2 shift_left64(uvec2 a, uint n) {
-    if (n >= 32) return uvec2(0, n < 64 ? a.x << (n - 32) : 0);
-    return uvec2(a.x << n, (a.y << n) | (a.x >> 1 >> (31 - n)));
+    uvec2 moved = a << (n & 31u) | uvec2(0, a.x >> 1 >> (~n & 31u));
+    return mix(mix(moved, uvec2(0, moved.x), bvec2(n >= 32)), uvec2(0), bvec2(n >= 64));
 }
 
 uvec2 shift_right64(uvec2 a, uint n) {
-    if (n >= 32) return uvec2(n < 64 ? a.y >> (n - 32) : 0, 0);
-    return uvec2((a.x >> n) | (a.y << 1 << (31 - n)), a.y >> n);
+    uvec2 moved = a >> (n & 31u) | uvec2(a.y << 1 << (~n & 31u), 0);
+    return mix(mix(moved, uvec2(moved.y, 0), bvec2(n >= 32)), uvec2(0), bvec2(n >= 64));
 }
 
-// The unsigned quotient in xy and the remainder in zw. Both are zero if `b` is.
+// One step of long division: appends `bit` to `rest`, and takes `divisor` away if it fits.
+bool divide_step(inout uvec2 rest, uint bit, uvec2 divisor) {
+    bool carry = is_negative64(rest);
+    rest = rest << 1 | uvec2(bit, rest.x >> 31);
+    bool fits = !less64(rest, divisor, false) || carry;
+    if (fits) rest = subtract64(rest, divisor);
+    return fits;
+}
+
+// The unsigned quotient in xy and the remainder in zw.
 uvec4 divide64(uvec2 a, uvec2 b) {
-    if (b == uvec2(0)) return uvec4(0);
-    if ((a.y | b.y) == 0) return uvec4(a.x / b.x, 0, a.x % b.x, 0);
     uvec2 rest = uvec2(0);
     [[dont_unroll]] for (uint bit = 0; bit < 64; bit++) {
-        bool carry = is_negative64(rest);
-        rest = shift_left64(rest, 1) | uvec2(a.y >> 31, 0);
-        a = shift_left64(a, 1);
-        if (carry || !less64(rest, b, false)) {
-            rest = subtract64(rest, b);
-            a.x |= 1;
-        }
+        a = a << 1 | uvec2(divide_step(rest, a.y >> 31, b), a.x >> 31);
     }
     return uvec4(a, rest);
-}
-
-float unsigned64_to_float(uvec2 a) {
-    if (a.y == 0) return float(a.x);
-    // Bits that are shifted out leave a trace in the last one, so that the conversion rounds only once.
-    uint excess = findMSB(a.y) + 1;
-    uint top = shift_right64(a, excess).x | uint(shift_left64(a, 64 - excess) != uvec2(0));
-    return float(top) * uintBitsToFloat((127 + excess) << 23);
-}
-
-uvec2 float_to_unsigned64(float magnitude) {
-    int exponent = int(floatBitsToUint(magnitude) >> 23) - 150;
-    uvec2 mantissa = uvec2((floatBitsToUint(magnitude) & 0x7fffffu) | 0x800000u, 0);
-    return exponent >= 0 ? shift_left64(mantissa, exponent) : shift_right64(mantissa, -exponent);
 }

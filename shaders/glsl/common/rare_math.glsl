@@ -1,49 +1,46 @@
-// The float32 functions that only the wide kernels have.
+// The functions that only the wide kernels have. Vulkan allows its own versions large errors, leaves special values
+// open and has none for float64, so these use only arithmetic and square roots. They are right to a few units in the
+// last place, with C's results for zeros, infinities and operands outside the domain.
 
-float logarithm(float x) {
-    return x > 0.0 ? (x < INF ? log(x) : x) : (x == 0.0 ? -INF : NAN);
-}
+#ifdef DOUBLES
+#include "common/fits64.glsl"
+#else
+#include "common/fits32.glsl"
+#endif
+#include "common/pairs.glsl"
+#include "common/exponentials.glsl"
+#include "common/trigonometry.glsl"
 
-float power(float a, float b) {
-    if (b == 0.0 || a == 1.0) return 1.0;
-    bool whole = b == floor(b);
-    if (a < 0.0 && !whole) return NAN;
-    float magnitude = abs(a) == 1.0 ? 1.0 : exp(b * logarithm(abs(a)));
-    return a < 0.0 && fract(b * 0.5) == 0.5 ? -magnitude : magnitude;
-}
-
-float truncated_remainder(float a, float b) {
-    return isinf(b) && !isinf(a) ? a : a - b * trunc(quotient(a, b));
-}
-
-float apply_rare(uint op, float a, float b, float c) {
-    switch (op) {
-    case OP_POWER: return power(a, b);
-    case OP_FMOD: return truncated_remainder(a, b);
-    case OP_REMAINDER: {
-        float rest = truncated_remainder(a, b);
-        return rest != 0.0 && (rest < 0.0) != (b < 0.0) ? rest + b : rest;
+// Fmod, which is exact, and remainder: long division of the significands.
+real apply_remainder(uint op, real a, real b) {
+    const Format FORMAT = Format(31 - EXPONENT_SHIFT, MANTISSA_BITS, EXPONENT_BIAS, WITH_INFINITY);
+    Number dividend = unpack(FORMAT, REAL == FLOAT64 ? WORDS(a) : WORDS(a).yx);
+    Number divisor = unpack(FORMAT, REAL == FLOAT64 ? WORDS(b) : WORDS(b).yx);
+    bool invalid = dividend.exponent == INFINITE_EXPONENT || divisor.nan || divisor.significand.y == 0;
+    real result = a;
+    if (!invalid && dividend.exponent >= divisor.exponent) {
+        uvec2 rest = shift_right64(dividend.significand, 1);
+        for (int i = divisor.exponent; i <= dividend.exponent; i++) divide_step(rest, 0, divisor.significand);
+        uvec2 bits = pack(FORMAT, scaled_integer(dividend.negative, rest, divisor.exponent - 63));
+        result = FROM_WORDS(bits.x, REAL == FLOAT64 ? bits.y : bits.x);
     }
-    case OP_SIGN: return isnan(a) ? a : sign(a);
-    case OP_FLOOR: return floor(a);
-    case OP_CEIL: return ceil(a);
-    case OP_ROUND: return roundEven(a);
-    case OP_LOG: return logarithm(a);
-    case OP_LOG1P: return abs(a) < 0.01 ? a * (1.0 + a * (a / 3.0 - 0.5)) : logarithm(1.0 + a);
-    case OP_EXPM1: return abs(a) < 0.01 ? a * (1.0 + a * (a / 6.0 + 0.5)) : exp(a) - 1.0;
-    case OP_SIN: return sin(a);
-    case OP_COS: return cos(a);
-    case OP_TAN: return tan(a);
-    case OP_ASIN: return asin(a);
-    case OP_ACOS: return acos(a);
-    case OP_ATAN: return atan(a);
-    case OP_SINH: return sinh(a);
-    case OP_COSH: return cosh(a);
-    case OP_ASINH: return asinh(a);
-    case OP_ACOSH: return acosh(a);
-    case OP_ATANH: return atanh(a);
-    case OP_ISNAN: return float(isnan(a));
-    case OP_ISINF: return float(isinf(a));
-    default: return apply_float(op, a, b, c);
+    if (op == OP_REMAINDER && dividend.negative != divisor.negative) {
+        result = rank_of(result) == 0 ? with_sign(result, b) : result + b;
     }
+    return invalid ? REAL_NAN : result;
+}
+
+real apply_rare(uint op, real a, real b) {
+    if (op == OP_POWER) return power(a, b);
+    if (op == OP_FMOD || op == OP_REMAINDER) return apply_remainder(op, a, b);
+    real result;
+    if (op >= OP_SIN && op <= OP_TAN) result = apply_circular(op, a);
+    else if (op >= OP_ASIN && op <= OP_ATAN) result = apply_inverse_circular(op, a);
+    else if (op == OP_LOG || op == OP_LOG1P || op >= OP_ASINH) result = apply_logarithm(op, a);
+    else result = apply_exponential(op, a);
+    // Most of these functions are the identity near zero, where they must keep signs and subnormals.
+    bool through_zero = op != OP_EXP && op != OP_SIGMOID && op != OP_ERF && op != OP_LOG && op != OP_COS
+                     && op != OP_ACOS && op != OP_COSH && op != OP_ACOSH;
+    uint rank = rank_of(a);
+    return rank > INFINITE || through_zero && rank < uint(EXPONENT_BIAS - 60) << EXPONENT_SHIFT ? a : result;
 }

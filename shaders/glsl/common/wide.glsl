@@ -1,28 +1,40 @@
-// Arithmetic on every dtype. A wide value is a uvec2: integers and booleans are extended to 64 bits by their
-// sign, and floats up to float32 are float32 bits in x. The dtype is a constant, so drivers drop what is unused.
+// Arithmetic on every dtype. A wide value is a uvec2:
+//
+//   integers and booleans           extended to 64 bits by their sign
+//   float32, float16 and bfloat16   float32 bits in x; y keeps a loaded half's own bits, so that moves change no NaN
+//   float64 and one-byte floats     their bits
+//
+// The dtype is a constant, so drivers drop what is unused. Some first inline all of it, though, so what is large
+// comes only with a macro: ALL_CASTS, RARE_FUNCTIONS, and DOUBLES for arithmetic on float64, which needs the device
+// feature. vkinfer/kernels/wide.py chooses among them. One-byte floats are only moved and cast.
 
 #include "common/float_math.glsl"
+#include "common/integers.glsl"
+#include "common/reals.glsl"
+#if defined(ALL_CASTS) || defined(RARE_FUNCTIONS)
+#include "common/formats.glsl"
+#endif
+#ifdef RARE_FUNCTIONS
 #include "common/rare_math.glsl"
-#include "common/int64.glsl"
+#endif
 
-bool is_float(uint dtype) { return dtype <= FLOAT64; }
-bool is_signed(uint dtype) { return dtype == INT8 || dtype == INT16 || dtype == INT32 || dtype == INT64; }
+bool is_single(uint dtype) { return dtype <= BFLOAT16; }
+bool is_half(uint dtype) { return dtype == FLOAT16 || dtype == BFLOAT16; }
 
 uvec2 wide_float(float x) { return uvec2(floatBitsToUint(x), 0); }
 uvec2 wide_bool(bool x) { return uvec2(x, 0); }
 
 // From an element's bits as they are stored. For integers this also wraps a result into the dtype's range.
 uvec2 decode(uint dtype, uvec2 bits) {
-    int width = int(dtype_bytes(dtype)) * 8;
-    if (width == 64) return bits;
-    if (is_float(dtype)) return wide_float(decode_float(dtype, bits.x));
-    if (dtype == BOOL) return wide_bool(bits.x != 0);
-    if (is_signed(dtype)) return widen_signed(width == 32 ? bits.x : uint(bitfieldExtract(int(bits.x), 0, width)));
-    return uvec2(width == 32 ? bits.x : bitfieldExtract(bits.x, 0, width), 0);
+    if (is_integer(dtype)) bits = wrap(dtype, bits);
+    if (is_half(dtype)) bits = uvec2(floatBitsToUint(decode_float(dtype, bits.x)), bits.x);
+    return bits;
 }
 
 uvec2 encode(uint dtype, uvec2 value) {
-    return dtype < FLOAT64 ? uvec2(encode_float(dtype, uintBitsToFloat(value.x)), 0) : value;
+    if (is_half(dtype)) value.x = value.y != 0 ? value.y : encode_float(dtype, uintBitsToFloat(value.x));
+    if (dtype >= UINT4 && dtype <= INT2) value.x &= dtype >= UINT2 ? 3u : 15u;
+    return dtype_bytes(dtype) == 8 ? value : uvec2(value.x & ~0u >> (32 - 8 * dtype_bytes(dtype)), 0);
 }
 
 #define LOAD(slot, at) decode(view_dtype(VIEW##slot), bits##slot(at))
@@ -37,88 +49,37 @@ void store_wide(uint index, uvec2 value) {
     store_bits(address(OUTPUT_VIEW, index), encode_output(value));
 }
 
-uvec2 convert(uint from, uint to, uvec2 value) {
-    float x = uintBitsToFloat(value.x);
-    if (to == BOOL) return wide_bool(is_float(from) ? (value.x << 1) != 0 : value != uvec2(0));
-    if (is_float(from) && !is_float(to)) {
-        uvec2 magnitude = float_to_unsigned64(abs(x));
-        value = x < 0.0 ? negate64(magnitude) : magnitude;
-    } else if (!is_float(from) && is_float(to)) {
-        bool negative = is_signed(from) && is_negative64(value);
-        float magnitude = unsigned64_to_float(negative ? negate64(value) : value);
-        value = wide_float(negative ? -magnitude : magnitude);
-    }
-    return decode(to, encode(to, value));
+real to_real(uint dtype, uvec2 value) {
+    return dtype == FLOAT64 ? FROM_WORDS(value.x, value.y) : real(uintBitsToFloat(value.x));
 }
 
-uvec2 integer_division(uint op, bool signed_type, uvec2 a, uvec2 b) {
-    bool a_negative = signed_type && is_negative64(a), b_negative = signed_type && is_negative64(b);
-    uvec4 parts = divide64(a_negative ? negate64(a) : a, b_negative ? negate64(b) : b);
-    if (op == OP_DIVIDE) return a_negative != b_negative ? negate64(parts.xy) : parts.xy;
-    uvec2 rest = a_negative ? negate64(parts.zw) : parts.zw;
-    return op == OP_REMAINDER && a_negative != b_negative && rest != uvec2(0) ? add64(rest, b) : rest;
+uvec2 from_real(uint dtype, real x) { return dtype == FLOAT64 ? WORDS(x) : wide_float(float(x)); }
+
+bool is_predicate(uint op) { return op >= OP_EQUAL && op <= OP_LESS_EQUAL || op == OP_ISNAN || op == OP_ISINF; }
+
+// Any function of one or two floats of type `dtype`.
+uvec2 apply_floating(uint op, uint dtype, uvec2 a, uvec2 b) {
+    real x = to_real(dtype, a), y = to_real(dtype, b), result;
+    uint rank = rank_of(x);
+    if (op == OP_ISNAN || op == OP_ISINF) result = real(op == OP_ISNAN ? rank > INFINITE : rank == INFINITE);
+    else if (op >= OP_SIGN && op <= OP_ROUND) result = apply_rounding(op, x);
+#ifdef RARE_FUNCTIONS
+    else if (op >= OP_POWER || dtype == FLOAT64 && op >= OP_EXP && op <= OP_ERF) result = apply_rare(op, x, y);
+#endif
+#ifdef DOUBLES
+    else if (dtype == FLOAT64) result = apply_double(op, x, y);
+#endif
+    else result = real(apply_float(op, uintBitsToFloat(a.x), uintBitsToFloat(b.x), 0.0));
+    return is_predicate(op) ? wide_bool(result != 0.0) : from_real(dtype, result);
 }
 
-uvec2 integer_power(bool signed_type, uvec2 base, uvec2 exponent) {
-    if (signed_type && is_negative64(exponent)) {
-        if (base != uvec2(1, 0) && base != uvec2(~0u)) return uvec2(0);
-        exponent &= uvec2(1, 0);
-    }
-    uvec2 result = uvec2(1, 0);
-    for (; exponent != uvec2(0); exponent = shift_right64(exponent, 1)) {
-        if ((exponent.x & 1u) != 0) result = multiply64(result, base);
-        base = multiply64(base, base);
-    }
-    return result;
-}
-
-uvec2 apply_integer(uint op, uint dtype, uvec2 a, uvec2 b) {
-    bool signed_type = is_signed(dtype);
-    bool negative = signed_type && is_negative64(a);
-    uint shift = b.y != 0 ? 64 : b.x;
-    switch (op) {
-    case OP_ADD: return add64(a, b);
-    case OP_SUBTRACT: return subtract64(a, b);
-    case OP_MULTIPLY: return multiply64(a, b);
-    case OP_DIVIDE: case OP_REMAINDER: case OP_FMOD: return integer_division(op, signed_type, a, b);
-    case OP_POWER: return integer_power(signed_type, a, b);
-    case OP_MINIMUM: return less64(a, b, signed_type) ? a : b;
-    case OP_MAXIMUM: return less64(a, b, signed_type) ? b : a;
-    case OP_NEGATIVE: return negate64(a);
-    case OP_ABSOLUTE: return negative ? negate64(a) : a;
-    case OP_SIGN: return negative ? uvec2(~0u) : wide_bool(a != uvec2(0));
-    case OP_EQUAL: return wide_bool(a == b);
-    case OP_LESS: return wide_bool(less64(a, b, signed_type));
-    case OP_LESS_EQUAL: return wide_bool(!less64(b, a, signed_type));
-    case OP_ISNAN: case OP_ISINF: return uvec2(0);
-    case OP_AND: return a & b;
-    case OP_OR: return a | b;
-    case OP_XOR: return a ^ b;
-    case OP_NOT: return dtype == BOOL ? wide_bool(a.x == 0) : ~a;
-    case OP_SHIFT_LEFT: return shift_left64(a, shift);
-    case OP_SHIFT_RIGHT: return negative ? ~shift_right64(~a, shift) : shift_right64(a, shift);
-    default: return a;
-    }
-}
-
-bool is_predicate(uint op) {
-    return op == OP_EQUAL || op == OP_LESS || op == OP_LESS_EQUAL || op == OP_ISNAN || op == OP_ISINF;
-}
-
-// Any function of one or two operands of type `dtype`.
-uvec2 apply_wide(uint op, uint dtype, uvec2 a, uvec2 b) {
-    if (!is_float(dtype)) {
-        uvec2 result = apply_integer(op, dtype, a, b);
-        return is_predicate(op) ? result : decode(dtype, result);
-    }
-    float result = apply_rare(op, uintBitsToFloat(a.x), uintBitsToFloat(b.x), 0.0);
-    return is_predicate(op) ? wide_bool(result != 0.0) : wide_float(result);
-}
-
-// Add, multiply, minimum or maximum alone: less for a driver to compile than apply_wide.
+// Add, multiply, minimum or maximum alone: less for a driver to compile than all functions.
 uvec2 combine_wide(uint op, uint dtype, uvec2 a, uvec2 b) {
-    if (is_float(dtype)) return wide_float(combine(op, vec4(uintBitsToFloat(a.x)), vec4(uintBitsToFloat(b.x))).x);
-    if (op == OP_ADD) return decode(dtype, add64(a, b));
-    if (op == OP_MULTIPLY) return decode(dtype, multiply64(a, b));
-    return less64(a, b, is_signed(dtype)) == (op == OP_MINIMUM) ? a : b;
+#ifdef DOUBLES
+    return WORDS(combine_doubles(op, packDouble2x32(a), packDouble2x32(b)));
+#else
+    if (is_single(dtype)) return wide_float(combine(op, vec4(uintBitsToFloat(a.x)), vec4(uintBitsToFloat(b.x))).x);
+    if (op == OP_MINIMUM || op == OP_MAXIMUM) return less64(a, b, is_signed(dtype)) == (op == OP_MINIMUM) ? a : b;
+    return wrap(dtype, op == OP_ADD ? add64(a, b) : multiply64(a, b));
+#endif
 }

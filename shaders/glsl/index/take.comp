@@ -12,14 +12,16 @@ layout(binding = 0) uniform Params { uvec4 inner, taken; uint size, total; TABLE
 #include "common/buffers.glsl"
 #ifndef WIDE
 #include "common/epilogue.glsl"
+#else
+#include "common/opcodes.glsl"
 #endif
-#include "common/wide.glsl"
+#include "common/integers.glsl"
 #include "common/indices.glsl"
 
 // The index into the table's view of the result's element number `index`.
 uint source(uint index) {
     uint column = divide(index, inner);
-    uint row = clamped_position(LOAD(1, address(VIEW1, divide(index, taken))), size);
+    uint row = clamped_position(wrap(view_dtype(VIEW1), bits1(address(VIEW1, divide(index, taken)))), size);
     return (index * size + row) * inner.x + column;
 }
 

@@ -8,7 +8,7 @@
 
 #include "common/prelude.glsl"
 
-layout(constant_id = 1) const uint OP = 0;  // as for combine_wide, or OP_LOG for the logarithm of a sum of exponentials
+layout(constant_id = 1) const uint OP = 0;  // as for combine_wide; with RARE_FUNCTIONS, the scan is of logaddexp
 layout(constant_id = 2) const bool TOTALS = false;
 layout(constant_id = 3) const bool LABELLED = false;
 
@@ -22,11 +22,14 @@ uint label(uint row) {
 }
 
 uvec2 accumulate(uint dtype, uvec2 a, uvec2 b) {
-    if (OP != OP_LOG) return combine_wide(OP, dtype, a, b);
-    uvec2 high = combine_wide(OP_MAXIMUM, dtype, a, b), low = combine_wide(OP_MINIMUM, dtype, a, b);
-    if (apply_wide(OP_ISINF, dtype, high, high).x != 0) return high;
-    uvec2 ratio = apply_wide(OP_EXP, dtype, apply_wide(OP_SUBTRACT, dtype, low, high), low);
-    return combine_wide(OP_ADD, dtype, high, apply_wide(OP_LOG1P, dtype, ratio, ratio));
+#ifdef RARE_FUNCTIONS
+    real x = to_real(dtype, a), y = to_real(dtype, b), high = max(x, y);
+    real excess = apply_logarithm(OP_LOG1P, apply_exponential(OP_EXP, -abs(x - y)));
+    if (max(rank_of(x), rank_of(y)) > INFINITE) return from_real(dtype, REAL_NAN);
+    return from_real(dtype, rank_of(high) == INFINITE ? high : high + excess);
+#else
+    return combine_wide(OP, dtype, a, b);
+#endif
 }
 
 void main() {

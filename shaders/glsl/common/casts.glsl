@@ -1,0 +1,42 @@
+// Conversions between wide values. Floats truncate to integers, and integers wrap.
+
+// For every pair of dtypes but two integers. The result is an integer before wrapping, or a float as it is stored.
+#ifdef ALL_CASTS
+uvec2 convert_any(uint from, uint to, uvec2 value) {
+    bool negative = is_signed(from) && is_negative64(value);
+    Number number = is_integer(from) ? scaled_integer(negative, negate64_if(negative, value), 0)
+                                     : unpack(format_of(is_single(from) ? FLOAT32 : from), value);
+    if (to == BOOL) return wide_bool(number.nan || number.significand.y != 0);
+    if (!is_integer(to)) return pack(format_of(to), number);
+    return negate64_if(number.negative, shift_right64(number.significand, 63 - number.exponent));
+}
+#endif
+
+// The same among integers, float32, float16 and bfloat16, in fewer instructions. Integers pass through float32.
+uvec2 convert_common(uint from, uint to, uvec2 value) {
+    if (is_integer(to)) {
+        uvec2 significand = uvec2(0, value.x << 8 | 0x80000000u);
+        uvec2 magnitude = shift_right64(significand, 190 - (value.x >> 23 & 0xffu));
+        return to == BOOL ? wide_bool(value.x << 1 != 0) : negate64_if(int(value.x) < 0, magnitude);
+    }
+    float x = uintBitsToFloat(value.x);
+    if (is_integer(from)) x = is_signed(from) ? float(int(value.x)) : float(value.x);
+    if (from == INT64 || from == UINT64) {
+        bool negative = from == INT64 && is_negative64(value);
+        uvec2 magnitude = negate64_if(negative, value);
+        // Bits that are shifted out leave a trace in the last one, so that the conversion rounds only once.
+        uint excess = findMSB(magnitude.y) + 1;
+        uint top = shift_right64(magnitude, excess).x | uint(excess > 0 && magnitude.x << (32 - excess) != 0);
+        x = float(top) * uintBitsToFloat((negative ? 0x80000000u : 0) | (127 + excess) << 23);
+    }
+    return uvec2(encode_float(to, x), 0);
+}
+
+uvec2 convert(uint from, uint to, uvec2 value) {
+    if (is_integer(from) && is_integer(to)) return to == BOOL ? wide_bool(value != uvec2(0)) : value;
+#ifdef ALL_CASTS
+    return convert_any(from, to, value);
+#else
+    return convert_common(from, to, value);
+#endif
+}
