@@ -1,9 +1,12 @@
 """Normalisation layers."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
+from tests.support.models import assert_same_outputs
 from tests.support.operators import agrees, floats, refuses, result
+from vkinfer.onnx.reference import run_reference
 
 
 def batch_parameters(*shape):
@@ -64,3 +67,23 @@ def test_bad_operands_are_named():
     refuses("[5]", "LayerNormalization", [x, floats(5)])
     refuses("3 channels cannot form 2 groups", "GroupNormalization", [x, floats(3), floats(3)], num_groups=2)
     refuses("p is 3", "LpNormalization", [x], p=3)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(
+    ("op_type", "parameters", "attributes"),
+    [
+        ("BatchNormalization", batch_parameters(4), {}),
+        ("GroupNormalization", batch_parameters(4)[:2], {"num_groups": 2}),
+        ("LayerNormalization", batch_parameters(5)[:2], {}),
+        ("LpNormalization", [], {}),
+        ("LRN", [], {"size": 3}),
+        ("MeanVarianceNormalization", [], {}),
+    ],
+)
+def test_narrow_floats_keep_their_dtype_and_follow_float32(run, op_type, parameters, attributes, dtype):
+    narrow = [part.astype(dtype) for part in (floats(2, 4, 3, 5) * 300, *parameters)]
+    expected = result(run_reference, op_type, [part.astype(np.float32) for part in narrow], opset=22, **attributes)
+    y = result(run, op_type, narrow, opset=22, **attributes)
+    step = 2 * float(ml_dtypes.finfo(dtype).eps)
+    assert_same_outputs([y], [expected.astype(dtype)], rtol=step, atol=step)

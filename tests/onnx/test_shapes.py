@@ -113,3 +113,20 @@ def test_bad_operands_are_named():
     refuses("steps of 0", "Range", list(i64(0, 4, 0)))
     refuses("repeats [2]", "Tile", [x, i64(2)])
     refuses("3 channels", "DepthToSpace", [floats(1, 3, 2, 2)], blocksize=2)
+
+
+WORDS = np.array([["a", "b"], ["c", "d"]], object)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "expected"),
+    [
+        ("Gather", [WORDS, i64(1, 0)], [["c", "d"], ["a", "b"]]),
+        ("Pad", [WORDS, i64(0, 1, -1, 0)], [["", "a", "b"]]),
+        ("Tile", [WORDS[:1], i64(1, 2)], [["a", "b", "a", "b"]]),
+        ("Trilu", [WORDS, np.int64(0)], [["a", "b"], ["", "d"]]),
+        ("Where", [np.array([True, False]), WORDS, WORDS[0]], [["a", "b"], ["c", "b"]]),
+    ],
+)
+def test_strings_move_like_numbers(run, op_type, inputs, expected):
+    assert result(run, op_type, inputs).tolist() == expected

@@ -4,7 +4,7 @@ from functools import reduce
 
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, is_float
-from vkinfer.onnx.lowerings.operands import check_choice, scalar, widen
+from vkinfer.onnx.lowerings.operands import check_choice, scalar, selector_for, widen
 from vkinfer.onnx.registry import Node, lowering
 from vkinfer.ops import Value
 
@@ -129,7 +129,7 @@ def power(x: Value, exponent: Value) -> Value:
 
 @lowering("Where")
 def where(condition: Value, a: Value, b: Value) -> Value:
-    return ops.where(condition, a, b)
+    return ops.where(selector_for(a, condition), a, b)
 
 
 @lowering("Clip")

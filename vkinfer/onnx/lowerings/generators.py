@@ -7,7 +7,7 @@ from vkinfer.core.dtypes import FLOAT32, INT32, INT64, is_float
 from vkinfer.core.errors import InputError
 from vkinfer.core.shapes import ceil_div
 from vkinfer.onnx.dtypes import from_onnx
-from vkinfer.onnx.lowerings.operands import blank, check_least_rank, check_rank, integers, scalar
+from vkinfer.onnx.lowerings.operands import blank, check_least_rank, check_rank, integers, scalar, selector_for
 from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
 
@@ -51,4 +51,5 @@ def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
 def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     check_least_rank(x, "input", 2)
     offset = blank(INT32) if k is None else ops.cast(ops.clip(scalar(k, "k"), -x.shape[-2], x.shape[-1]), INT32)
+    offset = selector_for(x, offset)
     return ops.where(_diagonals(x) >= offset if upper else _diagonals(x) <= offset, x, blank(x.dtype))

@@ -19,6 +19,11 @@ def blank(dtype: DType) -> Value:
     return ops.constant("" if dtype == STRING else 0, dtype)
 
 
+def selector_for(data: Value, selector: Value) -> Value:
+    """Return what picks elements of `data`. Strings stay on the host, so for them it is read back."""
+    return ops.constant(selector.numpy()) if data.dtype == STRING else selector
+
+
 def scalar(x: Value, name: str) -> Value:
     """Return the only element of `x`. Exporters often write a scalar as a vector of one."""
     if x.size != 1:

@@ -8,14 +8,14 @@ from vkinfer import ops
 from vkinfer.core.dtypes import INT32
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import ceil_div, normalize_axes, normalize_axis
-from vkinfer.onnx.lowerings.operands import blank, check_choice, integers, scalar
+from vkinfer.onnx.lowerings.operands import blank, check_choice, integers, scalar, selector_for
 from vkinfer.onnx.registry import Host, Node, lowering
 from vkinfer.ops import Value
 
 
 @lowering("Gather")
 def gather(data: Value, indices: Value, *, axis: int = 0) -> Value:
-    return ops.take(data, indices, axis)
+    return ops.take(data, selector_for(data, indices), axis)
 
 
 @lowering("Concat")
