@@ -119,7 +119,7 @@ def test_split_results_match_the_reference(device, name):
     check(make_engine(device, max_binding_bytes=LIMIT), *CASES[name], tolerance=1e-5 if name in ROUNDED else 0)
 
 
-@pytest.mark.parametrize("name", ["matmul with large weights", "conv by rows", "matmul with a long depth"])
+@pytest.mark.parametrize("name", ["matmul with large weights", "depthwise"])
 def test_splitting_in_float16_precision(device, name):
     check(make_engine(device, half=True, max_binding_bytes=LIMIT), *CASES[name])
 

@@ -1,8 +1,9 @@
 """Places activations in one arena, so that those alive in the same wave do not overlap."""
 
 import bisect
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from itertools import accumulate
 
 from vkinfer.core.shapes import round_up
 from vkinfer.kernels.storage import Storage
@@ -24,9 +25,10 @@ def place(waves: Sequence[Sequence[Launch]], outside: Collection[Storage]) -> tu
                     last[storage] = number
     sizes = {storage: round_up(storage.nbytes, ALIGNMENT) for storage in first}
 
-    # Largest first packs tightest. Long-lived tensors make that quadratic, so then they go in order of birth.
-    crowded = sum(last[storage] - first[storage] + 1 for storage in first) > 16 * len(first) + 4096
-    if crowded:
+    # Largest first packs tightest, but costs the square of what is alive in each wave. Crowds go in order of birth.
+    births, deaths = Counter(first.values()), Counter(last.values())
+    alive = accumulate(births[number] - deaths[number - 1] for number in range(len(waves)))
+    if sum(count * count for count in alive) > 256 * len(first) + (1 << 18):
         return _in_order_of_birth(sizes, first, last)
     offsets: dict[Storage, int] = {}
     taken: dict[int, list[tuple[int, int]]] = defaultdict(list)

@@ -49,12 +49,14 @@ class TracedFunction:
                 stage = stage.following.get(contents_key(results[-1][0]))
             try:
                 Tracer(self.engine, key, arrays, chain, results).trace(self._function, static)
+                return chain, results
             except OutOfMemoryError:
                 if len(plans) == len(chain):
                     raise
-                plans.touch(chain)
-                plans.trim(keep=len(chain), most_stages=0)
-                Tracer(self.engine, key, arrays, chain, results).trace(self._function, static)
+            # Outside the handler, since the error's traceback holds the buffers of the failed attempt.
+            plans.touch(chain)
+            plans.trim(keep=len(chain), most_stages=0)
+            Tracer(self.engine, key, arrays, chain, results).trace(self._function, static)
             return chain, results
         finally:
             plans.touch(chain)
