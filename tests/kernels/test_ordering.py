@@ -1,5 +1,7 @@
 """The kernels that scan, sort, scatter, blend, suppress and draw, against their references."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -12,10 +14,16 @@ from vkinfer.runtime import Engine, TracedFunction
 
 @pytest.fixture
 def check(device):
-    """Compare a function of values on the device with the reference: exactly, unless given a tolerance."""
+    """Compare a function of values on the device with the reference: exactly, unless given a tolerance.
+
+    Kernels get Vulkan's least limits, and a grid so narrow that modest sizes spill into its second axis.
+    """
+    engine = Engine(device)
+    traits = replace(device.traits, max_groups=(37, 65535, 65535), max_invocations=128, max_storage_buffers=4)
+    engine.target = replace(engine.target, traits=traits)
 
     def compare(function, *arrays, tolerance=0):
-        (actual,), _ = TracedFunction(Engine(device), lambda values, _: ([function(*values)], None))(arrays)
+        (actual,), _ = TracedFunction(engine, lambda values, _: ([function(*values)], None))(arrays)
         expected = function(*map(ops.constant, arrays)).numpy()
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
         if tolerance:
@@ -37,7 +45,7 @@ def floats(*shape):
 
 @pytest.mark.parametrize(
     ("shape", "axis"),
-    [((2,), 0), ((3, 128), 1), ((3, 129, 5), 1), ((4097, 3), 0), ((5_000_003,), 0), ((4_300_000, 2), 1)],
+    [((2,), 0), ((3, 128), 1), ((3, 129, 5), 1), ((4097, 3), 0), ((1_000_003,), 0), ((9001, 2), 1)],
     ids=str,
 )
 def test_running_sum_at_every_depth(check, shape, axis):
@@ -65,10 +73,10 @@ def test_running_log_sum_exp_is_stable_and_keeps_special_values(check):
         ((700, 5), 3),
         ((3, 1024), 1024),
         ((3, 1025), 1025),
-        ((2, 50_257), 1),
-        ((2, 50_257), 50),
+        ((2, 5001), 1),
+        ((1, 50_257), 50),
         ((2, 20_001), 1500),
-        ((1_200_007,), 1_200_007),
+        ((70_007,), 70_007),
     ],
     ids=str,
 )
@@ -86,7 +94,7 @@ def test_sort_orders_every_dtype(check, dtype):
     np.testing.assert_array_equal(check(ops.argsort, x), np.argsort(x, kind="stable"))
 
 
-@pytest.mark.parametrize(("count", "length"), [(1, 1), (1000, 37), (5, 100_001), (9_000_000, 1000)])
+@pytest.mark.parametrize(("count", "length"), [(1, 1), (1000, 37), (5, 100_001), (90_000, 1000)])
 def test_invert_finds_the_last_position_and_drops_strays(check, count, length):
     targets = integers(-3, length + 3, count)
     targets[: count // 2 : 7] = 2**31 - 1
@@ -103,7 +111,7 @@ def test_scatter_with_many_collisions_agrees_with_a_loop(check, function):
 
 
 def test_true_positions_of_a_long_mask(check):
-    mask = floats(1_000_003) > 1
+    mask = floats(200_003) > 1
     np.testing.assert_array_equal(check(ops.true_positions, mask), np.flatnonzero(mask))
 
 
@@ -118,7 +126,7 @@ def test_blend_leaves_out_missing_taps(check, shape, axis, taps, function):
     check(blend, floats(*shape), integers(-2, 11, (11, taps)), floats(11, taps), tolerance=1e-4)
 
 
-@pytest.mark.parametrize(("count", "limit", "spread"), [(1, 1, 1), (1024, 40, 9), (3500, 3500, 9), (3500, 1300, 99)])
+@pytest.mark.parametrize(("count", "limit", "spread"), [(1, 1, 1), (1024, 40, 9), (2300, 2300, 9), (2300, 1100, 99)])
 def test_suppression_carries_across_blocks(check, count, limit, spread):
     low = floats(2, count, 2) * spread
     high = low + integers(0, 9, low.shape, np.float32)
@@ -127,7 +135,7 @@ def test_suppression_carries_across_blocks(check, count, limit, spread):
     check(lambda *values: ops.suppress(*values, limit), low, high, candidates, np.array(0.3, np.float32))
 
 
-@pytest.mark.parametrize("count", [1, 1001, 17_000_001])
+@pytest.mark.parametrize("count", [1, 1001, 100_001])
 def test_random_bits(check, count):
     check(lambda key: apply(RandomBits(count), [key], UINT32, (count,)), np.array([0xDEADBEEF, 7], UINT32))
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tests.support.cases import case, i64, normal
-from tests.support.models import assert_matches_onnxruntime, onnxruntime_session, single_node
+from tests.support.models import assert_matches_onnxruntime, onnxruntime_session, run_on_device, single_node
+from vkinfer.compiler import compile_graph
 from vkinfer.core.errors import Error
 from vkinfer.onnx.reference import run_reference
 
@@ -74,7 +75,12 @@ AGREED = [
     case(
         "DeformConv",
         *(normal(2, 6, 5, 6), normal(4, 3, 2, 3), normal(2, 36, 3, 4), normal(4), normal(2, 18, 3, 4)),
-        group=2, offset_group=3, strides=[2, 1], dilations=[1, 2], pads=[1, 1, 0, 1], opset=22,
+        group=2,
+        offset_group=3,
+        strides=[2, 1],
+        dilations=[1, 2],
+        pads=[1, 1, 0, 1],
+        opset=22,
     ),
     *(
         case("NonMaxSuppression", boxes(2, 300), normal(2, 3, 300), i64([most]), *np.float32(thresholds)[:, None])
@@ -123,3 +129,16 @@ def test_zero_padding_ignores_infinite_pixels_and_wild_places(run):
 def test_bad_input_is_named(op_type, inputs, attributes, message):
     with pytest.raises(Error, match=message):
         run_reference(*single_node(op_type, inputs, **attributes))
+
+
+@pytest.mark.device
+def test_suppression_is_not_repeated_after_its_count_is_read(monkeypatch):
+    plans = []
+
+    def compile_and_note(*arguments):
+        plans.append(compile_graph(*arguments))
+        return plans[-1]
+
+    monkeypatch.setattr("vkinfer.runtime.tracer.compile_graph", compile_and_note)
+    run_on_device(*single_node("NonMaxSuppression", [boxes(1, 50), normal(1, 2, 50), i64([9])]))
+    assert [any(launch.shader == "suppress" for launch in plan.launches) for plan in plans] == [True, False]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol
 
 from vkinfer.core.errors import Error
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Callable, Iterable, Iterator, Sequence
 
     from vkinfer.core.dtypes import Array
     from vkinfer.core.graph import Value
@@ -37,7 +38,17 @@ def current_tracer() -> Tracer:
     """Return the tracer of this thread."""
     tracer = TRACER.get()
     if tracer is None:
-        raise Error(
-            "the contents of a computed value are only known while a model is being traced"
-        )
+        raise Error("the contents of a computed value are only known while a model is being traced")
     return tracer
+
+
+@contextmanager
+def keeping(values: Sequence[Value]) -> Iterator[None]:
+    """Keep `values` on the device across any cut within the block, so that they are not computed twice."""
+    tracer = TRACER.get()
+    live = [] if tracer is None else tracer.live
+    live.append(lambda: values)
+    try:
+        yield
+    finally:
+        live.pop()

@@ -15,6 +15,7 @@ BLOCK = 1024
 """The candidates that one workgroup decides in one launch. It bounds the loops of both phases."""
 
 COUNTERS = 2
+OVERLAP_FLOPS = 16
 
 
 class Phase(IntEnum):
@@ -55,6 +56,7 @@ class SuppressPhase(Kernel):
                 "limit": self.limit,
                 "first": self.first,
             },
+            flops=0 if self.phase is Phase.EMIT else self.lists * width * min(self.limit, BLOCK) * OVERLAP_FLOPS,
         )
 
 

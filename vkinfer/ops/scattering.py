@@ -4,6 +4,7 @@ A scatter is turned into a gather: each row of the result looks up the last upda
 combined are first sorted by target and scanned. So results never depend on timing, and no dtype needs atomics.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from vkinfer.core.dtypes import BOOL, INT32, STRING, UINT32, Array, accumulator
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import Value, apply, constant, elementwise
 from vkinfer.core.primitive import Primitive
+from vkinfer.core.tracing import keeping
 from vkinfer.ops.creation import full
 from vkinfer.ops.indexing import take
 from vkinfer.ops.pointwise import bitcast, cast, where
@@ -67,10 +69,14 @@ def scatter(x: Value, targets: Value, updates: Value, function: Combiner | None 
     return where(reshape(sources, (x.shape[0], *[1] * (x.rank - 1))) >= 0, arrived, x)
 
 
-def true_positions(mask: Value) -> Value:
-    """Return the int32 positions at which a boolean vector holds. Only their number is read back."""
+def true_positions(mask: Value, keep: Sequence[Value] = ()) -> Value:
+    """Return the int32 positions at which a boolean vector holds. Only their number is read back.
+
+    That cuts the graph. `keep` lists the caller's values that would be costly to compute again after the cut.
+    """
     if mask.size == 0:
         return constant([], INT32)
     ranks = cumulative("add", cast(mask, INT32), 0)
-    count = int(index_axis(ranks, 0, -1).numpy())
+    with keeping([mask, ranks, *keep]):
+        count = int(index_axis(ranks, 0, -1).numpy())
     return invert(where(mask, ranks - 1, -1), count)

@@ -22,7 +22,8 @@ vec4 blend(uint index) {
     vec4 result = neutral(OP);
     for (uint tap = 0; tap < tap_count; tap++) {
         uint row = bits1(address(VIEW1, first + tap)).x;
-        // Loading from a clamped row instead of branching lets the loads of all taps overlap.
+        // Long lists are mostly padding. In short ones, loading from a clamped row lets all loads overlap.
+        if (FEW_TAPS == 0 && row >= size) continue;
         uint source = (index * size + min(row, size - 1)) * inner.x + column;
         vec4 values = WHOLE_QUADS ? fetch0(source, 4) : vec4(element0(address(VIEW0, source)));
         vec4 combined = combine(OP, result, values * element2(address(VIEW2, first + tap)));

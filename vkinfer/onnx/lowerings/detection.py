@@ -1,18 +1,19 @@
 """The operators of object detectors: pooling over regions, and suppression of overlapping boxes."""
 
+from dataclasses import dataclass
+
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT32, INT64, accumulator
 from vkinfer.core.errors import ModelError, ShapeError
-from vkinfer.core.shapes import next_power_of_two
 from vkinfer.onnx.registry import Host, Node, lowering
 from vkinfer.ops import Value
 from vkinfer.ops.interpolation import Taps, cross_taps, linear_weight, sample, taps_within
 
 
 def _bound(counts: Value, most: int) -> int:
-    """Read back the greatest count, rounded up so that similar regions share a plan."""
-    greatest = ops.reduce("maximum", ops.where(counts > 1, ops.minimum(counts, most), 1))
-    powers = ops.constant([1 << bit for bit in range(most.bit_length() + 1)], greatest.dtype)
+    """Read back the greatest count, rounded up to a power of two so that similar regions share a plan."""
+    greatest = ops.reduce("maximum", ops.where(counts > 1, counts, 1))
+    powers = ops.constant([1 << bit for bit in range(most.bit_length())], greatest.dtype)
     return min(1 << int(ops.reduce("add", ops.cast(powers < greatest, INT32)).numpy()), most)
 
 
@@ -27,31 +28,42 @@ def _pool_regions(x: Value, images: Value, rows: Taps, columns: Taps, *, average
     return ops.move_axis(sample(x, taps, "add" if average else "maximum"), -1, 1)
 
 
-def _aligned_taps(start: Value, extent: Value, bins: int, length: int, ratio: int, *, average: bool) -> Taps:
-    """Return the taps of RoiAlign along one axis, for `start` and `extent` of shape [regions, 1, 1, 1]."""
-    dtype, step = start.dtype, extent / bins
-    if ratio > 0:
-        counts, samples = ops.constant(ratio, dtype), ratio
-    else:
-        counts = ops.elementwise("ceil", step)
-        # A device's division may round a whole quotient up.
-        counts = ops.where((counts - 1) * bins >= extent, counts - 1, counts)
-        samples = _bound(counts, next_power_of_two(length + 1) * 2 + 2)
-    shape = (start.shape[0], bins, samples, 2)
-    origin, spacing = start + ops.positions(shape, 1, dtype) * step, step / counts
+@dataclass(frozen=True)
+class _Bins:
+    """RoiAlign's bins along one axis. The values have shape [regions, 1, 1, 1], and `samples` bounds `counts`."""
+
+    number: int
+    length: int
+    start: Value
+    step: Value
+    counts: Value
+    samples: int
+    adaptive: bool
+
+
+def _aligned_taps(bins: _Bins, *, average: bool) -> Taps:
+    dtype, last = bins.start.dtype, bins.length - 1
+    shape = (bins.start.shape[0], bins.number, bins.samples, 2)
+    origin, spacing = bins.start + ops.positions(shape, 1, dtype) * bins.step, bins.step / bins.counts
     number = ops.positions(shape, 2, dtype)
-    if ratio <= 0:
+    if bins.adaptive and bins.samples > 2 * bins.length:
         # Adaptive samples are over half a pixel apart. Skipping those far before the image bounds the rest.
-        number = number + ops.maximum(ops.floor((-2 - origin) / spacing) - 1, 0) * ops.cast(counts > samples, dtype)
+        skipped = ops.maximum(ops.floor((-1 - origin) / spacing) - 2, 0)
+        number = number + ops.where(bins.counts > bins.samples, skipped, 0)
     place = origin + (number + 0.5) * spacing
-    inside = ops.clip(place, 0, length - 1)
-    taps = ops.floor(inside) + ops.positions(shape, 3, dtype)
-    weights = ops.where((place >= -1) & (place <= length), linear_weight(taps - inside), 0)
-    result = taps_within(ops.where(number < counts, ops.minimum(taps, length - 1), -1), weights, length)
-    weights = weights / counts if average else weights
-    indices = ops.where(ops.equal(weights, 0), -1, result.indices) if average else result.indices
-    flat = (*shape[:2], 2 * samples)
-    return Taps(ops.reshape(indices, flat), ops.reshape(weights, flat))
+    inside, exists = ops.clip(place, 0, last), number < bins.counts
+    # Adaptive samples are also at most a pixel apart, so they share pixels. An average needs each pixel only once.
+    merged = average and bins.adaptive
+    if merged:
+        pixels = ops.floor(ops.slice_axis(inside, 2, 0, 1)) + ops.positions((min(bins.samples, last) + 1,), 0, dtype)
+    else:
+        pixels = ops.floor(inside) + ops.positions(shape, 3, dtype)
+    weights = ops.where(exists & (place >= -1) & (place <= bins.length), linear_weight(pixels - inside), 0)
+    if average:
+        weights = (ops.reduce("add", weights, [2], keepdims=True) if merged else weights) / bins.counts
+        exists = weights > 0
+    taps = taps_within(ops.where(exists, ops.minimum(pixels, last), -1), weights, bins.length)
+    return Taps(*(ops.reshape(part, (*shape[:2], -1)) for part in (taps.indices, taps.weights)))
 
 
 def _zero_empty_bins(pooled: Value, rows: Taps, columns: Taps) -> Value:
@@ -87,11 +99,19 @@ def roi_align(
         return ops.full((rois.shape[0], x.shape[1], output_height, output_width), 0, x.dtype)
     shifted, average = transformation == "half_pixel", mode == "avg"
     corners = ops.cast(rois, accumulator(rois.dtype)) * spatial_scale - (0.5 if shifted else 0)
-    left, top, right, bottom = ops.split(ops.unsqueeze(corners, [2, 3]), [1] * 4, 1)
+    starts, ends = ops.split(ops.unsqueeze(corners, [2, 3]), [2, 2], 1)  # x, then y
+    extents = ends - starts if shifted else ops.maximum(ends - starts, 1)
+    numbers = ops.constant([[[output_width]], [[output_height]]], extents.dtype)
+    steps, adaptive = extents / numbers, sampling_ratio <= 0
+    if adaptive:
+        counts = ops.elementwise("ceil", steps)
+        samples = _bound(counts, 2 * max(x.shape[2:]) + 8)
+    else:
+        counts, samples = ops.full(steps.shape, sampling_ratio, steps.dtype), sampling_ratio
     axes = []
-    for start, end, bins, length in ((top, bottom, output_height, x.shape[2]), (left, right, output_width, x.shape[3])):
-        extent = end - start if shifted else ops.maximum(end - start, 1)
-        axes.append(_aligned_taps(start, extent, bins, length, sampling_ratio, average=average))
+    for column, number, length in ((1, output_height, x.shape[2]), (0, output_width, x.shape[3])):
+        start, step, count = (ops.slice_axis(both, 1, column, column + 1) for both in (starts, steps, counts))
+        axes.append(_aligned_taps(_Bins(number, length, start, step, count, samples, adaptive), average=average))
     pooled = _pool_regions(x, batch_indices, *axes, average=average)
     return pooled if average else _zero_empty_bins(pooled, *axes)
 
@@ -164,5 +184,5 @@ def non_max_suppression(
         candidates = ops.where(ops.positions(order.shape, 2) < eligible_count, order, -1)
     threshold = ops.constant(0, FLOAT32) if iou_threshold is None else _scalar(iou_threshold, "iou_threshold")
     chosen = ops.reshape(ops.suppress(low, high, candidates, threshold, limit), (-1,))
-    slots = ops.true_positions(chosen >= 0)
+    slots = ops.true_positions(chosen >= 0, keep=[chosen])
     return ops.cast(ops.stack([slots / (limit * classes), slots / limit % classes, ops.take(chosen, slots)], 1), INT64)

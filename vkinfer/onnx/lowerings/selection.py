@@ -96,7 +96,7 @@ def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value
     if length == 0:
         return x, *[ops.constant([], INT64)] * 3
     order, starts = _group(_slice_keys(ops.reshape(slices, (math.prod(slices.shape[:-1]), length))))
-    bounds = ops.true_positions(ops.reshape(starts, (length,)))
+    bounds = ops.true_positions(ops.reshape(starts, (length,)), keep=[order])
     first = ops.take(ops.reshape(order, (length,)), bounds)
     inverse = ops.reshape(_ranks(order, starts), (length,))
     counts = ops.pad(bounds, [(-1, 1)], length) - bounds
