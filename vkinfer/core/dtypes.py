@@ -57,5 +57,5 @@ def extremes(dtype: DType) -> tuple[float, float]:
         return False, True
     if is_float(dtype):
         return -np.inf, np.inf
-    info = ml_dtypes.iinfo(dtype)
+    info = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     return int(info.min), int(info.max)

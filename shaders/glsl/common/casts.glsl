@@ -20,14 +20,15 @@ uvec2 convert_common(uint from, uint to, uvec2 value) {
         return to == BOOL ? wide_bool(value.x << 1 != 0) : negate64_if(int(value.x) < 0, magnitude);
     }
     float x = uintBitsToFloat(value.x);
-    if (is_integer(from)) x = is_signed(from) ? float(int(value.x)) : float(value.x);
-    if (from == INT64 || from == UINT64) {
+    if (is_integer(from)) x = float(int(value.x));
+    if (from == UINT32 || from == INT64 || from == UINT64) {
         bool negative = from == INT64 && is_negative64(value);
         uvec2 magnitude = negate64_if(negative, value);
         // Bits that are shifted out leave a trace in the last one, so that the conversion rounds only once.
-        uint excess = findMSB(magnitude.y) + 1;
-        uint top = shift_right64(magnitude, excess).x | uint(excess > 0 && magnitude.x << (32 - excess) != 0);
-        x = float(top) * uintBitsToFloat((negative ? 0x80000000u : 0) | (127 + excess) << 23);
+        // It is a signed one, since SwiftShader's unsigned conversion itself rounds twice.
+        uint excess = findMSB(magnitude.y) + 1 + uint(magnitude.y != 0 || int(magnitude.x) < 0);
+        uint top = shift_right64(magnitude, excess).x | uint(shift_left64(magnitude, 64 - excess) != uvec2(0));
+        x = float(int(top)) * uintBitsToFloat((negative ? 0x80000000u : 0) | (127 + excess) << 23);
     }
     return uvec2(encode_float(to, x), 0);
 }

@@ -66,5 +66,5 @@ uint encode_float(uint dtype, float x) {
     if (dtype == FLOAT32) return floatBitsToUint(x);
     if (dtype == FLOAT16) return half_bits(x);
     if (dtype == BFLOAT16) return bfloat_bits(x);
-    return uint(x != 0.0);
+    return uint(floatBitsToUint(x) << 1 != 0);  // a comparison of floats may flush subnormals
 }

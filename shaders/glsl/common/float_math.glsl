@@ -20,7 +20,9 @@ float quotient(float a, float b) {
 float lesser(float a, float b) { return a < b || isnan(a) ? a : b; }
 float greater(float a, float b) { return a > b || isnan(a) ? a : b; }
 
-float logistic(float x) { return 1.0 / (1.0 + exp(-x)); }
+// SwiftShader's exp turns NaN into a number.
+float exponential(float x) { return isnan(x) ? x : exp(x); }
+float logistic(float x) { return 1.0 / (1.0 + exponential(-x)); }
 
 // The polynomials here are minimax fits with errors near 1e-7.
 float hyperbolic_tangent(float x) {
@@ -51,7 +53,7 @@ float apply_float(uint op, float a, float b, float c) {
     case OP_NEGATIVE: return uintBitsToFloat(floatBitsToUint(a) ^ 0x80000000u);
     case OP_ABSOLUTE: return abs(a);
     case OP_SQRT: return sqrt(a);
-    case OP_EXP: return exp(a);
+    case OP_EXP: return exponential(a);
     case OP_TANH: return hyperbolic_tangent(a);
     case OP_SIGMOID: return logistic(a);
     case OP_ERF: return error_function(a);

@@ -33,15 +33,45 @@ uvec2 run_step(uint step, uvec2 a, uvec2 b, uvec2 c) {
 #define LANE_LOOP [[unroll]]
 #endif
 
+// The bits of an input's four elements, by one load where they lie together.
+struct Quad { uvec4 low, high; };
+
+#define DEFINE_FETCH(n) \
+    Quad fetch_bits##n(uint index, uint count) { \
+        Quad quad = Quad(uvec4(0), uvec4(0)); \
+        uint bytes = dtype_bytes(view_dtype(VIEW##n)), lanes = view_mode(VIEW##n) == REPEATED ? 1 : 4; \
+        if (view_mode(VIEW##n) == CONTIGUOUS && bytes < 8) { \
+            quad.low = split_words(bytes, quad_words##n(address(VIEW##n, index))); \
+        } else { \
+            [[unroll]] for (uint lane = 0; lane < lanes; lane++) { \
+                uvec2 bits = bits##n(address(VIEW##n, index + min(lane, count - 1))); \
+                quad.low[lane] = bits.x; \
+                quad.high[lane] = bits.y; \
+            } \
+        } \
+        return lanes == 1 ? Quad(quad.low.xxxx, quad.high.xxxx) : quad; \
+    }
+
+uvec4 split_words(uint bytes, uvec4 words) {
+    if (bytes == 2) words = words.xxyy >> uvec4(0, 16, 0, 16) & 0xffffu;
+    if (bytes == 1) words = words.xxxx >> uvec4(0, 8, 16, 24) & 0xffu;
+    return words;
+}
+
+EACH_INPUT(DEFINE_FETCH)
+
 void main() {
     uint index = (group_index() * THREADS + THREAD) * 4;
     if (index >= total) return;
     uint count = min(total - index, 4);
+    Quad inputs[INPUTS];
+#define FETCH(n) if (view_rank(VIEW##n) > 0) inputs[n] = fetch_bits##n(index, count);
+    EACH_INPUT(FETCH)
     uvec4 low = uvec4(0), high = uvec4(0);
     LANE_LOOP for (uint lane = 0; lane < 4; lane++) {
-        uint element = index + min(lane, count - 1);
         uvec2 r[REGISTERS];
-#define TAKE_INPUT(n) if (view_rank(VIEW##n) > 0) r[FIRST_INPUT + n] = LOAD(n, address(VIEW##n, element));
+#define TAKE_INPUT(n) if (view_rank(VIEW##n) > 0) \
+            r[FIRST_INPUT + n] = decode(view_dtype(VIEW##n), uvec2(inputs[n].low[lane], inputs[n].high[lane]));
 #define TAKE_SCALAR(n) r[FIRST_SCALAR + n] = scalar_bits(n);
 #define RUN(n) if (STEP##n != 0) \
             r[FIRST_STEP + n] = run_step(STEP##n, r[step_a(STEP##n)], r[step_b(STEP##n)], r[step_c(STEP##n)]);
