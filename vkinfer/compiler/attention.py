@@ -4,13 +4,14 @@ import math
 
 from vkinfer import ops
 from vkinfer.compiler.matching import is_map, number, without_factor, without_float_casts
+from vkinfer.core.dtypes import FLOAT16, FLOAT32
 from vkinfer.core.graph import Value, apply
 from vkinfer.core.shapes import Shape
 from vkinfer.kernels.attention import can_attend
 from vkinfer.kernels.task import Target
 from vkinfer.ops.linalg import Attention, MatMul
 from vkinfer.ops.reductions import Softmax
-from vkinfer.ops.views import Reshape, Transpose
+from vkinfer.ops.views import Broadcast, Reshape, Transpose
 
 ABSORBING = -1e30
 """Adding a score to a number below this leaves the number, so selecting it and adding it are the same mask."""
@@ -96,3 +97,38 @@ def recognise_attention(value: Value, target: Target) -> Value | None:
     if mask is not None:
         operands.append(mask)
     return ops.reshape(apply(Attention(scale), operands, value.dtype, batch + value.shape[-2:]), value.shape)
+
+
+def _before_widening(value: Value) -> Value | None:
+    """Return the float16 value that `value` is a float32 copy of, under any views."""
+    if value.is_constant:
+        return None
+    if is_map(value, "cast"):
+        return value.inputs[0] if value.inputs[0].dtype == FLOAT16 else None
+    inner = _before_widening(value.inputs[0]) if isinstance(value.op, (Reshape, Transpose, Broadcast)) else None
+    return None if inner is None else Value(FLOAT16, value.shape, value.op, (inner,))
+
+
+def _in_float16(value: Value, target: Target, depth: int = 8) -> Value | None:
+    """Return `value` rounded to float16, if it is attention over widened operands, under views and zeroed rows."""
+    if value.is_constant or not depth:
+        return None
+    if isinstance(value.op, Attention):
+        q, k, v = map(_before_widening, value.inputs[:3])
+        if q is None or k is None or v is None or not can_attend(k, v, target):
+            return None
+        return Value(FLOAT16, value.shape, value.op, (q, k, v, *value.inputs[3:]))
+    if isinstance(value.op, (Reshape, Transpose)):
+        inner = _in_float16(value.inputs[0], target, depth - 1)
+        return None if inner is None else Value(FLOAT16, value.shape, value.op, (inner,))
+    if is_map(value, "where") and value.inputs[2].shape == value.shape and number(value.inputs[1]) == 0:
+        inner = _in_float16(value.inputs[2], target, depth - 1)
+        return None if inner is None else ops.where(value.inputs[0], 0, inner)
+    return None
+
+
+def narrow_attention(value: Value, target: Target) -> Value | None:
+    """Drop the casts around attention that a float16 model computes in float32: the kernels sum in that anyway."""
+    if is_map(value, "cast") and value.dtype == FLOAT16 and value.inputs[0].dtype == FLOAT32:
+        return _in_float16(value.inputs[0], target)
+    return None

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from vkinfer.compiler.arena import place
-from vkinfer.compiler.attention import recognise_attention
+from vkinfer.compiler.attention import narrow_attention, recognise_attention
 from vkinfer.compiler.fusion import fuse
 from vkinfer.compiler.layout import located
 from vkinfer.compiler.norms import recognise_norm
@@ -41,6 +41,7 @@ def compile_graph(roots: Sequence[Value], target: Target, given: Mapping[Value, 
     if target.fuse:
         roots = rewrite(roots, lambda value, _: recognise_norm(value))
         roots = rewrite(roots, lambda value, _: recognise_attention(value, target))
+        roots = rewrite(roots, lambda value, _: narrow_attention(value, target))
         roots = merge_projections(roots, target)
     layout = BoundedLayout(target)
     outputs = tuple(layout.export(root) for root in roots)
