@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.cases import BERT_TOKENS, make_feeds
+from benchmarks.cases import BERT_TOKENS, Feeds, make_feeds
 
 CALIBRATION_BATCH = 2
 CALIBRATION_SEED = 1000
@@ -60,6 +60,22 @@ class Bert(nn.Module):
         return self.model(input_ids=input_ids, attention_mask=bias).last_hidden_state
 
 
+class MiniLM(nn.Module):
+    """all-MiniLM-L6-v2's architecture, with the inputs of its published ONNX file, for sentences of any length."""
+
+    def __init__(self) -> None:
+        import transformers
+
+        super().__init__()
+        sizes = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
+        config = transformers.BertConfig(**sizes, attn_implementation="eager")
+        self.model = transformers.BertModel(config, add_pooling_layer=False)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor) -> Any:
+        bias = (1.0 - attention_mask[:, None, None, :].float()) * torch.finfo(torch.float32).min
+        return self.model(input_ids=input_ids, attention_mask=bias, token_type_ids=token_type_ids).last_hidden_state
+
+
 class WhisperEncoder(nn.Module):
     """Whisper-tiny's encoder, on 30 seconds of mel spectrogram."""
 
@@ -102,10 +118,14 @@ def build(name: str) -> nn.Module:
     The libraries' own initialisation will not do for checking outputs: ViT's head is zero, MobileNet's
     activations vanish, and ConvNeXt's blocks are scaled by 1e-6, so a broken runtime would still match.
     """
+    return seeded(CONSTRUCTORS[name], make_feeds(name, CALIBRATION_BATCH, CALIBRATION_SEED))
+
+
+def seeded(construct: Callable[[], nn.Module], feeds: Feeds) -> nn.Module:
     torch.manual_seed(0)
-    model = CONSTRUCTORS[name]().eval().requires_grad_(False)
+    model = construct().eval().requires_grad_(False)
     _randomise(model)
-    _calibrate(model, [torch.from_numpy(x) for x in make_feeds(name, CALIBRATION_BATCH, CALIBRATION_SEED).values()])
+    _calibrate(model, [torch.from_numpy(x) for x in feeds.values()])
     return model
 
 

@@ -40,11 +40,24 @@ class Case:
         """The pickled PyTorch module, which every batch size shares."""
         return self.cache / f"{self.model}.pt"
 
+    @property
+    def label(self) -> str:
+        return f"{self.model}-b{self.batch}"
+
+    @property
+    def checked_rows(self) -> list[int]:
+        """The rows of the output that have a reference. A whole large batch takes a CPU minutes."""
+        return sorted({0, self.batch // 2, self.batch - 1})
+
     def file(self, name: str) -> Path:
         return self.cache / f"{self.model}_b{self.batch}_{self.exporter}" / name
 
     def feeds(self) -> Feeds:
-        return make_feeds(self.model, self.batch)
+        """Read where the export has saved them: drawing a large batch takes most of a second."""
+        if not self.file("feeds.npz").exists():
+            return make_feeds(self.model, self.batch)
+        with np.load(self.file("feeds.npz")) as saved:
+            return dict(saved)
 
 
 def make_feeds(model: str, batch: int, seed: int = 0) -> Feeds:
@@ -60,6 +73,12 @@ def make_feeds(model: str, batch: int, seed: int = 0) -> Feeds:
     return {"image": _images(rng, batch, 512 if model == "unet" else 224)}
 
 
+def make_sentence(length: int) -> Feeds:
+    """MiniLM's feeds for one sentence of `length` tokens."""
+    tokens = np.random.default_rng(length).integers(0, BERT_VOCABULARY, (1, length), dtype=np.int64)
+    return {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "token_type_ids": np.zeros_like(tokens)}
+
+
 def with_float_mask(feeds: Feeds) -> Feeds:
     """The feeds as ncnn needs them: it has no layer that casts a padding mask from integers."""
     return {name: array.astype(np.float32) if name == "attention_mask" else array for name, array in feeds.items()}
@@ -70,5 +89,6 @@ def _images(rng: np.random.Generator, batch: int, side: int) -> Array:
     images = np.zeros((batch, 3, side, side), np.float32)
     for block in (1, 8, 32, side // 2, side):
         noise = rng.standard_normal((batch, 3, side // block, side // block), dtype=np.float32)
-        images += 0.45 * noise.repeat(block, axis=2).repeat(block, axis=3)
+        blocks = images.reshape(batch, 3, side // block, block, side // block, block)
+        blocks += 0.45 * noise[:, :, :, None, :, None]
     return images

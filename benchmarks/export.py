@@ -6,6 +6,7 @@ Each file appears under its final name only when it is complete, so an interrupt
 import os
 import shutil
 import subprocess
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,9 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.cases import Case, Feeds, with_float_mask
+from benchmarks.cases import Case, Feeds, make_sentence, with_float_mask
 
 OPSET = 18
+MINILM_OPSET = 14
 
 
 @contextmanager
@@ -31,12 +33,15 @@ def _atomically(path: Path) -> Iterator[Path]:
 def load_module(case: Case) -> Any:
     """The case's network. Building takes seconds, so it is pickled for the processes that follow."""
     import torch
+    from filelock import FileLock
 
     from benchmarks.architectures import build
 
-    if not case.module_file.exists():
-        with _atomically(case.module_file) as path:
-            torch.save(build(case.model), path)
+    case.cache.mkdir(parents=True, exist_ok=True)
+    with FileLock(case.module_file.with_suffix(".lock")):
+        if not case.module_file.exists():
+            with _atomically(case.module_file) as path:
+                torch.save(build(case.model), path)
     return torch.load(case.module_file, weights_only=False, mmap=True)
 
 
@@ -51,31 +56,58 @@ def _example_inputs(feeds: Feeds) -> tuple[Any, ...]:
 def export_onnx(case: Case) -> None:
     import torch
 
-    module, inputs = load_module(case), _example_inputs(case.feeds())
-    with _atomically(case.file("model.onnx")) as path, warnings.catch_warnings(), torch.no_grad():
+    feeds: dict[str, Any] = case.feeds()
+    with _atomically(case.file("feeds.npz")) as path:
+        np.savez(path, **feeds)
+    file, dynamo = case.file("model.onnx"), case.exporter == "dynamo"
+    # The TorchScript exporter runs the model, and a large batch takes a CPU minutes.
+    if case.batch > 1 and not dynamo and torch.cuda.is_available():
+        try:
+            _export(load_module(case), feeds, file, "cuda", opset_version=OPSET, dynamo=False)
+            return
+        except RuntimeError:
+            traceback.print_exc()
+        finally:
+            torch.cuda.empty_cache()
+    _export(load_module(case), feeds, file, "cpu", opset_version=OPSET, dynamo=dynamo)
+
+
+def export_minilm(file: Path) -> None:
+    from benchmarks.architectures import MiniLM, seeded
+
+    feeds = make_sentence(19)
+    axes = {name: {0: "batch_size", 1: "sequence_length"} for name in [*feeds, "output"]}
+    _export(seeded(MiniLM, feeds), feeds, file, "cpu", opset_version=MINILM_OPSET, dynamo=False, dynamic_axes=axes)
+
+
+def _export(module: Any, feeds: Feeds, file: Path, device: str, **options: Any) -> None:
+    import torch
+
+    inputs = tuple(tensor.to(device) for tensor in _example_inputs(feeds))
+    names = {"input_names": list(feeds), "output_names": ["output"]}
+    with _atomically(file) as path, warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
-        torch.onnx.export(
-            module,
-            inputs,
-            str(path),
-            input_names=list(case.feeds()),
-            output_names=["output"],
-            opset_version=OPSET,
-            dynamo=case.exporter == "dynamo",
-            external_data=False,
-            verbose=False,
-        )
+        torch.onnx.export(module.to(device), inputs, str(path), external_data=False, verbose=False, **names, **options)
 
 
-def compute_reference(case: Case) -> None:
+def cpu_session(file: Path) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "0"))
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # other exports need the cores
-    session = onnxruntime.InferenceSession(case.file("model.onnx"), options, providers=["CPUExecutionProvider"])
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # other processes need the cores
+    return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+
+
+def compute_reference(case: Case) -> None:
+    """From onnxruntime's CPU provider; or from PyTorch's, which can take a few rows of a batch that the file fixes."""
+    feeds = {name: array[case.checked_rows] for name, array in case.feeds().items()}
+    if len(case.checked_rows) == case.batch:
+        reference = cpu_session(case.file("model.onnx")).run(None, feeds)[0]
+    else:
+        reference = load_module(case)(*_example_inputs(feeds)).numpy()
     with _atomically(case.file("reference.npy")) as path:
-        np.save(path, session.run(None, case.feeds())[0])
+        np.save(path, reference)
 
 
 def convert_to_float16(case: Case) -> None:

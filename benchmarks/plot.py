@@ -4,23 +4,29 @@ import math
 from pathlib import Path
 
 from benchmarks.cases import TITLES
-from benchmarks.results import Results
+from benchmarks.results import Results, Table
 from benchmarks.runners import RUNNERS
 
 COLOURS = {"vkinfer": "#c2410c", "vulkan": "#94a3b8", "cuda": "#4d7c0f"}
 
 
 def draw(results: Results, path: Path) -> None:
+    """Draw the smallest batch at `path`, and each other one beside it, with its size in the name."""
+    for place, table in enumerate(results.tables):
+        _draw_table(table, results.machine, path.with_stem(f"{path.stem}-batch{table.batch}") if place else path)
+
+
+def _draw_table(table: Table, machine: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    names = [name for name in RUNNERS if name in results.cells]
-    columns = min(3, len(results.models))
-    rows = math.ceil(len(results.models) / columns)
+    names = [name for name in RUNNERS if name in table.cells]
+    columns = min(3, len(table.models))
+    rows = math.ceil(len(table.models) / columns)
     figure = Figure(figsize=(3 + 3 * columns, 0.7 + rows * (0.6 + 0.2 * len(names))), layout="constrained")
     panels = list(figure.subplots(rows, columns, sharey=True, squeeze=False).flat)
-    for panel, model in zip(panels, results.models, strict=False):
-        times = [results.median(name, model) or 0.0 for name in names]
-        cells = [results.cells[name].get(model) for name in names]
+    for panel, model in zip(panels, table.models, strict=False):
+        times = [table.median(name, model) or 0.0 for name in names]
+        cells = [table.cells[name].get(model) for name in names]
         labels = [f"{ms:.3g}" if ms else cell.status if cell else "" for ms, cell in zip(times, cells, strict=True)]
         bars = panel.barh(range(len(names)), times, color=[COLOURS[RUNNERS[name].family] for name in names])
         panel.bar_label(bars, labels, padding=2, fontsize=8)
@@ -29,9 +35,9 @@ def draw(results: Results, path: Path) -> None:
         panel.set_yticks(range(len(names)), [RUNNERS[name].title for name in names], fontsize=8)
         panel.set_title(TITLES[model], loc="left", fontsize=10)
         panel.spines[["top", "right", "bottom"]].set_visible(False)
-    for unused in panels[len(results.models) :]:
+    for unused in panels[len(table.models) :]:
         unused.set_visible(False)
     panels[0].invert_yaxis()
-    heading = f"Milliseconds, NumPy to NumPy, batch {results.batch} (shorter is better)\n{results.machine}"
+    heading = f"Milliseconds, NumPy to NumPy, batch {table.batch} (shorter is better)\n{machine}"
     figure.suptitle(heading, fontsize=10, wrap=True)
     figure.savefig(path, dpi=130)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 REASON_LENGTH = 300
+EXIT_SECONDS = 10
 
 
 class CallFailed(Exception):
@@ -46,6 +47,13 @@ class Child:
             raise CallFailed(reason)
         value: T = result
         return value
+
+    def finish(self) -> None:
+        """Let the process exit by itself, which is when libraries and drivers write their caches."""
+        if self._process is not None:
+            self._pipe.close()
+            self._process.join(EXIT_SECONDS)
+        self.close()
 
     def close(self) -> None:
         """Kill rather than ask: some of the peers crash or hang while they shut down."""

@@ -1,6 +1,7 @@
 """What a benchmark run found, and its JSON form."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -16,23 +17,53 @@ class Cell:
     error: float | None = None
     median_ms: float | None = None
     resident_ms: float | None = None
-    first_result_s: float | None = None
     runs: int = 0
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one probe measured, or why it could not. A wrong output is a failure."""
+
+    values: dict[str, float] = field(default_factory=dict)
+    subject: str = ""
+    failure: str = ""
+
+
+@dataclass
+class Table:
+    """The models at one batch size."""
+
+    batch: int
+    models: list[str] = field(default_factory=list)
+    cells: dict[str, dict[str, Cell]] = field(default_factory=dict)  # by runner, then by model
+
+    def put(self, runner: str, model: str, cell: Cell) -> None:
+        self.cells.setdefault(runner, {})[model] = cell
+
+    def median(self, runner: str, model: str) -> float | None:
+        cell = self.cells.get(runner, {}).get(model)
+        return cell.median_ms if cell else None
+
+    def fastest(self, runners: Sequence[str], model: str) -> float | None:
+        return min(filter(None, (self.median(runner, model) for runner in runners)), default=None)
 
 
 @dataclass
 class Results:
     machine: str
-    batch: int
     exporter: str
-    models: list[str]
-    cells: dict[str, dict[str, Cell]] = field(default_factory=dict)  # by runner, then by model
+    tables: list[Table] = field(default_factory=list)
+    readings: dict[str, Reading] = field(default_factory=dict)  # by probe
     versions: dict[str, str] = field(default_factory=dict)
     absent: dict[str, str] = field(default_factory=dict)
 
-    def median(self, runner: str, model: str) -> float | None:
-        cell = self.cells.get(runner, {}).get(model)
-        return cell.median_ms if cell else None
+    def table(self, batch: int, models: Sequence[str] = ()) -> Table:
+        """Return the table of a batch size, which from now on has columns for `models`."""
+        if all(table.batch != batch for table in self.tables):
+            self.tables = sorted([*self.tables, Table(batch)], key=lambda table: table.batch)
+        table = next(table for table in self.tables if table.batch == batch)
+        table.models += [model for model in models if model not in table.models]
+        return table
 
     def save(self, path: Path) -> None:
         partial = path.with_name(path.name + ".partial")
@@ -42,17 +73,25 @@ class Results:
     @classmethod
     def load(cls, path: Path) -> "Results":
         fields = json.loads(path.read_text(encoding="utf-8"))
-        rows = fields.pop("cells")
-        cells = {runner: {model: Cell(**cell) for model, cell in row.items()} for runner, row in rows.items()}
-        return cls(**fields, cells=cells)
+        tables = fields.pop("tables")
+        readings = {name: Reading(**reading) for name, reading in fields.pop("readings").items()}
+        results = cls(**fields, readings=readings)
+        for saved in tables:
+            table = results.table(saved["batch"], saved["models"])
+            for runner, row in saved["cells"].items():
+                table.cells[runner] = {model: Cell(**cell) for model, cell in row.items()}
+        return results
 
     def update(self, newer: "Results") -> None:
-        """Take every cell of another run, and say in the heading that there was more than one."""
-        if (newer.batch, newer.exporter) != (self.batch, self.exporter):
-            raise ValueError("the runs differ in batch size or exporter")
+        """Take every figure of another run, and say in the heading that there was more than one."""
+        if newer.exporter != self.exporter:
+            raise ValueError("the runs differ in their exporter")
         self.machine += f"; merged with a separate run on {newer.machine}"
-        self.models += [model for model in newer.models if model not in self.models]
-        for runner, row in newer.cells.items():
-            self.cells.setdefault(runner, {}).update(row)
+        for theirs in newer.tables:
+            ours = self.table(theirs.batch, theirs.models)
+            for runner, row in theirs.cells.items():
+                ours.cells.setdefault(runner, {}).update(row)
+        self.readings.update(newer.readings)
         self.versions.update(newer.versions)
-        self.absent = {name: why for name, why in {**self.absent, **newer.absent}.items() if name not in self.cells}
+        absent = {**self.absent, **newer.absent}
+        self.absent = {name: why for name, why in absent.items() if name not in self.versions}

@@ -5,17 +5,19 @@ import math
 import statistics
 import time
 import traceback
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from benchmarks.cases import Array, Case
 from benchmarks.results import Cell
-from benchmarks.runners import Runner
+from benchmarks.runners import Loaded, Runner
 
-WARM_UP_RUNS = 2
-LEAST_RUNS = 5
+LEAST_RUNS = 3
+RESIDENT_SHARE = 0.3
+"""The time without transfers decides no target, so it gets fewer runs."""
+
+_loaded: dict[Case, tuple[Loaded, str]] = {}
 
 
 def check_runner(runner: Runner) -> str:
@@ -23,13 +25,25 @@ def check_runner(runner: Runner) -> str:
     return str(runner.implementation().check())
 
 
+def load_ahead(runner: Runner, case: Case) -> bool:
+    """Do what may be done while other processes are busy. What fails here is tried again on an idle machine."""
+    try:
+        if runner.family == "cuda":
+            runner.implementation().compile_ahead(case, precision=runner.precision, **runner.options[0])
+        else:
+            # The activations of large batches would not all fit the device at once.
+            _loaded[case] = _load(runner, case, run=case.batch == 1)
+    except Exception:  # noqa: BLE001 (`measure` reports it if it happens again)
+        traceback.print_exc()
+        return False
+    return True
+
+
 def measure(runner: Runner, case: Case, seconds: float) -> Cell:
-    for options in runner.options:
-        cell = _measure(runner, options, case, seconds)
-        gc.collect()  # frees the model's device memory before the next one loads
-        if cell.status == "ok":
-            break
-    return cell
+    try:
+        return _measure(runner, case, seconds)
+    finally:
+        gc.collect()  # frees the model's device memory
 
 
 def relative_error(output: Array, reference: Array) -> float:
@@ -40,40 +54,17 @@ def relative_error(output: Array, reference: Array) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def _measure(runner: Runner, options: Mapping[str, Any], case: Case, seconds: float) -> Cell:
-    implementation = runner.implementation()
-    feeds, reference = case.feeds(), np.load(case.file("reference.npy"))
-    start = time.perf_counter()
-    loaded = implementation.load(case, precision=runner.precision, **options)
-    output = loaded.run(feeds)
-    first_result_s = time.perf_counter() - start
-
-    error = relative_error(output, reference)
-    if error <= runner.tolerance:
-        times = _sample(lambda: loaded.run(feeds), seconds)
-        output = loaded.run(feeds)  # a replay takes another path than a first run
-        error = max(error, relative_error(output, reference))
-    if math.isinf(error):
-        note = f"output of shape {output.shape} is not finite or not {reference.shape}"
-        return Cell("wrong", note, loaded.device)
-    if error > runner.tolerance:
-        return Cell("wrong", f"error {error:.1e} is above {runner.tolerance:.0e}", loaded.device, error)
-
-    notes = [] if options == runner.options[0] else [f"right only with {options}"]
-    resident_ms = None
-    if loaded.resident:
-        try:
-            resident_ms = statistics.median(_sample(loaded.resident(feeds), seconds))
-        except Exception as failure:  # noqa: BLE001 (the time with transfers still stands)
-            traceback.print_exc()
-            notes.append(f"no time without transfers: {failure!r:.200}")
-    median_ms = statistics.median(times)
-    return Cell("ok", "; ".join(notes), loaded.device, error, median_ms, resident_ms, first_result_s, len(times))
+def case_error(output: Array, case: Case) -> float:
+    if case.batch > 1:
+        if len(output) != case.batch:
+            return math.inf
+        output = output[case.checked_rows]
+    return relative_error(output, np.load(case.file("reference.npy")))
 
 
-def _sample(run: Callable[[], object], seconds: float) -> list[float]:
+def sample(run: Callable[[], object], seconds: float) -> list[float]:
     """Milliseconds per call, after a warm-up that lets the GPU's clocks rise."""
-    _repeat(run, seconds / 2, WARM_UP_RUNS)
+    _repeat(run, seconds / 3, 1)
     return _repeat(run, seconds, LEAST_RUNS)
 
 
@@ -85,3 +76,42 @@ def _repeat(run: Callable[[], object], seconds: float, least: int) -> list[float
         run()
         times.append(1e3 * (time.perf_counter() - start))
     return times
+
+
+def _load(runner: Runner, case: Case, *, run: bool) -> tuple[Loaded, str]:
+    """Return the model with the first options that give a right output, or else the last, and a note on them."""
+    for options in runner.options:
+        loaded = runner.implementation().load(case, precision=runner.precision, **options)
+        if not run and len(runner.options) == 1:
+            break
+        if case_error(loaded.run(case.feeds()), case) <= runner.tolerance:
+            break
+    return loaded, "" if options == runner.options[0] else f"right only with {options}"
+
+
+def _measure(runner: Runner, case: Case, seconds: float) -> Cell:
+    loaded, remark = _loaded.pop(case, None) or _load(runner, case, run=False)
+    feeds = case.feeds()
+    output = loaded.run(feeds)
+    error = case_error(output, case)
+
+    def run() -> None:
+        nonlocal output
+        output = loaded.run(feeds)
+
+    if error <= runner.tolerance:
+        times = sample(run, seconds)
+        error = max(error, case_error(output, case))  # a replay takes another path than a first run
+    if math.isinf(error):
+        return Cell("wrong", f"output of shape {output.shape} is not finite or not the reference's", loaded.device)
+    if error > runner.tolerance:
+        return Cell("wrong", f"error {error:.1e} is above {runner.tolerance:.0e}", loaded.device, error)
+
+    notes, median_ms, resident_ms = [remark] if remark else [], statistics.median(times), None
+    if loaded.resident and median_ms < 1e3 * seconds:
+        try:
+            resident_ms = statistics.median(sample(loaded.resident(feeds), seconds * RESIDENT_SHARE))
+        except Exception as failure:  # noqa: BLE001 (the time with transfers still stands)
+            traceback.print_exc()
+            notes.append(f"no time without transfers: {failure!r:.200}")
+    return Cell("ok", "; ".join(notes), loaded.device, error, median_ms, resident_ms, len(times))

@@ -30,6 +30,8 @@ class Runner:
     options: tuple[Mapping[str, Any], ...] = ({},)
     steps: tuple[str, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
+    # Loading takes so long that each model gets a process of its own, and they all load at once.
+    compiles: bool = False
 
     @property
     def tolerance(self) -> float:
@@ -66,10 +68,9 @@ def _ncnn(title: str, precision: Precision, *half_arithmetic: bool) -> Runner:
 
 
 def _torch(title: str, precision: Precision, mode: str) -> Runner:
-    steps = ("compile",) if mode == "compile" else ()
-    # No pool of compile workers: it would start up in the background while the first model is timed.
-    environment = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    return Runner(title, "cuda", precision, "torch_cuda", ("torch",), ({"mode": mode},), steps, environment)
+    environment = {"TORCHINDUCTOR_COMPILE_THREADS": "4"}
+    options = ({"mode": mode},)
+    return Runner(title, "cuda", precision, "torch_cuda", ("torch",), options, (), environment, mode == "compile")
 
 
 RUNNERS = {
@@ -94,6 +95,9 @@ RUNNER_GROUPS = {
         prefix: [name for name in RUNNERS if name.startswith(prefix)]
         for prefix in ("vkinfer", "plain", "webgpu", "ncnn", "torch")
     },
-    "default": [name for name in RUNNERS if not name.startswith("plain")],
+    "ours": ["vkinfer-f32", "vkinfer-f16", "plain-f16"],
+    "targets": [name for name in RUNNERS if name not in ("plain-f32", "torch-eager-f32", "torch-graph-f16")],
     "all": list(RUNNERS),
 }
+BATCHED_RUNNERS = ("vkinfer-f16", "webgpu-f32", "webgpu-f16", "webgpu-graph-f16", "torch-compile-f16")
+"""What the targets at a large batch need."""

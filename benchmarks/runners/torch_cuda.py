@@ -1,6 +1,7 @@
 """PyTorch on CUDA: eager, replayed as a CUDA graph, or compiled and then replayed."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -14,27 +15,32 @@ from benchmarks.runners import Loaded
 
 WARM_UP_RUNS = 3
 
+_compiled: dict[Case, Callable[..., Any]] = {}
+
 
 def check() -> str:
     if not torch.cuda.is_available():
         raise RuntimeError("PyTorch finds no CUDA device")
-    # Unpickling a model imports these. Imports are not part of any runner's time to its first result.
+    # Unpickling a model imports these, which is better done while other processes work too.
     for library in ("torchvision", "transformers.modeling_utils"):
         import_module(library)
     return f"PyTorch {torch.__version__}"
 
 
-def fill_compile_cache(case: Case) -> None:
-    """Compile once, so that the timed process finds its kernels in Inductor's cache."""
-    if not torch.cuda.is_available():
-        raise RuntimeError("PyTorch finds no CUDA device")
-    _forward(case, "float16", "compile")(*_device_inputs(case))
-    torch.cuda.synchronize()
+class _Postponed(Exception):
+    """Stops the first call of a compiled function before it launches anything."""
+
+
+def compile_ahead(case: Case, *, precision: str, mode: str) -> None:
+    """Do the host's share of compiling. Triton and cuDNN tune in the first run, which waits for an idle GPU."""
+    if mode == "compile":
+        _compiled[case] = _compile(_forward(case, precision), _device_inputs(case))
 
 
 def load(case: Case, *, precision: str, mode: str) -> Loaded:
-    torch.backends.cudnn.benchmark = True
-    forward = _forward(case, precision, mode)
+    if case not in _compiled:
+        compile_ahead(case, precision=precision, mode=mode)
+    forward = _compiled.pop(case, None) or _forward(case, precision)
     inputs = _device_inputs(case)
     launch = partial(forward, *inputs) if mode == "eager" else _capture(forward, inputs)
     staged_inputs = [_pinned_like(tensor) for tensor in inputs]
@@ -73,9 +79,10 @@ def _pinned_like(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
 
 
-def _forward(case: Case, precision: str, mode: str) -> Callable[..., Any]:
+def _forward(case: Case, precision: str) -> Callable[..., Any]:
     """The model as a function from float32 or integer device tensors to a float32 one."""
     torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark = True
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.allow_tf32 = False
     dtype = getattr(torch, precision)
@@ -86,12 +93,27 @@ def _forward(case: Case, precision: str, mode: str) -> Callable[..., Any]:
     def forward(*inputs: Tensor) -> Any:
         return module(*[x.to(dtype) if x.is_floating_point() else x for x in inputs]).float().contiguous()
 
-    if mode != "compile":
-        return forward
-    torch.compiler.reset()
+    return forward
+
+
+def _compile(forward: Callable[..., Any], inputs: list[Tensor]) -> Callable[..., Any]:
     torch.backends.mha.set_fastpath_enabled(False)  # an opaque operator, across which Inductor cannot fuse
-    # The cache is filled while other models share the GPU, so launch settings are tuned again, alone.
-    compiled: Callable[..., Any] = torch.compile(forward, dynamic=False, options={"autotune_local_cache": False})
+    postponing = True
+
+    def inductor(graph: Any, examples: list[Tensor]) -> Callable[..., Any]:
+        kernels = import_module("torch._inductor").compile(graph, examples)
+
+        def call(*arguments: Tensor) -> Any:
+            if postponing:
+                raise _Postponed
+            return kernels(*arguments)
+
+        return call
+
+    compiled: Callable[..., Any] = torch.compile(forward, dynamic=False, backend=inductor)
+    with suppress(_Postponed):
+        compiled(*inputs)
+    postponing = False
     return compiled
 
 

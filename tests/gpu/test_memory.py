@@ -27,7 +27,7 @@ def test_small_buffers_share_a_block_that_is_returned_once_empty(fresh, monkeypa
     use = fresh.memory_in_use()
     assert (use.live_bytes, use.buffers) == (sum(range(500)), 500)
     del buffers
-    assert fresh.memory_in_use() == MemoryUse(0, 0, 0)
+    assert fresh.memory_in_use() == MemoryUse(0, 0, 0, 0, 0)
 
 
 def test_a_large_buffer_has_its_own_block_which_no_small_one_inherits(fresh):
@@ -72,7 +72,7 @@ def test_a_block_that_the_driver_refuses_is_retried_at_the_exact_size(fresh, mon
     with pytest.raises(OutOfMemoryError, match="no room for 2.0 MiB"):
         fresh.allocate(2 * MIB)
     buffer = fresh.allocate(1024)
-    assert fresh.memory_in_use() == MemoryUse(buffer.size, 1, 1024)
+    assert fresh.memory_in_use() == MemoryUse(buffer.size, 1, 1024, buffer.size, 1024)
 
 
 def test_the_budget_is_kept_and_freed_memory_is_used_again(fresh, monkeypatch):

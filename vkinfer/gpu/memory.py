@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -40,6 +40,9 @@ class MemoryUse:
     buffers: int
     reserved_bytes: int
     """Taken from the driver: live bytes, padding, and the free parts of blocks."""
+    storage_bytes: int
+    """The live bytes that are not staging memory."""
+    reserved_storage_bytes: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +108,7 @@ class Allocator:
         self._max_bytes = physical.max_allocation_bytes() // ALIGNMENT * ALIGNMENT
         self._lock = threading.Lock()
         self._blocks: list[Block] = []
-        self._live_bytes = 0
+        self._live_bytes: Counter[Role] = Counter()
         self._buffers = 0
         self._warned_of_spill = False
         self.dropped: deque[tuple[Block, int, int]] = deque()
@@ -133,7 +136,7 @@ class Allocator:
             self._reclaim()
             block, start = self._place(_footprint(size), role)
             buffer = Buffer(self, block, start, size)
-            self._live_bytes += size
+            self._live_bytes[role] += size
             self._buffers += 1
             self._release_empty_blocks()
         if role == "storage" and block.type_index in self.choice.spill and not self._warned_of_spill:
@@ -147,13 +150,16 @@ class Allocator:
         with self._lock:
             self._reclaim()
             self._release_empty_blocks()
-            return MemoryUse(self._live_bytes, self._buffers, sum(block.size for block in self._blocks))
+            reserved = sum(block.size for block in self._blocks)
+            for_storage = sum(block.size for block in self._blocks if block.role == "storage")
+            live = self._live_bytes
+            return MemoryUse(live.total(), self._buffers, reserved, live["storage"], for_storage)
 
     def _reclaim(self) -> None:
         while self.dropped:
             block, start, size = self.dropped.popleft()
             block.free.give_back(start, _footprint(size))
-            self._live_bytes -= size
+            self._live_bytes[block.role] -= size
             self._buffers -= 1
 
     def _release_empty_blocks(self) -> None:

@@ -1,0 +1,148 @@
+"""The project's speed and memory targets, each judged from the results."""
+
+from collections.abc import Iterator, Sequence
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from benchmarks.cases import MODEL_GROUPS, TITLES
+from benchmarks.results import Results, Table
+from benchmarks.runners import RUNNER_GROUPS, RUNNERS
+
+VULKAN = [name for name, runner in RUNNERS.items() if runner.family == "vulkan"]
+VULKAN_F32 = [name for name in VULKAN if RUNNERS[name].precision == "float32"]
+PRECISIONS = {"f16": "torch-compile-f16", "f32": "torch-graph-f32"}
+
+
+class Verdict(NamedTuple):
+    target: str
+    figure: str = ""
+    result: str = "not measured"
+
+
+def number(value: float) -> str:
+    return f"{value:.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+
+
+def verdicts(results: Results) -> Iterator[Verdict]:
+    tables = {table.batch: table for table in results.tables}
+    one, many, core = tables.get(1, Table(1)), tables.get(32, Table(32)), MODEL_GROUPS["core"]
+    peer, f32_peer, compiled = "the fastest Vulkan peer", "the fastest f32 Vulkan peer", ["torch-compile-f16"]
+    yield _speed_up(f"f16, batch 1: 2x {peer} on the five core models", one, "vkinfer-f16", VULKAN, 2, core)
+    yield _speed_up(f"f32, batch 1: ahead of {f32_peer} on the five", one, "vkinfer-f32", VULKAN_F32, 1, core)
+    yield _speed_up(f"f16, batch 1: 5x {peer} on each model", one, "vkinfer-f16", VULKAN, 5)
+    yield _mean_time("f16, batch 1: at most 1.25x torch.compile's time", one, "vkinfer-f16", compiled, 1.25)
+    yield _mean_time("f16, batch 1: the further goal of 0.9x", one, "vkinfer-f16", compiled, 0.9)
+    yield _speed_up(f"f32, batch 1: 3x {f32_peer} on each model", one, "vkinfer-f32", VULKAN_F32, 3)
+    yield _mean_time("f32, batch 1: no slower than a CUDA graph", one, "vkinfer-f32", ["torch-graph-f32"], 1)
+    yield _speed_up("f16, batch 32: 5x ORT WebGPU on each model", many, "vkinfer-f16", RUNNER_GROUPS["webgpu"], 5)
+    yield _mean_time("f16, batch 32: at most 1.5x torch.compile's time", many, "vkinfer-f16", compiled, 1.5)
+    yield _speed_up(f"f16, no matrix units: 2x {peer} on each model", one, "plain-f16", VULKAN, 2)
+    yield _gemm(results, "f16", 0.60)
+    yield _gemm(results, "f32", 0.75)
+    yield _one_op(results)
+    yield from (_first_result(results, state) for state in ("cold", "warm"))
+    yield from (_new_length(results, precision) for precision in PRECISIONS)
+    yield from _memory(results)
+
+
+def _judged(target: str, figure: str, met: bool) -> Verdict:
+    return Verdict(target, figure, "met" if met else "**missed**")
+
+
+def _ratios(table: Table, ours: str, peers: Sequence[str], models: Sequence[str]) -> tuple[dict[str, float], list[str]]:
+    """The fastest peer's time over ours where both have one, and the models on which we gave no right result."""
+    row = table.cells.get(ours, {})
+    pairs = {model: (table.fastest(peers, model), table.median(ours, model)) for model in models}
+    ratios = {model: theirs / mine for model, (theirs, mine) in pairs.items() if theirs and mine}
+    return ratios, [TITLES[model] for model in models if model in row and row[model].status != "ok"]
+
+
+def _over_models(target: str, figure: str, met: bool, measured: int, models: int, faults: Sequence[str]) -> Verdict:
+    if faults:
+        return _judged(target, f"no right result on {', '.join(faults)}" + (f"; {figure}" if figure else ""), False)
+    if not measured:
+        return Verdict(target)
+    verdict = _judged(target, figure, met)
+    coverage = f" ({measured} of {models} models compared)" if measured < models else ""
+    return verdict._replace(result=verdict.result + coverage)
+
+
+def _speed_up(
+    target: str, table: Table, ours: str, peers: Sequence[str], least: float, models: Sequence[str] = tuple(TITLES)
+) -> Verdict:
+    ratios, faults = _ratios(table, ours, peers, models)
+    short = [f"{TITLES[model]} {number(ratio)}x" for model, ratio in ratios.items() if ratio < least]
+    figure = f"{number(min(ratios.values()))}x to {number(max(ratios.values()))}x" if ratios else ""
+    figure += f"; short on {', '.join(short)}" if short else ""
+    return _over_models(target, figure, not short, len(ratios), len(models), faults)
+
+
+def _mean_time(target: str, table: Table, ours: str, peers: Sequence[str], most: float) -> Verdict:
+    ratios, faults = _ratios(table, ours, peers, list(TITLES))
+    mean = 1 / geometric_mean(ratios.values()) if ratios else 0
+    figure = f"geometric mean {number(mean)}x" if ratios else ""
+    return _over_models(target, figure, mean <= most, len(ratios), len(TITLES), faults)
+
+
+def _values(results: Results, probe: str) -> dict[str, float]:
+    return results.readings[probe].values if probe in results.readings else {}
+
+
+def _unjudged(target: str, results: Results, probe: str, figure: str = "") -> Verdict:
+    """For a target that lacks a figure. Our own failure is a miss; a peer's is not."""
+    if probe in results.readings and results.readings[probe].failure:
+        return _judged(target, "vkinfer failed", False)
+    return Verdict(target, figure)
+
+
+def _gemm(results: Results, precision: str, share: float) -> Verdict:
+    target, probe = f"GEMM 4096³, {precision}: {share:.0%} of cuBLAS", f"gemm/vkinfer-{precision}"
+    ours, theirs = _values(results, probe), _values(results, f"gemm/{PRECISIONS[precision]}")
+    figure = f"{number(ours['tflops'])} TFLOP/s" if ours else ""
+    if not ours or not theirs:
+        return _unjudged(target, results, probe, figure)
+    reached = ours["tflops"] / theirs["tflops"]
+    return _judged(target, f"{reached:.1%}: {figure} against {number(theirs['tflops'])}", reached >= share)
+
+
+def _one_op(results: Results) -> Verdict:
+    target, probe = "A one-op model, warm: at most 60 µs", "one-op/vkinfer-f32"
+    if not (ours := _values(results, probe)):
+        return _unjudged(target, results, probe)
+    return _judged(target, f"{number(ours['us'])} µs ({results.readings[probe].subject})", ours["us"] <= 60)
+
+
+def _first_result(results: Results, state: str) -> Verdict:
+    target = f"First result, ResNet-50 f32, imports included, caches {state}: no later than ORT WebGPU"
+    probe = "first-result/vkinfer-f32"
+    ours, theirs = (_values(results, name).get(f"{state}_s") for name in (probe, "first-result/webgpu-f32"))
+    figure = f"{number(ours)} s" if ours else ""
+    if not ours or not theirs:
+        return _unjudged(target, results, probe, figure)
+    return _judged(target, f"{figure} against {number(theirs)}", ours <= theirs)
+
+
+def _new_length(results: Results, precision: str) -> Verdict:
+    target = f"A length not seen before, MiniLM {precision}: at most 15 ms, and no pipeline built"
+    probe = f"new-length/vkinfer-{precision}"
+    if not (ours := _values(results, probe)):
+        return _unjudged(target, results, probe)
+    median, worst, built = ours["cold_median_ms"], ours["cold_worst_ms"], ours["cold_pipelines"]
+    figure = f"median {number(median)} ms, worst {number(worst)} ms, {built:.0f} pipelines built"
+    return _judged(target, f"{figure} ({results.readings[probe].subject})", worst <= 15 and not built)
+
+
+def _memory(results: Results) -> Iterator[Verdict]:
+    probes = [name for name in results.readings if name.startswith("memory/")]
+    for probe in probes or ["memory/vkinfer-f32/resnet50"]:
+        title = TITLES[probe.rpartition("/")[2]]
+        device = f"Device memory, {title} f32: weights + 1.2x the graph's peak of live activations"
+        host = f"Host memory, {title}: no second copy of the weights (under half their size beyond the file's)"
+        if not (mb := _values(results, probe)):
+            yield from (_unjudged(target, results, probe) for target in (device, host))
+            continue
+        allowed = mb["weights"] + 1.2 * mb["activations"]
+        figure = f"{mb['device']:.1f} MB in buffers ({mb['reserved']:.0f} reserved) against {allowed:.1f}"
+        yield _judged(device, figure, mb["device"] <= allowed)
+        figure = f"{mb['host_beyond_file']:.0f} MB beyond the file, with {mb['weights']:.0f} MB of weights"
+        yield _judged(host, figure, mb["host_beyond_file"] < mb["weights"] / 2)
