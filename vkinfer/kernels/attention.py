@@ -68,7 +68,7 @@ class Blocking:
 # From the most queries, which read the keys least often, to the fewest, which fill a device soonest.
 UNIT_BLOCKINGS = tuple(
     Blocking(True, *sizes)
-    for sizes in [(64, 64, 4), (64, 32, 4), (32, 64, 4), (32, 32, 4), (16, 128, 4), (16, 64, 4), (16, 32, 2)]
+    for sizes in [(64, 64, 4), (64, 64, 8), (64, 32, 4), (32, 64, 8), (32, 64, 4), (32, 32, 4), (16, 128, 4), (16, 64, 4), (16, 32, 2)]
 )
 REGISTER_BLOCKINGS = tuple(
     Blocking(False, *sizes) for sizes in [(32, 64, 8), (32, 32, 8), (16, 64, 8), (16, 32, 8), (16, 16, 8), (8, 16, 8)]
@@ -122,7 +122,9 @@ class Attend(Kernel):
             shader, constants = team_variant("attention_registers", traits)
             constants["ACROSS"] = blocking.across
         constants["HEAD"], constants["VALUES"] = blocking.padded(head, values, traits)
-        pitches = {"q_pitch": q.strides[-2], "k_pitch": k.strides[-2], "v_pitch": v.strides[-2]}
+        constants["PADDED"] = (constants["HEAD"], constants["VALUES"]) != (head, values)
+        names, width = ("q_pitch", "k_pitch", "v_pitch"), chunk_width(blocking.units)
+        pitches = {name: view.strides[-2] // width for name, view in zip(names, (q, k, v), strict=True)}
         for mask in masks:
             pitches["mask_row_pitch"], pitches["mask_pitch"] = mask.strides[-2:]
         sizes = {"groups": batches * tiles, "queries": queries, "keys": keys, "head": head, "values": values}

@@ -3,11 +3,12 @@
 import math
 
 from vkinfer.core.graph import Value
-from vkinfer.kernels.matrix import multiply, right_operand
+from vkinfer.kernels.matrix import multiply, right_operand, uses_units
+from vkinfer.kernels.pack import CHUNK, packed
 from vkinfer.kernels.storage import View
 from vkinfer.kernels.task import Builder, planner
 from vkinfer.kernels.window import SlidingWindow, channels_last
-from vkinfer.ops import move_axis, reshape
+from vkinfer.ops import move_axis, pad, reshape
 from vkinfer.ops.convolution import MOST_TAPS, Conv
 
 
@@ -15,15 +16,19 @@ from vkinfer.ops.convolution import MOST_TAPS, Conv
 def plan_conv(op: Conv, value: Value, builder: Builder) -> View:
     """Use the depthwise kernel, a plain product for pointwise filters, or a product that gathers its windows."""
     x, weights = value.inputs
-    window, groups = op.window, op.groups
-    filters, channels, taps = weights.shape[0], weights.shape[-1], math.prod(window.size)
-    source = channels_last(x, builder)
+    window, groups, filters = op.window, op.groups, weights.shape[0]
+    taps = math.prod(window.size)
     output = builder.temporary(value.dtype, value.shape)
-    if channels == 1 and filters == groups and taps <= MOST_TAPS:
-        by_tap = builder.view(move_axis(reshape(weights, (filters, taps)), 0, 1))
-        return builder.emit(SlidingWindow(window, "add", weighted=True), [source, by_tap], output)
+    if weights.shape[-1] == 1 and filters == groups and taps <= MOST_TAPS:
+        by_tap = pad(move_axis(reshape(weights, (filters, taps)), 0, 1), [(0, 0), (0, -filters % 4)])
+        inputs = [channels_last(x, builder), builder.dense(builder.view(by_tap))]
+        return builder.emit(SlidingWindow(window, "add", weighted=True), inputs, output)
 
-    b = right_operand(move_axis(reshape(weights, (groups, filters // groups, taps * channels)), 1, 2), builder)
+    ragged = groups == 1 and taps > 1 and x.shape[-1] % CHUNK and uses_units(value.dtype, builder.target)
+    repacked = packed(x, weights, window, builder) if ragged else None
+    source, weights, window = repacked or (channels_last(x, builder), weights, window)
+    channels = weights.shape[-1]
+    b = right_operand(move_axis(reshape(weights, (groups, filters // groups, -1)), 1, 2), builder)
     a = source._replace(
         shape=(groups, *source.shape[:-1], channels), strides=(channels * source.strides[-1], *source.strides)
     )

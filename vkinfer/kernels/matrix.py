@@ -14,7 +14,7 @@ from vkinfer.kernels.reduce import ReduceAxis
 from vkinfer.kernels.storage import View
 from vkinfer.kernels.task import Builder, Job, Kernel, Launch, Target
 from vkinfer.kernels.window import geometry, innermost_first
-from vkinfer.ops import move_axis, pad
+from vkinfer.ops import pad
 from vkinfer.ops.convolution import Window
 
 
@@ -54,7 +54,8 @@ class Product(Kernel):
 
     @property
     def narrow_output(self) -> Literal["always", "never"]:
-        return "always" if self.tiles.splits == 1 else "never"
+        # Rows that are not whole quads would be stored half a word at a time.
+        return "always" if self.tiles.splits == 1 and self.problem.columns % 4 == 0 else "never"
 
     def launch(self, job: Job, traits: Traits) -> Launch:
         a, b = job.inputs
@@ -67,6 +68,7 @@ class Product(Kernel):
         encoder.read_batches(b, len(b.shape) - 2, chunks=b_has_chunks)
         constants = {"TILE_M": tiles.m, "TILE_N": tiles.n, "TILE_K": tiles.k, "TEAMS_K": tiles.teams_k}
         constants |= {"SPATIAL": max(len(self.window.size), 2) if self.window else 0, "B_BY_DEPTH": by_depth}
+        constants |= {"WHOLE_TILES": problem.depth % tiles.k == 0, "STAGES": tiles.stages}
         return encoder.launch(
             "matmul_units" if problem.units else "matmul_registers",
             name=f"{'conv' if self.window else 'matmul'} {problem.rows}x{problem.columns}x{problem.depth}",
@@ -127,8 +129,6 @@ def right_operand(b: Value, builder: Builder) -> View:
     if not b.is_constant:
         view = builder.view(b)
         return view if view.strides[-1] == 1 or (units and view.strides[-2] == 1) else builder.dense(view)
-    if units and b.shape[-2] % chunk == 0 and builder.target.tuned.get("by_depth", True):
-        return builder.view(move_axis(b, -1, -2)).transposed([*range(last - 1), last, last - 1])
     padded = pad(b, [(0, 0)] * last + [(0, -b.shape[-1] % chunk)])
     return builder.view(padded).sliced(last, 0, b.shape[-1])
 

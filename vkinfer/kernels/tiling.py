@@ -38,6 +38,8 @@ class Tiling:
     teams_n: int
     teams_k: int
     splits: int = 1
+    stages: int = 1
+    """Tiles on their way from memory at a time. More than one needs matrix units."""
 
     def threads(self, units: bool, traits: Traits) -> int:
         """Return the size of a workgroup."""
@@ -84,6 +86,28 @@ class Tiling:
 
 
 UNIT_TILINGS = (
+    Tiling(128, 256, 32, 2, 4, 1),
+    Tiling(256, 128, 32, 4, 2, 1),
+    Tiling(256, 64, 32, 4, 1, 1),
+    Tiling(128, 128, 64, 2, 2, 1),
+    Tiling(128, 128, 32, 2, 4, 1),
+    Tiling(128, 128, 32, 2, 2, 1, stages=2),
+    Tiling(128, 64, 32, 2, 2, 1),
+    Tiling(128, 32, 64, 4, 1, 1),
+    Tiling(128, 64, 64, 4, 2, 1, stages=2),
+    Tiling(64, 64, 64, 2, 2, 1, stages=2),
+    Tiling(64, 64, 64, 2, 2, 2, stages=3),
+    Tiling(64, 64, 128, 2, 2, 2, stages=2),
+    Tiling(64, 64, 128, 2, 2, 4, stages=2),
+    Tiling(64, 32, 128, 2, 1, 4, stages=2),
+    Tiling(32, 64, 128, 1, 2, 4, stages=2),
+    Tiling(32, 32, 128, 2, 2, 2, stages=3),
+    Tiling(32, 32, 256, 2, 2, 4, stages=2),
+    Tiling(32, 32, 256, 2, 1, 8, stages=3),
+    Tiling(32, 16, 256, 2, 1, 4, stages=2),
+    Tiling(16, 32, 256, 1, 2, 4, stages=2),
+    Tiling(16, 32, 256, 1, 2, 8, stages=3),
+    Tiling(16, 16, 256, 1, 1, 8, stages=2),
     Tiling(128, 128, 64, 2, 4, 1),
     Tiling(128, 128, 32, 2, 2, 1),
     Tiling(128, 64, 64, 2, 2, 1),
@@ -110,6 +134,12 @@ UNIT_TILINGS = (
 REGISTER_TILINGS = (
     Tiling(128, 128, 16, 16, 16, 1),
     Tiling(128, 128, 8, 16, 16, 1),
+    Tiling(128, 128, 32, 16, 16, 1),
+    Tiling(128, 64, 16, 16, 16, 1),
+    Tiling(128, 64, 32, 16, 8, 1),
+    Tiling(64, 64, 16, 8, 8, 1),
+    Tiling(64, 64, 16, 8, 16, 1),
+    Tiling(128, 32, 16, 16, 8, 1),
     Tiling(128, 64, 16, 16, 8, 1),
     Tiling(64, 128, 16, 8, 16, 1),
     Tiling(64, 64, 16, 16, 16, 1),

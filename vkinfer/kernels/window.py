@@ -38,7 +38,7 @@ def channels_last(value: Value, builder: Builder) -> View:
 
 @dataclass(frozen=True)
 class SlidingWindow(Kernel):
-    """Combines each window of each channel, with weights [taps, channels] if there is a second input."""
+    """Combines each window of each channel, with dense weights [taps, whole quads of channels] if there is a second input."""
 
     window: Window
     function: str
@@ -65,9 +65,10 @@ class SlidingWindow(Kernel):
 
         aligned = channels % 4 == 0
         encoder = Encoder(job, traits, aligned=aligned)
-        encoder.read_batches(source, 0, chunks=aligned and source.has_chunks(-1, 4))
+        whole = aligned and source.has_chunks(-1, 4)
+        encoder.read_batches(source, 0, chunks=whole)
         if self.weighted:
-            encoder.read(job.inputs[1], aligned=aligned)
+            encoder.read(job.inputs[1])
         return encoder.launch(
             "window",
             name="depthwise" if self.weighted else "pool",
@@ -80,6 +81,7 @@ class SlidingWindow(Kernel):
                 "WIDTH": window_width,
                 "HEIGHT": window_height,
                 "DEPTH": window_depth,
+                "DEPTHS": len(window.size) == 3,
                 "STRIDE": window.strides[-1] if strip > 1 else 1,
             },
             params={
@@ -91,6 +93,7 @@ class SlidingWindow(Kernel):
                 "total": total,
                 "channels": channels,
                 "channel_pitch": source.strides[-1],
+                "column_step": source.strides[-2] * window.dilations[-1] // (4 if whole else 1),
                 "output_width": width,
             },
             flops=job.output.size * math.prod(window.size) * (1 + self.weighted),

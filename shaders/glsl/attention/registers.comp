@@ -38,7 +38,7 @@ void main() {
         EACH_CHUNK(K_LOADS, TILE_K, K_CHUNKS, k_tile[line * K_PITCH + chunk] = chunk_values(VIEW1, k_chunks[i]))
         EACH_CHUNK(V_LOADS, TILE_K, V_CHUNKS, v_tile[line * V_CHUNKS + chunk] = chunk_values(VIEW2, v_chunks[i]))
         barrier();
-        load_keys(first + TILE_K);
+        if (first + TILE_K < keys) load_keys(first + TILE_K);
 
         for (uint chunk = 0; chunk < K_CHUNKS; chunk++) {
             [[unroll]] for (uint j = 0; j < KEYS; j++) {

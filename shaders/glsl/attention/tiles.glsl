@@ -7,9 +7,10 @@
 
 layout(constant_id = 1) const uint TILE_Q = 16;
 layout(constant_id = 2) const uint TILE_K = 64;
-layout(constant_id = 3) const uint HEAD = 64;  // both are padded to what the kernel needs
+layout(constant_id = 3) const uint HEAD = 64;  // if PADDED, one of these is more than the tensors have
 layout(constant_id = 4) const uint VALUES = 64;
 layout(constant_id = 5) const bool MASKED = false;
+layout(constant_id = 6) const bool PADDED = false;
 
 layout(binding = 0) uniform Params {
     uvec4 tiles;  // a divisor
@@ -38,8 +39,9 @@ uvec4 q_chunks[Q_LOADS], k_chunks[K_LOADS], v_chunks[V_LOADS];
         if (lines * width % THREADS == 0 || line < lines) { body; } \
     }
 
+// Rows past the end repeat the last one, and get no weight. Starts and pitches count chunks.
 #define LOAD_CHUNK(slot, target, start, pitch, row, rows, width) target = uvec4(0); \
-    if (row < rows && chunk * CHUNK < width) target = WHOLE_CHUNK(slot, start + (row) * pitch + chunk * CHUNK)
+    if (!PADDED || chunk * CHUNK < width) target = CHUNK_NUMBER(slot, start + min(row, rows - 1) * pitch + chunk)
 
 void load_keys(uint first) {
     EACH_CHUNK(K_LOADS, TILE_K, K_CHUNKS, LOAD_CHUNK(1, k_chunks[i], k_start, k_pitch, first + line, keys, head))
@@ -49,9 +51,9 @@ void load_keys(uint first) {
 void start() {
     batch = group_index();
     first_query = divide(batch, tiles) * TILE_Q;
-    uint q_start = address(VIEW0, batch);
-    k_start = address(VIEW1, batch);
-    v_start = address(VIEW2, batch);
+    uint q_start = address(VIEW0, batch) / CHUNK;
+    k_start = address(VIEW1, batch) / CHUNK;
+    v_start = address(VIEW2, batch) / CHUNK;
     if (MASKED) mask_start = address(VIEW3, batch);
     EACH_CHUNK(Q_LOADS, TILE_Q, K_CHUNKS, LOAD_CHUNK(0, q_chunks[i], q_start, q_pitch, first_query + line, queries, head))
     load_keys(0);

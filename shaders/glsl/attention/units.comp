@@ -31,8 +31,9 @@ vec4 mask_quad(uint row, uint key) {
 
 float across_row(uint op, vec4 x) {
     float value = op == OP_ADD ? (x.x + x.y) + (x.z + x.w) : max(max(x.x, x.y), max(x.z, x.w));
-    [[unroll]] for (uint apart = 1; apart < ACROSS; apart *= 2) {
-        float other = subgroupShuffleXor(value, apart);
+    [[unroll]] for (uint level = 0; level < 7; level++) {
+        if (1u << level >= ACROSS) break;
+        float other = subgroupShuffleXor(value, 1u << level);
         value = op == OP_ADD ? value + other : max(value, other);
     }
     return value;
@@ -41,7 +42,7 @@ float across_row(uint op, vec4 x) {
 void main() {
     if (group_index() >= groups) return;
     start();
-    uint team_row = gl_SubgroupID % TEAMS_M * UNIT_M, team_n = gl_SubgroupID / TEAMS_M;
+    uint team_row = gl_SubgroupID % TEAMS_M * UNIT_M, team_n = gl_SubgroupID / TEAMS_M % TEAMS_N;
     uint row = THREAD / ACROSS, member = THREAD % ACROSS;
 
     EACH_CHUNK(Q_LOADS, TILE_Q, K_CHUNKS, tile[SCORE_BASE + line * SCORE_PITCH + chunk] = q_chunks[i])
@@ -63,27 +64,33 @@ void main() {
         EACH_CHUNK(K_LOADS, TILE_K, K_CHUNKS, tile[line * K_PITCH + chunk] = k_chunks[i])
         EACH_CHUNK(V_LOADS, TILE_K, V_CHUNKS, tile[V_BASE + line * V_PITCH + chunk] = v_chunks[i])
         barrier();
-        load_keys(first + TILE_K);
+        if (first + TILE_K < keys) load_keys(first + TILE_K);
 
         [[unroll]] for (uint j = 0; j < SCORE_FRAGMENTS; j++) {
             uint key = (team_n * SCORE_FRAGMENTS + j) * UNIT_N;
             Sums scores = Sums(0.0);
             [[unroll]] for (uint d = 0; d < HEAD / UNIT_K; d++) {
                 FragmentB k;
-                coopMatLoad(k, tile, key * K_PITCH + d * UNIT_K / CHUNK, K_PITCH, BY_COLUMNS);
+                coopMatLoad(k, tile, key * K_PITCH + d * (UNIT_K / CHUNK), K_PITCH, BY_COLUMNS);
                 scores = coopMatMulAdd(q[d], k, scores);
             }
-            coopMatStore(scores, tile, SCORE_BASE + team_row * SCORE_PITCH + key / 4, SCORE_PITCH, BY_ROWS);
+            coopMatStore(scores, tile, SCORE_BASE + team_row * SCORE_PITCH + (team_n * SCORE_FRAGMENTS + j) * (UNIT_N / 4), SCORE_PITCH, BY_ROWS);
         }
         barrier();
 
-        vec4 highest = vec4(maximum);
         [[unroll]] for (uint i = 0; i < ROW_CHUNKS * 2; i++) {
             uint quad = (i / 2 * ACROSS + member) * 2 + i % 2;
-            x[i] += uintBitsToFloat(tile[SCORE_BASE + row * SCORE_PITCH + quad]) * scale;
-            if (first + TILE_K > keys) x[i] = keep_lanes(x[i], keys - min(first + quad * 4, keys), vec4(-INF));
-            highest = max(highest, x[i]);
+            vec4 scores = uintBitsToFloat(tile[SCORE_BASE + row * SCORE_PITCH + quad]) * scale;
+            x[i] = MASKED ? x[i] + scores : scores;
         }
+        [[dont_flatten]] if (first + TILE_K > keys) {
+            [[unroll]] for (uint i = 0; i < ROW_CHUNKS * 2; i++) {
+                uint key = first + (i / 2 * ACROSS + member) * CHUNK + i % 2 * 4;
+                x[i] = keep_lanes(x[i], keys - min(key, keys), vec4(-INF));
+            }
+        }
+        vec4 highest = vec4(maximum);
+        [[unroll]] for (uint i = 0; i < ROW_CHUNKS * 2; i++) highest = max(highest, x[i]);
         float previous = maximum;
         maximum = across_row(OP_MAXIMUM, highest);
         float shift = origin(vec4(maximum)).x, factor = exp(previous - shift);
@@ -106,8 +113,8 @@ void main() {
             coopMatLoad(weights, tile, team_row * WEIGHT_PITCH + key / CHUNK, WEIGHT_PITCH, BY_ROWS);
             [[unroll]] for (uint j = 0; j < RESULT_FRAGMENTS; j++) {
                 FragmentB v;
-                uint column = (team_n * RESULT_FRAGMENTS + j) * UNIT_N;
-                coopMatLoad(v, tile, V_BASE + key * V_PITCH + column / CHUNK, V_PITCH, BY_ROWS);
+                uint chunk = (team_n * RESULT_FRAGMENTS + j) * (UNIT_N / CHUNK);
+                coopMatLoad(v, tile, V_BASE + key * V_PITCH + chunk, V_PITCH, BY_ROWS);
                 results[j] = coopMatMulAdd(weights, v, results[j]);
             }
         }

@@ -2,8 +2,9 @@
 
 #if CHUNK == 8
 // Eight float16, whatever the buffer holds.
-#define WHOLE_CHUNK(slot, at) (view_dtype(VIEW##slot) == FLOAT16 ? quads##slot[(at) / 8] \
-    : uvec4(pack_halves(saturate(quad##slot(at))), pack_halves(saturate(quad##slot((at) + 4)))))
+#define CHUNK_NUMBER(slot, n) (view_dtype(VIEW##slot) == FLOAT16 ? quads##slot[n] : uvec4( \
+    pack_halves(saturate(uintBitsToFloat(quads##slot[(n) * 2]))), \
+    pack_halves(saturate(uintBitsToFloat(quads##slot[(n) * 2 + 1])))))
 
 uvec4 assemble(uint view, float x[CHUNK]) {
     vec4 low = vec4(x[0], x[1], x[2], x[3]), high = vec4(x[4], x[5], x[6], x[7]);
@@ -12,7 +13,7 @@ uvec4 assemble(uint view, float x[CHUNK]) {
 }
 #else
 // A quad stays encoded until `chunk_values`: decoding it at once would wait for the load.
-#define WHOLE_CHUNK(slot, at) quad_words##slot(at)
+#define CHUNK_NUMBER(slot, n) (view_dtype(VIEW##slot) == FLOAT32 ? quads##slot[n] : uvec4(pairs##slot[n], 0, 0))
 
 uvec4 assemble(uint view, float x[CHUNK]) { return floatBitsToUint(vec4(x[0], x[1], x[2], x[3])); }
 

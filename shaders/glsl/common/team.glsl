@@ -7,8 +7,10 @@ shared vec4 team_partials[THREADS];
 vec4 team_reduce(uint op, vec4 value, uint size, uint stride) {
     uint extent = size * stride;
 #ifdef SUBGROUPS
-    [[unroll]] for (uint apart = stride; apart < min(extent, LANES); apart *= 2) {
-        value = combine(op, value, subgroupShuffleXor(value, apart));
+    // Drivers do not unroll a loop whose counter doubles.
+    [[unroll]] for (uint level = 0; level < 7; level++) {
+        uint apart = 1u << level;
+        if (apart >= stride && apart < min(extent, LANES)) value = combine(op, value, subgroupShuffleXor(value, apart));
     }
 #endif
     uint step = max(stride, LANES);

@@ -19,61 +19,63 @@ const uint TILE_QUADS = TILE_M * ROW_QUADS, SUM_SIZE = TEAMS_K > 1 ? TEAMS_K * T
 
 shared vec4 tile[OPERAND_SIZE > SUM_SIZE ? OPERAND_SIZE : SUM_SIZE];
 
+vec4 sums[THREAD_ROWS * THREAD_QUADS];
+
+void multiply(uint a_at, uint b_at) {
+    vec4 a[THREAD_ROWS];
+    [[unroll]] for (uint i = 0; i < THREAD_ROWS; i++) a[i] = tile[a_at + i * DOWN * A_PITCH];
+#define ALONG_DEPTH(e) [[unroll]] for (uint j = 0; j < THREAD_QUADS; j++) { \
+        vec4 b = tile[b_at + e * ROW_QUADS + j * ACROSS]; \
+        [[unroll]] for (uint i = 0; i < THREAD_ROWS; i++) sums[i * THREAD_QUADS + j] += a[i][e] * b; \
+    }
+    ALONG_DEPTH(0) ALONG_DEPTH(1) ALONG_DEPTH(2) ALONG_DEPTH(3)
+}
+
+void finish_quad(uint quad, vec4 sum) {
+    Place place = place_of(quad / ROW_QUADS, quad % ROW_QUADS * 4);
+    Operands operands = operands_at(place);
+    if (place.count > 0) finish(place.index, place.count, sum, operands);
+}
+
 void main() {
     if (group_index() >= groups) return;
-    choose_tile();
-    load_b(first_k);
-    load_a(first_k);
-
-    uint across = THREAD % ACROSS, down = THREAD / ACROSS % DOWN, team = THREAD / (ACROSS * DOWN);
-    vec4 sums[THREAD_ROWS * THREAD_QUADS];
+    start();
+    uint across = THREAD % ACROSS, down = THREAD / ACROSS % DOWN, team = THREAD / (ACROSS * DOWN) % TEAMS_K;
+    uint a_at = down * A_PITCH + team, b_at = B_BASE + team * 4 * ROW_QUADS + across;
     [[unroll]] for (uint i = 0; i < THREAD_ROWS * THREAD_QUADS; i++) sums[i] = vec4(0);
 
-    [[dont_unroll]] for (uint tile_k = first_k; tile_k < last_k; tile_k += TILE_K) {
+    uint tile_k = first_k;
+    [[dont_unroll]] do {
         [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
-            if (has_b_line(i)) tile[B_BASE + b_line(i) * ROW_QUADS + THREAD % B_CHUNKS] = chunk_values(VIEW1, b_chunks[i]);
+            if (has_b_line(i)) tile[B_BASE + THREAD + i * THREADS] = chunk_values(VIEW1, b_chunks[i]);
         }
         [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
             if (has_a_line(i)) tile[a_line(i) * A_PITCH + THREAD % A_CHUNKS] = chunk_values(VIEW0, a_chunks[i]);
         }
         barrier();
-        // Past the last tile these load nothing.
-        load_b(tile_k + TILE_K);
-        load_a(tile_k + TILE_K);
-
-        [[unroll]] for (uint step = 0; step < A_CHUNKS / TEAMS_K; step++) {
-            uint chunk = step * TEAMS_K + (TEAMS_K > 1 ? team : 0);
-            vec4 a[THREAD_ROWS];
-            [[unroll]] for (uint i = 0; i < THREAD_ROWS; i++) a[i] = tile[(i * DOWN + down) * A_PITCH + chunk];
-            [[unroll]] for (uint e = 0; e < 4; e++) {
-                [[unroll]] for (uint j = 0; j < THREAD_QUADS; j++) {
-                    vec4 b = tile[B_BASE + (chunk * 4 + e) * ROW_QUADS + j * ACROSS + across];
-                    [[unroll]] for (uint i = 0; i < THREAD_ROWS; i++) sums[i * THREAD_QUADS + j] += a[i][e] * b;
-                }
-            }
-        }
+        load_ahead(0, tile_k);
+        for (uint step = 0; step < A_CHUNKS; step += TEAMS_K) multiply(a_at + step, b_at + step * 4 * ROW_QUADS);
         barrier();
-    }
+        tile_k += TILE_K;
+    } while (tile_k < last_k);
 
-    if (TEAMS_K > 1) {
-        [[unroll]] for (uint i = 0; i < THREAD_ROWS * THREAD_QUADS; i++) {
-            uint quad = (i / THREAD_QUADS * DOWN + down) * ROW_QUADS + i % THREAD_QUADS * ACROSS + across;
-            tile[team * TILE_QUADS + quad] = sums[i];
+    uint own = down * ROW_QUADS + across;
+    if (TEAMS_K == 1) {
+        // Unrolling this around a long epilogue is more than drivers will do, and an index that they cannot fold
+        // sends the sums to memory. So each row in turn moves to the front.
+        [[dont_unroll]] for (uint row = 0; row < THREAD_ROWS; row++) {
+            [[unroll]] for (uint j = 0; j < THREAD_QUADS; j++) finish_quad(own + row * DOWN * ROW_QUADS + j * ACROSS, sums[j]);
+            [[unroll]] for (uint i = THREAD_QUADS; i < THREAD_ROWS * THREAD_QUADS; i++) sums[i - THREAD_QUADS] = sums[i];
         }
-        barrier();
+        return;
     }
-    const uint RESULTS = (TILE_QUADS + THREADS - 1) / THREADS;
-    [[unroll]] for (uint i = 0; i < RESULTS; i++) {
-        uint quad = (i / THREAD_QUADS * DOWN + down) * ROW_QUADS + i % THREAD_QUADS * ACROSS + across;
-        vec4 sum = sums[i];
-        if (TEAMS_K > 1) {
-            quad = THREAD + i * THREADS;
-            if (TILE_QUADS % THREADS != 0 && quad >= TILE_QUADS) break;
-            sum = tile[quad];
-            [[unroll]] for (uint other = 1; other < TEAMS_K; other++) sum += tile[other * TILE_QUADS + quad];
-        }
-        Place place = place_of(quad / ROW_QUADS, quad % ROW_QUADS * 4);
-        Operands operands = operands_at(place);
-        if (place.count > 0) finish(place.index, place.count, sum, operands);
+    [[unroll]] for (uint i = 0; i < THREAD_ROWS * THREAD_QUADS; i++) {
+        tile[team * TILE_QUADS + own + i / THREAD_QUADS * DOWN * ROW_QUADS + i % THREAD_QUADS * ACROSS] = sums[i];
+    }
+    barrier();
+    for (uint quad = THREAD; quad < TILE_QUADS; quad += THREADS) {
+        vec4 sum = tile[quad];
+        [[unroll]] for (uint other = 1; other < TEAMS_K; other++) sum += tile[other * TILE_QUADS + quad];
+        finish_quad(quad, sum);
     }
 }

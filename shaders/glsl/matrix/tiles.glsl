@@ -13,6 +13,8 @@ layout(constant_id = 3) const uint TILE_K = 32;
 layout(constant_id = 4) const uint TEAMS_K = 1;         // groups of threads that share out a tile's depth
 layout(constant_id = 5) const uint SPATIAL = 0;         // 0, 2 or 3
 layout(constant_id = 6) const bool B_BY_DEPTH = false;  // B's chunks run along its depth, not its columns
+layout(constant_id = 7) const bool WHOLE_TILES = false;  // the depth is a multiple of TILE_K
+layout(constant_id = 8) const uint STAGES = 1;           // tiles on their way from memory at a time
 
 layout(binding = 0) uniform Params {
     uvec4 tiles_n, tiles_m, splits;  // divisors
@@ -34,32 +36,40 @@ const uint A_CHUNKS = TILE_K / CHUNK, A_STEP = THREADS / A_CHUNKS, A_LOADS = (TI
 const uint B_CHUNKS = (B_BY_DEPTH ? TILE_K : TILE_N) / CHUNK, B_LINES = B_BY_DEPTH ? TILE_N : TILE_K;
 const uint B_STEP = THREADS / B_CHUNKS, B_LOADS = (B_LINES + B_STEP - 1) / B_STEP;
 
+// Whole chunks are addressed in chunks, so that a load in the main loop costs little more than one addition.
+#define A_WHOLE (view_mode(VIEW0) == CONTIGUOUS)
+#define B_WHOLE (view_mode(VIEW1) == CONTIGUOUS)
+uint in_chunks(uint elements) { return uint(int(elements) >> (CHUNK == 8 ? 3 : 2)); }
+
 uint first_row, first_column, first_k, last_k, output_base;
-uint a_starts[A_LOADS], b_start;
+uint a_starts[A_LOADS], b_starts[B_LOADS];
 uvec3 a_corners[A_LOADS];
-uvec4 a_chunks[A_LOADS], b_chunks[B_LOADS];
+uvec4 a_chunks[STAGES * A_LOADS], b_chunks[STAGES * B_LOADS];
 
 uint a_line(uint load) { return THREAD / A_CHUNKS + load * A_STEP; }
 uint b_line(uint load) { return THREAD / B_CHUNKS + load * B_STEP; }
 bool has_a_line(uint load) { return TILE_M % A_STEP == 0 || a_line(load) < TILE_M; }
 bool has_b_line(uint load) { return B_LINES % B_STEP == 0 || b_line(load) < B_LINES; }
+uint a_k() { return THREAD % A_CHUNKS * CHUNK; }
+uint b_k(uint load) { return B_BY_DEPTH ? THREAD % B_CHUNKS * CHUNK : b_line(load); }
+uint b_column(uint load) { return first_column + (B_BY_DEPTH ? b_line(load) : THREAD % B_CHUNKS * CHUNK); }
 
 uint offset_of(uvec3 at) {
     return at.x * pitches.x + at.y * pitches.y + (SPATIAL == 3 ? at.z * pitches.z : 0);
 }
 
-void choose_tile() {
-    uint batch = group_index();
-    first_column = divide(batch, tiles_n) * TILE_N;
-    first_row = divide(batch, tiles_m) * TILE_M;
-    uint split = divide(batch, splits);
-    first_k = split * split_depth;
-    last_k = min(first_k + split_depth, depth);
-    output_base = split * split_pitch + batch * output_batch_pitch;
-    b_start = address(VIEW1, batch);
-    uint a_start = address(VIEW0, batch);
+// Rows and columns past the end repeat earlier ones, and their results are dropped.
+void start_b(uint batch) {
+    uint start = address(VIEW1, batch);
+    [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
+        uint at = start + b_k(i) * b_depth_pitch + (b_column(i) < columns ? b_column(i) : 0) * b_column_pitch;
+        b_starts[i] = B_WHOLE ? in_chunks(at) : at;
+    }
+}
+
+void start_a(uint batch) {
+    uint start = address(VIEW0, batch) + (SPATIAL == 0 && A_WHOLE ? a_k() : 0);
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
-        // Rows past the end repeat the last one, and their results are dropped.
         uint row = min(first_row + a_line(i), rows - 1);
         if (SPATIAL != 0) {
             uvec3 place = uvec3(0);
@@ -68,7 +78,8 @@ void choose_tile() {
             if (SPATIAL == 3) place.z = divide(row, depths);
             a_corners[i] = place * strides.xyz - pads.xyz;  // wraps below zero, so one comparison finds both margins
         }
-        a_starts[i] = a_start + row * a_row_pitch + (SPATIAL != 0 ? offset_of(a_corners[i]) : 0);
+        uint at = start + row * a_row_pitch + (SPATIAL != 0 ? offset_of(a_corners[i]) : 0);
+        a_starts[i] = A_WHOLE ? in_chunks(at) : at;
     }
 }
 
@@ -81,61 +92,86 @@ uint a_offset(uint k, out uvec3 tap) {
     tap.y = SPATIAL == 3 ? divide(k, window_heights) : k;
     tap.z = SPATIAL == 3 ? k : 0;
     tap *= dilations.xyz;
-    return offset_of(tap) + channel * a_pitch;
+    return offset_of(tap) + channel * (A_WHOLE ? 1 : a_pitch);
 }
 
 bool a_inside(uint load, uvec3 tap) {
     if (SPATIAL == 0) return true;
     bvec3 inside = lessThan(a_corners[load] + tap, space.xyz);
-    return inside.x && inside.y && (SPATIAL == 2 || inside.z);
+    return all(bvec3(inside.xy, SPATIAL == 2 || inside.z));
 }
 
-void load_a(uint tile_k) {
-    uint k = tile_k + THREAD % A_CHUNKS * CHUNK;
+bool within_depth(uint k) { return WHOLE_TILES || k < last_k; }
+
+void load_a(uint stage, uint tile_k) {
+    uint k = tile_k + a_k();
     uvec3 tap;
-    if (view_mode(VIEW0) == CONTIGUOUS) {
-        uint offset = a_offset(k, tap);
+    if (A_WHOLE) {
+        uint offset = in_chunks(SPATIAL == 0 ? tile_k : a_offset(k, tap));
         [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
-            a_chunks[i] = uvec4(0);
-            if (k < last_k && has_a_line(i) && a_inside(i, tap)) a_chunks[i] = WHOLE_CHUNK(0, a_starts[i] + offset);
+            uvec4 chunk = uvec4(0);
+            if (all(bvec3(within_depth(k), has_a_line(i), a_inside(i, tap)))) chunk = CHUNK_NUMBER(0, a_starts[i] + offset);
+            a_chunks[stage * A_LOADS + i] = chunk;
         }
         return;
     }
-    float values[A_LOADS * CHUNK];
-    [[unroll]] for (uint e = 0; e < CHUNK; e++) {
-        uint offset = a_offset(k + e, tap);
-        [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
-            bool inside = k + e < last_k && a_inside(i, tap);
-            float value = element0(inside ? a_starts[i] + offset : 0);
-            values[i * CHUNK + e] = inside ? value : 0.0;
-        }
-    }
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
         float chunk[CHUNK];
-        [[unroll]] for (uint e = 0; e < CHUNK; e++) chunk[e] = values[i * CHUNK + e];
-        a_chunks[i] = assemble(VIEW0, chunk);
+        [[unroll]] for (uint e = 0; e < CHUNK; e++) {
+            uint offset = a_offset(k + e, tap);
+            bool inside = all(bvec2(within_depth(k + e), a_inside(i, tap)));
+            float value = element0(inside ? a_starts[i] + offset : 0);
+            chunk[e] = inside ? value : 0.0;
+        }
+        a_chunks[stage * A_LOADS + i] = assemble(VIEW0, chunk);
     }
 }
 
-void load_b(uint tile_k) {
-    uint along = THREAD % B_CHUNKS * CHUNK;
+void load_b(uint stage, uint tile_k) {
+    uint offset = tile_k * b_depth_pitch;
     [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
-        uint k = tile_k + (B_BY_DEPTH ? along : b_line(i));
-        uint column = first_column + (B_BY_DEPTH ? b_line(i) : along);
-        uint at = b_start + k * b_depth_pitch + column * b_column_pitch;
-        if (view_mode(VIEW1) == CONTIGUOUS) {
-            b_chunks[i] = uvec4(0);
-            if (k < last_k && column < columns && has_b_line(i)) b_chunks[i] = WHOLE_CHUNK(1, at);
-            continue;
+        uint k = tile_k + b_k(i);
+        uvec4 whole = uvec4(0);
+        if (B_WHOLE) {
+            if (within_depth(k) && has_b_line(i)) whole = CHUNK_NUMBER(1, b_starts[i] + in_chunks(offset));
+        } else {
+            float chunk[CHUNK];
+            [[unroll]] for (uint e = 0; e < CHUNK; e++) {
+                bool inside = k + (B_BY_DEPTH ? e : 0) < last_k && b_column(i) + (B_BY_DEPTH ? 0 : e) < columns;
+                float value = element1(inside ? b_starts[i] + offset + e * (B_BY_DEPTH ? 1 : b_column_pitch) : 0);
+                chunk[e] = inside ? value : 0.0;
+            }
+            whole = assemble(VIEW1, chunk);
         }
-        float chunk[CHUNK];
-        [[unroll]] for (uint e = 0; e < CHUNK; e++) {
-            bool inside = k + (B_BY_DEPTH ? e : 0) < last_k && column + (B_BY_DEPTH ? 0 : e) < columns;
-            float value = element1(inside ? at + e * (B_BY_DEPTH ? b_depth_pitch : b_column_pitch) : 0);
-            chunk[e] = inside ? value : 0.0;
-        }
-        b_chunks[i] = assemble(VIEW1, chunk);
+        b_chunks[stage * B_LOADS + i] = whole;
     }
+}
+
+// Chooses this workgroup's tile, and starts the loads of its first STAGES steps.
+void start() {
+    uint batch = group_index();
+    first_column = divide(batch, tiles_n) * TILE_N;
+    first_row = divide(batch, tiles_m) * TILE_M;
+    uint split = divide(batch, splits);
+    first_k = split * split_depth;
+    last_k = min(first_k + split_depth, depth);
+    output_base = split * split_pitch + batch * output_batch_pitch;
+    start_b(batch);
+    load_b(0, first_k);
+    start_a(batch);
+    load_a(0, first_k);
+    [[unroll]] for (uint stage = 1; stage < STAGES; stage++) {
+        if (first_k + stage * TILE_K >= last_k) break;
+        load_b(stage, first_k + stage * TILE_K);
+        load_a(stage, first_k + stage * TILE_K);
+    }
+}
+
+// Refills a stage's registers, whose chunks have gone to shared memory for the step at `tile_k`.
+void load_ahead(uint stage, uint tile_k) {
+    if (tile_k + STAGES * TILE_K >= last_k) return;
+    load_b(stage, tile_k + STAGES * TILE_K);
+    load_a(stage, tile_k + STAGES * TILE_K);
 }
 
 // A quad of the result, by its row and column in the tile. One outside the result has a count of zero.

@@ -53,61 +53,73 @@ void finish_round() {
     }
 }
 
+Sums sums[FRAGMENTS_M * FRAGMENTS_N];
+
+void stash(uint stage) {
+    uint a_at = a_line(0) * A_PITCH + THREAD % A_CHUNKS, b_at = B_BASE + b_line(0) * B_PITCH + THREAD % B_CHUNKS;
+    [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
+        if (has_b_line(i)) tile[b_at + i * B_STEP * B_PITCH] = b_chunks[stage * B_LOADS + i];
+    }
+    [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
+        if (has_a_line(i)) tile[a_at + i * A_STEP * A_PITCH] = a_chunks[stage * A_LOADS + i];
+    }
+}
+
+// How far apart in the tile fragments lie: along the depth, and along the rows or the columns.
+const uint A_ALONG_K = UNIT_K / CHUNK, A_ALONG_M = UNIT_M * A_PITCH;
+const uint B_ALONG_K = B_BY_DEPTH ? UNIT_K / CHUNK : UNIT_K * B_PITCH;
+const uint B_ALONG_N = B_BY_DEPTH ? UNIT_N * B_PITCH : UNIT_N / CHUNK;
+
+void multiply(uint a_at, uint b_at) {
+    [[unroll]] for (uint step = 0; step < TILE_K / UNIT_K; step += TEAMS_K) {
+        FragmentB b[FRAGMENTS_N];
+        [[unroll]] for (uint j = 0; j < FRAGMENTS_N; j++) {
+            uint at = b_at + step * B_ALONG_K + j * B_ALONG_N;
+            if (B_BY_DEPTH) coopMatLoad(b[j], tile, at, B_PITCH, BY_COLUMNS);
+            else coopMatLoad(b[j], tile, at, B_PITCH, BY_ROWS);
+        }
+        [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++) {
+            FragmentA a;
+            coopMatLoad(a, tile, a_at + step * A_ALONG_K + i * TEAMS_M * A_ALONG_M, A_PITCH, BY_ROWS);
+            [[unroll]] for (uint j = 0; j < FRAGMENTS_N; j++) {
+                sums[i * FRAGMENTS_N + j] = coopMatMulAdd(a, b[j], sums[i * FRAGMENTS_N + j]);
+            }
+        }
+    }
+}
+
 void main() {
     if (group_index() >= groups) return;
-    choose_tile();
-    load_b(first_k);
-    load_a(first_k);
+    start();
     if (EARLY_OPERANDS) start_round(0);
 
-    uint team_m = gl_SubgroupID % TEAMS_M, team_k = gl_SubgroupID / (TEAMS_M * TEAMS_N);
-    uint team_column = gl_SubgroupID / TEAMS_M % TEAMS_N * FRAGMENTS_N * UNIT_N;
-    Sums sums[FRAGMENTS_M * FRAGMENTS_N];
+    uint team_m = gl_SubgroupID % TEAMS_M, team_n = gl_SubgroupID / TEAMS_M % TEAMS_N;
+    uint team_k = gl_SubgroupID / (TEAMS_M * TEAMS_N) % TEAMS_K;
+    uint a_at = team_m * A_ALONG_M + team_k * A_ALONG_K;
+    uint b_at = B_BASE + team_n * FRAGMENTS_N * B_ALONG_N + team_k * B_ALONG_K;
     [[unroll]] for (uint i = 0; i < FRAGMENTS_M * FRAGMENTS_N; i++) sums[i] = Sums(0.0);
 
-    [[dont_unroll]] for (uint tile_k = first_k; tile_k < last_k; tile_k += TILE_K) {
-        [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
-            if (has_b_line(i)) tile[B_BASE + b_line(i) * B_PITCH + THREAD % B_CHUNKS] = b_chunks[i];
+    uint tile_k = first_k;
+    [[dont_unroll]] do {
+        [[unroll]] for (uint stage = 0; stage < STAGES; stage++) {
+            if (stage > 0 && tile_k >= last_k) break;
+            stash(stage);
+            barrier();
+            load_ahead(stage, tile_k);
+            multiply(a_at, b_at);
+            barrier();
+            tile_k += TILE_K;
         }
-        [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
-            if (has_a_line(i)) tile[a_line(i) * A_PITCH + THREAD % A_CHUNKS] = a_chunks[i];
-        }
-        barrier();
-        // Past the last tile these load nothing.
-        load_b(tile_k + TILE_K);
-        load_a(tile_k + TILE_K);
+    } while (tile_k < last_k);
 
-        [[unroll]] for (uint step = 0; step < TILE_K / TEAMS_K / UNIT_K; step++) {
-            uint k = (step * TEAMS_K + team_k) * UNIT_K;
-            FragmentB b[FRAGMENTS_N];
-            [[unroll]] for (uint j = 0; j < FRAGMENTS_N; j++) {
-                uint column = team_column + j * UNIT_N;
-                if (B_BY_DEPTH) {
-                    coopMatLoad(b[j], tile, B_BASE + column * B_PITCH + k / CHUNK, B_PITCH, BY_COLUMNS);
-                } else {
-                    coopMatLoad(b[j], tile, B_BASE + k * B_PITCH + column / CHUNK, B_PITCH, BY_ROWS);
-                }
-            }
-            [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++) {
-                FragmentA a;
-                uint row = (i * TEAMS_M + team_m) * UNIT_M;
-                coopMatLoad(a, tile, row * A_PITCH + k / CHUNK, A_PITCH, BY_ROWS);
-                [[unroll]] for (uint j = 0; j < FRAGMENTS_N; j++) {
-                    sums[i * FRAGMENTS_N + j] = coopMatMulAdd(a, b[j], sums[i * FRAGMENTS_N + j]);
-                }
-            }
-        }
-        barrier();
-    }
-
-    [[dont_unroll]] for (uint round = 0; round < ROUNDS; round++) {
+    for (uint round = 0; round < ROUNDS; round++) {
         if (!EARLY_OPERANDS) start_round(round);
         if (round > 0) barrier();
         [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++) {
-            if (i / ROUND != round) continue;
+            if (ROUNDS > 1 && i / ROUND != round) continue;
             uint row = team_k * ROUND_ROWS + (i % ROUND * TEAMS_M + team_m) * UNIT_M;
             [[unroll]] for (uint j = 0; j < FRAGMENTS_N; j++) {
-                uint at = row * SUM_PITCH + (team_column + j * UNIT_N) / 4;
+                uint at = row * SUM_PITCH + (team_n * FRAGMENTS_N + j) * (UNIT_N / 4);
                 coopMatStore(sums[i * FRAGMENTS_N + j], tile, at, SUM_PITCH, BY_ROWS);
             }
         }

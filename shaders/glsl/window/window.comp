@@ -1,6 +1,6 @@
 #version 450
 // Pooling and depthwise convolution of [batch, depth, height, width, channels] (slot 0), with weights
-// [taps, channels] (slot 1) if WEIGHTED. One invocation makes four channels of STRIP neighbours along the width,
+// [taps, whole quads of channels] (slot 1) if WEIGHTED. One invocation makes four channels of STRIP neighbours along the width,
 // so that it loads the pixels they share once. Vectors hold width, height and depth, in that order.
 
 #include "common/prelude.glsl"
@@ -12,63 +12,94 @@ layout(constant_id = 4) const uint WIDTH = 1;  // of the window
 layout(constant_id = 5) const uint HEIGHT = 1;
 layout(constant_id = 6) const uint DEPTH = 1;
 layout(constant_id = 7) const uint STRIDE = 1;  // along the width; it matters only within a strip
+layout(constant_id = 8) const bool DEPTHS = false;  // there are three spatial axes
 
 layout(binding = 0) uniform Params {
     uvec4 quads, strips, heights, depths;  // divisors of the output
     uvec4 space, pitches;                  // of the input; pitches.w is that of a batch
     uvec4 strides, dilations, pads;
-    uint total, channels, channel_pitch, output_width;
+    uint total, channels, channel_pitch, column_step, output_width;
     TABLE;
 };
 
 #define OWN_INPUTS (WEIGHTED ? 2 : 1)
 #include "common/buffers.glsl"
 #include "common/epilogue.glsl"
+#define CHUNK 4
+#include "common/chunks.glsl"
 
 const uint COLUMNS = (STRIP - 1) * STRIDE + WIDTH;
 
-vec4 pixel(uint at, uint count) {
-    if (view_mode(VIEW0) == CONTIGUOUS) return quad0(at);
-    vec4 values;
+const uint LINES = DEPTH * HEIGHT;
+#define WHOLE (view_mode(VIEW0) == CONTIGUOUS)
+
+uint count;
+vec4 sums[STRIP];
+
+// `at` counts quads if they are whole, and else elements. Whole quads stay encoded until all loads have started.
+uvec4 load_pixel(uint at) {
+    if (WHOLE) return CHUNK_NUMBER(0, at);
+    float values[4];
     [[unroll]] for (uint lane = 0; lane < 4; lane++) values[lane] = element0(at + min(lane, count - 1) * channel_pitch);
-    return values;
+    return assemble(VIEW0, values);
+}
+
+// Adds one line of the window. It starts `at` in the input, and at `weight` in the weights.
+void add_line(uint at, uint first_x, bool inside, uint weight) {
+    uvec4 pixels[COLUMNS];
+    vec4 weights[WIDTH];
+    uint nothing = view_dtype(VIEW0) == FLOAT16 ? 0xfc00fc00u : view_dtype(VIEW0) == BFLOAT16 ? 0xff80ff80u : 0xff800000u;
+    [[unroll]] for (uint column = 0; column < COLUMNS; column++) {
+        pixels[column] = uvec4(OP == OP_ADD ? 0 : WHOLE ? nothing : 0xff800000u);
+        bool within = first_x + column * dilations.x < space.x;
+        if (all(bvec2(inside, within))) pixels[column] = load_pixel(at + column * column_step);
+    }
+    if (WEIGHTED) {
+        [[unroll]] for (uint x = 0; x < WIDTH; x++) {
+            weights[x] = chunk_values(VIEW1, CHUNK_NUMBER(1, weight + x * quads.x));
+        }
+    }
+    [[unroll]] for (uint p = 0; p < STRIP; p++) {
+        [[unroll]] for (uint x = 0; x < WIDTH; x++) {
+            vec4 value = chunk_values(VIEW0, pixels[p * STRIDE + x]);
+            sums[p] = WEIGHTED ? sums[p] + value * weights[x] : combine(OP, sums[p], value);
+        }
+    }
 }
 
 void main() {
     uint rest = group_index() * THREADS + THREAD;
     if (rest >= total) return;
-    uint channel = divide(rest, quads) * 4, count = min(channels - channel, 4);
+    uint quad = divide(rest, quads), channel = quad * 4;
+    count = min(channels - channel, 4);
     uvec3 place;
     place.x = divide(rest, strips) * STRIP;
-    uint first_index = (rest * output_width + place.x) * channels + channel;
+    uint index = (rest * output_width + place.x) * channels + channel;
     place.y = divide(rest, heights);
-    place.z = divide(rest, depths);
-    uint base = address(VIEW0, 0) + rest * pitches.w + channel * channel_pitch;
+    place.z = DEPTHS ? divide(rest, depths) : 0;
     uvec3 corner = place * strides.xyz - pads.xyz;  // wraps below zero, so one comparison finds both margins
+    uint base = address(VIEW0, 0) + rest * pitches.w + channel * channel_pitch + corner.x * pitches.x;
 
-    vec4 sums[STRIP];
-    Operands operands = fetch_operands(first_index, count);
+    Operands operands = fetch_operands(index, count);
     [[unroll]] for (uint p = 0; p < STRIP; p++) sums[p] = neutral(OP);
-    [[unroll]] for (uint line = 0; line < DEPTH * HEIGHT; line++) {
-        vec4 weights[WIDTH];
-        if (WEIGHTED) {
-            [[unroll]] for (uint x = 0; x < WIDTH; x++) weights[x] = fetch1((line * WIDTH + x) * channels + channel, count);
-        }
-        [[unroll]] for (uint column = 0; column < COLUMNS; column++) {
-            uvec3 at = corner + uvec3(column, line % HEIGHT, line / HEIGHT) * dilations.xyz;
-            bool inside = all(lessThan(at, space.xyz));
-            // A load that no branch guards can overlap the others.
-            vec4 value = pixel(base + (inside ? at.x * pitches.x + at.y * pitches.y + at.z * pitches.z : 0), count);
-            value = inside ? value : neutral(OP);
-            [[unroll]] for (uint p = 0; p < STRIP; p++) {
-                uint x = column - p * STRIDE;
-                if (x < WIDTH) sums[p] = WEIGHTED ? sums[p] + value * weights[min(x, WIDTH - 1)] : combine(OP, sums[p], value);
-            }
-        }
+#define ADD_LINE { \
+        uvec2 at = corner.yz + uvec2(line % HEIGHT, line / HEIGHT) * dilations.yz; \
+        uint start = base + at.x * pitches.y + (DEPTHS ? at.y * pitches.z : 0); \
+        bool inside = at.x < space.y && (!DEPTHS || at.y < space.z); \
+        add_line(WHOLE ? uint(int(start) >> 2) : start, corner.x, inside, line * WIDTH * quads.x + quad); \
     }
-    [[unroll]] for (uint p = 0; p < STRIP; p++) {
-        if (p > 0 && place.x + p >= output_width) break;
-        if (p > 0) operands = fetch_operands(first_index + p * channels, count);
-        finish(first_index + p * channels, count, sums[p], operands);
+    if (LINES <= 3) {
+        [[unroll]] for (uint line = 0; line < LINES; line++) ADD_LINE
+    } else {
+        [[dont_unroll]] for (uint line = 0; line < LINES; line++) ADD_LINE
+    }
+
+    // Each result in turn moves to the front, so that the epilogue stands in the code once.
+    for (uint x = place.x;;) {
+        finish(index, count, sums[0], operands);
+        if (++x == place.x + STRIP || x == output_width) return;
+        [[unroll]] for (uint p = 1; p < STRIP; p++) sums[p - 1] = sums[p];
+        index += channels;
+        operands = fetch_operands(index, count);
     }
 }

@@ -1,0 +1,19 @@
+#version 450
+// Copies [lines, width, channels] to [lines, packed_width, whole quads of channels], `margin` pixels from the left
+// edge, with zeros around it. That gives a convolution of few channels whole chunks. One invocation makes a quad.
+
+#include "common/prelude.glsl"
+
+layout(binding = 0) uniform Params { uvec4 quads, packed_width; uint total, width, channels, margin; TABLE; };
+
+#include "common/buffers.glsl"
+#include "common/float_math.glsl"
+
+void main() {
+    uint quad = group_index() * THREADS + THREAD, line = quad;
+    if (quad >= total) return;
+    uint channel = divide(line, quads) * 4, x = divide(line, packed_width) - margin;
+    uint count = x < width && channel < channels ? min(channels - channel, 4) : 0;
+    vec4 values = fetch0(count > 0 ? (line * width + x) * channels + channel : 0, max(count, 1));
+    store_floats(quad * 4, 4, keep_lanes(values, count, vec4(0)));
+}
