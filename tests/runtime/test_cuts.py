@@ -94,6 +94,19 @@ def test_a_data_dependent_shape_replays(engine, monkeypatch):
     assert not recorded
 
 
+def test_a_plan_depends_on_the_count_of_a_few_tokens_and_not_on_the_tokens(engine):
+    traces = []
+
+    def without_padding(ids):
+        traces.append(ids)
+        return ops.take(ids, ops.true_positions(ids > 0))
+
+    run = traced(engine, without_padding)
+    for ids in ([5, 7, 0, 0], [9, 3, 0, 0], [0, 1, 0, 2]):
+        assert run(np.array(ids))[0].tolist() == [token for token in ids if token]
+    assert len(traces) == 1
+
+
 def test_random_numbers_are_the_same_on_both_sides_of_a_cut_and_new_in_each_run(engine):
     def drawn_twice(x):
         noise = ops.uniform((4,))

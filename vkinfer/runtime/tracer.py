@@ -10,6 +10,8 @@ from vkinfer.core.dtypes import UINT32, Array, is_float
 from vkinfer.core.graph import Value, constant, evaluate, placeholder, walk
 from vkinfer.core.tracing import TRACER
 from vkinfer.gpu import Buffer
+from vkinfer.ops.reductions import Reduce
+from vkinfer.ops.scanning import Scan
 from vkinfer.ops.views import Reshape
 from vkinfer.runtime.cache import Ending, Stage, contents_key
 from vkinfer.runtime.engine import Engine
@@ -100,7 +102,8 @@ class Tracer:
         ):
             if settled(value):
                 continue
-            if value.size > SHAPE_ELEMENTS or value in self._stand_ins:
+            # What is summed is data, such as a short sentence's tokens. Keying plans by it would trace every call.
+            if value.size > SHAPE_ELEMENTS or value in self._stand_ins or isinstance(value.op, (Reduce, Scan)):
                 return None
             if value.op is None:
                 if is_float(value.dtype) or value is self._seed:
