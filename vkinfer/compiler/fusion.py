@@ -25,13 +25,13 @@ class _Group:
 
     def add(self, task: Task, target: Target) -> bool:
         """Put a task before the group's steps, if the shaders have room for it."""
-        views = _views(task)
+        views = task.views
         operands = [view for view in self.operands if view.storage is not task.output.storage]
         length, scalars, wide = self.length, self.scalars, self.wide
         if isinstance(task.work, Step):
             operands, views = list(dict.fromkeys(views + operands)), []
             length += task.work.function != "copy"
-            scalars += len(task.inputs) - len(_views(task))
+            scalars += len(task.inputs) - len(task.views)
             wide |= not is_float_step(task.work)
         elif wide:
             return False
@@ -48,16 +48,12 @@ class _Group:
 
     def job(self) -> Job:
         tasks = [self.anchor, *self.steps] if self.anchor else self.steps
-        origins = tuple(dict.fromkeys(task.origin for task in tasks if task.origin))
+        origins = tuple(dict.fromkeys([task.origin for task in tasks if task.origin]))
         if self.anchor is None:
             return Job(Program(self.wide), (), None, tuple(self.steps), self.operands, tasks[-1].output, origins)
         assert isinstance(self.anchor.work, Kernel)
-        inputs, result = tuple(_views(self.anchor)), self.anchor.output.storage
+        inputs, result = tuple(self.anchor.views), self.anchor.output.storage
         return Job(self.anchor.work, inputs, result, tuple(self.steps), self.operands, tasks[-1].output, origins)
-
-
-def _views(task: Task) -> list[View]:
-    return [item for item in task.inputs if isinstance(item, View)]
 
 
 def fuse(tasks: Sequence[Task], kept: Collection[Storage], target: Target) -> list[Job]:
@@ -65,11 +61,18 @@ def fuse(tasks: Sequence[Task], kept: Collection[Storage], target: Target) -> li
     writers = Counter(task.output.storage for task in tasks)
     readers: dict[Storage, list[tuple[Task, View]]] = defaultdict(list)
     depths: dict[Storage, int] = defaultdict(int)
-    for task in tasks:
-        for view in _views(task):
+    places = {task: place for place, task in enumerate(tasks)}
+    last_write = {task.output.storage: place for task, place in places.items()}
+    # A fused task runs later than it was listed, which is safe only if nothing overwrites what it reads.
+    pinned: set[Task] = set()
+    for task, place in places.items():
+        depth = 0
+        for view in task.views:
             readers[view.storage].append((task, view))
-        depth = max((depths[view.storage] for view in _views(task)), default=0) + isinstance(task.work, Kernel)
-        depths[task.output.storage] = max(depths[task.output.storage], depth)
+            depth = max(depth, depths[view.storage])
+            if last_write.get(view.storage, -1) >= place:
+                pinned.add(task)
+        depths[task.output.storage] = max(depths[task.output.storage], depth + isinstance(task.work, Kernel))
     groups: dict[Task, _Group] = {}
 
     def join(task: Task) -> bool:
@@ -78,21 +81,16 @@ def fuse(tasks: Sequence[Task], kept: Collection[Storage], target: Target) -> li
         if not (target.fuse and uses) or storage in kept or writers[storage] > 1 or not task.output.is_whole:
             return False
         group = groups.get(uses[0][0])
-        if group is None or group.anchor is not None:
+        if group is None or group.anchor is not None or task in pinned:
             return False
-        # A fused task runs later than it was listed, which is safe only if nothing overwrites what it reads.
-        stable = all(last_write.get(view.storage, -1) < places[task] for view in _views(task))
-        if (
-            stable
-            and all(groups.get(reader) is group and view.is_whole for reader, view in uses)
-            and group.add(task, target)
-        ):
-            groups[task] = group
-            return True
-        return False
+        for reader, view in uses:
+            if groups.get(reader) is not group or not view.is_whole:
+                return False
+        if not group.add(task, target):
+            return False
+        groups[task] = group
+        return True
 
-    places = {task: place for place, task in enumerate(tasks)}
-    last_write = {task.output.storage: place for place, task in enumerate(tasks)}
     roots: dict[Task, _Group] = {}
     for task in reversed(tasks):
         if isinstance(task.work, Step) and not join(task):

@@ -1,17 +1,23 @@
 """Lays every value out as a strided view, and lists the tasks that compute them."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from vkinfer.core.dtypes import DType
 from vkinfer.core.errors import Error, UnsupportedError
 from vkinfer.core.graph import Value, digest, walk
 from vkinfer.kernels.storage import Storage, View
-from vkinfer.kernels.task import PLANNERS, Kernel, Scalar, Step, Target, Task
+from vkinfer.kernels.task import PLANNERS, Choice, Kernel, Scalar, Step, Target, Task
 from vkinfer.ops.views import Broadcast
 
 MOST_ELEMENTS = (1 << 31) - 1
 """Shaders number elements with 31 bits."""
+
+
+Choices: TypeAlias = Mapping[Hashable, Any]
+"""Choices of kernels, by their place in the graph. Plans of one graph for other sizes have the same places."""
 
 
 def located(error: Error, origin: str) -> Error:
@@ -22,8 +28,12 @@ def located(error: Error, origin: str) -> Error:
 class Layout:
     """Runs the planners. Implements `kernels.task.Builder`."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, like: Choices | None = None) -> None:
         self.target = target
+        self.choices: dict[Hashable, Any] = {}
+        self.borrowed = False
+        self._like = like or {}
+        self._asked: Counter[Hashable] = Counter()
         self.tasks: list[Task] = []
         self.inputs: dict[Value, Storage] = {}
         self._views: dict[Value, View] = {}
@@ -41,13 +51,28 @@ class Layout:
 
     def view(self, value: Value) -> View:
         """Return where a value lies, computing it first if need be."""
-        if value not in self._views:
+        views = self._views
+        if value not in views:
             outer = self._origin
-            for needed in walk([value], lambda other: other.is_constant or other in self._views):
-                if needed not in self._views and (needed is value or not needed.is_constant):
-                    self._views[needed] = self._place(needed)
+            if not value.is_constant:
+                for needed in walk(value.inputs, lambda other: other.is_constant or other in views):
+                    if not needed.is_constant and needed not in views:
+                        views[needed] = self._place(needed)
+            views[value] = self._place(value)
             self._origin = outer
-        return self._views[value]
+        return views[value]
+
+    def choose(self, kind: Hashable, best: Callable[[], Choice], usable: Callable[[Choice], bool]) -> Choice:
+        """Return what the plan that this one follows chose here, if that is usable, and else the best choice."""
+        self._asked[self._origin, kind] += 1
+        place = (self._origin, kind, self._asked[self._origin, kind])
+        earlier: Choice | None = self._like.get(place)
+        if earlier is not None and usable(earlier):
+            self.borrowed, choice = True, earlier
+        else:
+            choice = best()
+        self.choices[place] = choice
+        return choice
 
     def _place(self, value: Value) -> View:
         if value.size > MOST_ELEMENTS:

@@ -12,7 +12,7 @@ def is_map(value: Value, function: str) -> bool:
 
 def number(value: Value) -> float | None:
     """Return the contents of a constant that has one element."""
-    return float(value.numpy().reshape(())) if value.is_constant and value.size == 1 else None
+    return float(value.numpy().item()) if value.is_constant and value.size == 1 else None
 
 
 def with_number(value: Value, function: str) -> tuple[Value, float] | None:

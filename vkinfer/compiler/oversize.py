@@ -19,6 +19,7 @@ from vkinfer.kernels.encoding import binding_of
 from vkinfer.kernels.storage import PADDING, View
 from vkinfer.kernels.task import Kernel, Scalar, Step
 
+_WIDEST_ELEMENT = 8
 _VECTOR = 8
 """Parts start on multiples of this where they can, which keeps their loads aligned."""
 
@@ -57,7 +58,9 @@ class BoundedLayout(Layout):
         return self.view(smaller)
 
     def _too_large(self, items: Sequence[View | Scalar]) -> list[View]:
-        return [item for item in items if isinstance(item, View) and not _fits(item, self.target.traits)]
+        traits = self.target.traits
+        small = (traits.max_binding_bytes - PADDING) // _WIDEST_ELEMENT
+        return [x for x in items if isinstance(x, View) and x.storage.size > small and not _fits(x, traits)]
 
     def _compacted(self, value: Value) -> Value | None:
         """Return the value as computed from copies of the operands that only their strides keep from fitting."""

@@ -1,22 +1,23 @@
 """Runs the passes in order."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vkinfer.compiler.arena import place
 from vkinfer.compiler.attention import narrow_attention, recognise_attention
 from vkinfer.compiler.fusion import fuse
-from vkinfer.compiler.layout import located
+from vkinfer.compiler.launches import launches_of
+from vkinfer.compiler.layout import Choices
 from vkinfer.compiler.norms import recognise_norm
 from vkinfer.compiler.oversize import BoundedLayout
 from vkinfer.compiler.precision import narrow
 from vkinfer.compiler.projections import merge_projections
-from vkinfer.compiler.rewrite import merge_repeats, rewrite
+from vkinfer.compiler.rewrite import simplify
 from vkinfer.compiler.schedule import schedule
-from vkinfer.core.errors import Error
+from vkinfer.core.elementwise import Map
 from vkinfer.core.graph import Value
 from vkinfer.kernels.storage import Storage
-from vkinfer.kernels.task import Job, Launch, Target
+from vkinfer.kernels.task import Launch, Target
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Plan:
     waves: Sequence[Sequence[Launch]]
     offsets: Mapping[Storage, int]
     arena_bytes: int
+    choices: Choices = field(default_factory=dict)
+    """What the planners chose where sizes decide, such as tiles."""
+    borrowed: bool = False
+    """Whether any of those choices came from another plan."""
 
     @property
     def launches(self) -> list[Launch]:
@@ -35,26 +40,30 @@ class Plan:
         return [launch for wave in self.waves for launch in wave]
 
 
-def compile_graph(roots: Sequence[Value], target: Target, given: Mapping[Value, Value] | None = None) -> Plan:
-    """Plan the computation of `roots`. `given` maps values that exist already to the placeholders that hold them."""
-    roots = merge_repeats(roots, given)
+def compile_graph(
+    roots: Sequence[Value], target: Target, given: Mapping[Value, Value] | None = None, like: Choices | None = None
+) -> Plan:
+    """Plan the computation of `roots`. `given` maps values that exist already to the placeholders that hold them.
+
+    With the choices of a plan for other sizes as `like`, this plan uses the same kernels wherever they can do the work.
+    """
     if target.fuse:
-        roots = rewrite(roots, lambda value, _: recognise_norm(value))
-        roots = rewrite(roots, lambda value, _: recognise_attention(value, target))
-        roots = rewrite(roots, lambda value, _: narrow_attention(value, target))
-        roots = merge_projections(roots, target)
-    layout = BoundedLayout(target)
+        roots = merge_projections(simplify(roots, given, lambda value: _recognise(value, target)), target)
+    else:
+        roots = simplify(roots, given)
+    layout = BoundedLayout(target, like)
     outputs = tuple(layout.export(root) for root in roots)
     outside = {*layout.inputs.values(), *outputs}
     jobs = fuse(layout.tasks, outside, target)
     if target.half:
         narrow(jobs, outside)
-    waves = schedule([_launch(job, target) for job in jobs])
-    return Plan(layout.inputs, outputs, waves, *place(waves, outside))
+    waves = schedule(launches_of(jobs, target.traits))
+    return Plan(layout.inputs, outputs, waves, *place(waves, outside), layout.choices, layout.borrowed)
 
 
-def _launch(job: Job, target: Target) -> Launch:
-    try:
-        return job.kernel.launch(job, target.traits)
-    except Error as error:
-        raise located(error, ", ".join(job.origins)) from None
+def _recognise(value: Value, target: Target) -> Value | None:
+    if not isinstance(value.op, Map):
+        return recognise_attention(value, target)
+    if value.op.function == "cast":
+        return narrow_attention(value, target)
+    return recognise_norm(value) if value.op.function in ("divide", "multiply") else None

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
-from vkinfer.core.graph import Value, digest, walk
+from vkinfer.core.graph import Value, digest, is_constant, walk
 from vkinfer.core.tracing import ORIGIN
 
 
 def computed(roots: Sequence[Value]) -> list[Value]:
     """List the values that `roots` need and that depend on an input, operands first."""
-    return [value for value in walk(roots, lambda value: value.is_constant) if not value.is_constant]
+    return [value for value in walk(roots, is_constant) if not value.is_constant]
 
 
 def rewrite(
@@ -19,26 +19,38 @@ def rewrite(
     The rule gets the value with its operands already rewritten, and then the value as it was.
     """
     new = dict(given or {})
-    for old in walk(roots, lambda value: value.is_constant or value in new):
-        if old.is_constant or old.op is None or old in new:
-            continue
-        token = ORIGIN.set(old.origin)
-        try:
-            inputs = tuple(new.get(operand, operand) for operand in old.inputs)
+    token = ORIGIN.set("")
+    try:
+        for old in walk(roots, (lambda value: value.is_constant or value in new) if given else is_constant):
+            if old.is_constant or old.op is None or old in new:
+                continue
+            ORIGIN.set(old.origin)
+            inputs = tuple(map(new.get, old.inputs, old.inputs))
             value = old if inputs == old.inputs else Value(old.dtype, old.shape, old.op, inputs)
             better = rule(value, old)
-        finally:
-            ORIGIN.reset(token)
-        new[old] = value if better is None else better
+            new[old] = value if better is None else better
+    finally:
+        ORIGIN.reset(token)
     return [new.get(root, root) for root in roots]
 
 
-def merge_repeats(roots: Sequence[Value], given: Mapping[Value, Value] | None = None) -> list[Value]:
-    """Compute each distinct value once. Values in `given` are replaced, and what they depend on is dropped."""
+def simplify(
+    roots: Sequence[Value],
+    given: Mapping[Value, Value] | None = None,
+    recognise: Callable[[Value], Value | None] = lambda _: None,
+) -> list[Value]:
+    """Compute each distinct value once, in the form that `recognise` gives it, if any.
+
+    Values in `given` are replaced, and what they depend on is dropped.
+    """
     seen: dict[Hashable, Value] = {}
 
     def first_of_its_kind(value: Value, _: Value) -> Value:
-        operands = tuple(digest(operand) if operand.is_constant else operand for operand in value.inputs)
-        return seen.setdefault((value.op, value.dtype, operands), value)
+        key = (value.op, value.dtype, *[digest(x) if x.is_constant else x for x in value.inputs])
+        first = seen.get(key)
+        if first is None:
+            better = recognise(value)
+            first = seen[key] = value if better is None else better
+        return first
 
     return rewrite(roots, first_of_its_kind, given)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import math
+import os
+from functools import lru_cache
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -25,6 +28,9 @@ EAGER_ELEMENTS = 256
 """Constant results up to this size, which covers shape arithmetic, are computed at once. Larger ones wait."""
 
 
+is_constant = attrgetter("is_constant")
+
+
 class Value:
     """A tensor of known dtype and shape: a placeholder, a constant, or the result of a primitive.
 
@@ -43,9 +49,7 @@ class Value:
         "shape",
         "size",
     )
-    __array_ufunc__ = (
-        None  # makes a NumPy scalar on the left defer to the reflected operators
-    )
+    __array_ufunc__ = None  # makes a NumPy scalar on the left defer to the reflected operators
 
     def __init__(
         self,
@@ -60,7 +64,7 @@ class Value:
         self.op = op
         self.inputs = inputs
         self.origin = ORIGIN.get()
-        self.is_constant: bool = bool(inputs) and all(value.is_constant for value in inputs)
+        self.is_constant: bool = bool(inputs) and all(map(is_constant, inputs))
         self.data: Array | None = None
         self.digest: bytes | None = None
 
@@ -79,9 +83,7 @@ class Value:
         return f"Value({self.dtype}{list(self.shape)}, {self.op or ('constant' if self.is_constant else 'input')})"
 
     def __bool__(self) -> bool:
-        raise TypeError(
-            "a traced value has no truth value: use `is None`, ops.where or .numpy()"
-        )
+        raise TypeError("a traced value has no truth value: use `is None`, ops.where or .numpy()")
 
     def __add__(self, other: Operand) -> Value:
         return elementwise("add", self, other)
@@ -159,20 +161,21 @@ def weight(array: Array) -> Value:
     """Return a constant that outlives traces. It is known by identity, so its bytes are never hashed."""
     value = constant(array)
     if value.size > EAGER_ELEMENTS:
-        value.digest = np.random.default_rng().bytes(16)
+        value.digest = os.urandom(16)
     return value
 
 
-def apply(
-    op: Primitive, inputs: Sequence[Value], dtype: DType, shape: Sequence[int]
-) -> Value:
+def apply(op: Primitive, inputs: Sequence[Value], dtype: DType, shape: Sequence[int]) -> Value:
     """Return the result of a primitive. Kernels never see an empty result, which is a constant."""
-    value = Value(dtype, tuple(map(int, shape)), op, tuple(inputs))
+    return _folded(Value(dtype, tuple(map(int, shape)), op, tuple(inputs)))
+
+
+def _folded(value: Value) -> Value:
     if value.size == 0:
-        return constant(np.empty(value.shape, dtype))
+        return constant(np.empty(value.shape, value.dtype))
     if value.is_constant and value.size <= EAGER_ELEMENTS:
-        arrays = [operand.data for operand in inputs if operand.data is not None]
-        if len(arrays) == len(inputs):
+        arrays = [operand.data for operand in value.inputs if operand.data is not None]
+        if len(arrays) == len(value.inputs):
             return constant(_reference(value, arrays))
     return value
 
@@ -180,60 +183,60 @@ def apply(
 def elementwise(function: str, *operands: Operand) -> Value:
     """Apply a function of `core.elementwise`. Numbers take the dtype of the values beside them."""
     conditions = 1 if function == "where" else 0
-    dtypes = [
-        operand.dtype for operand in operands[conditions:] if isinstance(operand, Value)
-    ]
+    dtypes = [operand.dtype for operand in operands[conditions:] if isinstance(operand, Value)]
     dtype = dtypes[0] if dtypes else np.asarray(operands[-1]).dtype
-    if any(other != dtype for other in dtypes):
-        raise ShapeError(
-            f"operands have different dtypes: {' and '.join(map(str, dtypes))}"
-        )
-    values = [
-        operand if isinstance(operand, Value) else _number(operand, dtype)
-        for operand in operands
-    ]
+    if dtypes.count(dtype) < len(dtypes):
+        raise ShapeError(f"operands have different dtypes: {' and '.join(map(str, dtypes))}")
+    values = [operand if isinstance(operand, Value) else _number(operand, dtype) for operand in operands]
     if conditions and values[0].dtype != BOOL:
         raise ShapeError(f"the condition has dtype {values[0].dtype}, not bool")
-    result = result_dtype(function, dtype)
-    return apply(
-        Map(function, result),
-        values,
-        result,
-        broadcast_shapes(*(value.shape for value in values)),
-    )
+    op, shape = _map(function, dtype, *[value.shape for value in values])
+    return _folded(Value(op.dtype, shape, op, tuple(values)))
+
+
+@lru_cache(maxsize=1024)
+def _map(function: str, dtype: DType, *shapes: Shape) -> tuple[Map, Shape]:
+    return Map(function, result_dtype(function, dtype)), broadcast_shapes(*shapes)
 
 
 def _number(number: float | np.generic, dtype: DType) -> Value:
+    # A cache would take 0.0 and -0.0 for the same key.
+    shared = isinstance(number, (int, float)) and number != 0
+    return _shared_number(number, dtype) if shared else _new_number(number, dtype)
+
+
+def _new_number(number: float | np.generic, dtype: DType) -> Value:
     with np.errstate(over="ignore"):
         return constant(number, dtype)
 
 
-def walk(
-    roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False
-) -> list[Value]:
+_shared_number = lru_cache(maxsize=1024, typed=True)(_new_number)
+
+
+def walk(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
     """List `roots` and all that they depend on, operands first. Values for which `stop` holds count as leaves."""
     order: list[Value] = []
     seen: set[Value] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        value, expanded = stack.pop()
-        if expanded:
-            order.append(value)
-        elif value not in seen:
+    path: list[Value] = []
+    remaining = [iter(roots)]
+    while True:
+        for value in remaining[-1]:
+            if value in seen:
+                continue
             seen.add(value)
-            stack.append((value, True))
             if value.inputs and not stop(value):
-                stack.extend(
-                    (operand, False)
-                    for operand in reversed(value.inputs)
-                    if operand not in seen
-                )
-    return order
+                path.append(value)
+                remaining.append(iter(value.inputs))
+                break
+            order.append(value)
+        else:
+            if not path:
+                return order
+            remaining.pop()
+            order.append(path.pop())
 
 
-def evaluate(
-    roots: Sequence[Value], given: Mapping[Value, Array] | None = None
-) -> list[Array]:
+def evaluate(roots: Sequence[Value], given: Mapping[Value, Array] | None = None) -> list[Array]:
     """Compute values with the NumPy reference, from constants and the contents `given` for placeholders."""
     known = given or {}
     reached = walk(roots, known.__contains__)
@@ -264,14 +267,16 @@ def digest(root: Value) -> bytes:
         return root.digest
     for value in walk([root], lambda value: value.digest is not None):
         if value.digest is None:
-            hasher = hashlib.blake2b(
-                repr((value.op, value.dtype.type, value.shape)).encode(), digest_size=16
-            )
+            contents = [operand.digest or b"" for operand in value.inputs]
             if value.data is not None:
                 # An array of strings holds addresses, which say nothing of its contents.
-                hasher.update(repr(value.data.tolist()).encode() if value.dtype.kind == "O" else value.data.tobytes())
-            for operand in value.inputs:
-                hasher.update(operand.digest or b"")
-            value.digest = hasher.digest()
+                contents.append(repr(value.data.tolist()).encode() if value.dtype.kind == "O" else value.data.tobytes())
+            kind = _description(value.op, value.dtype, value.shape)
+            value.digest = hashlib.blake2b(b"".join([kind, *contents]), digest_size=16).digest()
     assert root.digest is not None
     return root.digest
+
+
+@lru_cache(maxsize=1024)
+def _description(op: Primitive | None, dtype: DType, shape: Shape) -> bytes:
+    return repr((op, dtype.type, shape)).encode()

@@ -1,12 +1,15 @@
 """The base of all primitives."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 
 from vkinfer.core.dtypes import Array
 
 
-class Primitive(ABC):
-    """An operation that kernels implement. Subclasses are frozen dataclasses that hold its attributes."""
+class Primitive:
+    """An operation that kernels implement. Subclasses are frozen dataclasses that hold its attributes.
+
+    It is no `ABC`, whose `isinstance` is several times slower: the passes ask little else.
+    """
 
     @abstractmethod
     def reference(self, *arrays: Array) -> Array:

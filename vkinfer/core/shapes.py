@@ -1,6 +1,7 @@
 """Arithmetic on shapes and axes."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import TypeAlias
 
 from vkinfer.core.errors import ShapeError
@@ -32,25 +33,32 @@ def normalize_axis(axis: int, rank: int) -> int:
 
 def normalize_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
     """Return `axes` counted from the front, in their given order."""
-    given = [int(axis) for axis in axes]
+    return _normalized(tuple(axes), rank)
+
+
+@lru_cache(maxsize=1024)
+def _normalized(given: Shape, rank: int) -> Shape:
     result = tuple(normalize_axis(axis, rank) for axis in given)
     if len(set(result)) != len(result):
-        raise ShapeError(f"axes {given} name one axis twice")
+        raise ShapeError(f"axes {[int(axis) for axis in given]} name one axis twice")
     return result
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """Return the shape that `shapes` broadcast to, by NumPy's rule."""
+    return _broadcast(*map(tuple, shapes))
+
+
+@lru_cache(maxsize=1024)
+def _broadcast(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     result = [1] * rank
     for shape in shapes:
         for axis, size in enumerate(shape, rank - len(shape)):
             if result[axis] == 1:
-                result[axis] = size
+                result[axis] = int(size)
             elif size not in (1, result[axis]):
-                raise ShapeError(
-                    f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast"
-                )
+                raise ShapeError(f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast")
     return tuple(result)
 
 

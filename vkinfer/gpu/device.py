@@ -6,6 +6,7 @@ import math
 import operator
 import os
 from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,10 +108,10 @@ class Device:
         self._check_span(span, "download")
         return self.transfers.download(span)
 
-    def prepare(self, dispatches: Iterable[Dispatch], *, wait: bool = True) -> None:
+    def prepare(self, dispatches: Iterable[Dispatch], *, wait: bool = True) -> list[Future[None]]:
         """Build pipelines ahead of `record`, from shaders and constants alone; in the background unless `wait`."""
         self.queue.require_usable()
-        self.pipelines.build([self.pipelines.find(dispatch) for dispatch in dispatches], wait=wait)
+        return self.pipelines.build([self.pipelines.find(dispatch) for dispatch in dispatches], wait=wait)
 
     def record(self, commands: Iterable[Command], *, timestamps: bool = False) -> Recording:
         """Validate and record commands. With `timestamps` they run one at a time, and each dispatch is timed."""

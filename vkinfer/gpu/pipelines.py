@@ -58,7 +58,7 @@ class Pipelines:
                 self._by_spelling[spelling] = pipeline
         return pipeline
 
-    def build(self, pipelines: Iterable[Pipeline], *, wait: bool = True) -> None:
+    def build(self, pipelines: Iterable[Pipeline], *, wait: bool = True) -> list[Future[None]]:
         futures = []
         with self._lock:
             for pipeline in dict.fromkeys(pipelines):
@@ -71,6 +71,7 @@ class Pipelines:
                 future.result()
             if time.monotonic() - self._saved_at > _SAVE_INTERVAL_SECONDS:
                 self.save()
+        return futures
 
     def save(self) -> None:
         """Write the driver's cache to disk if any pipeline was built since the last time."""

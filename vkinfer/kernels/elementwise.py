@@ -62,11 +62,15 @@ def operand(value: Value, builder: Builder) -> View | Scalar:
 def follow_layout(views: list[View], shape: Shape) -> Shape:
     """Choose the order in memory of a result of `shape`: that of the operand which would cost most to reorder."""
 
+    rows = tuple(range(len(shape)))
+    if all(view.memory_order == rows for view in views):
+        return rows
+
     def weight(view: View) -> tuple[int, bool, bool]:
         distinct = view.transposed([axis for axis, stride in enumerate(view.strides) if stride]).size
-        return distinct, view.storage.constant is None, view.memory_order != tuple(range(len(shape)))
+        return distinct, view.storage.constant is None, view.memory_order != rows
 
-    return max(views, key=weight).memory_order if views else tuple(range(len(shape)))
+    return max(views, key=weight).memory_order
 
 
 @planner(Map)
@@ -84,7 +88,7 @@ def plan_map(op: Map, value: Value, builder: Builder) -> View:
     output = builder.temporary(value.dtype, value.shape, order)
     builder.emit(
         Step(op.function, dtype, value.dtype),
-        [item.transposed(order).merged() if isinstance(item, View) else item for item in inputs],
-        output.transposed(order).merged(),
+        [item.walked(order) if isinstance(item, View) else item for item in inputs],
+        output.walked(order),
     )
     return output

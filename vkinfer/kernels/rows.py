@@ -12,6 +12,8 @@ from vkinfer.kernels.task import Builder, Job, Kernel, Launch, planner
 from vkinfer.ops.reductions import Normalize, Softmax
 
 KINDS = ("softmax", "layer_norm", "rms_norm")
+MOST_PER_THREAD = 1024
+"""Bounds a thread's loop, which old drivers cut short."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Rows(Kernel):
     """Scales each row by statistics of that row."""
 
     kind: str
+    team: int
     epsilon: float = 0.0
 
     @property
@@ -29,7 +32,7 @@ class Rows(Kernel):
         source = job.inputs[0]
         size = source.shape[-1]
         rows, quads = source.size // size, ceil_div(size, 4)
-        team = team_size(quads, rows, threads_for(traits), traits, least=32)
+        team = self.team
         threads = threads_for(traits, max(team, 128))
         shader, constants = team_variant("rows", traits)
         encoder = Encoder(job, traits, aligned=size % 4 == 0)
@@ -46,14 +49,24 @@ class Rows(Kernel):
         )
 
 
+def _plan_rows(kind: str, epsilon: float, value: Value, builder: Builder) -> View:
+    traits, size = builder.target.traits, value.shape[-1]
+    source = builder.view(value.inputs[0])
+    team = builder.choose(
+        "team",
+        lambda: team_size(ceil_div(size, 4), value.size // size, threads_for(traits), traits, least=32),
+        lambda earlier: size <= earlier * MOST_PER_THREAD,
+    )
+    return builder.emit(Rows(kind, team, epsilon), [source], builder.temporary(value.dtype, value.shape))
+
+
 @planner(Softmax)
 def plan_softmax(_: Softmax, value: Value, builder: Builder) -> View:
     """Read the rows where they lie."""
-    return builder.emit(Rows("softmax"), [builder.view(value.inputs[0])], builder.temporary(value.dtype, value.shape))
+    return _plan_rows("softmax", 0.0, value, builder)
 
 
 @planner(Normalize)
 def plan_normalize(op: Normalize, value: Value, builder: Builder) -> View:
     """Read the rows where they lie."""
-    kernel = Rows("layer_norm" if op.center else "rms_norm", op.epsilon)
-    return builder.emit(kernel, [builder.view(value.inputs[0])], builder.temporary(value.dtype, value.shape))
+    return _plan_rows("layer_norm" if op.center else "rms_norm", op.epsilon, value, builder)

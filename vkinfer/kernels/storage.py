@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from vkinfer.core.dtypes import FLOAT16, DType
@@ -18,7 +19,7 @@ PADDING = 32
 """Storage ends on a multiple of this many bytes, so that a vector load may start at any element."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Storage:
     """`size` elements, not yet placed in memory."""
 
@@ -50,9 +51,8 @@ class View(NamedTuple):
     @staticmethod
     def dense(storage: Storage, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
         """View a whole storage, whose axes lie in memory in `order`, outermost first."""
-        if order is None:
-            return View(storage, tuple(shape), dense_strides(shape))
-        return View.dense(storage, [shape[axis] for axis in order]).transposed(inverse_order(order))
+        shape = tuple(shape)
+        return View(storage, shape, _strides(shape, None if order is None else tuple(order)))
 
     @property
     def size(self) -> int:
@@ -62,8 +62,7 @@ class View(NamedTuple):
     @property
     def is_whole(self) -> bool:
         """Whether element number `i` of the view is element `i` of the storage, for all of the storage."""
-        flat = self.merged()
-        return self.offset == 0 and flat.shape == (self.storage.size,) and flat.strides == (1,)
+        return self.offset == 0 and _merged(self.shape, self.strides) == ((self.storage.size,), (1,))
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -79,38 +78,25 @@ class View(NamedTuple):
     @property
     def memory_order(self) -> Shape:
         """The axes from outermost to innermost. Those that take no steps in memory keep their places."""
-        moving = [axis for axis, size in enumerate(self.shape) if size > 1 and self.strides[axis]]
-        order = list(range(len(self.shape)))
-        for place, axis in zip(moving, sorted(moving, key=lambda axis: -abs(self.strides[axis])), strict=True):
-            order[place] = axis
-        return tuple(order)
+        return _memory_order(self.shape, self.strides)
 
     def merged(self) -> View:
         """Return the same elements in the same order, on the fewest axes: at least one."""
-        shape: list[int] = []
-        strides: list[int] = []
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            if size == 1:
-                continue
-            if shape and strides[-1] == size * stride:
-                shape[-1] *= size
-                strides[-1] = stride
-            else:
-                shape.append(size)
-                strides.append(stride)
-        return View(self.storage, tuple(shape) or (1,), tuple(strides) or (1,), self.offset)
+        return View(self.storage, *_merged(self.shape, self.strides), self.offset)
 
     def transposed(self, order: Sequence[int]) -> View:
         """Return the given axes, in that order. Axes that are left out stay at index zero."""
-        shape, strides = self.shape, self.strides
-        return View(self.storage, tuple(shape[a] for a in order), tuple(strides[a] for a in order), self.offset)
+        return View(self.storage, *_transposed(self.shape, self.strides, tuple(order)), self.offset)
+
+    def walked(self, order: Shape) -> View:
+        """Return the elements as a walk of the axes in `order` meets them, on the fewest axes."""
+        return View(self.storage, *_merged(*_transposed(self.shape, self.strides, order)), self.offset)
 
     def broadcast(self, shape: Shape) -> View:
         """Repeat the view to fill `shape`."""
         if shape == self.shape:
             return self
-        strides = tuple(stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
-        return View(self.storage, shape, (0,) * (len(shape) - len(strides)) + strides, self.offset)
+        return View(self.storage, shape, _repeating(self.shape, self.strides, len(shape)), self.offset)
 
     def sliced(self, axis: int, start: int, count: int, step: int = 1) -> View:
         """Return `count` elements along `axis`."""
@@ -120,19 +106,8 @@ class View(NamedTuple):
 
     def reshaped(self, shape: Shape) -> View | None:
         """Return the same elements under another shape, or None if no strides describe that."""
-        flat = self.merged()
-        runs = list(zip(flat.shape, flat.strides, strict=True))
-        strides = [0] * len(shape)
-        left, stride = 1, 1
-        for axis in reversed(range(len(shape))):
-            if shape[axis] > 1 and left == 1:
-                left, stride = runs.pop()
-            if left % shape[axis]:
-                return None
-            strides[axis] = stride
-            left //= shape[axis]
-            stride *= shape[axis]
-        return View(self.storage, shape, tuple(strides), self.offset)
+        strides = _reshaped(self.shape, self.strides, shape)
+        return None if strides is None else View(self.storage, shape, strides, self.offset)
 
     def has_chunks(self, axis: int, width: int) -> bool:
         """Tell whether the elements along `axis` are consecutive, and every run starts on a multiple of `width`."""
@@ -143,3 +118,67 @@ class View(NamedTuple):
             and self.offset % width == 0
             and all(other == axis or size == 1 or stride % width == 0 for other, (size, stride) in enumerate(steps))
         )
+
+
+# A model has thousands of views but few geometries, so the arithmetic on those is remembered.
+_remembered = lru_cache(maxsize=1024)
+
+
+@_remembered
+def _strides(shape: Shape, order: Shape | None) -> Shape:
+    if order is None:
+        return dense_strides(shape)
+    strides = dense_strides([shape[axis] for axis in order])
+    return tuple(strides[place] for place in inverse_order(order))
+
+
+@_remembered
+def _memory_order(shape: Shape, strides: Shape) -> Shape:
+    moving = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
+    order = list(range(len(shape)))
+    for place, axis in zip(moving, sorted(moving, key=lambda axis: -abs(strides[axis])), strict=True):
+        order[place] = axis
+    return tuple(order)
+
+
+@_remembered
+def _merged(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+    sizes: list[int] = []
+    steps: list[int] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if size == 1:
+            continue
+        if sizes and steps[-1] == size * stride:
+            sizes[-1] *= size
+            steps[-1] = stride
+        else:
+            sizes.append(size)
+            steps.append(stride)
+    return tuple(sizes) or (1,), tuple(steps) or (1,)
+
+
+@_remembered
+def _transposed(shape: Shape, strides: Shape, order: Shape) -> tuple[Shape, Shape]:
+    return tuple(shape[axis] for axis in order), tuple(strides[axis] for axis in order)
+
+
+@_remembered
+def _repeating(shape: Shape, strides: Shape, rank: int) -> Shape:
+    own = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
+    return (0,) * (rank - len(own)) + own
+
+
+@_remembered
+def _reshaped(old_shape: Shape, old_strides: Shape, shape: Shape) -> Shape | None:
+    runs = list(zip(*_merged(old_shape, old_strides), strict=True))
+    strides = [0] * len(shape)
+    left, stride = 1, 1
+    for axis in reversed(range(len(shape))):
+        if shape[axis] > 1 and left == 1:
+            left, stride = runs.pop()
+        if left % shape[axis]:
+            return None
+        strides[axis] = stride
+        left //= shape[axis]
+        stride *= shape[axis]
+    return tuple(strides)

@@ -6,7 +6,7 @@ before them, which gives a job. A job's kernel turns it into one launch.
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
@@ -69,7 +69,7 @@ class Launch:
     cost: Cost
 
 
-class Kernel(ABC):
+class Kernel:
     """A shader with all its choices made. Subclasses are frozen dataclasses."""
 
     @property
@@ -92,8 +92,7 @@ class Kernel(ABC):
         """Describe the dispatch."""
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """One elementwise function. `dtype` is that of its operands, and `result` that of its value."""
 
     function: str
@@ -101,7 +100,7 @@ class Step:
     result: DType
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Task:
     """A kernel, or an elementwise step, with its operands. The views of a step all have the same size."""
 
@@ -109,6 +108,11 @@ class Task:
     inputs: tuple[View | Scalar, ...]
     output: View
     origin: str
+    views: list[View] = field(init=False)
+    """The inputs that lie in memory."""
+
+    def __post_init__(self) -> None:
+        self.views = [item for item in self.inputs if not isinstance(item, Scalar)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +131,9 @@ class Job:
     origins: tuple[str, ...]
 
 
+Choice = TypeVar("Choice")
+
+
 class Builder(Protocol):
     """What a planner may ask of the compiler."""
 
@@ -134,6 +141,12 @@ class Builder(Protocol):
 
     def view(self, value: Value) -> View:
         """Return where an operand lies, with any strides. `value` may be any constant, such as repacked weights."""
+
+    def choose(self, kind: Hashable, best: Callable[[], Choice], usable: Callable[[Choice], bool]) -> Choice:
+        """Make a choice that depends on sizes and selects a pipeline: `best()`, or one that was made for other sizes.
+
+        `kind` and `usable` must between them rule out any earlier choice that cannot do the work.
+        """
 
     def temporary(self, dtype: DType, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
         """Return new storage whose axes lie in `order`, by default row-major."""

@@ -1,12 +1,12 @@
 """Walks a graph with values in place of tensors, and so turns it into primitives."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from vkinfer.core.errors import ModelError, UnsupportedError
-from vkinfer.core.graph import Value
+from vkinfer.core.graph import EAGER_ELEMENTS, Value
 from vkinfer.core.tracing import ORIGIN, TRACER
 from vkinfer.onnx.blame import raise_at
 from vkinfer.onnx.limits import MOST_AXES, MOST_ELEMENTS
@@ -59,13 +59,14 @@ def interpret(graph: Graph, given: Mapping[str, Item], outputs: Sequence[str] | 
     names = graph.outputs if outputs is None else tuple(outputs)
     schedule = graph.full_schedule if names == graph.outputs else graph.schedule(names)
     scope: dict[str, Any] = {**graph.constants, **given, "": None}
+    folded: dict[Hashable, Any] = {}
     outer = ORIGIN.get()
     with keeping(scope.values):
         try:
             for step, finished in schedule:
                 ORIGIN.set(step.origin or outer)
                 try:
-                    _lower(step, scope)
+                    _lower(step, scope, folded)
                 except Exception as error:  # noqa: BLE001
                     raise_at(step.origin, error)
                 for name in finished:
@@ -75,24 +76,17 @@ def interpret(graph: Graph, given: Mapping[str, Item], outputs: Sequence[str] | 
     return [scope[name] for name in names]
 
 
-def _lower(step: Step, scope: dict[str, Any]) -> None:
-    arguments = [scope[name] for name in step.inputs]
-    for position in step.host_inputs:
-        if arguments[position] is not None:
-            arguments[position] = arguments[position].numpy()
-    for position, default in step.defaults:
-        if arguments[position] is None:
-            arguments[position] = default
-    if step.graphs:
-        subgraphs = {
-            attribute: Subgraph(graph, {name: scope[name] for name in graph.captures})
-            for attribute, graph in step.graphs.items()
-        }
-        results = step.call(*arguments, **subgraphs)
-    else:
-        results = step.call(*arguments)
+def _lower(step: Step, scope: dict[str, Any], folded: dict[Hashable, Any]) -> None:
+    """Put a step's results in the scope. Shape arithmetic, which every layer repeats, is looked up in `folded`."""
+    arguments = list(map(scope.__getitem__, step.inputs))
+    key = (step.call, *arguments)
+    results = folded.get(key)
+    if results is None:
+        results = _call(step, arguments, scope)
+        if not step.graphs and _is_small_constant(results) and all(map(_is_small_constant, key[1:])):
+            folded[key] = results
 
-    if not isinstance(results, tuple | list):
+    if not isinstance(results, (tuple, list)):
         results = (results,)
     if len(results) < len(step.outputs):
         raise UnsupportedError(f"the node lists {len(step.outputs)} outputs, but the operator gives {len(results)}")
@@ -101,3 +95,23 @@ def _lower(step: Step, scope: dict[str, Any]) -> None:
             scope[name] = result
             if isinstance(result, Value) and (result.size > MOST_ELEMENTS or len(result.shape) > MOST_AXES):
                 check_shape(result.shape)
+
+
+def _is_small_constant(item: object) -> bool:
+    return isinstance(item, Value) and item.data is not None and item.size <= EAGER_ELEMENTS
+
+
+def _call(step: Step, arguments: list[Any], scope: Mapping[str, Any]) -> Any:
+    for position in step.host_inputs:
+        if arguments[position] is not None:
+            arguments[position] = arguments[position].numpy()
+    for position, default in step.defaults:
+        if arguments[position] is None:
+            arguments[position] = default
+    if not step.graphs:
+        return step.call(*arguments)
+    subgraphs = {
+        attribute: Subgraph(graph, {name: scope[name] for name in graph.captures})
+        for attribute, graph in step.graphs.items()
+    }
+    return step.call(*arguments, **subgraphs)

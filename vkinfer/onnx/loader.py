@@ -1,7 +1,8 @@
 """Converts a `ModelProto` into a `Graph`, once, and finds everything in it that cannot run."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
@@ -16,12 +17,13 @@ from vkinfer.onnx.external import ExternalData
 from vkinfer.onnx.files import Source, read_proto
 from vkinfer.onnx.functions import call_function, check_inputs, dependent_call, standard_function
 from vkinfer.onnx.inference import inferred_outputs
-from vkinfer.onnx.limits import MOST_NESTING, MOST_NODES, NEWEST_OPSET
+from vkinfer.onnx.limits import MOST_AXES, MOST_NESTING, MOST_NODES, NEWEST_OPSET
 from vkinfer.onnx.opsets import canonical_domain, imported_opsets, upgraded
 from vkinfer.onnx.program import Graph, Step, sort_steps
 from vkinfer.onnx.tensors import decode, decode_sparse
 
 _FunctionKey = tuple[str, str, str]
+_INTEGERS = (AttributeProto.INT, AttributeProto.INTS)
 
 
 def load(source: Source) -> Graph:
@@ -66,6 +68,8 @@ class _Loader:
         self._functions = {(canonical_domain(f.domain), f.name, f.overload): f for f in functions}
         self._external = external
         self._bodies: dict[tuple[object, ...], Graph] = {}
+        self._calls: dict[Hashable, Callable[..., Any]] = {}
+        self._constants: dict[Hashable, Value] = {}
         self._converted = 0
 
     def refuse_unsupported(self) -> None:
@@ -129,6 +133,7 @@ class _Loader:
             except Exception as error:  # noqa: BLE001
                 raise_at(origin, error)
 
+        constants = {name: self._shared(value) for name, value in constants.items()}
         steps = sort_steps(steps, given)
         defined = given.union(name for step in steps for name in step.outputs)
         used = (*(name for step in steps for name in step.reads), *outputs)
@@ -137,6 +142,12 @@ class _Loader:
         _check_size(graph.size)
         _check_nesting(graph.nesting)
         return graph
+
+    def _shared(self, value: Value) -> Value:
+        """Make one value of equal sizes, axes and indices. The interpreter knows repeated work by identity."""
+        if value.data is None or value.dtype.kind != "i" or value.size > MOST_AXES:
+            return value
+        return self._constants.setdefault((value.dtype, value.shape, value.data.tobytes()), value)
 
     def _resolve(self, step: Step, node: NodeProto, context: _Context) -> Step:
         """Find what `step` calls. A step that cannot run is noted and kept, so that the others are found too."""
@@ -162,6 +173,9 @@ class _Loader:
                 self.unsupported.update(f"attribute {a} of {title}" for a in attributes if a not in lowering.attributes)
             values = {name: decode_attribute(a, self._external) for name, a in attributes.items() if name not in graphs}
             bound = bind(step, lowering, values, opset)
+            if not graphs and all(attribute.type in _INTEGERS for attribute in attributes.values()):
+                kind = (lowering, node.op_type, opset, len(step.outputs), repr(values))
+                bound = replace(bound, call=self._calls.setdefault(kind, bound.call))
             return bound if lowering.open_attributes or values.keys() <= lowering.attributes.keys() else step
         function = standard_function(domain, node.op_type, opset)
         if function is None:

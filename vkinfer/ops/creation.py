@@ -49,9 +49,7 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
             before,
             after,
         ):
-            raise ShapeError(
-                f"cannot concatenate {list(first.shape)} and {list(part.shape)} along axis {axis}"
-            )
+            raise ShapeError(f"cannot concatenate {list(first.shape)} and {list(part.shape)} along axis {axis}")
     filled = [part for part in parts if part.shape[axis]] or [first]
     if len(filled) == 1:
         return filled[0]
@@ -70,16 +68,14 @@ def stack(parts: Sequence[Value], axis: int = 0) -> Value:
 
 def pad(x: Value, widths: Sequence[tuple[int, int]], fill: Value | float = 0) -> Value:
     """Add `fill` before and after each axis. A negative width removes elements."""
+    if not any(map(any, widths)):
+        return x
     filler = reshape(fill, ()) if isinstance(fill, Value) else constant(fill, x.dtype)
     for axis, (before, after) in enumerate(widths):
         size = x.shape[axis] + before + after
         if size < 0:
-            raise ShapeError(
-                f"pads {before} and {after} remove more than the {x.shape[axis]} elements of axis {axis}"
-            )
-        kept = slice_axis(
-            x, axis, max(-before, 0), max(x.shape[axis] + min(after, 0), 0)
-        )
+            raise ShapeError(f"pads {before} and {after} remove more than the {x.shape[axis]} elements of axis {axis}")
+        kept = slice_axis(x, axis, max(-before, 0), max(x.shape[axis] + min(after, 0), 0))
         head = min(max(before, 0), size)
         margins = [
             broadcast_to(filler, (*x.shape[:axis], width, *x.shape[axis + 1 :]))

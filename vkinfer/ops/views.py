@@ -54,10 +54,7 @@ class Slice(Primitive):
 
     def reference(self, *arrays: Array) -> Array:
         stop = self.start + self.step * self.count
-        return arrays[0][
-            (slice(None),) * self.axis
-            + (slice(self.start, stop if stop >= 0 else None, self.step),)
-        ]
+        return arrays[0][(slice(None),) * self.axis + (slice(self.start, stop if stop >= 0 else None, self.step),)]
 
 
 @dataclass(frozen=True)
@@ -72,27 +69,20 @@ class Windows(Primitive):
     def reference(self, *arrays: Array) -> Array:
         extent = (self.size - 1) * self.dilation + 1
         every = np.lib.stride_tricks.sliding_window_view(arrays[0], extent, self.axis)
-        return every[
-            (slice(None),) * self.axis
-            + (slice(None, None, self.step), ..., slice(None, None, self.dilation))
-        ]
+        return every[(slice(None),) * self.axis + (slice(None, None, self.step), ..., slice(None, None, self.dilation))]
 
 
 def reshape(x: Value, shape: Iterable[int]) -> Value:
     """Give `x` another shape. One size may be -1."""
-    asked = [int(size) for size in shape]
+    asked = list(map(int, shape))
     sizes = list(asked)
     if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:
         sizes[sizes.index(-1)] = x.size // known
-    if math.prod(sizes) != x.size or any(size < 0 for size in sizes):
+    if math.prod(sizes) != x.size or min(sizes, default=0) < 0:
         raise ShapeError(f"cannot reshape {list(x.shape)} to {asked}")
     if isinstance(x.op, Reshape):
         x = x.inputs[0]
-    return (
-        x
-        if tuple(sizes) == x.shape
-        else apply(Reshape(tuple(sizes)), [x], x.dtype, sizes)
-    )
+    return x if tuple(sizes) == x.shape else apply(Reshape(tuple(sizes)), [x], x.dtype, sizes)
 
 
 def transpose(x: Value, order: Iterable[int]) -> Value:
@@ -111,9 +101,7 @@ def transpose(x: Value, order: Iterable[int]) -> Value:
 def move_axis(x: Value, source: int, target: int) -> Value:
     """Move one axis, and keep the order of the others."""
     order = list(range(x.rank))
-    order.insert(
-        normalize_axis(target, x.rank), order.pop(normalize_axis(source, x.rank))
-    )
+    order.insert(normalize_axis(target, x.rank), order.pop(normalize_axis(source, x.rank)))
     return transpose(x, order)
 
 
@@ -127,9 +115,7 @@ def broadcast_to(x: Value, shape: Iterable[int]) -> Value:
     return x if x.shape == sizes else apply(Broadcast(sizes), [x], x.dtype, sizes)
 
 
-def slice_axis(
-    x: Value, axis: int, start: int | None, stop: int | None, step: int = 1
-) -> Value:
+def slice_axis(x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
     """Return `x[start:stop:step]` along one axis, by Python's rules."""
     if step == 0:
         raise ShapeError("a slice's step must not be zero")
@@ -153,13 +139,8 @@ def split(x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
     """Cut `x` into consecutive parts along `axis`."""
     length = x.shape[normalize_axis(axis, x.rank)]
     if sum(sizes) != length or any(size < 0 for size in sizes):
-        raise ShapeError(
-            f"parts of sizes {[int(size) for size in sizes]} do not make up an axis of size {length}"
-        )
-    return [
-        slice_axis(x, axis, int(end - size), int(end))
-        for size, end in zip(sizes, np.cumsum(sizes), strict=True)
-    ]
+        raise ShapeError(f"parts of sizes {[int(size) for size in sizes]} do not make up an axis of size {length}")
+    return [slice_axis(x, axis, int(end - size), int(end)) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
 
 
 def flip(x: Value, axes: Iterable[int]) -> Value:
@@ -173,12 +154,8 @@ def squeeze(x: Value, axes: Iterable[int]) -> Value:
     """Drop axes of size one."""
     dropped = normalize_axes(axes, x.rank)
     if any(x.shape[axis] != 1 for axis in dropped):
-        raise ShapeError(
-            f"cannot squeeze axes {list(dropped)} of shape {list(x.shape)}"
-        )
-    return reshape(
-        x, [size for axis, size in enumerate(x.shape) if axis not in dropped]
-    )
+        raise ShapeError(f"cannot squeeze axes {list(dropped)} of shape {list(x.shape)}")
+    return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
 def unsqueeze(x: Value, axes: Sequence[int]) -> Value:
@@ -193,9 +170,7 @@ def windows(x: Value, axis: int, size: int, step: int = 1, dilation: int = 1) ->
     """Slide a window along `axis`. A new last axis runs inside each window."""
     axis = normalize_axis(axis, x.rank)
     if min(size, step, dilation) < 1:
-        raise ShapeError(
-            f"a window's size, step and dilation must be positive, not {size}, {step} and {dilation}"
-        )
+        raise ShapeError(f"a window's size, step and dilation must be positive, not {size}, {step} and {dilation}")
     count = max((x.shape[axis] - (size - 1) * dilation - 1) // step + 1, 0)
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :], size)
     return apply(Windows(axis, size, step, dilation), [x], x.dtype, shape)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Hashable, Sequence
 
     from vkinfer.core.dtypes import Array
+    from vkinfer.runtime.drafts import Draft
     from vkinfer.runtime.segment import Segment
 
 MOST_STAGES = 128
@@ -36,6 +37,8 @@ class Stage:
     feed: int | None = None
     segment: Segment | None = None
     ending: Ending | None = None
+    draft: Draft | None = None
+    """Set while a better segment may be had."""
     following: dict[Hashable, Stage] = field(default_factory=dict)
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
@@ -67,6 +70,17 @@ class PlanCache:
         self._places[stage] = siblings, key
         self._nbytes += stage.segment.nbytes if stage.segment else 0
 
+    def replace_segment(self, stage: Stage, segment: Segment) -> None:
+        """Give a stage another segment. The stages after it go, since they read the old one's buffers."""
+        assert stage.segment is not None
+        self._nbytes += segment.nbytes - stage.segment.nbytes
+        stage.segment = segment
+        later = list(stage.following.values())
+        while later:
+            dropped = later.pop()
+            later += dropped.following.values()
+            self._drop(dropped)
+
     def touch(self, chain: Sequence[Stage]) -> None:
         """Mark a call's stages as the latest, the first of them most of all, so that eviction starts at the leaves."""
         for stage in reversed(chain):
@@ -75,6 +89,9 @@ class PlanCache:
     def trim(self, keep: int, most_stages: int = MOST_STAGES) -> None:
         """Evict down to the limits, but keep the latest `keep` stages."""
         while len(self._places) > keep and (len(self._places) > most_stages or self._nbytes > MOST_BYTES):
-            stage, (siblings, key) = self._places.popitem(last=False)
-            del siblings[key]
-            self._nbytes -= stage.segment.nbytes if stage.segment else 0
+            self._drop(next(iter(self._places)))
+
+    def _drop(self, stage: Stage) -> None:
+        siblings, key = self._places.pop(stage)
+        del siblings[key]
+        self._nbytes -= stage.segment.nbytes if stage.segment else 0

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from vkinfer.compiler import compile_graph
+from vkinfer.compiler import Plan
 from vkinfer.core.dtypes import UINT32, Array, is_float
 from vkinfer.core.graph import Value, constant, evaluate, placeholder, walk
 from vkinfer.core.tracing import TRACER
@@ -14,6 +14,7 @@ from vkinfer.ops.reductions import Reduce
 from vkinfer.ops.scanning import Scan
 from vkinfer.ops.views import Reshape
 from vkinfer.runtime.cache import Ending, Stage, contents_key
+from vkinfer.runtime.drafts import Draft, Precedents
 from vkinfer.runtime.engine import Engine
 from vkinfer.runtime.segment import SEED, Segment
 
@@ -29,7 +30,15 @@ class Tracer:
     """
 
     def __init__(
-        self, engine: Engine, key: Hashable, arrays: Sequence[Array], chain: list[Stage], results: list[list[Array]]
+        self,
+        engine: Engine,
+        key: Hashable,
+        arrays: Sequence[Array],
+        chain: list[Stage],
+        results: list[list[Array]],
+        *,
+        precedents: Precedents,
+        borrow: bool,
     ) -> None:
         self.live: list[Callable[[], Iterable[Value]]] = []
         self._engine = engine
@@ -37,6 +46,8 @@ class Tracer:
         self._arrays = arrays
         self._chain = chain
         self._results = results
+        self._precedents = precedents
+        self._borrow = borrow
         self._position = 0
         self._feeds: dict[Value, int] = {}
         self._seed = placeholder(UINT32, (2,))
@@ -57,7 +68,7 @@ class Tracer:
         computed = [value for value in outputs if not value.is_constant]
         places = iter(range(len(computed)))
         ending = Ending(tuple(value.numpy() if value.is_constant else next(places) for value in outputs), extra)
-        self._advance(lambda: Stage(segment=self._segment(computed, []) if computed else None, ending=ending))
+        self._advance(lambda: self._stage(computed, [], ending) if computed else Stage(ending=ending))
 
     def seed(self) -> Value:
         """Return two words that are drawn anew for every run, and differ from those of every other call."""
@@ -121,7 +132,7 @@ class Tracer:
         live = [other for scope in self.live for other in scope()]
         reached = walk(live, lambda other: exists(other) or other in now)
         kept = [other for other in reached if other in now and other is not value]
-        stage, results = self._advance(lambda: Stage(segment=self._segment([value], kept)))
+        stage, results = self._advance(lambda: self._stage([value], kept))
         assert stage.segment is not None
         for other, buffer in zip([value, *kept], stage.segment.outputs, strict=True):
             stand_in = self._stand_ins[other] = placeholder(other.dtype, other.shape)
@@ -130,10 +141,20 @@ class Tracer:
         self._resident.update({feed: fed[index] for feed, index in self._feeds.items() if index in fed})
         return results[0]
 
-    def _segment(self, results: Sequence[Value], kept: Sequence[Value]) -> Segment:
-        engine = self._engine
-        plan = compile_graph([*results, *kept], engine.target, self._stand_ins)
-        return Segment(engine.device, engine.weights, plan, resident=self._resident, feeds=self._feeds, results=results)
+    def _stage(self, results: Sequence[Value], kept: Sequence[Value], ending: Ending | None = None) -> Stage:
+        # A draft outlives the trace, so it gets only what this stage reads, and nothing that holds the call's arrays.
+        roots, device, weights, feeds = [*results, *kept], self._engine.device, self._engine.weights, self._feeds
+        earlier = self._stand_ins
+        reached = walk(roots, lambda value: value.is_constant or value in earlier) if self._resident else []
+        given = {value: earlier[value] for value in reached if value in earlier}
+        resident = {value: self._resident[value] for value in (*reached, *given.values()) if value in self._resident}
+
+        def record(plan: Plan) -> Segment:
+            return Segment(device, weights, plan, resident=resident, feeds=feeds, results=results)
+
+        draft = Draft(self._precedents, roots, given, record, sum(value.size for value in (*feeds, *given)))
+        segment = draft.first(self._engine.target, borrow=self._borrow)
+        return Stage(segment=segment, ending=ending, draft=None if draft.is_final else draft)
 
     def _advance(self, make: Callable[[], Stage]) -> tuple[Stage, list[Array]]:
         """Return the next stage and its results, making and running it if this call has not."""

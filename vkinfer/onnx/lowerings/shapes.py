@@ -1,5 +1,6 @@
 """Operators that report a shape, or give the same elements another one."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -14,7 +15,13 @@ from vkinfer.ops import Value
 
 @lowering("Shape")
 def shape_of(data: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return ops.constant(data.shape[start:end], INT64)
+    return _sizes(data.shape[start:end])
+
+
+@functools.lru_cache(maxsize=1024)
+def _sizes(shape: tuple[int, ...]) -> Value:
+    """Equal shapes give the same value, so that the interpreter works out what follows from them only once."""
+    return ops.constant(shape, INT64)
 
 
 @lowering("Size")
