@@ -1,8 +1,8 @@
 """The kernels of `Attention`."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from vkinfer.core.dtypes import SINGLE_OR_LESS, DType
@@ -13,11 +13,24 @@ from vkinfer.kernels.encoding import LARGE_INPUTS, Encoder, divisor
 from vkinfer.kernels.matrix import chunk_width, unit_constants, uses_units
 from vkinfer.kernels.reduce import team_variant
 from vkinfer.kernels.storage import View
-from vkinfer.kernels.task import Builder, Job, Kernel, Launch, Target, planner
+from vkinfer.kernels.task import Builder, Choice, Job, Kernel, Launch, Target, planner
 from vkinfer.ops.linalg import Attention
 
 MOST_KEYS = 1 << 14
 """Bounds a thread's loops, which old drivers cut short."""
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    """`batches` attentions of [queries, head] over [keys, head] and [keys, values]."""
+
+    batches: int
+    queries: int
+    keys: int
+    head: int
+    values: int
+    units: bool
+    masked: bool
 
 
 @dataclass(frozen=True)
@@ -76,12 +89,27 @@ REGISTER_BLOCKINGS = tuple(
 SOFTWARE_BLOCKINGS = {True: Blocking(True, 16, 16, 2), False: Blocking(False, 16, 8, 4, 8)}
 
 
-def _blockings(dtype: DType, head: int, values: int, target: Target) -> Iterator[Blocking]:
-    traits, units = target.traits, uses_units(dtype, target)
+def _blockings(dtype: DType, head: int, values: int, target: Target) -> tuple[Blocking, ...]:
+    return _fitting(dtype, head, values, uses_units(dtype, target), target.traits)
+
+
+@lru_cache(maxsize=256)
+def _fitting(dtype: DType, head: int, values: int, units: bool, traits: Traits) -> tuple[Blocking, ...]:
     width = chunk_width(units)
     if dtype in SINGLE_OR_LESS and head % width == values % width == 0 and traits.max_storage_buffers > LARGE_INPUTS:
         options = [SOFTWARE_BLOCKINGS[units]] if traits.software else UNIT_BLOCKINGS if units else REGISTER_BLOCKINGS
-        yield from (blocking for blocking in options if blocking.fits(head, values, traits))
+        return tuple(blocking for blocking in options if blocking.fits(head, values, traits))
+    return ()
+
+
+def candidates(problem: AttentionProblem, traits: Traits) -> list[Blocking]:
+    """List the blockings that can run a problem, from the one whose workgroups just fill the device."""
+
+    def misfit(blocking: Blocking) -> float:
+        return abs(math.log(problem.batches * ceil_div(problem.queries, blocking.queries) / traits.compute_units))
+
+    blockings = UNIT_BLOCKINGS if problem.units else REGISTER_BLOCKINGS
+    return sorted((each for each in blockings if each.fits(problem.head, problem.values, traits)), key=misfit)
 
 
 def can_attend(k: Value, v: Value, target: Target) -> bool:
@@ -95,6 +123,11 @@ class Attend(Kernel):
 
     scale: float
     blocking: Blocking
+    problem: AttentionProblem
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(self.problem, self.blocking)
 
     @property
     def has_epilogue(self) -> bool:
@@ -156,9 +189,17 @@ def plan_attention(op: Attention, value: Value, builder: Builder) -> View:
 
     options = list(_blockings(value.dtype, views[0].shape[-1], value.shape[-1], target))
     batches, fewest = math.prod(value.shape[:-2]), min(blocking.queries for blocking in options)
-    blocking = target.tuned.get("attention") or next(
+    filling = (
         blocking
         for blocking in options
         if blocking.queries == fewest or batches * (queries // blocking.queries) >= target.traits.compute_units
     )
-    return builder.emit(Attend(op.scale, blocking), views, builder.temporary(value.dtype, value.shape))
+    units, masked = options[0].units, len(views) > 3
+    problem = AttentionProblem(batches, queries, keys, views[0].shape[-1], value.shape[-1], units, masked)
+    tuned = target.tuned.get(problem) or target.tuned.get("attention")
+    blocking = tuned or next(
+        blocking
+        for blocking in options
+        if blocking.queries == fewest or batches * (queries // blocking.queries) >= target.traits.compute_units
+    )
+    return builder.emit(Attend(op.scale, blocking, problem), views, builder.temporary(value.dtype, value.shape))

@@ -157,7 +157,7 @@ class Encoder:
             {**params, "table": self._table},
             tuple(self._bindings),
             (ceil_div(groups, height), height, 1),
-            Cost(name, job.origins, flops + self._steps * job.output.size, self._nbytes),
+            Cost(name, job.origins, flops + self._steps * job.output.size, self._nbytes, job.kernel.choice),
         )
 
     def _bind(self, constant: str, touched: View, flat: View, mode: Mode) -> None:

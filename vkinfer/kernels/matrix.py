@@ -12,10 +12,13 @@ from vkinfer.kernels import tiling
 from vkinfer.kernels.encoding import Encoder, divisor
 from vkinfer.kernels.reduce import ReduceAxis
 from vkinfer.kernels.storage import View
-from vkinfer.kernels.task import Builder, Job, Kernel, Launch, Target
+from vkinfer.kernels.task import Builder, Choice, Job, Kernel, Launch, Target
 from vkinfer.kernels.window import geometry, innermost_first
 from vkinfer.ops import pad
 from vkinfer.ops.convolution import Window
+
+MOST_BORROWED_PARTIALS = 1 << 24
+"""A split that was chosen for a small product is not worth more memory than this in a large one."""
 
 
 def uses_units(dtype: DType, target: Target) -> bool:
@@ -43,6 +46,10 @@ class Product(Kernel):
     tiles: tiling.Tiling
     window: Window | None
     interleaved: bool
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(self.problem, self.tiles)
 
     @property
     def has_epilogue(self) -> bool:
@@ -140,10 +147,14 @@ def multiply(a: View, b: View, output: View, builder: Builder, window: Window | 
     batches, (depth, columns) = math.prod(b.shape[:-2]), b.shape[-2:]
     rows = output.size // (batches * columns)
     problem = tiling.Problem(batches, rows, columns, depth, units, not _a_has_chunks(a, units))
-    tiles = target.tuned.get(problem) or tiling.choose(problem, target.traits)
+    tiles = target.tuned.get(problem) or builder.choose(
+        ("tiling", units, depth),
+        lambda: tiling.choose(problem, target.traits),
+        lambda earlier: earlier.splits == 1 or earlier.splits * output.size <= MOST_BORROWED_PARTIALS,
+    )
     kernel = Product(problem, tiles, window, interleaved=groups > 1)
     if tiles.splits == 1:
         return builder.emit(kernel, [a, b], output)
     partials = builder.emit(kernel, [a, b], builder.temporary(FLOAT32, (tiles.splits, output.size)))
-    total = ReduceAxis("add", tiles.splits, output.size, tiles.splits, floats=True, ends_product=True)
+    total = ReduceAxis("add", tiles.splits, output.size, tiles.splits, floats=True, product=kernel.choice)
     return builder.emit(total, [partials], output)

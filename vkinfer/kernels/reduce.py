@@ -10,7 +10,7 @@ from vkinfer.core.shapes import ceil_div, next_power_of_two, round_up
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.encoding import OPCODES, Encoder, divisor, threads_for
 from vkinfer.kernels.storage import View
-from vkinfer.kernels.task import Builder, Job, Kernel, Launch, planner
+from vkinfer.kernels.task import Builder, Choice, Job, Kernel, Launch, planner
 from vkinfer.ops.reductions import Reduce
 
 LONGEST_CHUNK = 1 << 15
@@ -39,8 +39,12 @@ class ReduceAxis(Kernel):
     inner: int
     chunk: int
     floats: bool
-    ends_product: bool = False
-    """It adds the partial sums of a matrix product, and its result is stored as the product's would be."""
+    product: Choice | None = None
+    """The matrix product whose partial sums it adds. Its result is stored as the product's would be."""
+
+    @property
+    def choice(self) -> Choice | None:
+        return self.product
 
     @property
     def has_epilogue(self) -> bool:
@@ -48,7 +52,7 @@ class ReduceAxis(Kernel):
 
     @property
     def narrow_output(self) -> Literal["always", "never"]:
-        return "always" if self.ends_product else "never"
+        return "always" if self.product else "never"
 
     def launch(self, job: Job, traits: Traits) -> Launch:
         along = self.inner == 1

@@ -22,6 +22,13 @@ if TYPE_CHECKING:
     from vkinfer.kernels.storage import Storage, View
 
 
+class Tuned(Protocol):
+    """Options by problem. A dictionary will do."""
+
+    def get(self, problem: Hashable, /) -> Any:
+        """Return the option to take, or None to leave the choice to the kernel."""
+
+
 @dataclass(frozen=True)
 class Target:
     """What a graph is compiled for."""
@@ -30,7 +37,7 @@ class Target:
     half: bool = False
     """Whether float32 tensors may be stored, and multiplied, as float16."""
     fuse: bool = True
-    tuned: Mapping[Hashable, Any] = field(default_factory=dict)
+    tuned: Tuned = field(default_factory=dict)
     """Choices that replace a kernel's own, by problem."""
 
 
@@ -48,6 +55,13 @@ class Binding(NamedTuple):
     stop: int
 
 
+class Choice(NamedTuple):
+    """A problem that `Target.tuned` may have an option for, and the option that was taken."""
+
+    problem: Hashable
+    option: Hashable
+
+
 class Cost(NamedTuple):
     """What a launch does, for errors and profiles. `origins` names the model's nodes behind it."""
 
@@ -55,6 +69,7 @@ class Cost(NamedTuple):
     origins: tuple[str, ...]
     flops: int
     nbytes: int
+    choice: Choice | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +101,11 @@ class Kernel:
     def narrow_output(self) -> Literal["always", "never", "like inputs"]:
         """When its output should be stored as float16 where the target allows."""
         return "like inputs"
+
+    @property
+    def choice(self) -> Choice | None:
+        """The choice that its time counts towards, if it can be tuned."""
+        return None
 
     @abstractmethod
     def launch(self, job: Job, traits: Traits) -> Launch:
