@@ -9,7 +9,7 @@ from vkinfer.core.dtypes import DType
 from vkinfer.core.errors import Error, UnsupportedError
 from vkinfer.core.graph import Value, digest, walk
 from vkinfer.kernels.storage import Storage, View
-from vkinfer.kernels.task import PLANNERS, Choice, Kernel, Scalar, Step, Target, Task
+from vkinfer.kernels.task import PLANNERS, Kernel, Option, Scalar, Step, Target, Task
 from vkinfer.ops.views import Broadcast
 
 MOST_ELEMENTS = (1 << 31) - 1
@@ -62,11 +62,11 @@ class Layout:
             self._origin = outer
         return views[value]
 
-    def choose(self, kind: Hashable, best: Callable[[], Choice], usable: Callable[[Choice], bool]) -> Choice:
+    def choose(self, kind: Hashable, best: Callable[[], Option], usable: Callable[[Option], bool]) -> Option:
         """Return what the plan that this one follows chose here, if that is usable, and else the best choice."""
         self._asked[self._origin, kind] += 1
         place = (self._origin, kind, self._asked[self._origin, kind])
-        earlier: Choice | None = self._like.get(place)
+        earlier: Option | None = self._like.get(place)
         if earlier is not None and usable(earlier):
             self.borrowed, choice = True, earlier
         else:

@@ -151,7 +151,7 @@ class Job:
     origins: tuple[str, ...]
 
 
-Choice = TypeVar("Choice")
+Option = TypeVar("Option")
 
 
 class Builder(Protocol):
@@ -162,7 +162,7 @@ class Builder(Protocol):
     def view(self, value: Value) -> View:
         """Return where an operand lies, with any strides. `value` may be any constant, such as repacked weights."""
 
-    def choose(self, kind: Hashable, best: Callable[[], Choice], usable: Callable[[Choice], bool]) -> Choice:
+    def choose(self, kind: Hashable, best: Callable[[], Option], usable: Callable[[Option], bool]) -> Option:
         """Make a choice that depends on sizes and selects a pipeline: `best()`, or one that was made for other sizes.
 
         `kind` and `usable` must between them rule out any earlier choice that cannot do the work.
