@@ -1,7 +1,6 @@
 """Models as people have them."""
 
 import gc
-import mmap
 from pathlib import Path
 
 import ml_dtypes
@@ -81,17 +80,13 @@ def test_external_data_is_found_beside_the_target_of_a_linked_model(tmp_path):
     np.testing.assert_array_equal(run_reference(tmp_path / "link.onnx", {"x": X})[0], X + W)
 
 
-def test_external_data_past_two_gigabytes_is_mapped(tmp_path):
+def test_external_data_past_two_gigabytes_is_found(tmp_path):
     offset = 2**31 + 4096
     with (tmp_path / "data").open("wb") as file:
         file.seek(offset)
         file.write(W.tobytes())
     path = save(with_external_weights(adder(), "data", offset=offset, length=12), tmp_path / "model.onnx")
-    owner = weights = load(path).constants["w"].data
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    assert isinstance(owner.obj, mmap.mmap)
-    np.testing.assert_array_equal(weights, W)
+    np.testing.assert_array_equal(load(path).constants["w"].numpy(), W)
 
 
 @pytest.mark.parametrize(

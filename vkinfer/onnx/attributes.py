@@ -9,7 +9,7 @@ from vkinfer.core.errors import ModelError
 from vkinfer.core.graph import weight
 from vkinfer.onnx.declarations import declared_type
 from vkinfer.onnx.external import ExternalData
-from vkinfer.onnx.tensors import decode, decode_sparse, decode_strings
+from vkinfer.onnx.tensors import decode_sparse, decode_strings, decode_weight
 
 _DECODERS: dict[int, Callable[[AttributeProto, ExternalData], Any]] = {
     AttributeProto.FLOAT: lambda attribute, _: attribute.f,
@@ -18,8 +18,8 @@ _DECODERS: dict[int, Callable[[AttributeProto, ExternalData], Any]] = {
     AttributeProto.FLOATS: lambda attribute, _: list(attribute.floats),
     AttributeProto.INTS: lambda attribute, _: list(attribute.ints),
     AttributeProto.STRINGS: lambda attribute, _: decode_strings(attribute.strings),
-    AttributeProto.TENSOR: lambda attribute, external: weight(decode(attribute.t, external)),
-    AttributeProto.TENSORS: lambda attribute, external: [weight(decode(t, external)) for t in attribute.tensors],
+    AttributeProto.TENSOR: lambda attribute, external: decode_weight(attribute.t, external),
+    AttributeProto.TENSORS: lambda attribute, external: [decode_weight(t, external) for t in attribute.tensors],
     AttributeProto.SPARSE_TENSOR: lambda attribute, external: weight(decode_sparse(attribute.sparse_tensor, external)),
     AttributeProto.TYPE_PROTO: lambda attribute, _: declared_type(attribute.tp),
 }

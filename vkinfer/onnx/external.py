@@ -1,28 +1,44 @@
-"""Weights that lie in files beside the model."""
+"""Weights that lie in files: beside the model, or in its own."""
 
-import mmap
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 from pathlib import Path, PureWindowsPath
 
 from onnx import TensorProto
 
 from vkinfer.core.errors import ModelError
+from vkinfer.core.graph import Value
+from vkinfer.onnx.datafile import DataFile
+from vkinfer.onnx.outline import OWN_FILE
 
-_SMALLEST_MAPPED = 1 << 20
-_MOST_MAPPED = 256
-"""A mapping holds a file descriptor, and some exporters write a file for each tensor."""
+MOST_READ_AHEAD = 1 << 31
+"""Bytes of weights that are read with the model. The rest wait in their files until a plan needs them."""
+_MOST_HELD = 16
+"""An open file takes a descriptor, and some exporters write a file for each tensor."""
 _LFS_POINTER = b"version https://git-lfs"
 
 
 class ExternalData:
-    """Maps each file once. A mapping lasts as long as the arrays that view it."""
+    """Opens each file once."""
 
-    def __init__(self, model_path: Path | None) -> None:
-        self._model_path = model_path
-        self._files: dict[str, memoryview] = {}
-        self._mapped = 0
+    def __init__(self, model_file: DataFile | None) -> None:
+        self.unread: list[Value] = []
+        self._model_path = model_file.path if model_file else None
+        self._files = {OWN_FILE: model_file} if model_file else {}
 
-    def read(self, tensor: TensorProto, size: int) -> memoryview:
-        """Return the `size` bytes of `tensor`."""
+    def read_ahead(self) -> None:
+        """Read the weights in `unread`, so that the first run neither waits for their files nor depends on them."""
+        totals = accumulate(value.size * value.dtype.itemsize for value in self.unread)
+        first = [value for value, total in zip(self.unread, totals, strict=True) if total <= MOST_READ_AHEAD]
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4), "vkinfer-read") as pool:
+            list(pool.map(Value.numpy, first))
+        self.unread.clear()
+
+    def reader(self, tensor: TensorProto, size: int) -> Callable[[], memoryview]:
+        """Return a function that reads the `size` bytes of `tensor`."""
         fields = {entry.key: entry.value for entry in tensor.external_data}
         location = fields.get("location", "")
         try:
@@ -30,27 +46,25 @@ class ExternalData:
         except ValueError:
             raise ModelError(f"the offset and length of its external data are not numbers: {fields}") from None
         if length != size:
-            raise ModelError(f"its shape needs {size} bytes, but its external data has length {length}")
+            holder = "data" if location == OWN_FILE else "external data"
+            raise ModelError(f"its shape needs {size} bytes, but its {holder} has length {length}")
         if location not in self._files:
             self._files[location] = self._open(location)
-        contents = self._files[location]
-        if offset < 0 or offset + size > len(contents):
+        file = self._files[location]
+        if offset < 0 or offset + size > file.size:
             raise ModelError(
-                f"it lies at bytes {offset} to {offset + size} of {location}, which has {len(contents)}; "
+                f"it lies at bytes {offset} to {offset + size} of {location}, which has {file.size}; "
                 "the file is truncated or belongs to another model"
             )
-        return contents[offset : offset + size]
+        return functools.partial(file.read, offset, size)
 
-    def _open(self, location: str) -> memoryview:
+    def _open(self, location: str) -> DataFile:
         try:
-            with self._find(location).open("rb") as file:
+            path = self._find(location)
+            with path.open("rb") as file:
                 if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                     raise ModelError(f"{location} is a Git LFS pointer; fetch the file itself with `git lfs pull`")
-                if file.seek(0, 2) < _SMALLEST_MAPPED or self._mapped == _MOST_MAPPED:
-                    file.seek(0)
-                    return memoryview(file.read())
-                self._mapped += 1
-                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                return DataFile(path, file, hold=len(self._files) < _MOST_HELD)
         except OSError as error:
             raise ModelError(f"cannot read its external data {location}: {error.strerror}") from error
 

@@ -8,7 +8,10 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from vkinfer.core.errors import InputError, ModelError
-from vkinfer.onnx.limits import MOST_FILE_BYTES
+from vkinfer.onnx.datafile import DataFile
+from vkinfer.onnx.limits import MOST_FILE_BYTES, OLDEST_OPSET
+from vkinfer.onnx.opsets import canonical_domain
+from vkinfer.onnx.outline import outline
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
 
@@ -31,8 +34,8 @@ _SIGNATURES = (
 )
 
 
-def read_proto(source: Source) -> tuple[ModelProto, Path | None]:
-    """Return the model, without its external data, and its path if it has one."""
+def read_proto(source: Source) -> tuple[ModelProto, DataFile | None]:
+    """Return the model and its file, if it has one. Large tensors in that file are left there, as external data."""
     if isinstance(source, ModelProto):
         if not source.HasField("graph"):
             raise ModelError("the model has no graph")
@@ -43,16 +46,33 @@ def read_proto(source: Source) -> tuple[ModelProto, Path | None]:
         raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     path = Path(os.fsdecode(source)).absolute()
     try:
-        if path.stat().st_size > MOST_FILE_BYTES:
-            with path.open("rb") as file:
+        with path.open("rb") as file:
+            data = DataFile(path, file)
+            if data.size > MOST_FILE_BYTES:
                 kind = recognise(file.read(512)) or "too large for one ONNX file; save it with external data"
-            raise ModelError(f"{path} is {kind}")
-        contents = path.read_bytes()
+                raise ModelError(f"{path} is {kind}")
+            # A pipe has no size, and can be read only once.
+            model = _outlined(outline(file, data.size)) if data.size else None
+            if model is not None:
+                return model, data
+            if data.size:
+                file.seek(0)
+            contents = file.read()
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
         raise ModelError(f"cannot read {str(path)!r}: {error}") from error
-    return _parse(contents, str(path)), path
+    return _parse(contents, str(path)), data
+
+
+def _outlined(contents: bytes | None) -> ModelProto | None:
+    """Parse an outline. None calls for the whole file: to say what is wrong with it, or for ONNX's version converter."""
+    try:
+        model = _parse(contents or b"", "the outline")
+    except ModelError:
+        return None
+    versions = [entry.version for entry in model.opset_import if not canonical_domain(entry.domain)]
+    return model if min(versions, default=0) >= OLDEST_OPSET else None
 
 
 def recognise(head: bytes) -> str | None:

@@ -20,7 +20,7 @@ from vkinfer.onnx.inference import inferred_outputs
 from vkinfer.onnx.limits import MOST_AXES, MOST_NESTING, MOST_NODES, NEWEST_OPSET
 from vkinfer.onnx.opsets import canonical_domain, imported_opsets, upgraded
 from vkinfer.onnx.program import Graph, Step, sort_steps
-from vkinfer.onnx.tensors import decode, decode_sparse
+from vkinfer.onnx.tensors import decode_sparse, decode_weight
 
 _FunctionKey = tuple[str, str, str]
 _INTEGERS = (AttributeProto.INT, AttributeProto.INTS)
@@ -28,10 +28,11 @@ _INTEGERS = (AttributeProto.INT, AttributeProto.INTS)
 
 def load(source: Source) -> Graph:
     """Read a model. The result shares nothing with a `ModelProto` that was passed, and leaves it unchanged."""
-    model, path = read_proto(source)
+    model, file = read_proto(source)
+    external = ExternalData(file)
     try:
         model = upgraded(model)
-        loader = _Loader(model.functions, ExternalData(path))
+        loader = _Loader(model.functions, external)
         graph = loader.graph(model.graph, _Context(imported_opsets(model.opset_import)))
     except Exception as error:  # noqa: BLE001
         raise_at("", error)
@@ -43,6 +44,10 @@ def load(source: Source) -> Graph:
         raise ModelError("the graph has no outputs")
     loader.unsupported.update(f"values of type {kind.text}" for kind in graph.types.values() if not kind.supported)
     loader.refuse_unsupported()
+    try:
+        external.read_ahead()
+    except Exception as error:  # noqa: BLE001
+        raise_at("", error)
     return replace(graph, types={**graph.types, **inferred_outputs(model)})
 
 
@@ -85,7 +90,7 @@ class _Loader:
         try:
             for tensor in proto.initializer:
                 name = tensor.name
-                constants[name] = weight(decode(tensor, self._external))
+                constants[name] = decode_weight(tensor, self._external)
             for sparse in proto.sparse_initializer:
                 name = sparse.values.name
                 constants[name] = weight(decode_sparse(sparse, self._external))

@@ -6,12 +6,15 @@ from collections.abc import Iterable
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
-from vkinfer.core.dtypes import BOOL, STRING, Array, DType, is_integer
+from vkinfer.core.dtypes import BOOL, INT32, INT64, STRING, Array, DType, is_integer
 from vkinfer.core.errors import ModelError, UnsupportedError
+from vkinfer.core.graph import Value, weight
 from vkinfer.core.shapes import Shape, ceil_div
+from vkinfer.core.stored import stored
 from vkinfer.onnx.dtypes import from_onnx
 from vkinfer.onnx.external import ExternalData
 from vkinfer.onnx.limits import MOST_AXES, MOST_ELEMENTS
+from vkinfer.onnx.outline import LARGE_BYTES
 
 _PACKED_BITS = {
     "int2": 2,
@@ -22,6 +25,8 @@ _PACKED_BITS = {
     "float6_e2m3fn": 6,
     "float6_e3m2fn": 6,
 }
+_INSPECTED = (STRING, BOOL, INT32, INT64)
+"""Lowerings look into constant masks and indices, to check them and to simplify."""
 
 
 def check_shape(shape: Shape) -> None:
@@ -34,15 +39,32 @@ def check_shape(shape: Shape) -> None:
         raise UnsupportedError(f"shape {list(shape)} is past the limit of {MOST_ELEMENTS} elements")
 
 
-def decode(tensor: TensorProto, external: ExternalData) -> Array:
-    """Return the contents. Raw and external bytes are viewed in place, unless their elements are packed."""
+def _measure(tensor: TensorProto) -> tuple[Shape, DType, int]:
+    """Return the shape, the dtype, and the bits that one element takes in a file."""
     shape, dtype = tuple(tensor.dims), from_onnx(tensor.data_type)
     check_shape(shape)
+    return shape, dtype, _PACKED_BITS.get(dtype.type.__name__, 8 * dtype.itemsize)
+
+
+def decode_weight(tensor: TensorProto, external: ExternalData) -> Value:
+    """Return a constant. Large ones that lie in a file can leave the host's memory, and be read again."""
+    if tensor.data_location == TensorProto.EXTERNAL:
+        shape, dtype, bits = _measure(tensor)
+        size, code = ceil_div(math.prod(shape) * bits, 8), tensor.data_type
+        if size >= LARGE_BYTES and dtype not in _INSPECTED:
+            read = external.reader(tensor, size)
+            external.unread.append(stored(lambda: _from_bytes(read(), code, shape), dtype, shape))
+            return external.unread[-1]
+    return weight(decode(tensor, external))
+
+
+def decode(tensor: TensorProto, external: ExternalData) -> Array:
+    """Return the contents. Raw and external bytes are viewed in place, unless their elements are packed."""
+    shape, dtype, bits = _measure(tensor)
     count = math.prod(shape)
-    bits = _PACKED_BITS.get(dtype.type.__name__, 8 * dtype.itemsize)
     size = ceil_div(count * bits, 8)
     if dtype != STRING and tensor.data_location == TensorProto.EXTERNAL:
-        return _from_bytes(external.read(tensor, size), tensor.data_type, shape)
+        return _from_bytes(external.reader(tensor, size)(), tensor.data_type, shape)
     if dtype != STRING and (raw := tensor.raw_data):
         if len(raw) != size:
             raise ModelError(f"{dtype}{list(shape)} needs {size} bytes, but it has {len(raw)}")

@@ -2,30 +2,60 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from vkinfer.core.dtypes import FLOAT16, Array
+from vkinfer.core.dtypes import FLOAT16, Array, DType
 from vkinfer.core.graph import digest
+from vkinfer.core.stored import release
 from vkinfer.gpu import Buffer, Device, Span
 from vkinfer.kernels.storage import Storage
 
-_WORKERS = min(os.cpu_count() or 1, 8)
+_WORKERS = min(os.cpu_count() or 1, 16)
 _WORTH_A_THREAD = 1 << 15
+_WORTH_A_POOL = 1 << 20
+_STRIP = 64
+
+
+def _packed(array: Array, dtype: DType) -> Array:
+    """Return a row-major array. A transpose is copied in strips, so that the cache keeps the rows that it reads."""
+    if array.flags.c_contiguous or array.shape[-1] <= _STRIP or abs(array.strides[-1]) <= _STRIP:
+        return array.astype(dtype, order="C", copy=False)
+    result = np.empty(array.shape, dtype)
+    for start in range(0, array.shape[-1], _STRIP):
+        result[..., start : start + _STRIP] = array[..., start : start + _STRIP]
+    return result
 
 
 def _contents(storage: Storage) -> Array:
     assert storage.constant is not None
     array = storage.constant.numpy()
-    if not storage.narrowed:
-        return np.ascontiguousarray(array)
     largest = np.finfo(FLOAT16).max
-    if not -largest <= array.min() <= array.max() <= largest:
+    if storage.narrowed and not -largest <= array.min() <= array.max() <= largest:
         array = np.where(np.isfinite(array), array.clip(-largest, largest), array)
-    return np.ascontiguousarray(array.astype(FLOAT16))
+    return _packed(array, storage.stored_dtype)
+
+
+def _all_contents(storages: Sequence[Storage]) -> Iterator[tuple[Storage, Array]]:
+    """Compute constants. Large ones are repacked in threads, a few at a time."""
+    if sum(storage.size for storage in storages) < _WORTH_A_POOL:
+        yield from ((storage, _contents(storage)) for storage in storages)
+        return
+    pending: deque[tuple[Storage, Future[Array]]] = deque()
+    with ThreadPoolExecutor(_WORKERS, "vkinfer-weights") as pool:
+        for storage in sorted(storages, key=lambda storage: -storage.size):
+            if storage.size < _WORTH_A_THREAD:
+                yield storage, _contents(storage)
+            else:
+                pending.append((storage, pool.submit(_contents, storage)))
+            if len(pending) > 2 * _WORKERS:
+                oldest, contents = pending.popleft()
+                yield oldest, contents.result()
+        for storage, contents in pending:
+            yield storage, contents.result()
 
 
 class Weights:
@@ -36,23 +66,18 @@ class Weights:
         self._buffers: WeakValueDictionary[tuple[bytes, bool], Buffer] = WeakValueDictionary()
 
     def fetch(self, storages: Iterable[Storage]) -> dict[Storage, Buffer]:
-        """Return the buffer of each constant. Large ones are repacked in threads, a few at a time."""
+        """Return the buffer of each constant. The host then lets go of the weights that it can read again."""
         found: dict[Storage, Buffer] = {}
-        pending: deque[tuple[Storage, Future[Array]]] = deque()
-        with ThreadPoolExecutor(_WORKERS, "vkinfer-weights") as pool:
-            for storage in storages:
-                buffer = self._buffers.get(self._key(storage))
-                if buffer is not None:
-                    found[storage] = buffer
-                elif storage.size < _WORTH_A_THREAD:
-                    found[storage] = self._upload(storage, _contents(storage))
-                else:
-                    pending.append((storage, pool.submit(_contents, storage)))
-                if len(pending) > _WORKERS:
-                    oldest, contents = pending.popleft()
-                    found[oldest] = self._upload(oldest, contents.result())
-            for storage, contents in pending:
-                found[storage] = self._upload(storage, contents.result())
+        missing = []
+        for storage in storages:
+            buffer = self._buffers.get(self._key(storage))
+            if buffer is None:
+                missing.append(storage)
+            else:
+                found[storage] = buffer
+        for storage, contents in _all_contents(missing):
+            found[storage] = self._upload(storage, contents)
+        release(storage.constant for storage in missing if storage.constant is not None)
         return found
 
     @staticmethod
