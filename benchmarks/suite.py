@@ -90,6 +90,7 @@ def run_suite(
     """Time each runner of `work` on its cases, and run the probes. Figures go into `results` as they come."""
     os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())  # Dawn's adapter search wants it set
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(settings.cache / "inductor")
+    os.environ["VKINFER_CACHE_DIR"] = str(settings.cache / "vkinfer")  # so that no earlier tuning counts
     for name in dict.fromkeys([*work, *(probe.runner for probe in probes)]):
         if missing := RUNNERS[name].missing_packages():
             results.absent[name] = f"{' and '.join(missing)} not installed"

@@ -12,7 +12,10 @@ from vkinfer.onnx.calls import Call, regroup, trace
 from vkinfer.onnx.declarations import NodeArg
 from vkinfer.onnx.feeds import FeedBinder
 from vkinfer.onnx.loader import load
+from vkinfer.profiling import Profile, host_nodes
 from vkinfer.runtime import Engine, TracedFunction
+from vkinfer.runtime.profile import time_kernels
+from vkinfer.runtime.tuner import TuningFunction
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -29,6 +32,8 @@ class InferenceSession:
     `model` is a path, the bytes of a file, or an `onnx.ModelProto`. `device` is an index or part of a name from
     `vkinfer.devices()`. `precision="float16"` stores float32 tensors in half precision and uses matrix units.
     `fuse=False` gives every operation a kernel of its own, which helps to find a driver's faults.
+    `profile=True` keeps a copy of the latest run's feeds, for `profile()`. `tune=True` makes the first run with new
+    shapes search for faster kernels, which takes seconds; what it finds is remembered for all later sessions.
     """
 
     def __init__(
@@ -38,6 +43,8 @@ class InferenceSession:
         device: int | str | None = None,
         precision: Literal["float32", "float16"] = "float32",
         fuse: bool = True,
+        profile: bool = False,
+        tune: bool = False,
     ) -> None:
         if precision not in ("float32", "float16"):
             raise InputError(f'precision must be "float32" or "float16", not {precision!r}')
@@ -53,7 +60,10 @@ class InferenceSession:
         self._outputs = [(name, graph.types[name]) for name in graph.outputs]
         self._binder = FeedBinder(graph)
         self._engine = Engine(opened, precision, fuse=fuse)
-        self._function: TracedFunction | None = TracedFunction(self._engine, functools.partial(trace, graph))
+        self._host_nodes = host_nodes(graph) if profile else None
+        self._latest: tuple[list[Array], Call] | None = None
+        kind = TuningFunction if tune else TracedFunction
+        self._function: TracedFunction | None = kind(self._engine, functools.partial(trace, graph))
 
     @property
     def device(self) -> gpu.DeviceInfo:
@@ -74,11 +84,22 @@ class InferenceSession:
         A sequence is a list of arrays, and an empty optional is None. The first run with given input shapes
         builds a plan, which later runs replay.
         """
-        return regroup(*self._traced(*self._bind(output_names, input_feed)))
+        arrays, call = self._bind(output_names, input_feed)
+        outputs = regroup(*self._traced(arrays, call))
+        if self._host_nodes is not None:
+            self._latest = [array.copy() for array in arrays], call
+        return outputs
+
+    def profile(self) -> Profile:
+        """Repeat the latest run with a timestamp around each kernel. The session needs `profile=True`."""
+        function = self._traced
+        if self._host_nodes is None or self._latest is None:
+            raise Error("there is nothing to profile: create the session with profile=True, and run it")
+        return Profile(self._device.name, tuple(time_kernels(function, *self._latest)), self._host_nodes)
 
     def close(self) -> None:
         """Release the weights and plans, on the host and on the device. The session cannot run afterwards."""
-        self._function = None
+        self._function = self._latest = None
         self._engine.close()
 
     def __enter__(self) -> Self:

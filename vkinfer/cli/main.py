@@ -7,12 +7,16 @@ import sys
 from collections.abc import Sequence
 
 from vkinfer.core.errors import Error
+from vkinfer.core.text import printable
 
 # Each is the module vkinfer.cli.<name>, with `add_arguments(parser)` and `run(args) -> int`.
 SUBCOMMANDS = {
     "devices": "show each Vulkan device, its memory and limits, and check that it computes",
     "run": "run a model on arrays or images, and summarise its outputs",
     "check": "say whether a model runs on this device, and which nodes the host takes care of",
+    "bench": "time a model with and without transfers, and measure float16's error",
+    "profile": "time each kernel of a model, as a table and a trace",
+    "tune": "find and remember the fastest kernels for a model on this device",
 }
 
 _INTERRUPTED = 130
@@ -35,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = args.subcommand.run(args)
         sys.stdout.flush()
     except Error as error:
-        print(f"vkinfer: {error}", file=sys.stderr)
+        print("vkinfer:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED

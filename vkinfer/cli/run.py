@@ -9,32 +9,17 @@ from typing import Any
 
 import numpy as np
 
-import vkinfer
 from vkinfer.cli.feeds import Array, read_feeds
-from vkinfer.cli.images import NORMALIZATIONS
+from vkinfer.cli.options import add_model_arguments, open_session
 from vkinfer.core.errors import InputError
+from vkinfer.core.text import printable
 
 VALUES_SHOWN = 10
 ROWS_RANKED = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="an ONNX file")
-    parser.add_argument(
-        "inputs",
-        nargs="*",
-        metavar="[NAME=]INPUT",
-        help="a .npy file, a .npz file of arrays by input name, or an image, which is stretched to the model's size; "
-        "those without a name fill the model's inputs in order",
-    )
-    parser.add_argument("--device", help="an index or a part of a name from `vkinfer devices`")
-    parser.add_argument("--precision", choices=["float32", "float16"], default="float32", help="default: float32")
-    parser.add_argument(
-        "--normalize",
-        choices=NORMALIZATIONS,
-        help="how pixels become numbers: unit is 0 to 1, imagenet also applies ImageNet's mean and deviation, "
-        "none is 0 to 255 (default: unit, or none for a uint8 input)",
-    )
+    add_model_arguments(parser, makes_up_inputs=False)
     parser.add_argument("--labels", type=Path, metavar="FILE", help="class names, one a line: show the best classes")
     parser.add_argument("--top", type=int, default=5, metavar="K", help="how many classes to show (default: 5)")
     parser.add_argument("--output", type=Path, metavar="FILE.npz", help="save the outputs under their names")
@@ -49,17 +34,17 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"cannot write {args.output}: there is no folder {args.output.parent}")
     labels = read_labels(args.labels) if args.labels else None
 
-    session = vkinfer.InferenceSession(args.model, device=args.device, precision=args.precision)
+    session = open_session(args)
     results = session.run(None, read_feeds(args.inputs, session.get_inputs(), args.normalize))
     outputs: dict[str, Array] = {}
     print(f"Ran on {session.device.name} in {args.precision}")
     for declared, result in zip(session.get_outputs(), results, strict=True):
-        for name, value in _flatten(declared.name, result):
+        for name, value in flatten(declared.name, result):
             if value is None:
-                print(f"{name}: nothing")
+                print(f"{printable(name)}: nothing")
                 continue
             outputs[name] = _in_plain_dtype(value)
-            print(f"{name}: {value.dtype} {list(value.shape)}  {_summary(outputs[name])}")
+            print(f"{printable(name)}: {value.dtype} {list(value.shape)}  {_summary(outputs[name])}")
     if args.output:
         _save(args.output, outputs)
     if labels:
@@ -81,13 +66,13 @@ def read_labels(path: Path) -> list[str]:
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n").split("\n")
 
 
-def _flatten(name: str, value: Any) -> Iterator[tuple[str, Array | None]]:
+def flatten(name: str, value: Any) -> Iterator[tuple[str, Array | None]]:
     """A sequence's tensors as name.0, name.1 and so on; None for an empty sequence or optional."""
     if isinstance(value, list):
         if not value:
             yield name, None
         for index, item in enumerate(value):
-            yield from _flatten(f"{name}.{index}", item)
+            yield from flatten(f"{name}.{index}", item)
     else:
         yield name, None if value is None else np.asarray(value)
 
@@ -120,7 +105,7 @@ def _print_best_classes(outputs: dict[str, Array], labels: list[str], top: int) 
     for name, array in scored.items():
         rows = array.reshape(-1, len(labels)).astype(np.float64)
         for number, scores in enumerate(rows[:ROWS_RANKED]):
-            print(f"\nBest classes of {name}" + (f", row {number}" if len(rows) > 1 else ""))
+            print(f"\nBest classes of {printable(name)}" + (f", row {number}" if len(rows) > 1 else ""))
             for index in np.argsort(-scores, kind="stable")[:top]:
                 print(f"{scores[index]:10.4f}  {index:5}  {labels[index]}")
         if len(rows) > ROWS_RANKED:

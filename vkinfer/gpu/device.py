@@ -59,6 +59,7 @@ class Device:
         family, self.timestamp_bits = physical.compute_family() or (0, 0)
         handle = create_device(physical, setup, family, options.features)
         self.info = info
+        self.identity = physical.cache_identity()
         self.traits = setup.traits
         self.tick_seconds: float = physical.limits.timestampPeriod * 1e-9
         self.uniform_alignment: int = max(BINDING_GRANULE, physical.limits.minUniformBufferOffsetAlignment)
@@ -66,7 +67,7 @@ class Device:
         self.queue = Queue(handle, family, info.name, poll=poll, timeout=timeout)
         self.allocator = Allocator(physical, handle, map_storage=options.map_storage)
         self.transfers = Transfers(self.queue, self.allocator, options.frame_bytes)
-        self.pipelines = Pipelines(handle, setup, physical.cache_identity())
+        self.pipelines = Pipelines(handle, setup, self.identity)
         atexit.register(self._at_exit)
 
     def __repr__(self) -> str:
@@ -83,6 +84,14 @@ class Device:
     def allocate(self, nbytes: int) -> Buffer:
         """Device-local storage with undefined contents."""
         return self._allocate(nbytes, "storage")
+
+    def allocate_feed(self, nbytes: int) -> Buffer | None:
+        """Storage that the host writes through `host_view`, and never reads. None if the device has no room there."""
+        self._collect()
+        try:
+            return self.allocator.allocate(nbytes, "feed") if self.allocator.has_feeds else None
+        except OutOfMemoryError:
+            return None
 
     def allocate_staging(self, nbytes: int, readback: bool) -> Buffer:
         """Mapped memory for the host to write, or with `readback` to read. Shaders can bind it too."""

@@ -1,5 +1,6 @@
 """Compute pipelines: built in parallel, once each, through a cache that is kept on disk."""
 
+import logging
 import os
 import threading
 import time
@@ -16,6 +17,8 @@ from vkinfer.gpu.validation import Kernel, check_kernel
 
 _MAX_THREADS = 16
 _SAVE_INTERVAL_SECONDS = 30.0
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -122,7 +125,7 @@ class Pipelines:
         )
 
     def _build(self, pipeline: Pipeline) -> None:
-        shader = pipeline.kernel.shader
+        start, shader = time.perf_counter(), pipeline.kernel.shader
         code = vk.ffi.from_buffer("uint32_t[]", shader.code)
         module = create("ShaderModule", self._device, codeSize=len(shader.code), pCode=code)
         try:
@@ -136,3 +139,4 @@ class Pipelines:
         with self._lock:
             pipeline.handle = handle[0]
             self.built += 1
+        _log.debug("build pipeline %s: %.1f ms", shader.name, 1e3 * (time.perf_counter() - start))

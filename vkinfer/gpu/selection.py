@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from vkinfer.core.errors import InputError, NoDeviceError, PerformanceWarning
+from vkinfer.gpu import logged
 from vkinfer.gpu.device import Device
 from vkinfer.gpu.instance import DRIVER_ADVICE
 from vkinfer.gpu.physical import DeviceInfo, physical_devices
@@ -58,5 +59,6 @@ def open_device(selector: int | str | None = None) -> Device:
         )
     with _lock:
         if info.index not in _opened or _opened[info.index].lost:
-            _opened[info.index] = Device(physical_devices()[info.index], info)
+            kind = logged.LoggedDevice if logged.is_requested() else Device
+            _opened[info.index] = kind(physical_devices()[info.index], info)
         return _opened[info.index]

@@ -1,12 +1,15 @@
 """What the functions of one session share."""
 
+import copy
+import dataclasses
 import threading
 from typing import Literal
 
 from vkinfer.gpu import Device
-from vkinfer.kernels.task import Target
+from vkinfer.kernels.task import Target, Tuned
 from vkinfer.runtime.cache import PlanCache
 from vkinfer.runtime.weights import Weights
+from vkinfer.runtime.winners import Winners
 
 
 class Engine:
@@ -16,11 +19,19 @@ class Engine:
         self, device: Device, precision: Literal["float32", "float16"] = "float32", *, fuse: bool = True
     ) -> None:
         self.device = device
-        self.target = Target(device.traits, half=precision == "float16", fuse=fuse)
+        self.winners = Winners(device.identity, device.traits)
+        self.target = Target(device.traits, half=precision == "float16", fuse=fuse, tuned=self.winners)
         self.weights = Weights(device)
         self.plans = PlanCache()
         self.lock = threading.RLock()
         """Held for a whole call, since a plan has one arena."""
+
+    def retuned(self, tuned: Tuned) -> "Engine":
+        """Return an engine with the same weights and lock, which makes its own plans with other options."""
+        engine = copy.copy(self)
+        engine.target = dataclasses.replace(self.target, tuned=tuned)
+        engine.plans = PlanCache()
+        return engine
 
     def close(self) -> None:
         """Drop every plan, and with them the weights."""

@@ -49,6 +49,10 @@ class TracedFunction:
             last[source] if isinstance(source, int) else np.array(source) for source in ending.sources
         ], ending.extra
 
+    def on(self, engine: Engine) -> "TracedFunction":
+        """Return the same function, traced for `engine`."""
+        return TracedFunction(engine, self._function)
+
     def run_stages(
         self, arrays: Sequence[Array], static: Hashable, *, drafts: bool = False
     ) -> tuple[list[Stage], list[list[Array]]]:

@@ -28,12 +28,15 @@ def segments(function: TracedFunction, arrays: Sequence[Array], static: Hashable
     return [stage.segment for stage in chain if stage.segment is not None]
 
 
-def time_kernels(function: TracedFunction, arrays: Sequence[Array], static: Hashable, runs: int) -> list[KernelTime]:
+def time_kernels(
+    function: TracedFunction, arrays: Sequence[Array], static: Hashable, runs: int = 9
+) -> list[KernelTime]:
     """Return each dispatch's median time over `runs` runs."""
     times: list[KernelTime] = []
     with function.engine.lock:
         for segment in segments(function, arrays, static):
             recording = function.engine.device.record(segment.commands(), timestamps=True)
+            recording.run()
             samples = []
             for _ in range(runs):
                 recording.run()

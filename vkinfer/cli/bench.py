@@ -1,0 +1,81 @@
+"""`vkinfer bench`: time warm runs with and without transfers, and compare float16's outputs with float32's."""
+
+import argparse
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from vkinfer.cli.options import add_model_arguments, announce_feeds, open_session
+from vkinfer.cli.run import flatten
+from vkinfer.core.dtypes import Array, is_float
+from vkinfer.core.errors import InputError
+from vkinfer.core.text import printable
+
+LEAST_RUNS = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser, precision=None)
+    parser.add_argument("--seconds", type=float, default=1.0, help="time spent on each median (default: 1)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from vkinfer.measure import resident_run  # Here, so that other commands do not wait for onnx to load.
+
+    if not 0 <= args.seconds < float("inf"):
+        raise InputError(f"--seconds must be 0 or more, not {args.seconds}")
+    feeds: dict[str, Any] = {}
+    outputs: dict[str, dict[str, Array | None]] = {}
+    for precision in ["float32"] if args.precision == "float32" else ["float32", "float16"]:
+        with open_session(args, precision=precision) as session:
+            if not outputs:
+                print(f"Device: {session.device.name}")
+                feeds = announce_feeds(args, session)
+            results = zip(session.get_outputs(), session.run(None, feeds), strict=True)
+            outputs[precision] = dict(item for output, value in results for item in flatten(output.name, value))
+            if args.precision in (None, precision):
+                whole = _median(functools.partial(session.run, None, feeds), args.seconds)
+                print(f"{precision}, transfers included (NumPy to NumPy): {whole}", flush=True)
+                resident = _median(resident_run(session, feeds), args.seconds)
+                print(f"{precision}, without transfers:                   {resident}", flush=True)
+    if "float16" in outputs:
+        print("Error of float16 against float32:")
+        for name, expected in outputs["float32"].items():
+            print(f"  {printable(name)}: {difference(outputs['float16'].get(name), expected)}")
+    return 0
+
+
+def _median(call: Callable[[], object], seconds: float) -> str:
+    _times(call, seconds / 4, 1)  # The device's clocks rise under load.
+    times = _times(call, seconds, LEAST_RUNS)
+    return f"{1e3 * statistics.median(times):.3f} ms, the median of {len(times)} runs"
+
+
+def _times(call: Callable[[], object], seconds: float, least: int) -> list[float]:
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < least or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def difference(actual: Array | None, expected: Array | None) -> str:
+    """Describe how far one output lies from another."""
+    if actual is None or expected is None:
+        return "none" if actual is expected else "only one of them has this output"
+    if actual.shape != expected.shape:
+        return f"the shape is {list(actual.shape)}, not {list(expected.shape)}"
+    if not is_float(expected.dtype):
+        return f"{np.count_nonzero(actual != expected)} of {expected.size} values differ"
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    finite = np.isfinite(actual) & np.isfinite(expected)
+    largest, scale = np.abs(actual[finite] - expected[finite]).max(initial=0), np.abs(expected[finite]).max(initial=0)
+    text = f"at most {largest:.2g}" + (f", which is {largest / scale:.1e} of its largest value" if scale else "")
+    broken = np.count_nonzero(~finite & ~np.isclose(actual, expected, equal_nan=True))
+    return text + (f"; {broken} values differ and are NaN or infinite" if broken else "")

@@ -1,0 +1,77 @@
+"""Seeded inputs for a model, for when no files are given."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vkinfer.core.dtypes import Array, is_float
+from vkinfer.core.errors import InputError
+
+if TYPE_CHECKING:
+    from vkinfer.onnx.declarations import DeclaredType
+
+FREE_SIZE = 64
+
+
+def make_up_feeds(
+    inputs: Mapping[str, DeclaredType], shapes: Sequence[str] = (), dims: Sequence[str] = (), free_size: int = FREE_SIZE
+) -> dict[str, Any]:
+    """`shapes` are INPUT=1x3x224x224 and `dims` are NAME=SIZE. Other free axes get `free_size`, or 1 if they lead."""
+    axes = dict.fromkeys(size for kind in inputs.values() for size in kind.shape or () if isinstance(size, str))
+    given = dict(_parse("--shape", text, list(inputs), "input") for text in shapes)
+    sizes: dict[str | None, int] = {}
+    for name, shape in given.items():
+        declared = zip(inputs[name].shape or (), shape, strict=False)
+        sizes |= {axis: size for axis, size in declared if isinstance(axis, str)}
+    for text in dims:
+        name, shape = _parse("--dim", text, list(axes), "free axis")
+        if len(shape) != 1:
+            raise InputError(f"--dim {text}: give one size, as in {name}=128")
+        sizes[name] = shape[0]
+
+    def size_of(axis: int | str | None, place: int) -> int:
+        if isinstance(axis, int):
+            return axis
+        guess = free_size if place else 1
+        return guess if axis is None else sizes.setdefault(axis, guess)
+
+    rng = np.random.default_rng(0)
+    feeds = {}
+    for name, kind in inputs.items():
+        guessed = [size_of(axis, place) for place, axis in enumerate(kind.shape or ())]
+        array = _values(name, kind, given.get(name, guessed), rng)
+        feeds[name] = [array] if kind.sequence else array
+    return feeds
+
+
+def _parse(option: str, text: str, names: Sequence[str], noun: str) -> tuple[str, list[int]]:
+    """The name may be left out where there is only one."""
+    name, equals, sizes = text.rpartition("=")
+    if not equals and len(names) == 1:
+        name = names[0]
+    if name not in names:
+        listing = ", ".join(f'"{each}"' for each in names) or "none"
+        raise InputError(f"{option} {text} names no {noun} of the model, which has {listing}")
+    parts = sizes.replace(",", "x").split("x") if sizes else []
+    if not all(part.isdecimal() and len(part) < 19 for part in parts):
+        raise InputError(f"{option} {text}: sizes are whole numbers, joined by x")
+    return name, list(map(int, parts))
+
+
+def _values(name: str, kind: DeclaredType, shape: Sequence[int], rng: np.random.Generator) -> Array:
+    """Integers are 0 or 1, which nearly any table has rows for. A mask hides nothing."""
+    dtype = np.dtype(np.float32) if kind.dtype is None else kind.dtype
+    try:
+        if dtype.hasobject:
+            return np.full(shape, "text", dtype)
+        if "mask" in name.lower():
+            return np.ones(shape, dtype)
+        if is_float(dtype):
+            return rng.standard_normal(shape, np.float32).astype(dtype, copy=False)
+        return rng.integers(0, 256 if dtype == np.uint8 else 2, shape, np.uint8).astype(dtype)
+    except (MemoryError, ValueError):
+        raise InputError(f'cannot make up input "{name}": {math.prod(shape)} elements do not fit in memory') from None

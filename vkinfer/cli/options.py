@@ -1,0 +1,83 @@
+"""The arguments that every subcommand with a model takes, and the session and feeds that they describe."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import vkinfer
+from vkinfer.cli.feeds import read_feeds
+from vkinfer.cli.images import NORMALIZATIONS
+from vkinfer.cli.made_up import FREE_SIZE, make_up_feeds
+from vkinfer.core.errors import InputError
+from vkinfer.core.text import printable
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def add_model_arguments(
+    parser: argparse.ArgumentParser, *, makes_up_inputs: bool = True, precision: str | None = "float32"
+) -> None:
+    parser.add_argument("model", type=Path, help="an ONNX file")
+    parser.add_argument(
+        "inputs",
+        nargs="*",
+        metavar="[NAME=]INPUT",
+        help="a .npy file, a .npz file of arrays by input name, or an image, which is stretched to the model's size; "
+        "those without a name fill the model's inputs in order" + (" (default: made up)" if makes_up_inputs else ""),
+    )
+    parser.add_argument("--device", help="an index or a part of a name from `vkinfer devices`")
+    parser.add_argument(
+        "--precision", choices=["float32", "float16"], default=precision, help=f"default: {precision or 'both'}"
+    )
+    parser.add_argument("--no-fuse", action="store_true", help="give every operation a kernel of its own")
+    parser.add_argument(
+        "--normalize",
+        choices=NORMALIZATIONS,
+        help="how pixels become numbers: unit is 0 to 1, imagenet also applies ImageNet's mean and deviation, "
+        "none is 0 to 255 (default: unit, or none for a uint8 input)",
+    )
+    if makes_up_inputs:
+        repeated: dict[str, Any] = {"action": "append", "default": []}
+        parser.add_argument("--shape", metavar="[NAME=]1x3x224x224", help="the shape of a made-up input", **repeated)
+        parser.add_argument("--dim", metavar="NAME=SIZE", help="the size of a named free axis in them", **repeated)
+
+
+def open_session(args: argparse.Namespace, **options: Any) -> vkinfer.InferenceSession:
+    options = {"device": args.device, "precision": args.precision, "fuse": not args.no_fuse, **options}
+    return vkinfer.InferenceSession(args.model, **options)
+
+
+def get_feeds(
+    args: argparse.Namespace, session: vkinfer.InferenceSession, free_size: int = FREE_SIZE
+) -> dict[str, Any]:
+    from vkinfer.measure import declared_inputs  # Here, so that other commands do not wait for onnx to load.
+
+    if not args.inputs:
+        return make_up_feeds(declared_inputs(session), args.shape, args.dim, free_size)
+    if args.shape or args.dim:
+        raise InputError("--shape and --dim are for made-up inputs; files have their own shapes")
+    return read_feeds(args.inputs, session.get_inputs(), args.normalize)
+
+
+def announce_feeds(args: argparse.Namespace, session: vkinfer.InferenceSession) -> dict[str, Any]:
+    """Return the feeds, having said what they are and checked that the model takes them."""
+    feeds = get_feeds(args, session)
+    shapes = ", ".join(f"{name} {list(np.shape(value))}" for name, value in feeds.items())
+    print(printable(f"{'Inputs' if args.inputs else 'Made-up inputs'}: {shapes or 'none'}"), flush=True)
+    try:
+        session.run(None, feeds)
+    except InputError as error:
+        if args.inputs:
+            raise
+        raise InputError(
+            f"{error}\nThe inputs were made up: give files, or other sizes with --shape or --dim."
+        ) from None
+    return feeds

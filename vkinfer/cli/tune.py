@@ -1,0 +1,38 @@
+"""`vkinfer tune`: find and remember the fastest kernels for a model on a device."""
+
+import argparse
+
+from vkinfer.cli.options import add_model_arguments, announce_feeds, open_session, positive
+from vkinfer.gpu.cache import cache_dir
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("--candidates", type=positive, metavar="N", help="how many to try for each kernel (default: 8)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from vkinfer import measure  # Here, so that other commands do not wait for onnx to load.
+
+    with open_session(args) as session:
+        measure.forget_tuning(session)
+        tuning = measure.tune(session, announce_feeds(args, session), args.candidates)
+    if not tuning.problems:
+        print("The model has no matrix product, convolution or attention that can be tuned.")
+        return 0
+    print(
+        f"Problems: {tuning.problems}, candidates timed: {tuning.timed}, on {session.device.name} in {args.precision}"
+    )
+    if tuning.refused:
+        print(f"Candidates left out, because they changed the outputs or could not run: {tuning.refused}")
+    for winner in tuning.winners:
+        times = f"{1e6 * winner.default_seconds:9.1f} -> {1e6 * winner.seconds:9.1f} us"
+        print(f"{times}  {winner.kernel}: {winner.option}")
+    if tuning.whole:
+        before, after = tuning.whole
+        print(f"A whole run without transfers: {1e3 * before:.3f} ms by default, {1e3 * after:.3f} ms tuned")
+    if tuning.winners:
+        print(f"Later sessions take the winners from {cache_dir()}, if it can be written")
+    else:
+        print("Nothing was clearly faster, so the defaults stay")
+    return 0

@@ -1,0 +1,94 @@
+"""The device that `VKINFER_DEBUG=1` opens. It logs its work, so that the ordinary device never has to ask."""
+
+import dataclasses
+import logging
+import os
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from numpy.typing import NDArray
+
+from vkinfer.core.text import printable
+from vkinfer.gpu.commands import Command, Copy, Dispatch, Span
+from vkinfer.gpu.device import Device
+from vkinfer.gpu.memory import Buffer, Role, format_bytes
+from vkinfer.gpu.physical import DeviceInfo, PhysicalDevice
+from vkinfer.gpu.recording import Recording
+
+_log = logging.getLogger(__name__)
+
+
+def is_requested() -> bool:
+    return os.environ.get("VKINFER_DEBUG", "") not in ("", "0")
+
+
+def _log_to_stderr() -> None:
+    logger = logging.getLogger("vkinfer")
+    logger.setLevel(logging.DEBUG)
+    if not logger.handlers:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("vkinfer %(relativeCreated)9.1f ms  %(message)s"))
+        logger.addHandler(handler)
+        logger.propagate = False  # The program's own handlers would repeat each line.
+
+
+def _ms_since(start: float) -> float:
+    return 1e3 * (time.perf_counter() - start)
+
+
+class LoggedDevice(Device):
+    def __init__(self, physical: PhysicalDevice, info: DeviceInfo) -> None:
+        _log_to_stderr()
+        start = time.perf_counter()
+        super().__init__(physical, info)
+        _log.debug("open device %d, %s: %.1f ms", info.index, info.name, _ms_since(start))
+        for name, value in dataclasses.asdict(self.traits).items():
+            _log.debug("limit %s = %s", name, value)
+
+    def upload(self, span: Span, data: NDArray[Any]) -> None:
+        start = time.perf_counter()
+        super().upload(span, data)
+        _log.debug("upload %s: %.3f ms on the host", format_bytes(data.nbytes), _ms_since(start))
+
+    def download(self, span: Span) -> NDArray[Any]:
+        start = time.perf_counter()
+        data = super().download(span)
+        _log.debug("download %s: %.3f ms", format_bytes(span.size), _ms_since(start))
+        return data
+
+    def record(self, commands: Iterable[Command], *, timestamps: bool = False) -> Recording:
+        self._collect()
+        return _LoggedRecording(self, list(commands), timestamps or bool(self.timestamp_bits))
+
+    def _allocate(self, nbytes: int, role: Role) -> Buffer:
+        start = time.perf_counter()
+        buffer = super()._allocate(nbytes, role)
+        size, kind = format_bytes(nbytes), buffer.block.type_index
+        _log.debug("allocate %s for %s, memory type %d: %.3f ms", size, role, kind, _ms_since(start))
+        return buffer
+
+
+class _LoggedRecording(Recording):
+    def __init__(self, device: Device, commands: list[Command], timestamps: bool) -> None:
+        start = time.perf_counter()
+        super().__init__(device, commands, timestamps)
+        self._work = [command for command in commands if isinstance(command, Dispatch | Copy)]
+        _log.debug("record %d commands: %.1f ms", len(self._work), _ms_since(start))
+
+    def run(self) -> None:
+        _log.debug("submit %d commands", len(self._work))  # First, in case the driver never returns.
+        start = time.perf_counter()
+        super().run()
+        elapsed = _ms_since(start)
+        timings = iter(self.timings() if self._timestamps else ())
+        for command in self._work:
+            if isinstance(command, Copy):
+                source, target = (span.buffer.block.role for span in command)
+                _log.debug("copy %s from %s to %s memory", format_bytes(command.source.size), source, target)
+            else:
+                took = f"{1e6 * next(timings):.1f} us" if self._timestamps else "not timed"
+                _log.debug(
+                    "launch %s, grid %s, for %s: %s", command.shader, command.grid, printable(command.label), took
+                )
+        _log.debug("finish %d commands: %.3f ms", len(self._work), elapsed)
