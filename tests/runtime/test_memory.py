@@ -96,6 +96,7 @@ def cramped(engine, monkeypatch):
         return buffer
 
     monkeypatch.setattr(device, "allocate", within_budget)
+    monkeypatch.setattr(device, "allocate_feed", lambda nbytes: None)  # Feeds count as storage too.
     return engine
 
 
