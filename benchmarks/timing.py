@@ -90,7 +90,7 @@ def _load(runner: Runner, case: Case, *, run: bool) -> tuple[Loaded, str]:
 
 
 def _measure(runner: Runner, case: Case, seconds: float) -> Cell:
-    loaded, remark = _loaded.pop(case, None) or _load(runner, case, run=False)
+    loaded, remark = _loaded.pop(case) if case in _loaded else _load(runner, case, run=False)
     feeds = case.feeds()
     output = loaded.run(feeds)
     error = case_error(output, case)

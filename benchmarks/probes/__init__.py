@@ -39,7 +39,7 @@ class Probe:
         if not self.caches:
             with closing(Child(log, environment)) as child:
                 return child.call(self.function, timeout=timeout)
-        values = {}
+        values: dict[str, float] = {}
         with (
             tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
             closing(Child(log, environment | dict.fromkeys(CACHE_VARIABLES, folder))) as child,

@@ -37,7 +37,7 @@ class Target:
     half: bool = False
     """Whether float32 tensors may be stored, and multiplied, as float16."""
     fuse: bool = True
-    tuned: Tuned = field(default_factory=dict)
+    tuned: Tuned = field(default_factory=dict[object, Any])
     """Choices that replace a kernel's own, by problem."""
 
 

@@ -1,0 +1,105 @@
+"""How the benchmark judges its figures, and the probes that need no peer."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+from onnx.helper import make_node
+
+from benchmarks.__main__ import runners_at, vkinfer_failed
+from benchmarks.cases import TITLES, Case
+from benchmarks.probes.memory import graph_needs
+from benchmarks.probes.throughput import our_gemm
+from benchmarks.report import markdown
+from benchmarks.results import Cell, Reading, Results
+from benchmarks.runners import RUNNERS
+from benchmarks.targets import verdicts
+from benchmarks.timing import case_error
+from tests.support.models import make_model
+
+
+def timed(batch=1, **times):
+    results = Results("machine", "torchscript")
+    for runner, ms in times.items():
+        for model in TITLES:
+            results.table(batch, TITLES).put(runner.replace("_", "-"), model, Cell("ok", median_ms=ms))
+    return results
+
+
+def verdict(results, start):
+    [found] = (each for each in verdicts(results) if each.target.startswith(start))
+    return found.figure, found.result.strip("*")
+
+
+def test_one_slow_model_misses_a_target_against_the_fastest_peer():
+    results = timed(vkinfer_f16=1, webgpu_f32=9, ncnn_f16=6, torch_compile_f16=0.9)
+    assert verdict(results, "f16, batch 1: 5x") == ("6.00x to 6.00x", "met")
+    assert verdict(results, "f16, batch 1: at most") == ("geometric mean 1.11x", "met")
+    assert verdict(results, "f16, batch 1: the further")[1] == "missed"
+    assert verdict(results, "f16, batch 32: 5x") == ("", "not measured")
+    results.table(1).put("ncnn-f16", "vit", Cell("ok", median_ms=4))
+    assert verdict(results, "f16, batch 1: 5x") == ("4.00x to 6.00x; short on ViT-B/16 4.00x", "missed")
+
+
+def test_our_failure_is_a_miss_and_a_peers_is_a_gap():
+    results = timed(vkinfer_f32=1, webgpu_f32=9, ncnn_f16=2)
+    results.table(1).put("webgpu-f32", "bert", Cell("failed", "crashed"))
+    assert verdict(results, "f32, batch 1: 3x")[1] == "met (8 of 9 models compared)"
+    assert not vkinfer_failed(results)
+    results.table(1).put("vkinfer-f32", "unet", Cell("wrong", "error"))
+    assert verdict(results, "f32, batch 1: 3x")[1] == "missed"
+    assert vkinfer_failed(results)
+
+
+def test_probes_are_judged():
+    results = timed()
+    results.readings = {
+        "gemm/vkinfer-f16": Reading({"tflops": 390}),
+        "gemm/torch-compile-f16": Reading({"tflops": 600}),
+        "gemm/vkinfer-f32": Reading(failure="wrong output"),
+        "first-result/vkinfer-f32": Reading({"cold_s": 3, "warm_s": 1}),
+        "first-result/webgpu-f32": Reading({"cold_s": 2, "warm_s": 2}),
+        "new-length/vkinfer-f16": Reading({"cold_median_ms": 9, "cold_worst_ms": 12, "cold_pipelines": 1}),
+        "new-length/vkinfer-f32": Reading({"cold_median_ms": 9, "cold_worst_ms": 12, "cold_pipelines": 0}),
+    }
+    judged = [each.result.strip("*") for each in verdicts(results) if each.result != "not measured"]
+    assert judged == ["met", "missed", "missed", "met", "missed", "met"]
+    assert "gemm/vkinfer-f32 failed: wrong output" in markdown(results)
+
+
+def test_a_later_run_of_vkinfer_alone_joins_the_saved_peers(tmp_path):
+    timed(32, vkinfer_f16=4, webgpu_f16=10).save(tmp_path / "all.json")
+    results = Results.load(tmp_path / "all.json")
+    assert verdict(results, "f16, batch 32: 5x")[1] == "missed"
+    results.update(timed(32, vkinfer_f16=1))
+    assert verdict(results, "f16, batch 32: 5x")[1] == "met"
+    assert "merged with a separate run" in markdown(results)
+
+
+def test_large_batches_run_only_what_a_target_needs_unless_asked():
+    assert runners_at(32, ["ours", "ncnn-f16"]) == ["vkinfer-f16", "ncnn-f16"]
+    assert "vkinfer-f32" in runners_at(1, ["ours"])
+
+
+def test_the_last_row_of_a_large_batch_is_checked(tmp_path):
+    case, output = Case("vit", 32, tmp_path, "torchscript"), np.arange(64.0).reshape(32, 2)
+    case.file("reference.npy").parent.mkdir()
+    np.save(case.file("reference.npy"), output[case.checked_rows])
+    assert case_error(output, case) == 0
+    output[-1] = 0
+    assert case_error(output, case) == 1
+
+
+def test_the_peak_of_activations_counts_what_a_skip_keeps_alive():
+    nodes = [
+        make_node("Identity", ["w"], ["v"]),
+        make_node("MatMul", ["x", "v"], ["a"]),
+        make_node("Relu", ["a"], ["b"]),
+        make_node("Add", ["b", "x"], ["y"]),
+    ]
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [2, 5]) for name in "xy")
+    assert graph_needs(make_model(nodes, [x], [y], {"w": np.ones((5, 5), np.float32)})) == (100, 3 * 40)
+
+
+@pytest.mark.parametrize("runner", ["vkinfer-f32", "vkinfer-f16"])
+def test_the_gemm_probe_checks_its_product(device, runner):
+    assert 0 < our_gemm(RUNNERS[runner], 0, side=64).values["error"] < 2e-3
