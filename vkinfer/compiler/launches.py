@@ -5,8 +5,8 @@ from collections.abc import Hashable, Sequence
 from vkinfer.compiler.layout import located
 from vkinfer.core.errors import Error
 from vkinfer.core.traits import Traits
-from vkinfer.kernels.storage import Storage, View
-from vkinfer.kernels.task import Binding, Cost, Job, Launch
+from vkinfer.kernels.storage import Storage
+from vkinfer.kernels.task import Binding, Cost, Job, Launch, Scalar
 
 
 def launches_of(jobs: Sequence[Job], traits: Traits) -> list[Launch]:
@@ -30,15 +30,20 @@ def launches_of(jobs: Sequence[Job], traits: Traits) -> list[Launch]:
 
 def _form(job: Job) -> tuple[Hashable, list[Storage]]:
     """Return all that a kernel can see of a job, with numbers in place of its storages, and those storages."""
-    numbers: dict[Storage, int] = {} if job.result is None else {job.result: 0}
-    parts = [*job.inputs, None, *job.operands, None, job.output]
-    steps = [part for task in job.steps for part in (task.work, *task.inputs, task.output)]
-    form = [
-        (numbers.setdefault(part.storage, len(numbers)), part[1:]) if isinstance(part, View) else part
-        for part in (*parts, *steps)
-    ]
+    numbers: dict[Storage, int] = {}
+    views = [*job.inputs, *job.operands, job.output]
+    form: list[Hashable] = [(numbers.setdefault(view.storage, len(numbers)), view[1:]) for view in views]
     kinds = [(storage.dtype, storage.size, storage.narrowed, storage.constant is None) for storage in numbers]
-    return (job.kernel, job.result is None, *form, *kinds), list(numbers)
+    storages = list(numbers)
+    # A step reads a scalar, one of the job's operands, or a result that never reaches memory.
+    sources: dict[Hashable, object] = {view: place for place, view in enumerate(job.operands)}
+    results = {job.result: "kernel", **{task.output.storage: f"step {place}" for place, task in enumerate(job.steps)}}
+    for task in job.steps:
+        form += (
+            task.work,
+            *[x if isinstance(x, Scalar) else sources.get(x, results.get(x.storage)) for x in task.inputs],
+        )
+    return (job.kernel, len(job.inputs), results.get(job.output.storage), *form, *kinds), storages
 
 
 def _encode(job: Job, traits: Traits) -> Launch:

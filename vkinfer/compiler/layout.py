@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from vkinfer.compiler.rewrite import computed
 from vkinfer.core.dtypes import DType
 from vkinfer.core.errors import Error, UnsupportedError
-from vkinfer.core.graph import Value, digest, walk
+from vkinfer.core.graph import Value, digest
 from vkinfer.kernels.storage import Storage, View
 from vkinfer.kernels.task import PLANNERS, Kernel, Option, Scalar, Step, Target, Task
 from vkinfer.ops.views import Broadcast
@@ -55,8 +56,8 @@ class Layout:
         if value not in views:
             outer = self._origin
             if not value.is_constant:
-                for needed in walk(value.inputs, lambda other: other.is_constant or other in views):
-                    if not needed.is_constant and needed not in views:
+                for needed in computed(value.inputs, views):
+                    if needed not in views:
                         views[needed] = self._place(needed)
             views[value] = self._place(value)
             self._origin = outer

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from vkinfer.compiler.cuts import CUTS, Parts
-from vkinfer.compiler.layout import Layout, located
+from vkinfer.compiler.layout import Choices, Layout, located
+from vkinfer.core.elementwise import Map
 from vkinfer.core.errors import UnsupportedError
 from vkinfer.core.graph import Value, elementwise
 from vkinfer.core.shapes import ceil_div, dense_strides, round_up
@@ -17,7 +18,7 @@ from vkinfer.core.tracing import ORIGIN
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.encoding import binding_of
 from vkinfer.kernels.storage import PADDING, View
-from vkinfer.kernels.task import Kernel, Scalar, Step
+from vkinfer.kernels.task import Kernel, Scalar, Step, Target
 
 _WIDEST_ELEMENT = 8
 _VECTOR = 8
@@ -26,6 +27,10 @@ _VECTOR = 8
 
 class BoundedLayout(Layout):
     """A layout none of whose tasks has a view that spans more than `max_binding_bytes`."""
+
+    def __init__(self, target: Target, like: Choices | None = None) -> None:
+        super().__init__(target, like)
+        self._surely_fits = (target.traits.max_binding_bytes - PADDING) // _WIDEST_ELEMENT
 
     def emit(self, work: Kernel | Step, inputs: Sequence[View | Scalar], output: View) -> View:
         """Add a task, or one for each block of an elementwise step that is too large."""
@@ -38,6 +43,8 @@ class BoundedLayout(Layout):
         return output
 
     def _place(self, value: Value) -> View:
+        if value.is_constant or isinstance(value.op, Map):  # `emit` sees to these.
+            return super()._place(value)
         tasks, views, copies = len(self.tasks), len(self._views), len(self._copies)
         view = super()._place(value)
         large = [view for task in self.tasks[tasks:] for view in self._too_large([*task.inputs, task.output])]
@@ -58,9 +65,8 @@ class BoundedLayout(Layout):
         return self.view(smaller)
 
     def _too_large(self, items: Sequence[View | Scalar]) -> list[View]:
-        traits = self.target.traits
-        small = (traits.max_binding_bytes - PADDING) // _WIDEST_ELEMENT
-        return [x for x in items if isinstance(x, View) and x.storage.size > small and not _fits(x, traits)]
+        most = self._surely_fits
+        return [x for x in items if isinstance(x, View) and x.storage.size > most and not _fits(x, self.target.traits)]
 
     def _compacted(self, value: Value) -> Value | None:
         """Return the value as computed from copies of the operands that only their strides keep from fitting."""

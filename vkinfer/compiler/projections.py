@@ -19,7 +19,8 @@ def merge_projections(roots: Sequence[Value], target: Target) -> list[Value]:
     """Replace each such product, with its bias, by a slice of the merged one."""
     readers: dict[Value, list[Value]] = defaultdict(list)
     siblings: dict[Value, list[Value]] = defaultdict(list)
-    for value in computed(roots):
+    order = computed(roots)
+    for value in order:
         for operand in value.inputs:
             readers[operand].append(value)
         if isinstance(value.op, MatMul) and value.dtype in SINGLE_OR_LESS:
@@ -55,7 +56,7 @@ def merge_projections(roots: Sequence[Value], target: Target) -> list[Value]:
             merged[x] = whole if bias is None else whole + bias
         return ops.slice_axis(merged[x], -1, start, start + value.shape[-1])
 
-    return rewrite(roots, replace)
+    return rewrite(roots, replace, order=order)
 
 
 def _biased(product: Value, readers: list[Value]) -> tuple[Value, Value | None]:

@@ -1,28 +1,47 @@
 """Rebuilds a graph through a rule, and merges values that are computed twice."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 
-from vkinfer.core.graph import Value, digest, is_constant, walk
+from vkinfer.core.graph import Value, digest
 from vkinfer.core.tracing import ORIGIN
 
 
-def computed(roots: Sequence[Value]) -> list[Value]:
-    """List the values that `roots` need and that depend on an input, operands first."""
-    return [value for value in walk(roots, is_constant) if not value.is_constant]
+def computed(roots: Sequence[Value], known: Container[Value] = ()) -> list[Value]:
+    """List the values that `roots` need and that depend on an input, operands first, short of those in `known`."""
+    order: list[Value] = []
+    seen: set[Value] = set()
+    path: list[Value] = []
+    remaining = [iter(roots)]
+    while True:
+        for value in remaining[-1]:
+            if not (value.is_constant or value in seen or value in known):
+                seen.add(value)
+                path.append(value)
+                remaining.append(iter(value.inputs))
+                break
+        else:
+            if not path:
+                return order
+            remaining.pop()
+            order.append(path.pop())
 
 
 def rewrite(
-    roots: Sequence[Value], rule: Callable[[Value, Value], Value | None], given: Mapping[Value, Value] | None = None
+    roots: Sequence[Value],
+    rule: Callable[[Value, Value], Value | None],
+    given: Mapping[Value, Value] | None = None,
+    order: Sequence[Value] | None = None,
 ) -> list[Value]:
     """Offer each computed value to `rule`, and use what it returns in the value's place.
 
     The rule gets the value with its operands already rewritten, and then the value as it was.
+    A caller that has `computed(roots)` at hand may pass it as `order`.
     """
     new = dict(given or {})
     token = ORIGIN.set("")
     try:
-        for old in walk(roots, (lambda value: value.is_constant or value in new) if given else is_constant):
-            if old.is_constant or old.op is None or old in new:
+        for old in order or computed(roots, new):
+            if old.op is None:
                 continue
             ORIGIN.set(old.origin)
             inputs = tuple(map(new.get, old.inputs, old.inputs))
@@ -46,7 +65,7 @@ def simplify(
     seen: dict[Hashable, Value] = {}
 
     def first_of_its_kind(value: Value, _: Value) -> Value:
-        key = (value.op, value.dtype, *[digest(x) if x.is_constant else x for x in value.inputs])
+        key = (value.op, value.dtype, *[x.digest or digest(x) if x.is_constant else x for x in value.inputs])
         first = seen.get(key)
         if first is None:
             better = recognise(value)

@@ -83,12 +83,13 @@ TRANSCENDENTAL = frozenset(
     {"exp", "expm1", "log", "log1p", "sigmoid", "erf", "sin", "cos", "tan", "asin", "acos", "atan"}
     | {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
 )
+_FLOATS_ONLY = TRANSCENDENTAL | {"sqrt"}
 _BITWISE = frozenset({"and", "or", "xor", "not", "shift_left", "shift_right"})
 
 
 def is_defined(function: str, dtype: DType) -> bool:
     """Tell whether `function` applies to operands of type `dtype`."""
-    return function not in (_BITWISE if is_float(dtype) else TRANSCENDENTAL | {"sqrt"})
+    return function not in (_BITWISE if is_float(dtype) else _FLOATS_ONLY)
 
 
 def result_dtype(function: str, operand: DType) -> DType:

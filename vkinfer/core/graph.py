@@ -28,7 +28,7 @@ EAGER_ELEMENTS = 256
 """Constant results up to this size, which covers shape arithmetic, are computed at once. Larger ones wait."""
 
 
-is_constant = attrgetter("is_constant")
+_is_constant = attrgetter("is_constant")
 
 
 class Value:
@@ -46,6 +46,7 @@ class Value:
         "is_constant",
         "op",
         "origin",
+        "rank",
         "shape",
         "size",
     )
@@ -60,18 +61,14 @@ class Value:
     ) -> None:
         self.dtype = dtype
         self.shape = shape
+        self.rank = len(shape)
         self.size = math.prod(shape)
         self.op = op
         self.inputs = inputs
         self.origin = ORIGIN.get()
-        self.is_constant: bool = bool(inputs) and all(map(is_constant, inputs))
+        self.is_constant: bool = bool(inputs) and all(map(_is_constant, inputs))
         self.data: Array | None = None
         self.digest: bytes | None = None
-
-    @property
-    def rank(self) -> int:
-        """The number of axes."""
-        return len(self.shape)
 
     def numpy(self) -> Array:
         """Return the contents. Unless the value is constant, that ties the plan to them and may cut the graph."""

@@ -32,11 +32,15 @@ class Parameters:
 
 def pack_parameters(dispatches: Sequence[Dispatch], pipelines: Sequence[Pipeline], alignment: int) -> Parameters:
     data, blocks, empty_outputs = bytearray(_DUMMY_BYTES), [], 0
+    packed: dict[tuple[str, int], bytes] = {}  # The layers of a model often share one mapping.
     for dispatch, pipeline in zip(dispatches, pipelines, strict=True):
-        try:
-            block = pipeline.kernel.shader.pack_params(dispatch.params)
-        except Error as error:
-            raise launch_error(dispatch, str(error).rstrip(".")) from error
+        key = (dispatch.shader, id(dispatch.params))
+        if key not in packed:
+            try:
+                packed[key] = pipeline.kernel.shader.pack_params(dispatch.params)
+            except Error as error:
+                raise launch_error(dispatch, str(error).rstrip(".")) from error
+        block = packed[key]
         size = -(-len(block) // alignment) * alignment or alignment
         blocks.append((len(data), size))
         data += block.ljust(size, b"\0")

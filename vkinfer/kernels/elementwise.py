@@ -1,6 +1,10 @@
 """Elementwise steps, and the kernels that run programs of them by themselves."""
 
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeAlias
+
+import numpy as np
 
 from vkinfer.core import dtypes
 from vkinfer.core.elementwise import MOVES, Map, is_defined
@@ -9,7 +13,7 @@ from vkinfer.core.graph import Value, elementwise
 from vkinfer.core.shapes import Shape, ceil_div
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.encoding import Encoder, scalar, threads_for
-from vkinfer.kernels.storage import View
+from vkinfer.kernels.storage import Storage, View
 from vkinfer.kernels.task import Builder, Job, Kernel, Launch, Scalar, Step, planner
 from vkinfer.kernels.wide import program_variant
 from vkinfer.ops.pointwise import cast
@@ -53,24 +57,46 @@ class Program(Kernel):
 
 def operand(value: Value, builder: Builder) -> View | Scalar:
     """Return a step's operand: a scalar, which needs no buffer, if `value` repeats one constant."""
-    single = value.inputs[0] if isinstance(value.op, Broadcast) else value
-    if value.is_constant and (single.size == 1 or (single.data is not None and not any(single.data.strides))):
-        return scalar(single.numpy().reshape(-1)[:1])
+    if value.is_constant:
+        single = value.inputs[0] if isinstance(value.op, Broadcast) else value
+        if single.size == 1 or (single.data is not None and not any(single.data.strides)):
+            element = single.numpy().flat[:1]
+            return _scalar(element.dtype, element.tobytes()) if not element.dtype.hasobject else scalar(element)
     return builder.view(value)
+
+
+@lru_cache(maxsize=1024)
+def _scalar(dtype: dtypes.DType, contents: bytes) -> Scalar:
+    return scalar(np.frombuffer(contents, dtype))
 
 
 def follow_layout(views: list[View], shape: Shape) -> Shape:
     """Choose the order in memory of a result of `shape`: that of the operand which would cost most to reorder."""
+    return _order([(view, view.storage.constant is None) for view in views], len(shape))
 
-    rows = tuple(range(len(shape)))
-    if all(view.memory_order == rows for view in views):
-        return rows
 
-    def weight(view: View) -> tuple[int, bool, bool]:
+def _order(operands: list[tuple[View, bool]], rank: int) -> Shape:
+    rows = tuple(range(rank))
+
+    def weight(operand: tuple[View, bool]) -> tuple[int, bool, bool]:
+        view, computed = operand
         distinct = view.transposed([axis for axis, stride in enumerate(view.strides) if stride]).size
-        return distinct, view.storage.constant is None, view.memory_order != rows
+        return distinct, computed, view.memory_order != rows
 
-    return max(views, key=weight).memory_order
+    return max(operands, key=weight)[0].memory_order if operands else rows
+
+
+_Geometry: TypeAlias = tuple[Shape, Shape]
+_ANYWHERE = Storage(dtypes.BOOL, 0)
+
+
+@lru_cache(maxsize=1024)
+def _walk(shape: Shape, *operands: tuple[Shape, Shape, bool]) -> tuple[Shape, tuple[_Geometry, ...]]:
+    """Return the order in which to walk operands, given by shape, strides and being computed, and each as walked."""
+    views = [(View(_ANYWHERE, own, strides).broadcast(shape), computed) for own, strides, computed in operands]
+    order = _order(views, len(shape))
+    walked = [view.transposed(order).merged() for view, _ in views]
+    return order, tuple((view.shape, view.strides) for view in walked)
 
 
 @planner(Map)
@@ -83,12 +109,10 @@ def plan_map(op: Map, value: Value, builder: Builder) -> View:
         widened = (cast(source, dtypes.FLOAT32) for source in value.inputs)
         return builder.view(cast(elementwise(op.function, *widened), value.dtype))
     given = [operand(source, builder) for source in value.inputs]
-    inputs = [item.broadcast(value.shape) if isinstance(item, View) else item for item in given]
-    order = follow_layout([item for item in inputs if isinstance(item, View)], value.shape)
+    operands = [(x.shape, x.strides, x.storage.constant is None) for x in given if isinstance(x, View)]
+    order, geometries = _walk(value.shape, *operands)
+    walked = iter(geometries)
+    inputs = [View(x.storage, *next(walked), x.offset) if isinstance(x, View) else x for x in given]
     output = builder.temporary(value.dtype, value.shape, order)
-    builder.emit(
-        Step(op.function, dtype, value.dtype),
-        [item.walked(order) if isinstance(item, View) else item for item in inputs],
-        output.walked(order),
-    )
+    builder.emit(Step(op.function, dtype, value.dtype), inputs, View(output.storage, (value.size,), (1,)))
     return output

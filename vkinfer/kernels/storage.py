@@ -88,10 +88,6 @@ class View(NamedTuple):
         """Return the given axes, in that order. Axes that are left out stay at index zero."""
         return View(self.storage, *_transposed(self.shape, self.strides, tuple(order)), self.offset)
 
-    def walked(self, order: Shape) -> View:
-        """Return the elements as a walk of the axes in `order` meets them, on the fewest axes."""
-        return View(self.storage, *_merged(*_transposed(self.shape, self.strides, order)), self.offset)
-
     def broadcast(self, shape: Shape) -> View:
         """Repeat the view to fill `shape`."""
         if shape == self.shape:

@@ -66,7 +66,7 @@ def read_proto(source: Source) -> tuple[ModelProto, DataFile | None]:
 
 
 def _outlined(contents: bytes | None) -> ModelProto | None:
-    """Parse an outline. None calls for the whole file: to say what is wrong with it, or for ONNX's version converter."""
+    """Parse an outline. None calls for the whole file: to say what is wrong with it, or to convert its opset."""
     try:
         model = _parse(contents or b"", "the outline")
     except ModelError:

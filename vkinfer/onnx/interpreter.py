@@ -83,9 +83,14 @@ def _lower(step: Step, scope: dict[str, Any], folded: dict[Hashable, Any]) -> No
     results = folded.get(key)
     if results is None:
         results = _call(step, arguments, scope)
-        if not step.graphs and _is_small_constant(results) and all(map(_is_small_constant, key[1:])):
+        if _is_small_constant(results) and not step.graphs and all(map(_is_small_constant, key[1:])):
             folded[key] = results
 
+    if isinstance(results, Value) and len(step.outputs) == 1:
+        if results.size > MOST_ELEMENTS or len(results.shape) > MOST_AXES:
+            check_shape(results.shape)
+        scope[step.outputs[0]] = results
+        return
     if not isinstance(results, (tuple, list)):
         results = (results,)
     if len(results) < len(step.outputs):
