@@ -84,6 +84,8 @@ class HeapChoice:
     readback: tuple[int, ...]
     unified: bool
     """The host writes storage directly, and reads it directly too if it is cached."""
+    feeds: tuple[int, ...] = ()
+    """Storage that the host can write, as all of a card's memory is with a resizable BAR."""
 
 
 def choose_heaps(table: MemoryTable, allowed_types: int = -1) -> HeapChoice:
@@ -118,9 +120,9 @@ def choose_heaps(table: MemoryTable, allowed_types: int = -1) -> HeapChoice:
     upload = sorted(mappable, key=lambda i: (types[i].local, types[i].cached != unified, -size(i)))
     readback = sorted(mappable, key=lambda i: (not types[i].cached, types[i].local, -size(i)))
     spill = sorted((i for i in mappable if not types[i].local), key=lambda i: (-size(i), types[i].cached))
-    return HeapChoice(
-        storage, first_of_each_heap(spill), first_of_each_heap(upload), first_of_each_heap(readback), unified
-    )
+    feeds = [i for i in local if types[i].mappable]
+    spills, uploads, readbacks = map(first_of_each_heap, (spill, upload, readback))
+    return HeapChoice(storage, spills, uploads, readbacks, unified, first_of_each_heap(feeds))
 
 
 def explain(table: MemoryTable, choice: HeapChoice) -> dict[str, str]:
@@ -132,7 +134,9 @@ def explain(table: MemoryTable, choice: HeapChoice) -> dict[str, str]:
         access = "unified, so the host reads and writes it with no copy"
     else:
         access = "unified but uncached, so the host writes it directly and reads it through staging"
+    direct = "device-local and host-visible, so inputs need no staging"
     return {
+        "feeds": direct if choice.feeds else "no storage is host-visible, so inputs pass through upload staging",
         "storage": f"device-local, largest heap first; {access}",
         "spill": "host memory, used with a warning once storage is full" if choice.spill else "no other heap to use",
         "upload": "host-visible and coherent, "

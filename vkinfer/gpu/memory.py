@@ -15,12 +15,12 @@ from vkinfer.gpu.heaps import choose_heaps
 from vkinfer.gpu.physical import PhysicalDevice
 from vkinfer.gpu.ranges import FreeRanges
 
-Role: TypeAlias = Literal["storage", "upload", "readback"]
+Role: TypeAlias = Literal["storage", "feed", "upload", "readback"]
 
 ALIGNMENT = 256
 """The largest offset alignment that a device may ask for."""
 
-_BLOCK_BYTES: dict[Role, int] = {"storage": 64 << 20, "upload": 16 << 20, "readback": 16 << 20}
+_BLOCK_BYTES: dict[Role, int] = {"storage": 64 << 20, "feed": 4 << 20, "upload": 16 << 20, "readback": 16 << 20}
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -120,9 +120,11 @@ class Allocator:
         self._map_storage = map_storage and self.choice.unified
         self._types: dict[Role, tuple[int, ...]] = {
             "storage": self.choice.storage + self.choice.spill,
+            "feed": self.choice.feeds if map_storage else (),
             "upload": self.choice.upload,
             "readback": self.choice.readback,
         }
+        self.has_feeds = bool(self._types["feed"])
 
     def allocate(self, size: int, role: Role) -> Buffer:
         if size < 0:
@@ -151,9 +153,9 @@ class Allocator:
             self._reclaim()
             self._release_empty_blocks()
             reserved = sum(block.size for block in self._blocks)
-            for_storage = sum(block.size for block in self._blocks if block.role == "storage")
+            for_storage = sum(block.size for block in self._blocks if block.role in ("storage", "feed"))
             live = self._live_bytes
-            return MemoryUse(live.total(), self._buffers, reserved, live["storage"], for_storage)
+            return MemoryUse(live.total(), self._buffers, reserved, live["storage"] + live["feed"], for_storage)
 
     def _reclaim(self) -> None:
         while self.dropped:

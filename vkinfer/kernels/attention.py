@@ -80,12 +80,9 @@ class Blocking:
 
 # From the most queries, which read the keys least often, to the fewest, which fill a device soonest.
 UNIT_BLOCKINGS = tuple(
-    Blocking(True, *sizes)
-    for sizes in [(64, 64, 4), (64, 64, 8), (64, 32, 4), (32, 64, 8), (32, 64, 4), (32, 32, 4), (16, 128, 4), (16, 64, 4), (16, 32, 2)]
+    Blocking(True, *sizes) for sizes in [(64, 64, 8), (64, 32, 4), (32, 64, 8), (32, 32, 4), (16, 64, 4), (16, 32, 2)]
 )
-REGISTER_BLOCKINGS = tuple(
-    Blocking(False, *sizes) for sizes in [(32, 64, 8), (32, 32, 8), (16, 64, 8), (16, 32, 8), (16, 16, 8), (8, 16, 8)]
-)
+REGISTER_BLOCKINGS = tuple(Blocking(False, *sizes) for sizes in [(32, 32, 8), (16, 32, 8), (16, 16, 8)])
 SOFTWARE_BLOCKINGS = {True: Blocking(True, 16, 16, 2), False: Blocking(False, 16, 8, 4, 8)}
 
 
@@ -175,7 +172,7 @@ class Attend(Kernel):
 
 @planner(Attention)
 def plan_attention(op: Attention, value: Value, builder: Builder) -> View:
-    """Read heads where their projections left them, and take the largest blocking that still fills the device."""
+    """Read heads where their projections left them, and take the largest blocking that still fills half the device."""
     target = builder.target
     width = chunk_width(uses_units(value.dtype, target))
     views = [builder.view(source) for source in value.inputs]
@@ -192,7 +189,7 @@ def plan_attention(op: Attention, value: Value, builder: Builder) -> View:
     filling = (
         blocking
         for blocking in options
-        if blocking.queries == fewest or batches * (queries // blocking.queries) >= target.traits.compute_units
+        if blocking.queries == fewest or batches * (queries // blocking.queries) * 2 >= target.traits.compute_units
     )
     units, masked = options[0].units, len(views) > 3
     problem = AttentionProblem(batches, queries, keys, views[0].shape[-1], value.shape[-1], units, masked)

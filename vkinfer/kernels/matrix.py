@@ -14,7 +14,7 @@ from vkinfer.kernels.reduce import ReduceAxis
 from vkinfer.kernels.storage import View
 from vkinfer.kernels.task import Builder, Choice, Job, Kernel, Launch, Target
 from vkinfer.kernels.window import geometry, innermost_first
-from vkinfer.ops import pad
+from vkinfer.ops import move_axis, pad
 from vkinfer.ops.convolution import Window
 
 MOST_BORROWED_PARTIALS = 1 << 24
@@ -68,14 +68,14 @@ class Product(Kernel):
         a, b = job.inputs
         problem, tiles = self.problem, self.tiles
         chunk = chunk_width(problem.units)
-        by_depth = problem.units and b.strides[-2] == 1 and b.strides[-1] != 1
+        by_depth = problem.by_depth
         b_has_chunks = problem.depth % chunk == 0 and b.has_chunks(-2, chunk) if by_depth else b.has_chunks(-1, chunk)
         encoder = Encoder(job, traits, aligned=problem.columns % 4 == 0)
         encoder.read_batches(a, len(b.shape) - 2, chunks=not problem.gathered)
         encoder.read_batches(b, len(b.shape) - 2, chunks=b_has_chunks)
         constants = {"TILE_M": tiles.m, "TILE_N": tiles.n, "TILE_K": tiles.k, "TEAMS_K": tiles.teams_k}
         constants |= {"SPATIAL": max(len(self.window.size), 2) if self.window else 0, "B_BY_DEPTH": by_depth}
-        constants |= {"WHOLE_TILES": problem.depth % tiles.k == 0, "STAGES": tiles.stages}
+        constants |= {"WHOLE_TILES": problem.depth % tiles.k == 0}
         return encoder.launch(
             "matmul_units" if problem.units else "matmul_registers",
             name=f"{'conv' if self.window else 'matmul'} {problem.rows}x{problem.columns}x{problem.depth}",
@@ -136,8 +136,12 @@ def right_operand(b: Value, builder: Builder) -> View:
     if not b.is_constant:
         view = builder.view(b)
         return view if view.strides[-1] == 1 or (units and view.strides[-2] == 1) else builder.dense(view)
-    padded = pad(b, [(0, 0)] * last + [(0, -b.shape[-1] % chunk)])
-    return builder.view(padded).sliced(last, 0, b.shape[-1])
+    depth, columns = b.shape[-2:]
+    # Deep, narrow weights mostly meet deep, narrow tiles, whose rows would be too short to load well.
+    if units and depth % chunk == 0 and depth >= max(512, 2 * columns):
+        return builder.view(move_axis(b, -1, -2)).transposed([*range(last - 1), last, last - 1])
+    padded = pad(b, [(0, 0)] * last + [(0, -columns % chunk)])
+    return builder.view(padded).sliced(last, 0, columns)
 
 
 def multiply(a: View, b: View, output: View, builder: Builder, window: Window | None = None, groups: int = 1) -> View:
@@ -146,7 +150,8 @@ def multiply(a: View, b: View, output: View, builder: Builder, window: Window | 
     units = uses_units(output.storage.dtype, target)
     batches, (depth, columns) = math.prod(b.shape[:-2]), b.shape[-2:]
     rows = output.size // (batches * columns)
-    problem = tiling.Problem(batches, rows, columns, depth, units, not _a_has_chunks(a, units))
+    gathered, by_depth = not _a_has_chunks(a, units), units and b.strides[-2] == 1 and b.strides[-1] != 1
+    problem = tiling.Problem(batches, rows, columns, depth, units, gathered, window is not None, by_depth)
     tiles = target.tuned.get(problem) or builder.choose(
         ("tiling", units, depth),
         lambda: tiling.choose(problem, target.traits),

@@ -62,7 +62,9 @@ class ReduceAxis(Kernel):
         if along:
             team = team_size(ceil_div(self.chunk, 4), teams, threads, traits, least=32)
         else:
-            team = team_size(ceil_div(self.chunk, 4), teams, threads // min(next_power_of_two(across), 8), traits)
+            # Eight neighbouring quads fill a cache line. With few results, more threads for each matter more.
+            beside = min(next_power_of_two(across), 8 if teams >= 2 * traits.compute_units else 2)
+            team = team_size(ceil_div(self.chunk, 4), teams, threads // beside, traits)
         encoder = Encoder(job, traits, aligned=self.inner % 4 == 0)
         encoder.read(job.inputs[0], aligned=(self.size if along else self.inner) % 4 == 0)
         parts = divisor(ceil_div(self.size, self.chunk))
@@ -113,10 +115,10 @@ def plan_reduce(op: Reduce, value: Value, builder: Builder) -> View:
 
 
 def _chunk(outer: int, size: int, inner: int, traits: Traits) -> int:
-    """Choose how much of `size` one team reduces. A second stage costs about as much as 16 loads in each thread."""
+    """Choose how much of `size` one team reduces. A second stage costs about as much as 32 loads in each thread."""
     groups = outer * ceil_div(inner, 32)
-    worth_a_group = 16384 if inner == 1 else 1024
-    parts = min(size // worth_a_group, ceil_div(traits.compute_units * 4, groups))
+    per_load = 1024 if inner == 1 else 32
+    parts = min(size // (4 * per_load), ceil_div(traits.compute_units * 4, groups)) if size > 32 * per_load else 1
     return (
         size if parts <= 1 and size <= LONGEST_CHUNK else min(round_up(ceil_div(size, max(parts, 1)), 4), LONGEST_CHUNK)
     )

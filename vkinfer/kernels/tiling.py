@@ -1,8 +1,10 @@
 """How a matrix product is cut into tiles, and the estimate of time by which a cut is chosen."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from vkinfer.core.shapes import ceil_div, round_up
 from vkinfer.core.traits import Traits
@@ -22,6 +24,10 @@ class Problem:
     units: bool
     gathered: bool = False
     """A is loaded element by element."""
+    windowed: bool = False
+    """A's rows are the windows of a convolution."""
+    by_depth: bool = False
+    """B's elements are consecutive along its depth."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +44,6 @@ class Tiling:
     teams_n: int
     teams_k: int
     splits: int = 1
-    stages: int = 1
-    """Tiles on their way from memory at a time. More than one needs matrix units."""
 
     def threads(self, units: bool, traits: Traits) -> int:
         """Return the size of a workgroup."""
@@ -86,74 +90,30 @@ class Tiling:
 
 
 UNIT_TILINGS = (
-    Tiling(128, 256, 32, 2, 4, 1),
-    Tiling(256, 128, 32, 4, 2, 1),
-    Tiling(256, 64, 32, 4, 1, 1),
-    Tiling(128, 128, 64, 2, 2, 1),
-    Tiling(128, 128, 32, 2, 4, 1),
-    Tiling(128, 128, 32, 2, 2, 1, stages=2),
-    Tiling(128, 64, 32, 2, 2, 1),
-    Tiling(128, 32, 64, 4, 1, 1),
-    Tiling(128, 64, 64, 4, 2, 1, stages=2),
-    Tiling(64, 64, 64, 2, 2, 1, stages=2),
-    Tiling(64, 64, 64, 2, 2, 2, stages=3),
-    Tiling(64, 64, 128, 2, 2, 2, stages=2),
-    Tiling(64, 64, 128, 2, 2, 4, stages=2),
-    Tiling(64, 32, 128, 2, 1, 4, stages=2),
-    Tiling(32, 64, 128, 1, 2, 4, stages=2),
-    Tiling(32, 32, 128, 2, 2, 2, stages=3),
-    Tiling(32, 32, 256, 2, 2, 4, stages=2),
-    Tiling(32, 32, 256, 2, 1, 8, stages=3),
-    Tiling(32, 16, 256, 2, 1, 4, stages=2),
-    Tiling(16, 32, 256, 1, 2, 4, stages=2),
-    Tiling(16, 32, 256, 1, 2, 8, stages=3),
-    Tiling(16, 16, 256, 1, 1, 8, stages=2),
     Tiling(128, 128, 64, 2, 4, 1),
     Tiling(128, 128, 32, 2, 2, 1),
-    Tiling(128, 64, 64, 2, 2, 1),
-    Tiling(128, 64, 64, 4, 2, 1),
-    Tiling(64, 128, 64, 2, 2, 1),
     Tiling(128, 32, 32, 4, 1, 1),
-    Tiling(64, 64, 32, 2, 2, 1),
-    Tiling(64, 64, 64, 2, 2, 1),
     Tiling(64, 64, 128, 2, 2, 2),
-    Tiling(64, 32, 32, 4, 1, 1),
+    Tiling(64, 64, 64, 2, 2, 1),
+    Tiling(64, 64, 32, 2, 2, 1),
     Tiling(64, 32, 64, 4, 2, 1),
-    Tiling(64, 32, 128, 2, 1, 4),
     Tiling(32, 64, 128, 1, 2, 4),
-    Tiling(32, 32, 32, 2, 2, 1),
-    Tiling(32, 32, 64, 2, 2, 1),
-    Tiling(32, 32, 128, 2, 2, 2),
-    Tiling(32, 32, 256, 1, 1, 8),
     Tiling(32, 32, 256, 2, 2, 4),
+    Tiling(32, 32, 128, 2, 2, 2),
+    Tiling(32, 32, 64, 2, 2, 1),
+    Tiling(32, 32, 32, 2, 2, 1),
     Tiling(32, 16, 256, 2, 1, 4),
-    Tiling(16, 32, 256, 1, 2, 4),
-    Tiling(16, 16, 128, 1, 1, 4),
     Tiling(16, 16, 512, 1, 1, 8),
 )
 REGISTER_TILINGS = (
     Tiling(128, 128, 16, 16, 16, 1),
-    Tiling(128, 128, 8, 16, 16, 1),
-    Tiling(128, 128, 32, 16, 16, 1),
-    Tiling(128, 64, 16, 16, 16, 1),
-    Tiling(128, 64, 32, 16, 8, 1),
-    Tiling(64, 64, 16, 8, 8, 1),
-    Tiling(64, 64, 16, 8, 16, 1),
-    Tiling(128, 32, 16, 16, 8, 1),
     Tiling(128, 64, 16, 16, 8, 1),
-    Tiling(64, 128, 16, 8, 16, 1),
     Tiling(64, 64, 16, 16, 16, 1),
-    Tiling(64, 64, 32, 8, 16, 2),
     Tiling(64, 32, 16, 16, 8, 1),
-    Tiling(64, 32, 64, 8, 8, 4),
-    Tiling(32, 64, 64, 4, 16, 4),
-    Tiling(32, 32, 16, 8, 8, 1),
-    Tiling(32, 32, 32, 8, 8, 2),
     Tiling(32, 32, 64, 8, 8, 4),
-    Tiling(32, 32, 128, 4, 8, 8),
-    Tiling(16, 32, 128, 4, 8, 8),
+    Tiling(32, 32, 32, 8, 8, 2),
+    Tiling(32, 32, 16, 8, 8, 1),
     Tiling(16, 16, 64, 4, 4, 8),
-    Tiling(16, 16, 256, 4, 4, 16),
     Tiling(4, 16, 256, 1, 4, 32),
 )
 # A software driver runs a subgroup's loop on one core, and compiles large tiles slowly.
@@ -169,30 +129,97 @@ def candidates(problem: Problem, traits: Traits) -> Iterator[Tiling]:
         most = max(least, traits.compute_units * 4 // tiling.groups(problem))
         wanted = (least, *(splits for splits in (2, 3, 4, 6, 8, 12, 16, 32, 64) if least < splits <= most))
         for splits in sorted({_filled(tiling, splits, problem.depth) for splits in wanted}):
-            yield replace(tiling, splits=splits)
+            yield tiling if splits == 1 else replace(tiling, splits=splits)
 
 
 def _filled(tiling: Tiling, splits: int, depth: int) -> int:
     """Return how many of `splits` parts have work, given that a part is whole tiles."""
-    return ceil_div(depth, replace(tiling, splits=splits).split_depth(depth))
+    return ceil_div(depth, round_up(ceil_div(depth, splits), tiling.k))
+
+
+class Costs(NamedTuple):
+    """The terms of `estimate`, in microseconds or as ratios. They are a least-squares fit to timings on an H100."""
+
+    gathered: float
+    """How much more a gathered A costs to load."""
+    load: float
+    read: float
+    """Per element, from global and from shared memory."""
+    product: float
+    result: float
+    start: float
+    step: float
+    """The latencies of a workgroup, and of each of its steps."""
+    serial: float
+    serial_per_128: float
+    """The share of its work that a lone workgroup cannot overlap: fixed, and divided by its threads / 128."""
+    second_kernel: float
+    partial: float
+    launch: float
+    windowed: float
+    short_rows: float
+    """How much more A costs to load through windows, and B in rows of 16."""
+    thread: float
+
+
+UNIT_COSTS = Costs(
+    gathered=0.756,
+    load=3.52e-05,
+    read=2.76e-06,
+    product=3.91e-07,
+    result=0.000104,
+    start=0.155,
+    step=0.231,
+    serial=0.0946,
+    serial_per_128=0.594,
+    second_kernel=4.25,
+    partial=0.000172,
+    launch=3.96,
+    windowed=0.794,
+    short_rows=0.722,
+    thread=0.000479,
+)
+REGISTER_COSTS = Costs(
+    gathered=0.505,
+    load=4.13e-05,
+    read=7.43e-06,
+    product=6.05e-06,
+    result=6.54e-05,
+    start=0.00553,
+    step=0.0332,
+    serial=0.00822,
+    serial_per_128=0.82,
+    second_kernel=4.05,
+    partial=0.00021,
+    launch=4.09,
+    windowed=2.21,
+    short_rows=0.916,
+    thread=0.000336,
+)
 
 
 def estimate(problem: Problem, tiling: Tiling, traits: Traits) -> float:
-    """Estimate the time in microseconds."""
+    """Estimate the microseconds: a blend of one workgroup's latency and a compute unit's whole work."""
+    costs = UNIT_COSTS if problem.units else REGISTER_COSTS
+    threads = tiling.threads(problem.units, traits)
     m, n, k = tiling.m, tiling.n, tiling.k
     steps = tiling.split_depth(problem.depth) // k
     queued = ceil_div(tiling.groups(problem), traits.compute_units)
-    resident = max(1, min(4, 32768 // (m * n * tiling.teams_k), 1024 // tiling.threads(problem.units, traits)))
-    loads = (m * (6 if problem.gathered else 1) + n) * k
-    reads = (m * tiling.teams_n + n * tiling.teams_m) * k
-    if problem.units:
-        step = loads / 60000 + reads / 110000 + m * n * k / 4e6
-    else:
-        step = loads / 30000 + reads / 400000 + m * n * k / 2e5
-    latency = ceil_div(queued, resident) * (1.0 + 0.4 * steps)
-    work = queued * (steps * step + m * n * tiling.teams_k / 15000)
-    partials = problem.batches * problem.rows * problem.columns * tiling.splits
-    return latency + work + (3.0 + partials / traits.compute_units / 3000 if tiling.splits > 1 else 0)
+    registers = m * n * tiling.teams_k + (
+        (m + n) * k // 2 + 64 * threads if problem.units else (m + n) * k + 72 * threads
+    )
+    resident = max(1, min(65536 // min(registers, 255 * threads), 8))
+
+    a_loads = m * (1 + costs.gathered * problem.gathered + costs.windowed * problem.windowed)
+    b_loads = n * (1 + costs.short_rows * (n < 32 and not problem.by_depth))
+    moving = k * ((a_loads + b_loads) * costs.load + (m * tiling.teams_n + n * tiling.teams_m) * costs.read)
+    multiplying, ending = m * n * k * costs.product, m * n * tiling.teams_k * costs.result
+    serial = costs.serial + costs.serial_per_128 * 128 / threads
+    alone = costs.start + steps * (costs.step + (moving + multiplying) * serial) + ending * serial
+    busy = queued * (steps * math.hypot(moving, multiplying) + ending + threads * costs.thread)
+    partials = problem.batches * problem.rows * problem.columns * tiling.splits / traits.compute_units
+    adding = costs.second_kernel + partials * costs.partial if tiling.splits > 1 else 0
+    return costs.launch + math.hypot(ceil_div(queued, resident) * alone, busy) + adding
 
 
 @lru_cache(maxsize=4096)

@@ -11,6 +11,7 @@ from vkinfer.core.graph import Value
 from vkinfer.gpu import Barrier, Buffer, Command, Copy, Device, Dispatch, Span, Split
 from vkinfer.kernels.storage import Storage
 from vkinfer.kernels.task import Launch
+from vkinfer.runtime.copying import copy_into
 from vkinfer.runtime.weights import Weights
 
 SEED = -1
@@ -22,7 +23,7 @@ _WAVES_PER_SUBMISSION = 4096
 
 
 def _typed(buffer: Buffer, like: Value) -> Array:
-    mapped = buffer.mapped
+    mapped = buffer.host_view()
     assert mapped is not None
     return mapped[: like.size * like.dtype.itemsize].view(like.dtype).reshape(like.shape)
 
@@ -69,8 +70,10 @@ class Segment:
             if value in resident:
                 buffers[storage] = resident[value]
                 continue
-            buffer = buffers[storage] = self.fed[feeds[value]] = self._allocate(storage)
-            staging = self._staging(buffer, readback=False)
+            direct = device.allocate_feed(storage.nbytes)
+            self.nbytes += direct.size if direct else 0
+            buffer = buffers[storage] = self.fed[feeds[value]] = direct or self._allocate(storage)
+            staging = direct or self._staging(buffer, readback=False)
             self._writes.append((feeds[value], _typed(staging, value)))
             if staging is not buffer:
                 uploads.append(Copy(Span(staging, 0, buffer.size), Span(buffer, 0, buffer.size)))
@@ -100,9 +103,9 @@ class Segment:
         recording = self._recording
         recording.wait()  # A run that was interrupted, or timed out, may still be reading the staging memory.
         for index, staging in self._writes:
-            staging[...] = arrays[index] if index != SEED else np.frombuffer(os.urandom(staging.nbytes), staging.dtype)
+            copy_into(staging, arrays[index] if index != SEED else np.frombuffer(os.urandom(8), staging.dtype))
         recording.run()
-        return [staging.copy() for staging in self._reads]
+        return [copy_into(np.empty_like(staging), staging) for staging in self._reads]
 
     def commands(self) -> Iterator[Command]:
         """List the dispatches and their barriers, without the transfers."""

@@ -9,7 +9,7 @@ const uint FLOAT8_E5M2FNUZ = 20, FLOAT8_E8M0FNU = 21, FLOAT6_E2M3FN = 22, FLOAT6
 
 #define INF uintBitsToFloat(0x7f800000u)
 #define NAN uintBitsToFloat(0x7fc00000u)
-const float LARGEST_HALF = 65504.0;
+const float LARGEST_HALF = 65504.0, LARGEST_FLOAT = 3.40282347e38;
 
 uint dtype_bytes(uint dtype) {
     if (dtype == FLOAT32 || dtype == UINT32 || dtype == INT32) return 4;

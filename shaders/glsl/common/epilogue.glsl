@@ -16,6 +16,11 @@ Operands fetch_operands(uint index, uint count) {
 
 float run_step(uint step, float a, float b, float c) {
     if (step_op(step) == OP_CAST) return decode_float(step_b(step), encode_float(step_b(step), a));
+    if (view_saturates(OUTPUT_VIEW)) {
+        // The result is rounded to 11 bits, so the last of 24 are not worth their instructions.
+        if (step_op(step) == OP_DIVIDE) return a / b;
+        if (step_op(step) == OP_ERF) return rough_error_function(a);
+    }
     return apply_float(step_op(step), a, b, c);
 }
 

@@ -11,8 +11,9 @@ layout(constant_id = 111) const bool REFINE_DIVISION = false;
 float quotient(float a, float b) {
     float rough = a / b;
     if (!REFINE_DIVISION) return rough;
-    precise float residue = fma(-rough, b, a);
-    precise float refined = fma(residue, 1.0 / b, rough);
+    float start = clamp(rough, -LARGEST_FLOAT, LARGEST_FLOAT);  // it may have overflowed by its own error
+    precise float residue = fma(-start, b, a);
+    precise float refined = fma(residue, 1.0 / b, start);
     return abs(refined) < INF && residue != 0.0 ? refined : rough;
 }
 
@@ -39,6 +40,12 @@ float error_function(float x) {
     float tail = -0.152514915 + t * (0.0334014345 + t * (-0.00474936807 + t * 0.000321740421));
     float far = 1.0 - exp2(5.00750871e-05 + t * (-1.62838171 + t * (-0.916543926 + t * tail)));
     return abs(x) >= 0.5 ? (x < 0.0 ? -far : far) : near;
+}
+
+// Within 1e-4.
+float rough_error_function(float x) {
+    float square = min(x * x, 16.0);
+    return 1.0 - 2.0 / (1.0 + exp2(x * (3.2556429 + square * (0.29889537 - square * 0.0045517972))));
 }
 
 // Booleans are 0.0 and 1.0 here.

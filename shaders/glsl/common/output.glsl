@@ -1,6 +1,5 @@
 // The output buffer and its view.
 
-layout(constant_id = 100) const uint OUTPUT_VIEW = 0;
 layout(binding = 1) buffer OutputWords { uint output_words[]; };
 layout(binding = 1) writeonly buffer OutputPairs { uvec2 output_pairs[]; };
 layout(binding = 1) writeonly buffer OutputQuads { uvec4 output_quads[]; };

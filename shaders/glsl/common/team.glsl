@@ -7,11 +7,10 @@ shared vec4 team_partials[THREADS];
 vec4 team_reduce(uint op, vec4 value, uint size, uint stride) {
     uint extent = size * stride;
 #ifdef SUBGROUPS
-    // Drivers do not unroll a loop whose counter doubles.
-    [[unroll]] for (uint level = 0; level < 7; level++) {
-        uint apart = 1u << level;
-        if (apart >= stride && apart < min(extent, LANES)) value = combine(op, value, subgroupShuffleXor(value, apart));
-    }
+    // Written out, since drivers fail to unroll a loop around a shuffle.
+#define SHUFFLE(apart) if (apart >= stride && apart < min(extent, LANES)) \
+        value = combine(op, value, subgroupShuffleXor(value, apart));
+    SHUFFLE(1) SHUFFLE(2) SHUFFLE(4) SHUFFLE(8) SHUFFLE(16) SHUFFLE(32) SHUFFLE(64)
 #endif
     uint step = max(stride, LANES);
     if (extent <= step) return value;

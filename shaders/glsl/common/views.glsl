@@ -1,10 +1,12 @@
 // Strided views. A view maps a linear index to an element of a buffer. Its form is a specialisation constant,
 // and its sizes and strides are entries of `table`, which ends the parameter block of every kernel:
 //
-//   table[start]        offset, -, -, stride of the outermost axis
+//   table[start]        offset, zero, zero, stride of the outermost axis
 //   table[start + d]    a divisor (size, multiplier, shift) and the stride, of the d-th axis from the innermost
 //
 // vkinfer/kernels/encoding.py writes both.
+
+layout(constant_id = 100) const uint OUTPUT_VIEW = 0;
 
 // How a quad, the four indices from a multiple of four, lies in memory.
 const uint SCATTERED = 0;   // anywhere
@@ -36,6 +38,10 @@ uint address(uint view, uint index) {
     }
     return at + index * outermost.w;
 }
+
+// Always false, which no driver can tell. To save registers, drivers wait for one load before they start the next.
+// Branching on a word from each of several loads makes them start all first.
+bool never(uint loaded) { return (loaded & table[view_start(OUTPUT_VIEW)].y) != 0; }
 
 // Workgroups are numbered through two axes of the grid, since one may end at 65,535.
 uint group_index() {

@@ -53,7 +53,7 @@ void main() {
             if (has_a_line(i)) tile[a_line(i) * A_PITCH + THREAD % A_CHUNKS] = chunk_values(VIEW0, a_chunks[i]);
         }
         barrier();
-        load_ahead(0, tile_k);
+        load_ahead(tile_k);
         for (uint step = 0; step < A_CHUNKS; step += TEAMS_K) multiply(a_at + step, b_at + step * 4 * ROW_QUADS);
         barrier();
         tile_k += TILE_K;

@@ -14,7 +14,6 @@ layout(constant_id = 4) const uint TEAMS_K = 1;         // groups of threads tha
 layout(constant_id = 5) const uint SPATIAL = 0;         // 0, 2 or 3
 layout(constant_id = 6) const bool B_BY_DEPTH = false;  // B's chunks run along its depth, not its columns
 layout(constant_id = 7) const bool WHOLE_TILES = false;  // the depth is a multiple of TILE_K
-layout(constant_id = 8) const uint STAGES = 1;           // tiles on their way from memory at a time
 
 layout(binding = 0) uniform Params {
     uvec4 tiles_n, tiles_m, splits;  // divisors
@@ -44,7 +43,7 @@ uint in_chunks(uint elements) { return uint(int(elements) >> (CHUNK == 8 ? 3 : 2
 uint first_row, first_column, first_k, last_k, output_base;
 uint a_starts[A_LOADS], b_starts[B_LOADS];
 uvec3 a_corners[A_LOADS];
-uvec4 a_chunks[STAGES * A_LOADS], b_chunks[STAGES * B_LOADS];
+uvec4 a_chunks[A_LOADS], b_chunks[B_LOADS];
 
 uint a_line(uint load) { return THREAD / A_CHUNKS + load * A_STEP; }
 uint b_line(uint load) { return THREAD / B_CHUNKS + load * B_STEP; }
@@ -103,7 +102,7 @@ bool a_inside(uint load, uvec3 tap) {
 
 bool within_depth(uint k) { return WHOLE_TILES || k < last_k; }
 
-void load_a(uint stage, uint tile_k) {
+void load_a(uint tile_k) {
     uint k = tile_k + a_k();
     uvec3 tap;
     if (A_WHOLE) {
@@ -111,7 +110,7 @@ void load_a(uint stage, uint tile_k) {
         [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
             uvec4 chunk = uvec4(0);
             if (all(bvec3(within_depth(k), has_a_line(i), a_inside(i, tap)))) chunk = CHUNK_NUMBER(0, a_starts[i] + offset);
-            a_chunks[stage * A_LOADS + i] = chunk;
+            a_chunks[i] = chunk;
         }
         return;
     }
@@ -123,11 +122,11 @@ void load_a(uint stage, uint tile_k) {
             float value = element0(inside ? a_starts[i] + offset : 0);
             chunk[e] = inside ? value : 0.0;
         }
-        a_chunks[stage * A_LOADS + i] = assemble(VIEW0, chunk);
+        a_chunks[i] = assemble(VIEW0, chunk);
     }
 }
 
-void load_b(uint stage, uint tile_k) {
+void load_b(uint tile_k) {
     uint offset = tile_k * b_depth_pitch;
     [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
         uint k = tile_k + b_k(i);
@@ -143,11 +142,11 @@ void load_b(uint stage, uint tile_k) {
             }
             whole = assemble(VIEW1, chunk);
         }
-        b_chunks[stage * B_LOADS + i] = whole;
+        b_chunks[i] = whole;
     }
 }
 
-// Chooses this workgroup's tile, and starts the loads of its first STAGES steps.
+// Chooses this workgroup's tile, and starts the loads of its first step.
 void start() {
     uint batch = group_index();
     first_column = divide(batch, tiles_n) * TILE_N;
@@ -157,21 +156,16 @@ void start() {
     last_k = min(first_k + split_depth, depth);
     output_base = split * split_pitch + batch * output_batch_pitch;
     start_b(batch);
-    load_b(0, first_k);
+    load_b(first_k);
     start_a(batch);
-    load_a(0, first_k);
-    [[unroll]] for (uint stage = 1; stage < STAGES; stage++) {
-        if (first_k + stage * TILE_K >= last_k) break;
-        load_b(stage, first_k + stage * TILE_K);
-        load_a(stage, first_k + stage * TILE_K);
-    }
+    load_a(first_k);
 }
 
-// Refills a stage's registers, whose chunks have gone to shared memory for the step at `tile_k`.
-void load_ahead(uint stage, uint tile_k) {
-    if (tile_k + STAGES * TILE_K >= last_k) return;
-    load_b(stage, tile_k + STAGES * TILE_K);
-    load_a(stage, tile_k + STAGES * TILE_K);
+// Refills the registers, whose chunks have gone to shared memory for the step at `tile_k`.
+void load_ahead(uint tile_k) {
+    if (tile_k + TILE_K >= last_k) return;
+    load_b(tile_k + TILE_K);
+    load_a(tile_k + TILE_K);
 }
 
 // A quad of the result, by its row and column in the tile. One outside the result has a count of zero.

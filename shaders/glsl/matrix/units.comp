@@ -42,26 +42,25 @@ void start_round(uint round) {
 
 void finish_round() {
     [[unroll]] for (uint i = 0; i < ROUND_QUADS; i++) {
-        if (places[i].count == 0) continue;
         uint quad = THREAD + i * THREADS;
-        uint at = quad / ROW_QUADS * SUM_PITCH + quad % ROW_QUADS;
+        uint at = quad / ROW_QUADS % ROUND_ROWS * SUM_PITCH + quad % ROW_QUADS;
         vec4 sum = uintBitsToFloat(tile[at]);
         [[unroll]] for (uint team = 1; team < TEAMS_K; team++) {
             sum += uintBitsToFloat(tile[team * ROUND_ROWS * SUM_PITCH + at]);
         }
-        finish(places[i].index, places[i].count, sum, operands[i]);
+        if (places[i].count > 0) finish(places[i].index, places[i].count, sum, operands[i]);
     }
 }
 
 Sums sums[FRAGMENTS_M * FRAGMENTS_N];
 
-void stash(uint stage) {
+void stash() {
     uint a_at = a_line(0) * A_PITCH + THREAD % A_CHUNKS, b_at = B_BASE + b_line(0) * B_PITCH + THREAD % B_CHUNKS;
     [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
-        if (has_b_line(i)) tile[b_at + i * B_STEP * B_PITCH] = b_chunks[stage * B_LOADS + i];
+        if (has_b_line(i)) tile[b_at + i * B_STEP * B_PITCH] = b_chunks[i];
     }
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
-        if (has_a_line(i)) tile[a_at + i * A_STEP * A_PITCH] = a_chunks[stage * A_LOADS + i];
+        if (has_a_line(i)) tile[a_at + i * A_STEP * A_PITCH] = a_chunks[i];
     }
 }
 
@@ -101,15 +100,12 @@ void main() {
 
     uint tile_k = first_k;
     [[dont_unroll]] do {
-        [[unroll]] for (uint stage = 0; stage < STAGES; stage++) {
-            if (stage > 0 && tile_k >= last_k) break;
-            stash(stage);
-            barrier();
-            load_ahead(stage, tile_k);
-            multiply(a_at, b_at);
-            barrier();
-            tile_k += TILE_K;
-        }
+        stash();
+        barrier();
+        load_ahead(tile_k);
+        multiply(a_at, b_at);
+        barrier();
+        tile_k += TILE_K;
     } while (tile_k < last_k);
 
     for (uint round = 0; round < ROUNDS; round++) {

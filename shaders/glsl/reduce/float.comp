@@ -32,13 +32,18 @@ void main() {
 
     vec4 total = neutral(OP);
     for (uint first = start + member * (ALONG ? 4 : 1); first < end; first += BATCH * STEP) {
+        vec4 values[BATCH];
+        uint loaded = 0;
         [[unroll]] for (uint i = 0; i < BATCH; i++) {
             // Loads past the end repeat the first, since a branch around them would keep them from overlapping.
-            bool inside = first + i * STEP < end;
-            uint row = inside ? first + i * STEP : first;
-            uint lanes = ALONG ? min(end - row, 4) : count;
-            vec4 values = fetch0((outer * size + row) * inner + column, lanes);
-            total = combine(OP, total, keep_lanes(values, inside ? lanes : 0, neutral(OP)));
+            uint row = first + i * STEP < end ? first + i * STEP : first;
+            values[i] = fetch0((outer * size + row) * inner + column, ALONG ? min(end - row, 4) : count);
+            loaded |= floatBitsToUint(values[i].x);
+        }
+        if (never(loaded)) break;
+        [[unroll]] for (uint i = 0; i < BATCH; i++) {
+            uint left = end - min(first + i * STEP, end);
+            total = combine(OP, total, keep_lanes(values[i], ALONG ? left : left > 0 ? 4 : 0, neutral(OP)));
         }
     }
     if (ALONG) {

@@ -47,22 +47,26 @@ uvec4 load_pixel(uint at) {
 // Adds one line of the window. It starts `at` in the input, and at `weight` in the weights.
 void add_line(uint at, uint first_x, bool inside, uint weight) {
     uvec4 pixels[COLUMNS];
-    vec4 weights[WIDTH];
+    uvec4 weights[WIDTH];
+    uint loaded = 0;
     uint nothing = view_dtype(VIEW0) == FLOAT16 ? 0xfc00fc00u : view_dtype(VIEW0) == BFLOAT16 ? 0xff80ff80u : 0xff800000u;
     [[unroll]] for (uint column = 0; column < COLUMNS; column++) {
         pixels[column] = uvec4(OP == OP_ADD ? 0 : WHOLE ? nothing : 0xff800000u);
         bool within = first_x + column * dilations.x < space.x;
         if (all(bvec2(inside, within))) pixels[column] = load_pixel(at + column * column_step);
+        loaded |= pixels[column].x;
     }
     if (WEIGHTED) {
         [[unroll]] for (uint x = 0; x < WIDTH; x++) {
-            weights[x] = chunk_values(VIEW1, CHUNK_NUMBER(1, weight + x * quads.x));
+            weights[x] = CHUNK_NUMBER(1, weight + x * quads.x);
+            loaded |= weights[x].x;
         }
     }
+    if (LINES > 3 && never(loaded)) return;
     [[unroll]] for (uint p = 0; p < STRIP; p++) {
         [[unroll]] for (uint x = 0; x < WIDTH; x++) {
             vec4 value = chunk_values(VIEW0, pixels[p * STRIDE + x]);
-            sums[p] = WEIGHTED ? sums[p] + value * weights[x] : combine(OP, sums[p], value);
+            sums[p] = WEIGHTED ? sums[p] + value * chunk_values(VIEW1, weights[x]) : combine(OP, sums[p], value);
         }
     }
 }

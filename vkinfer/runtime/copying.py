@@ -1,0 +1,33 @@
+"""Copies arrays to and from mapped memory. One core moves a third of what the bus does, so large ones use several."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import numpy as np
+
+from vkinfer.core.dtypes import Array
+
+_BYTES_PER_THREAD = 4 << 20
+"""Waking an idle core can take as long as copying half of this."""
+_MOST_THREADS = min(os.cpu_count() or 1, 4)
+_HELPERS = ThreadPoolExecutor(max(_MOST_THREADS - 1, 1), "vkinfer-copy")
+
+
+def copy_into(target: Array, source: Array) -> Array:
+    """Fill a row-major array from one of the same shape, and return it."""
+    threads = min(target.nbytes // _BYTES_PER_THREAD, _MOST_THREADS)
+    if threads < 2 or not source.flags.c_contiguous:
+        target[...] = source
+        return target
+    into, out_of, step = target.reshape(-1), source.reshape(-1), -(-target.size // threads)
+    parts = []
+    try:
+        for start in range(step, target.size, step):
+            parts.append(_HELPERS.submit(np.copyto, into[start : start + step], out_of[start : start + step]))
+        np.copyto(into[:step], out_of[:step])
+        for part in parts:
+            part.result()
+    except BaseException:
+        wait(parts)  # After Ctrl-C, no helper may still be writing when the next run starts.
+        raise
+    return target
