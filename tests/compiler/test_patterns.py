@@ -134,7 +134,7 @@ FLOAT16_CASES = {"plain": [Q, K, V], "guarded": [Q, K, V, EMPTY_ROWS], "grouped"
 
 @pytest.mark.parametrize("case", FLOAT16_CASES)
 def test_widened_float16_operands_are_read_where_they_lie(case):
-    plan = plan_of(operator, *(x.astype(FLOAT16) for x in FLOAT16_CASES[case]), target=ROOMY)
+    plan = plan_of(operator, *(x.astype(FLOAT16) for x in FLOAT16_CASES[case]), target=Target(ROOMY.traits, half=True))
     (launch,) = (launch for launch in plan.launches if launch.cost.name.startswith("attention"))
     assert all(binding.storage in plan.inputs.values() for binding in launch.bindings[1:4])
 
@@ -153,4 +153,4 @@ def test_a_float32_result_of_float16_operands_keeps_its_precision(device):
 @pytest.mark.parametrize("case", FLOAT16_CASES)
 def test_float16_operands_give_the_right_result(device, case):
     arrays = [x.astype(FLOAT16) for x in FLOAT16_CASES[case]]
-    assert_close(traced(make_engine(device), operator)(*arrays)[0], reference(operator, *arrays)[0], 1e-2)
+    assert_close(traced(make_engine(device, half=True), operator)(*arrays)[0], reference(operator, *arrays)[0], 1e-2)

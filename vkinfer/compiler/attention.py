@@ -128,7 +128,10 @@ def _in_float16(value: Value, target: Target, depth: int = 8) -> Value | None:
 
 
 def narrow_attention(value: Value, target: Target) -> Value | None:
-    """Drop the casts around attention that a float16 model computes in float32: the kernels sum in that anyway."""
-    if is_map(value, "cast") and value.dtype == FLOAT16 and value.inputs[0].dtype == FLOAT32:
+    """Drop the casts around attention that a float16 model computes in float32.
+
+    The kernels sum in float32 anyway, but matrix units round the weights, so this needs float16 precision.
+    """
+    if target.half and is_map(value, "cast") and value.dtype == FLOAT16 and value.inputs[0].dtype == FLOAT32:
         return _in_float16(value.inputs[0], target)
     return None

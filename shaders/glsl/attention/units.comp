@@ -96,10 +96,9 @@ void main() {
         float shift = origin(vec4(maximum)).x, factor = exp(previous - shift);
         total *= factor;
         [[unroll]] for (uint i = 0; i < ROW_CHUNKS; i++) {
-            uvec4 weights = uvec4(pack_halves(exp(x[2 * i] - shift)), pack_halves(exp(x[2 * i + 1] - shift)));
-            // Summed as they were rounded, the weights still add up to one.
-            total += decode_quad(FLOAT16, weights) + decode_quad(FLOAT16, weights.zwxy);
-            tile[row * WEIGHT_PITCH + i * ACROSS + member] = weights;
+            vec4 low = exp(x[2 * i] - shift), high = exp(x[2 * i + 1] - shift);
+            total += low + high;
+            tile[row * WEIGHT_PITCH + i * ACROSS + member] = uvec4(pack_halves(low), pack_halves(high));
         }
         for (uint quad = member; quad < FACTOR_PITCH; quad += ACROSS) {
             tile[FACTOR_BASE + row * FACTOR_PITCH + quad] = uvec4(floatBitsToUint(factor));
