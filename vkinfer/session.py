@@ -1,5 +1,6 @@
 """`InferenceSession`: an ONNX model on a device."""
 
+
 from __future__ import annotations
 
 import functools
@@ -8,14 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from vkinfer import gpu
 from vkinfer.core.errors import Error, InputError
-from vkinfer.onnx.calls import Call, regroup, trace
-from vkinfer.onnx.declarations import NodeArg
-from vkinfer.onnx.feeds import FeedBinder
-from vkinfer.onnx.loader import load
-from vkinfer.profiling import Profile, host_nodes
-from vkinfer.runtime import Engine, TracedFunction
-from vkinfer.runtime.profile import time_kernels
-from vkinfer.runtime.tuner import TuningFunction
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -23,7 +16,17 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
     from vkinfer.core.dtypes import Array
+    from vkinfer.onnx.calls import Call
+    from vkinfer.onnx.declarations import DeclaredType, NodeArg
     from vkinfer.onnx.files import Source
+    from vkinfer.profiling import Profile
+    from vkinfer.runtime import TracedFunction
+
+
+def _describe(entries: Sequence[tuple[str, DeclaredType]]) -> list[NodeArg]:
+    from vkinfer.onnx.declarations import NodeArg
+
+    return [NodeArg.describe(*entry) for entry in entries]
 
 
 class InferenceSession:
@@ -52,18 +55,25 @@ class InferenceSession:
         opener = ThreadPoolExecutor(1, "vkinfer-open")
         opening = opener.submit(gpu.open_device, device)
         opener.shutdown(wait=False)
-        graph = load(model)
+        # Imported only now, so that this too happens while the driver starts.
+        from vkinfer.onnx import calls, feeds, loader
+        from vkinfer.profiling import host_nodes
+        from vkinfer.runtime import Engine, TracedFunction
+        from vkinfer.runtime.tuner import TuningFunction
+
+        graph = loader.load(model)
         opened = opening.result()
 
         self._device = opened.info
         self._inputs = [(name, graph.types[name]) for name in graph.inputs if name not in graph.constants]
         self._outputs = [(name, graph.types[name]) for name in graph.outputs]
-        self._binder = FeedBinder(graph)
+        self._binder = feeds.FeedBinder(graph)
+        self._regroup = calls.regroup
         self._engine = Engine(opened, precision, fuse=fuse)
         self._host_nodes = host_nodes(graph) if profile else None
         self._latest: tuple[list[Array], Call] | None = None
         kind = TuningFunction if tune else TracedFunction
-        self._function: TracedFunction | None = kind(self._engine, functools.partial(trace, graph))
+        self._function: TracedFunction | None = kind(self._engine, functools.partial(calls.trace, graph))
 
     @property
     def device(self) -> gpu.DeviceInfo:
@@ -72,11 +82,11 @@ class InferenceSession:
 
     def get_inputs(self) -> list[NodeArg]:
         """Describe the inputs that need a feed. Those with an initializer may be fed too, but are not listed."""
-        return [NodeArg.describe(*entry) for entry in self._inputs]
+        return _describe(self._inputs)
 
     def get_outputs(self) -> list[NodeArg]:
         """Describe the outputs."""
-        return [NodeArg.describe(*entry) for entry in self._outputs]
+        return _describe(self._outputs)
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """Return the named outputs, or all of them for None, as new arrays.
@@ -85,13 +95,16 @@ class InferenceSession:
         builds a plan, which later runs replay.
         """
         arrays, call = self._bind(output_names, input_feed)
-        outputs = regroup(*self._traced(arrays, call))
+        outputs = self._regroup(*self._traced(arrays, call))
         if self._host_nodes is not None:
             self._latest = [array.copy() for array in arrays], call
         return outputs
 
     def profile(self) -> Profile:
         """Repeat the latest run with a timestamp around each kernel. The session needs `profile=True`."""
+        from vkinfer.profiling import Profile
+        from vkinfer.runtime.profile import time_kernels
+
         function = self._traced
         if self._host_nodes is None or self._latest is None:
             raise Error("there is nothing to profile: create the session with profile=True, and run it")

@@ -37,7 +37,8 @@ def _form(job: Job) -> tuple[Hashable, list[Storage]]:
     storages = list(numbers)
     # A step reads a scalar, one of the job's operands, or a result that never reaches memory.
     sources: dict[Hashable, object] = {view: place for place, view in enumerate(job.operands)}
-    results = {job.result: "kernel", **{task.output.storage: f"step {place}" for place, task in enumerate(job.steps)}}
+    results: dict[Storage | None, str] = {task.output.storage: f"step {n}" for n, task in enumerate(job.steps)}
+    results[job.result] = "kernel"
     for task in job.steps:
         form += (
             task.work,

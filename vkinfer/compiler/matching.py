@@ -29,6 +29,8 @@ def without_factor(value: Value) -> tuple[Value, float]:
     """Return `x` and `f`, where `value` is `x * f` by any number of products and quotients with numbers."""
     factor = 1.0
     while True:
+        if not isinstance(value.op, Map):
+            return value, factor
         if product := with_number(value, "multiply"):
             value, factor = product[0], factor * product[1]
         elif (quotient := with_number(value, "divide")) and quotient[1]:

@@ -28,7 +28,7 @@ EAGER_ELEMENTS = 256
 """Constant results up to this size, which covers shape arithmetic, are computed at once. Larger ones wait."""
 
 
-_is_constant = attrgetter("is_constant")
+_shape = attrgetter("shape")
 
 
 class Value:
@@ -66,7 +66,11 @@ class Value:
         self.op = op
         self.inputs = inputs
         self.origin = ORIGIN.get()
-        self.is_constant: bool = bool(inputs) and all(map(_is_constant, inputs))
+        self.is_constant = bool(inputs)
+        for operand in inputs:
+            if not operand.is_constant:
+                self.is_constant = False
+                break
         self.data: Array | None = None
         self.digest: bytes | None = None
 
@@ -179,16 +183,19 @@ def _folded(value: Value) -> Value:
 
 def elementwise(function: str, *operands: Operand) -> Value:
     """Apply a function of `core.elementwise`. Numbers take the dtype of the values beside them."""
-    conditions = 1 if function == "where" else 0
-    dtypes = [operand.dtype for operand in operands[conditions:] if isinstance(operand, Value)]
-    dtype = dtypes[0] if dtypes else np.asarray(operands[-1]).dtype
-    if dtypes.count(dtype) < len(dtypes):
-        raise ShapeError(f"operands have different dtypes: {' and '.join(map(str, dtypes))}")
-    values = [operand if isinstance(operand, Value) else _number(operand, dtype) for operand in operands]
-    if conditions and values[0].dtype != BOOL:
+    dtype = None
+    for operand in operands[1:] if function == "where" else operands:
+        if isinstance(operand, Value):
+            if dtype is not None and operand.dtype != dtype:
+                raise ShapeError(f"operands have different dtypes: {dtype} and {operand.dtype}")
+            dtype = operand.dtype
+    if dtype is None:
+        dtype = np.asarray(operands[-1]).dtype
+    values = tuple([operand if isinstance(operand, Value) else _number(operand, dtype) for operand in operands])
+    if function == "where" and values[0].dtype != BOOL:
         raise ShapeError(f"the condition has dtype {values[0].dtype}, not bool")
-    op, shape = _map(function, dtype, *[value.shape for value in values])
-    return _folded(Value(op.dtype, shape, op, tuple(values)))
+    op, shape = _map(function, dtype, *map(_shape, values))
+    return _folded(Value(op.dtype, shape, op, values))
 
 
 @lru_cache(maxsize=1024)

@@ -50,7 +50,8 @@ def _message(file: BinaryIO, kind: type, start: int, stop: int, depth: int) -> b
         return _tensor(file, start, stop)
     if depth > _DEEPEST:
         raise ValueError("messages are nested too deep")
-    parts, copied = [], start
+    parts: list[bytes] = []
+    copied = start
     for field in _fields(file, start, stop):
         if field.stop - field.payload >= LARGE_BYTES and field.number in _INSIDE[kind]:
             inner = _message(file, _INSIDE[kind][field.number], field.payload, field.stop, depth + 1)
@@ -68,7 +69,7 @@ def _tensor(file: BinaryIO, start: int, stop: int) -> bytes:
     place = TensorProto(data_location=TensorProto.EXTERNAL)
     for key, value in {"location": OWN_FILE, "offset": raw[0].payload, "length": raw[0].stop - raw[0].payload}.items():
         place.external_data.add(key=key, value=str(value))
-    return _read(file, start, raw[0].start) + _read(file, raw[0].stop, stop) + place.SerializeToString()
+    return _read(file, start, raw[0].start) + _read(file, raw[0].stop, stop) + bytes(place.SerializeToString())
 
 
 def _fields(file: BinaryIO, start: int, stop: int) -> Iterator[_Field]:

@@ -102,7 +102,7 @@ def move_axis(x: Value, source: int, target: int) -> Value:
     """Move one axis, and keep the order of the others."""
     order = list(range(x.rank))
     order.insert(normalize_axis(target, x.rank), order.pop(normalize_axis(source, x.rank)))
-    return transpose(x, order)
+    return x if (source - target) % x.rank == 0 else transpose(x, order)
 
 
 def broadcast_to(x: Value, shape: Iterable[int]) -> Value:
