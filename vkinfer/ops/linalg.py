@@ -50,4 +50,7 @@ def matmul(a: Value, b: Value) -> Value:
     shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     if a.shape[-1] == 0:
         return full(shape, 0, a.dtype)
+    if a.shape[-1] == 1:
+        # An outer product needs no sums. Those of positions and frequencies also need to stay in float32.
+        return a * b
     return apply(MatMul(), [a, b], a.dtype, shape)

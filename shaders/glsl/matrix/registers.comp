@@ -54,7 +54,9 @@ void main() {
         }
         barrier();
         load_ahead(tile_k);
-        for (uint step = 0; step < A_CHUNKS; step += TEAMS_K) multiply(a_at + step, b_at + step * 4 * ROW_QUADS);
+        [[unroll]] for (uint step = 0; step < A_CHUNKS; step += TEAMS_K) {
+            multiply(a_at + step, b_at + step * 4 * ROW_QUADS);
+        }
         barrier();
         tile_k += TILE_K;
     } while (tile_k < last_k);
