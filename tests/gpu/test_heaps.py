@@ -5,23 +5,23 @@ import pytest
 from vkinfer.core.errors import DeviceError
 from vkinfer.gpu.heaps import Heap, HeapChoice, MemoryTable, MemoryType, choose_heaps, explain
 
-# storage, spill, upload, readback, unified
+# storage, spill, upload, readback, unified, feeds
 EXPECTED = {
-    "adreno": HeapChoice((6,), (), (6,), (6,), True),
-    "amd-apu-small-local-heap": HeapChoice((0,), (1,), (1, 2), (3, 2), False),
-    "amd-discrete": HeapChoice((0,), (1,), (1, 2), (3, 2), False),
-    "amd-radv-apu": HeapChoice((3,), (2,), (5, 3), (5, 3), True),
-    "apple-m1": HeapChoice((1,), (), (1,), (1,), True),
-    "direct3d12-layer": HeapChoice((2,), (), (2,), (2,), True),
-    "intel-arc": HeapChoice((0,), (1,), (1, 3), (2, 3), False),
-    "intel-integrated": HeapChoice((2,), (), (2,), (2,), True),
-    "lavapipe": HeapChoice((0,), (), (0,), (0,), True),
-    "mali": HeapChoice((0,), (), (0,), (0,), True),
-    "nvidia-resizable-bar": HeapChoice((1,), (2,), (2, 4), (3, 4), False),
-    "nvidia-small-bar": HeapChoice((7,), (9,), (9, 11), (10, 11), False),
-    "powervr": HeapChoice((1,), (), (1,), (1,), True),
-    "raspberry-pi": HeapChoice((0,), (), (0,), (0,), True),
-    "swiftshader": HeapChoice((0,), (), (0,), (0,), True),
+    "adreno": HeapChoice((6,), (), (6,), (6,), True, (6,)),
+    "amd-apu-small-local-heap": HeapChoice((0,), (1,), (1, 2), (3, 2), False, ()),
+    "amd-discrete": HeapChoice((0,), (1,), (1, 2), (3, 2), False, (2,)),
+    "amd-radv-apu": HeapChoice((3,), (2,), (5, 3), (5, 3), True, (3,)),
+    "apple-m1": HeapChoice((1,), (), (1,), (1,), True, (1,)),
+    "direct3d12-layer": HeapChoice((2,), (), (2,), (2,), True, (2,)),
+    "intel-arc": HeapChoice((0,), (1,), (1, 3), (2, 3), False, (3,)),
+    "intel-integrated": HeapChoice((2,), (), (2,), (2,), True, (2,)),
+    "lavapipe": HeapChoice((0,), (), (0,), (0,), True, (0,)),
+    "mali": HeapChoice((0,), (), (0,), (0,), True, (0,)),
+    "nvidia-resizable-bar": HeapChoice((1,), (2,), (2, 4), (3, 4), False, (4,)),
+    "nvidia-small-bar": HeapChoice((7,), (9,), (9, 11), (10, 11), False, ()),
+    "powervr": HeapChoice((1,), (), (1,), (1,), True, (1,)),
+    "raspberry-pi": HeapChoice((0,), (), (0,), (0,), True, (0,)),
+    "swiftshader": HeapChoice((0,), (), (0,), (0,), True, (0,)),
 }
 GIB = 1 << 30
 
@@ -41,10 +41,10 @@ def test_every_real_table_gets_usable_memory_and_reasons(shared):
     for path in paths:
         table = read_table(path)
         choice = choose_heaps(table)
-        assert choice.storage and all(table.types[index].local for index in choice.storage), path
-        assert all(table.types[index].mappable for index in choice.upload + choice.readback), path
+        assert choice.storage and all(table.types[index].local for index in choice.storage + choice.feeds), path
+        assert all(table.types[index].mappable for index in choice.upload + choice.readback + choice.feeds), path
         assert all(table.types[index].flags < 16 for index in choice.storage + choice.spill + choice.upload), path
-        assert set(explain(table, choice)) == {"storage", "spill", "upload", "readback"}
+        assert set(explain(table, choice)) == {"feeds", "storage", "spill", "upload", "readback"}
 
 
 def test_large_local_heaps_are_all_storage_largest_first_but_the_bar_window_is_not():
@@ -57,6 +57,6 @@ def test_large_local_heaps_are_all_storage_largest_first_but_the_bar_window_is_n
 def test_types_that_buffers_cannot_use_are_passed_over():
     table = MemoryTable("INTEGRATED_GPU", (Heap(GIB, 1),), (MemoryType(0, 15), MemoryType(0, 7), MemoryType(0, 1)))
     assert choose_heaps(table).storage == (0,)
-    assert choose_heaps(table, 0b110) == HeapChoice((1,), (), (1,), (1,), True)
+    assert choose_heaps(table, 0b110) == HeapChoice((1,), (), (1,), (1,), True, (1,))
     with pytest.raises(DeviceError, match="no host-visible"):
         choose_heaps(table, 0b100)

@@ -13,6 +13,7 @@ from vkinfer.gpu.cache import CacheFile
 from vkinfer.gpu.commands import Dispatch
 from vkinfer.gpu.features import Setup
 from vkinfer.gpu.manifest import load_shader
+from vkinfer.gpu.specialise import specialise
 from vkinfer.gpu.validation import Kernel, check_kernel
 
 _MAX_THREADS = 16
@@ -99,14 +100,6 @@ class Pipelines:
         return self._layouts[storage_count]
 
     def _stage(self, kernel: Kernel, module: Handle) -> Handle:
-        words = [word for _, word in kernel.specialisation]
-        specialisation = struct(
-            "VkSpecializationInfo",
-            mapEntryCount=len(words),
-            pMapEntries=[(constant, 4 * index, 4) for index, (constant, _) in enumerate(kernel.specialisation)],
-            dataSize=4 * len(words),
-            pData=vk.ffi.new("uint32_t[]", words),
-        )
         flags, size = 0, []
         if kernel.uses_subgroups:
             flags = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
@@ -121,13 +114,12 @@ class Pipelines:
             stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
             module=module,
             pName="main",
-            pSpecializationInfo=specialisation if words else vk.ffi.NULL,
         )
 
     def _build(self, pipeline: Pipeline) -> None:
         start, shader = time.perf_counter(), pipeline.kernel.shader
-        code = vk.ffi.from_buffer("uint32_t[]", shader.code)
-        module = create("ShaderModule", self._device, codeSize=len(shader.code), pCode=code)
+        code = specialise(shader.code, dict(pipeline.kernel.specialisation))
+        module = create("ShaderModule", self._device, codeSize=len(code), pCode=vk.ffi.from_buffer("uint32_t[]", code))
         try:
             stage = self._stage(pipeline.kernel, module)
             info = struct("VkComputePipelineCreateInfo", stage=stage, layout=pipeline.layout, basePipelineIndex=-1)

@@ -11,12 +11,12 @@ const uint FLOAT8_E5M2FNUZ = 20, FLOAT8_E8M0FNU = 21, FLOAT6_E2M3FN = 22, FLOAT6
 #define NAN uintBitsToFloat(0x7fc00000u)
 const float LARGEST_HALF = 65504.0, LARGEST_FLOAT = 3.40282347e38;
 
-uint dtype_bytes(uint dtype) {
-    if (dtype == FLOAT32 || dtype == UINT32 || dtype == INT32) return 4;
-    if (dtype == FLOAT16 || dtype == BFLOAT16 || dtype == UINT16 || dtype == INT16) return 2;
-    if (dtype == FLOAT64 || dtype == UINT64 || dtype == INT64) return 8;
-    return 1;
-}
+// Sets of dtypes as bits, since glslang writes invalid code for a long chain of || on specialisation constants.
+const uint OF_TWO_BYTES = 1 << FLOAT16 | 1 << BFLOAT16 | 1 << UINT16 | 1 << INT16;
+const uint OF_FOUR_BYTES = 1 << FLOAT32 | 1 << UINT32 | 1 << INT32;
+const uint OF_EIGHT_BYTES = 1 << FLOAT64 | 1 << UINT64 | 1 << INT64;
+#define dtype_bytes(dtype) \
+    (1u + (OF_TWO_BYTES >> (dtype) & 1u) + 3u * (OF_FOUR_BYTES >> (dtype) & 1u) + 7u * (OF_EIGHT_BYTES >> (dtype) & 1u))
 
 // Rounds to nearest even and overflows to infinity. packHalf2x16 promises neither.
 uint half_bits(float x) {

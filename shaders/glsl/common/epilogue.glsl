@@ -4,34 +4,39 @@
 #include "common/steps.glsl"
 #include "common/float_math.glsl"
 
+#define IS_OPERAND(n) (n >= OWN_INPUTS && view_rank(VIEW##n) > 0)
+
 struct Operands { vec4 slots[INPUTS]; };
 
 // This is apart from `finish` so that a kernel can start the loads before it has its result.
 Operands fetch_operands(uint index, uint count) {
     Operands operands;
-#define FETCH(n) operands.slots[n] = n >= OWN_INPUTS && view_rank(VIEW##n) > 0 ? fetch##n(index, count) : vec4(0);
+#define FETCH(n) if (IS_OPERAND(n)) operands.slots[n] = fetch##n(index, count);
     EACH_INPUT(FETCH)
     return operands;
 }
 
-float run_step(uint step, float a, float b, float c) {
-    if (step_op(step) == OP_CAST) return decode_float(step_b(step), encode_float(step_b(step), a));
-    if (view_saturates(OUTPUT_VIEW)) {
-        // The result is rounded to 11 bits, so the last of 24 are not worth their instructions.
-        if (step_op(step) == OP_DIVIDE) return a / b;
-        if (step_op(step) == OP_ERF) return rough_error_function(a);
+// A result that is rounded to 11 bits has no use for the instructions that get the last of 24 right.
+const bool ROUGH = view_saturates(OUTPUT_VIEW);
+
+#define RUN_STEP(step, result) { \
+        float a = r[step_a(step)], b = r[step_b(step)]; \
+        if (step_op(step) == OP_ADD) result = a + b; \
+        else if (step_op(step) == OP_MULTIPLY) result = a * b; \
+        else if (step_op(step) == OP_MAXIMUM) result = greater(a, b); \
+        else if (step_op(step) == OP_CAST) result = decode_float(step_b(step), encode_float(step_b(step), a)); \
+        else if (step_op(step) == OP_DIVIDE && ROUGH) result = a / b; \
+        else if (step_op(step) == OP_ERF && ROUGH) result = rough_error_function(a); \
+        else result = apply_float(step_op(step), a, b, r[step_c(step)]); \
     }
-    return apply_float(step_op(step), a, b, c);
-}
 
 void finish(uint index, uint count, vec4 result, Operands operands) {
     [[unroll]] for (uint lane = 0; lane < 4; lane++) {
         float r[REGISTERS];
         r[0] = result[lane];
-#define TAKE_INPUT(n) r[FIRST_INPUT + n] = operands.slots[n][lane];
+#define TAKE_INPUT(n) if (IS_OPERAND(n)) r[FIRST_INPUT + n] = operands.slots[n][lane];
 #define TAKE_SCALAR(n) r[FIRST_SCALAR + n] = uintBitsToFloat(scalar_bits(n).x);
-#define RUN(n) if (STEP##n != 0) \
-            r[FIRST_STEP + n] = run_step(STEP##n, r[step_a(STEP##n)], r[step_b(STEP##n)], r[step_c(STEP##n)]);
+#define RUN(n) if (STEP##n != 0) RUN_STEP(STEP##n, r[FIRST_STEP + n])
         EACH_INPUT(TAKE_INPUT)
         EACH_STEP(TAKE_SCALAR)
         EACH_STEP(RUN)

@@ -5,40 +5,42 @@ layout(binding = 2 + SLOT) restrict readonly buffer NAMED(Words) { uint NAMED(wo
 layout(binding = 2 + SLOT) restrict readonly buffer NAMED(Pairs) { uvec2 NAMED(pairs)[]; };
 layout(binding = 2 + SLOT) restrict readonly buffer NAMED(Quads) { uvec4 NAMED(quads)[]; };
 
+const uint NAMED(DTYPE) = view_dtype(NAMED(VIEW)), NAMED(BYTES) = dtype_bytes(NAMED(DTYPE));
+
 // The bits of one element, zero-extended.
 uvec2 NAMED(bits)(uint at) {
-    uint bytes = dtype_bytes(view_dtype(NAMED(VIEW)));
-    if (bytes == 8) return NAMED(pairs)[at];
-    if (bytes == 4) return uvec2(NAMED(words)[at], 0);
-    uint per_word = 4 / bytes;
-    return uvec2(bitfieldExtract(NAMED(words)[at / per_word], int(at % per_word * bytes * 8), int(bytes * 8)), 0);
+    if (NAMED(BYTES) == 8) return NAMED(pairs)[at];
+    if (NAMED(BYTES) == 4) return uvec2(NAMED(words)[at], 0);
+    uint per_word = 4 / NAMED(BYTES), width = NAMED(BYTES) * 8;
+    return uvec2(bitfieldExtract(NAMED(words)[at / per_word], int(at % per_word * width), int(width)), 0);
 }
 
 float NAMED(element)(uint at) {
-    return decode_float(view_dtype(NAMED(VIEW)), NAMED(bits)(at).x);
+    if (NAMED(DTYPE) == FLOAT32) return uintBitsToFloat(NAMED(words)[at]);
+    return decode_float(NAMED(DTYPE), NAMED(bits)(at).x);
 }
 
 // The words that hold an aligned quad.
 uvec4 NAMED(quad_words)(uint at) {
-    uint bytes = dtype_bytes(view_dtype(NAMED(VIEW)));
-    if (bytes == 4) return NAMED(quads)[at / 4];
-    if (bytes == 2) return uvec4(NAMED(pairs)[at / 4], 0, 0);
+    if (NAMED(BYTES) == 4) return NAMED(quads)[at / 4];
+    if (NAMED(BYTES) == 2) return uvec4(NAMED(pairs)[at / 4], 0, 0);
     return uvec4(NAMED(words)[at / 4], 0, 0, 0);
 }
 
 vec4 NAMED(quad)(uint at) {
-    return decode_quad(view_dtype(NAMED(VIEW)), NAMED(quad_words)(at));
+    if (NAMED(DTYPE) == FLOAT32) return uintBitsToFloat(NAMED(quads)[at / 4]);
+    return decode_quad(NAMED(DTYPE), NAMED(quad_words)(at));
 }
 
 // The view's `count` elements from `index` on. The lanes past `count` hold anything.
 vec4 NAMED(fetch)(uint index, uint count) {
     if (view_mode(NAMED(VIEW)) == CONTIGUOUS) return NAMED(quad)(address(NAMED(VIEW), index));
+    if (view_mode(NAMED(VIEW)) == REPEATED) return vec4(NAMED(element)(address(NAMED(VIEW), index)));
     vec4 values;
-    uint lanes = view_mode(NAMED(VIEW)) == REPEATED ? 1 : 4;
-    [[unroll]] for (uint lane = 0; lane < lanes; lane++) {
+    [[unroll]] for (uint lane = 0; lane < 4; lane++) {
         values[lane] = NAMED(element)(address(NAMED(VIEW), index + min(lane, count - 1)));
     }
-    return lanes == 1 ? values.xxxx : values;
+    return values;
 }
 
 #undef SLOT

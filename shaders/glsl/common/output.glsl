@@ -4,17 +4,18 @@ layout(binding = 1) buffer OutputWords { uint output_words[]; };
 layout(binding = 1) writeonly buffer OutputPairs { uvec2 output_pairs[]; };
 layout(binding = 1) writeonly buffer OutputQuads { uvec4 output_quads[]; };
 
+const uint OUTPUT_DTYPE = view_dtype(OUTPUT_VIEW), OUTPUT_BYTES = dtype_bytes(OUTPUT_DTYPE);
+
 // Stores one element. One that is narrower than a word shares it with other invocations, hence the atomics.
 void store_bits(uint at, uvec2 bits) {
-    uint bytes = dtype_bytes(view_dtype(OUTPUT_VIEW));
-    if (bytes == 8) {
+    if (OUTPUT_BYTES == 8) {
         output_pairs[at] = bits;
-    } else if (bytes == 4) {
+    } else if (OUTPUT_BYTES == 4) {
         output_words[at] = bits.x;
     } else {
-        uint per_word = 4 / bytes;
-        uint shift = at % per_word * bytes * 8;
-        uint mask = (bytes == 2 ? 0xffffu : 0xffu) << shift;
+        uint per_word = 4 / OUTPUT_BYTES;
+        uint shift = at % per_word * OUTPUT_BYTES * 8;
+        uint mask = (OUTPUT_BYTES == 2 ? 0xffffu : 0xffu) << shift;
         atomicAnd(output_words[at / per_word], ~mask);
         atomicOr(output_words[at / per_word], (bits.x << shift) & mask);
     }
@@ -22,17 +23,16 @@ void store_bits(uint at, uvec2 bits) {
 
 // Stores the view's `count` elements from `index` on. `high` matters only for 64-bit types.
 void store_quad_bits(uint index, uint count, uvec4 low, uvec4 high) {
-    uint bytes = dtype_bytes(view_dtype(OUTPUT_VIEW));
-    if (view_mode(OUTPUT_VIEW) != CONTIGUOUS || bytes == 8) {
+    if (view_mode(OUTPUT_VIEW) != CONTIGUOUS || OUTPUT_BYTES == 8) {
         [[unroll]] for (uint lane = 0; lane < 4; lane++) {
             if (lane < count) store_bits(address(OUTPUT_VIEW, index + lane), uvec2(low[lane], high[lane]));
         }
         return;
     }
     uint at = address(OUTPUT_VIEW, index) / 4;
-    if (bytes == 4) {
+    if (OUTPUT_BYTES == 4) {
         output_quads[at] = low;
-    } else if (bytes == 2) {
+    } else if (OUTPUT_BYTES == 2) {
         output_pairs[at] = (low.xz & 0xffffu) | (low.yw << 16);
     } else {
         uvec4 placed = (low & 0xffu) << uvec4(0, 8, 16, 24);
@@ -48,7 +48,9 @@ void store_floats(uint index, uint count, vec4 values) {
             return;
         }
     }
-    uvec4 bits;
-    [[unroll]] for (uint lane = 0; lane < 4; lane++) bits[lane] = encode_float(view_dtype(OUTPUT_VIEW), values[lane]);
+    uvec4 bits = floatBitsToUint(values);
+    if (OUTPUT_DTYPE != FLOAT32) {
+        [[unroll]] for (uint lane = 0; lane < 4; lane++) bits[lane] = encode_float(OUTPUT_DTYPE, values[lane]);
+    }
     store_quad_bits(index, count, bits, uvec4(0));
 }

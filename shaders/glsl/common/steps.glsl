@@ -6,13 +6,13 @@
 
 const uint FIRST_INPUT = 1, FIRST_STEP = 8, FIRST_SCALAR = 24, REGISTERS = 40;
 
-uint step_op(uint step) { return step & 255u; }
-uint step_dtype(uint step) { return (step >> 8) & 31u; }  // of the operands
-uint step_a(uint step) { return (step >> 13) & 63u; }
-uint step_b(uint step) { return (step >> 19) & 63u; }  // a cast keeps its target dtype here
-uint step_c(uint step) { return (step >> 25) & 63u; }
+#define step_op(step) ((step) & 255u)
+#define step_dtype(step) (((step) >> 8) & 31u)  // of the operands
+#define step_a(step) (((step) >> 13) & 63u)
+#define step_b(step) (((step) >> 19) & 63u)  // a cast keeps its target dtype here
+#define step_c(step) (((step) >> 25) & 63u)
 
-uvec2 scalar_bits(uint n) { return n % 2 == 0 ? table[n / 2].xy : table[n / 2].zw; }
+#define scalar_bits(n) uvec2(table[n / 2][n % 2 * 2], table[n / 2][n % 2 * 2 + 1])
 
 #if STEPS == 4
 #define EACH_STEP(DO) DO(0) DO(1) DO(2) DO(3)

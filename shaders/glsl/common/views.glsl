@@ -13,11 +13,13 @@ const uint SCATTERED = 0;   // anywhere
 const uint CONTIGUOUS = 1;  // in a row, and aligned
 const uint REPEATED = 2;    // on one element
 
-uint view_dtype(uint view) { return view & 31u; }
-uint view_mode(uint view) { return (view >> 5) & 3u; }
-uint view_rank(uint view) { return (view >> 7) & 15u; }  // zero marks an unused slot
-uint view_start(uint view) { return (view >> 11) & 255u; }
-bool view_saturates(uint view) { return ((view >> 19) & 1u) != 0; }  // float32 values that are stored as float16
+// As macros these give constant expressions, so a driver can drop a dead branch before it inlines the calls in it.
+// That is most of its time to compile.
+#define view_dtype(view) ((view) & 31u)
+#define view_mode(view) (((view) >> 5) & 3u)
+#define view_rank(view) (((view) >> 7) & 15u)  // zero marks an unused slot
+#define view_start(view) (((view) >> 11) & 255u)
+#define view_saturates(view) ((((view) >> 19) & 1u) != 0)  // float32 values that are stored as float16
 
 // Divides `n`, which is below 2^31, in place, and returns the remainder.
 uint divide(inout uint n, uvec4 divisor) {
