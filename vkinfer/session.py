@@ -1,6 +1,5 @@
 """`InferenceSession`: an ONNX model on a device."""
 
-
 from __future__ import annotations
 
 import functools

@@ -118,12 +118,12 @@ def test_more_tiles_than_one_axis_of_the_grid_holds(device):
 
 
 def tilings_to_try(units, traits):
-    """All that fit. A software device, which compiles slowly, takes the smallest with and without teams in depth."""
-    fitting = [t for t in (tiling.UNIT_TILINGS if units else tiling.REGISTER_TILINGS) if t.fits(units, traits)]
-    if not traits.software:
-        return fitting
-    by_size = sorted(fitting, key=lambda t: t.m * t.n * t.k)
-    return list({t.teams_k > 1: t for t in reversed(by_size)}.values())
+    """All that fit. A software device compiles those too slowly, and takes small ones with the same features."""
+    if traits.software and units:
+        return [tiling.Tiling(32, 16, 8, 2, 1, 1), tiling.Tiling(16, 16, 32, 2, 2, 2)]
+    if traits.software:
+        return [tiling.Tiling(16, 32, 4, 8, 4, 1), tiling.Tiling(8, 16, 16, 4, 4, 2)]
+    return [t for t in (tiling.UNIT_TILINGS if units else tiling.REGISTER_TILINGS) if t.fits(units, traits)]
 
 
 @pytest.mark.parametrize("splits", [1, 3])

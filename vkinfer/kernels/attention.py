@@ -83,7 +83,7 @@ UNIT_BLOCKINGS = tuple(
     Blocking(True, *sizes) for sizes in [(64, 64, 8), (64, 32, 4), (32, 64, 8), (32, 32, 4), (16, 64, 4), (16, 32, 2)]
 )
 REGISTER_BLOCKINGS = tuple(Blocking(False, *sizes) for sizes in [(32, 32, 8), (16, 32, 8), (16, 16, 8)])
-SOFTWARE_BLOCKINGS = {True: Blocking(True, 16, 16, 2), False: Blocking(False, 16, 8, 4, 8)}
+SOFTWARE_BLOCKINGS = {True: Blocking(True, 16, 32, 8), False: Blocking(False, 16, 8, 16, 8)}
 
 
 def _blockings(dtype: DType, head: int, values: int, target: Target) -> tuple[Blocking, ...]:

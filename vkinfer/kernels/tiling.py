@@ -116,8 +116,8 @@ REGISTER_TILINGS = (
     Tiling(16, 16, 64, 4, 4, 8),
     Tiling(4, 16, 256, 1, 4, 32),
 )
-# A software driver runs a subgroup's loop on one core, and compiles large tiles slowly.
-SOFTWARE_TILINGS = {True: Tiling(32, 32, 32, 2, 2, 1), False: Tiling(32, 32, 8, 8, 4, 1)}
+# A software driver gains little from more work in each thread, and takes seconds to compile it.
+SOFTWARE_TILINGS = {True: Tiling(32, 32, 8, 4, 4, 1), False: Tiling(32, 32, 8, 8, 8, 1)}
 
 
 def candidates(problem: Problem, traits: Traits) -> Iterator[Tiling]:

@@ -38,7 +38,7 @@ def channels_last(value: Value, builder: Builder) -> View:
 
 @dataclass(frozen=True)
 class SlidingWindow(Kernel):
-    """Combines each window of each channel, with dense weights [taps, whole quads of channels] if there is a second input."""
+    """Combines each window of each channel. A second input holds weights: [taps, whole quads of channels]."""
 
     window: Window
     function: str

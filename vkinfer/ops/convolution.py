@@ -36,41 +36,24 @@ class Window:
     after: Shape
 
     def __post_init__(self) -> None:
-        if any(
-            len(field) != len(self.size)
-            for field in (self.strides, self.dilations, self.before, self.after)
-        ):
-            raise ShapeError(
-                f"strides, dilations and pads must all cover the kernel's {len(self.size)} axes"
-            )
+        if any(len(field) != len(self.size) for field in (self.strides, self.dilations, self.before, self.after)):
+            raise ShapeError(f"strides, dilations and pads must all cover the kernel's {len(self.size)} axes")
         if any(number < 1 for number in (*self.size, *self.strides, *self.dilations)):
             raise ShapeError("kernel sizes, strides and dilations must be positive")
 
     @property
     def extents(self) -> Shape:
         """How far the dilated kernel reaches along each axis."""
-        return tuple(
-            (size - 1) * dilation + 1
-            for size, dilation in zip(self.size, self.dilations, strict=True)
-        )
+        return tuple((size - 1) * dilation + 1 for size, dilation in zip(self.size, self.dilations, strict=True))
 
     def output(self, space: Sequence[int]) -> Shape:
         """Return the number of windows along each axis of `space`."""
         if len(space) != len(self.size):
-            raise ShapeError(
-                f"input has {len(space)} spatial axes, the kernel has {len(self.size)}"
-            )
-        padded = [
-            sum(parts) for parts in zip(space, self.before, self.after, strict=True)
-        ]
-        sizes = tuple(
-            (p - e) // s + 1
-            for p, e, s in zip(padded, self.extents, self.strides, strict=True)
-        )
+            raise ShapeError(f"input has {len(space)} spatial axes, the kernel has {len(self.size)}")
+        padded = [sum(parts) for parts in zip(space, self.before, self.after, strict=True)]
+        sizes = tuple((p - e) // s + 1 for p, e, s in zip(padded, self.extents, self.strides, strict=True))
         if any(size < 0 for size in sizes):
-            raise ShapeError(
-                f"a kernel of extent {list(self.extents)} does not fit a padded input of {padded}"
-            )
+            raise ShapeError(f"a kernel of extent {list(self.extents)} does not fit a padded input of {padded}")
         return sizes
 
 
@@ -94,9 +77,7 @@ class Pool(Primitive):
     function: Literal["add", "maximum"]
 
     def reference(self, *arrays: Array) -> Array:
-        return evaluate(
-            [_pool_as_reduction(constant(arrays[0]), self.window, self.function)]
-        )[0]
+        return evaluate([_pool_as_reduction(constant(arrays[0]), self.window, self.function)])[0]
 
 
 def patches(x: Value, window: Window, fill: float = 0, first_axis: int = 2) -> Value:
@@ -106,9 +87,7 @@ def patches(x: Value, window: Window, fill: float = 0, first_axis: int = 2) -> V
         [(0, 0)] * first_axis + list(zip(window.before, window.after, strict=True)),
         fill,
     )
-    for axis, slide in enumerate(
-        zip(window.size, window.strides, window.dilations, strict=True), first_axis
-    ):
+    for axis, slide in enumerate(zip(window.size, window.strides, window.dilations, strict=True), first_axis):
         x = windows(x, axis, *slide)
     return x
 
@@ -116,18 +95,12 @@ def patches(x: Value, window: Window, fill: float = 0, first_axis: int = 2) -> V
 def _conv_as_matmul(x: Value, weights: Value, window: Window, groups: int) -> Value:
     shape = (x.shape[0], *window.output(x.shape[1:-1]), weights.shape[0])
     depth = weights.size // weights.shape[0]
-    rows = reshape(
-        patches(x, window, first_axis=1), (math.prod(shape[:-1]), groups, depth)
-    )
+    rows = reshape(patches(x, window, first_axis=1), (math.prod(shape[:-1]), groups, depth))
     columns = reshape(move_axis(weights, -1, 1), (groups, -1, depth))
-    return reshape(
-        move_axis(matmul(move_axis(rows, 1, 0), move_axis(columns, 1, 2)), 0, 1), shape
-    )
+    return reshape(move_axis(matmul(move_axis(rows, 1, 0), move_axis(columns, 1, 2)), 0, 1), shape)
 
 
-def _pool_as_reduction(
-    x: Value, window: Window, function: Literal["add", "maximum"]
-) -> Value:
+def _pool_as_reduction(x: Value, window: Window, function: Literal["add", "maximum"]) -> Value:
     every = patches(x, window, identity(function, x.dtype), first_axis=1)
     return reduce(function, every, range(x.rank, every.rank))
 
@@ -138,9 +111,7 @@ def conv(x: Value, weights: Value, window: Window, groups: int = 1) -> Value:
     if groups < 1 or weights.shape[0] % groups:
         raise ShapeError(f"{weights.shape[0]} filters cannot form {groups} groups")
     if x.shape[1] != weights.shape[1] * groups:
-        raise ShapeError(
-            f"input has {x.shape[1]} channels, weights expect {weights.shape[1] * groups}"
-        )
+        raise ShapeError(f"input has {x.shape[1]} channels, weights expect {weights.shape[1] * groups}")
     shape = (x.shape[0], *window.output(x.shape[2:]), weights.shape[0])
     x, weights = move_axis(x, 1, -1), move_axis(weights, 1, -1)
     if x.size == 0 or weights.size == 0:
@@ -169,69 +140,42 @@ def conv_transpose(x: Value, weights: Value, window: Window, groups: int = 1) ->
     """
     _check_weights(x, weights, window)
     if groups < 1 or x.shape[1] != weights.shape[0] or x.shape[1] % groups:
-        raise ShapeError(
-            f"input has {x.shape[1]} channels, weights expect {weights.shape[0]} in {groups} groups"
-        )
+        raise ShapeError(f"input has {x.shape[1]} channels, weights expect {weights.shape[0]} in {groups} groups")
     rank, filters, channels = (
         len(window.size),
         weights.shape[1] * groups,
         x.shape[1] // groups,
     )
-    taps = tuple(
-        ceil_div(extent, stride)
-        for extent, stride in zip(window.extents, window.strides, strict=True)
-    )
-    for axis, (dilation, count, stride) in enumerate(
-        zip(window.dilations, taps, window.strides, strict=True), 2
-    ):
+    taps = tuple(ceil_div(extent, stride) for extent, stride in zip(window.extents, window.strides, strict=True))
+    for axis, (dilation, count, stride) in enumerate(zip(window.dilations, taps, window.strides, strict=True), 2):
         weights = _spread(weights, axis, dilation, count * stride)
     split = [size for pair in zip(taps, window.strides, strict=True) for size in pair]
     tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
-    weights = flip(
-        reshape(weights, (groups, channels, filters // groups, *split)), tap_axes
-    )
-    weights = reshape(
-        transpose(weights, (0, *phase_axes, 2, 1, *tap_axes)), (-1, channels, *taps)
-    )
+    weights = flip(reshape(weights, (groups, channels, filters // groups, *split)), tap_axes)
+    weights = reshape(transpose(weights, (0, *phase_axes, 2, 1, *tap_axes)), (-1, channels, *taps))
 
     margin = tuple(count - 1 for count in taps)
     phases = move_axis(
-        conv(
-            x, weights, Window(taps, (1,) * rank, (1,) * rank, margin, margin), groups
-        ),
+        conv(x, weights, Window(taps, (1,) * rank, (1,) * rank, margin, margin), groups),
         1,
         -1,
     )
     batch, *space, _ = phases.shape
-    phases = reshape(
-        phases, (batch, *space, groups, *window.strides, filters // groups)
-    )
+    phases = reshape(phases, (batch, *space, groups, *window.strides, filters // groups))
     interleaved = [axis for i in range(1, rank + 1) for axis in (i, rank + 1 + i)]
     sizes = [size * stride for size, stride in zip(space, window.strides, strict=True)]
-    result = reshape(
-        transpose(phases, (0, *interleaved, rank + 1, -1)), (batch, *sizes, filters)
-    )
+    result = reshape(transpose(phases, (0, *interleaved, rank + 1, -1)), (batch, *sizes, filters))
     excess = [
-        count * stride - extent
-        for count, stride, extent in zip(
-            taps, window.strides, window.extents, strict=True
-        )
+        count * stride - extent for count, stride, extent in zip(taps, window.strides, window.extents, strict=True)
     ]
-    cuts = [
-        (-before, -after - extra)
-        for before, after, extra in zip(
-            window.before, window.after, excess, strict=True
-        )
-    ]
+    cuts = [(-before, -after - extra) for before, after, extra in zip(window.before, window.after, excess, strict=True)]
     return move_axis(pad(result, [(0, 0), *cuts]), -1, 1)
 
 
 def _spread(x: Value, axis: int, step: int, length: int) -> Value:
     """Put the elements along `axis` `step` apart in `length` zeros."""
     spaced = pad(unsqueeze(x, [axis + 1]), [(0, 0)] * (axis + 1) + [(0, step - 1)])
-    spaced = reshape(
-        spaced, (*x.shape[:axis], x.shape[axis] * step, *x.shape[axis + 1 :])
-    )
+    spaced = reshape(spaced, (*x.shape[:axis], x.shape[axis] * step, *x.shape[axis + 1 :]))
     return pad(spaced, [(0, 0)] * axis + [(0, length - spaced.shape[axis])])
 
 
@@ -239,15 +183,8 @@ def pool(function: Literal["add", "maximum"], x: Value, window: Window) -> Value
     """Return the sum or the maximum of each window. Padding does not count."""
     space = window.output(x.shape[2:])
     x = move_axis(x, 1, -1)
-    if (
-        x.dtype in SINGLE_OR_LESS
-        and x.size
-        and len(space) <= 3
-        and math.prod(window.size) <= MOST_TAPS
-    ):
-        result = apply(
-            Pool(window, function), [x], x.dtype, (x.shape[0], *space, x.shape[-1])
-        )
+    if x.dtype in SINGLE_OR_LESS and x.size and len(space) <= 3 and math.prod(window.size) <= MOST_TAPS:
+        result = apply(Pool(window, function), [x], x.dtype, (x.shape[0], *space, x.shape[-1]))
     else:
         result = _pool_as_reduction(x, window, function)
     return move_axis(result, -1, 1)

@@ -41,12 +41,8 @@ def take(table: Value, indices: Value, axis: int = 0) -> Value:
         known = indices.data.reshape(-1).astype(np.int64)
         outside = known[(known < -length) | (known >= length)]
         if outside.size:
-            raise ShapeError(
-                f"index {outside[0]} is out of range for an axis of size {length}"
-            )
+            raise ShapeError(f"index {outside[0]} is out of range for an axis of size {length}")
         known %= length
         if (np.diff(known) == 1).all():
-            return reshape(
-                slice_axis(table, axis, int(known[0]), int(known[-1]) + 1), shape
-            )
+            return reshape(slice_axis(table, axis, int(known[0]), int(known[-1]) + 1), shape)
     return apply(Take(axis), [table, indices], table.dtype, shape)

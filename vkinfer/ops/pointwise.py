@@ -18,25 +18,16 @@ def cast(x: Value, dtype: DType) -> Value:
 def bitcast(x: Value, dtype: DType) -> Value:
     """Read each element's bits as another type of the same size."""
     if x.dtype.itemsize != dtype.itemsize:
-        raise ShapeError(
-            f"cannot read the bits of {x.dtype} as {dtype}: their sizes differ"
-        )
+        raise ShapeError(f"cannot read the bits of {x.dtype} as {dtype}: their sizes differ")
     return x if x.dtype == dtype else apply(Map("bitcast", dtype), [x], dtype, x.shape)
 
 
 def where(condition: Value, a: Operand, b: Operand) -> Value:
     """Take `a` where the condition holds and `b` elsewhere."""
-    if (
-        condition.data is not None
-        and isinstance(a, Value)
-        and isinstance(b, Value)
-        and a.dtype == b.dtype
-    ):
+    if condition.data is not None and isinstance(a, Value) and isinstance(b, Value) and a.dtype == b.dtype:
         chosen = a if condition.data.all() else None if condition.data.any() else b
         if chosen is not None:
-            return broadcast_to(
-                chosen, broadcast_shapes(condition.shape, a.shape, b.shape)
-            )
+            return broadcast_to(chosen, broadcast_shapes(condition.shape, a.shape, b.shape))
     return elementwise("where", condition, a, b)
 
 
@@ -63,12 +54,7 @@ def clip(x: Value, low: Operand, high: Operand) -> Value:
 def power(x: Value, exponent: Operand) -> Value:
     """Raise `x` to a power. Squares and cubes become products, which are faster and more exact."""
     known = exponent
-    if (
-        isinstance(exponent, Value)
-        and exponent.data is not None
-        and exponent.size == 1
-        and exponent.rank <= x.rank
-    ):
+    if isinstance(exponent, Value) and exponent.data is not None and exponent.size == 1 and exponent.rank <= x.rank:
         known = float(exponent.data.reshape(()))
     if not isinstance(known, Value) and is_float(x.dtype) and known in (1, 2, 3):
         return x if known == 1 else x * x if known == 2 else x * x * x
