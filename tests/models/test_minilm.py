@@ -43,7 +43,15 @@ def embed(session, sentences):
 @pytest.mark.parametrize("batch", BATCHES)
 def test_token_states_match_onnxruntime(session, reference, precision, batch):
     feeds = tokenize(BATCHES[batch])
-    assert_close(session.run(None, feeds), reference.run(None, feeds), TOLERANCE[precision])
+    (states,), (expected,) = session.run(None, feeds), reference.run(None, feeds)
+    if precision == "float32":
+        assert_close([states], [expected])
+    else:
+        # The states of padding, which nothing reads, are ill-conditioned: rounding the products' operands in
+        # onnxruntime moves some of them twenty times as far as the rest.
+        tokens = feeds["attention_mask"] > 0
+        assert_close([states[tokens]], [expected[tokens]], 2e-3)
+        assert np.isfinite(states).all()
 
 
 def test_a_paraphrase_is_closer_than_an_unrelated_sentence(session):
