@@ -114,3 +114,17 @@ def test_padding_is_not_read_from_the_neighbouring_memory(either_precision):
         return ops.conv(inside, dense, slide), ops.conv(inside, depthwise, slide, 8), ops.pool("add", inside, slide)
 
     check(either_precision, layers, x)
+
+
+@pytest.mark.parametrize("space", [(1,), (1, 5), (5, 1), (1, 1)], ids=str)
+def test_padded_windows_over_an_axis_of_one_element(either_precision, space):
+    """Such an axis keeps whatever stride it had, which need not be a whole number of chunks."""
+    ones = (1,) * len(space)
+    window = ops.Window((3,) * len(space), ones, ones, ones, ones)
+    full, depthwise = ops.constant(whole(8, 8, *window.size)), ops.constant(whole(8, 1, *window.size))
+
+    def layers(pixels):
+        x = ops.move_axis(pixels, -1, 1) + 1
+        return ops.conv(x, full, window), ops.conv(x, depthwise, window, 8), ops.pool("maximum", x, window)
+
+    check(either_precision, layers, whole(2, *space, 8))

@@ -21,9 +21,11 @@ def innermost_first(numbers: Sequence[int], filler: int) -> Shape:
 def geometry(source: View, window: Window, first_axis: int) -> dict[str, Shape]:
     """Return the parameters that place a window on a source whose spatial axes start at `first_axis`."""
     axes = slice(first_axis, first_axis + len(window.size))
+    # An axis of one element may have any stride. Windows step along it in their padding, and count in whole chunks.
+    pitches = [stride if size > 1 else 0 for size, stride in zip(source.shape, source.strides, strict=True)]
     return {
         "space": innermost_first(source.shape[axes], 1),
-        "pitches": (*innermost_first(source.strides[axes], 0), source.strides[first_axis - 1]),
+        "pitches": (*innermost_first(pitches[axes], 0), pitches[first_axis - 1]),
         "strides": innermost_first(window.strides, 1),
         "dilations": innermost_first(window.dilations, 1),
         "pads": innermost_first(window.before, 0),
@@ -63,7 +65,7 @@ class SlidingWindow(Kernel):
         strip = next((n for n in (4, 2) if overlaps and lines * (width // n) >= traits.compute_units * 256), 1)
         total = lines * ceil_div(width, strip)
 
-        aligned = channels % 4 == 0
+        aligned, placement = channels % 4 == 0, geometry(source, window, 1)
         encoder = Encoder(job, traits, aligned=aligned)
         whole = aligned and source.has_chunks(-1, 4)
         encoder.read_batches(source, 0, chunks=whole)
@@ -85,7 +87,7 @@ class SlidingWindow(Kernel):
                 "STRIDE": window.strides[-1] if strip > 1 else 1,
             },
             params={
-                **geometry(source, window, 1),
+                **placement,
                 "quads": divisor(ceil_div(channels, 4)),
                 "strips": divisor(ceil_div(width, strip)),
                 "heights": divisor(height),
@@ -93,7 +95,7 @@ class SlidingWindow(Kernel):
                 "total": total,
                 "channels": channels,
                 "channel_pitch": source.strides[-1],
-                "column_step": source.strides[-2] * window.dilations[-1] // (4 if whole else 1),
+                "column_step": placement["pitches"][0] * window.dilations[-1] // (4 if whole else 1),
                 "output_width": width,
             },
             flops=job.output.size * math.prod(window.size) * (1 + self.weighted),

@@ -11,6 +11,7 @@ from vkinfer.core.graph import Value
 from vkinfer.gpu import Barrier, Buffer, Command, Copy, Device, Dispatch, Span, Split
 from vkinfer.kernels.storage import Storage
 from vkinfer.kernels.task import Launch
+from vkinfer.runtime import host_memory
 from vkinfer.runtime.copying import copy_into
 from vkinfer.runtime.weights import Weights
 
@@ -20,6 +21,7 @@ SEED = -1
 # One submission should stay well under a desktop watchdog's half second, even on slow compute units.
 _FLOPS_PER_UNIT = 2e9
 _WAVES_PER_SUBMISSION = 4096
+_WORTH_TRIMMING = 16 << 20
 
 
 def _typed(buffer: Buffer, like: Value) -> Array:
@@ -55,6 +57,7 @@ class Segment:
         constants = {
             storage: None for launch in launches for storage, _, _ in launch.bindings if storage.constant is not None
         }
+        uploaded = weights.uploaded_bytes
         buffers = weights.fetch(constants)
         arena = device.allocate(plan.arena_bytes)
         self.nbytes = arena.size
@@ -97,6 +100,8 @@ class Segment:
         """What each dispatch computes, wave by wave."""
         commands = [*uploads, Barrier(), *self.commands(), Barrier(), *downloads]
         self._recording = device.record(commands)
+        if weights.uploaded_bytes - uploaded > _WORTH_TRIMMING:
+            host_memory.trim()
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         """Return the results as new arrays."""

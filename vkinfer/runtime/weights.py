@@ -62,6 +62,7 @@ class Weights:
     """Finds or uploads constants. A buffer lives as long as a plan holds it."""
 
     def __init__(self, device: Device) -> None:
+        self.uploaded_bytes = 0
         self._device = device
         self._buffers: WeakValueDictionary[tuple[bytes, bool], Buffer] = WeakValueDictionary()
 
@@ -89,4 +90,5 @@ class Weights:
         buffer = self._device.allocate(storage.nbytes)
         self._device.upload(Span(buffer, 0, buffer.size), contents)
         self._buffers[self._key(storage)] = buffer
+        self.uploaded_bytes += buffer.size
         return buffer
