@@ -92,3 +92,14 @@ def test_every_kernel_folds_its_grid(device):
     operands = whole(3301, 8), whole(3301, dtype=np.int32)
     assert all(launch.grid[1] > 1 for launch in plan_of(everything, *operands, target=engine.target).launches)
     check(engine, everything, *operands, tolerance=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [((20, 37), (1, 0)), ((3, 36, 9), (0, 2, 1)), ((4, 2, 6, 19), (3, 0, 1, 2)), ((2, 20, 17, 3), (0, 3, 2, 1))],
+    ids=str,
+)
+def test_transposes_whose_tiles_overhang(engine, shape, order):
+    x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    check(engine, lambda x, y: ops.transpose(x, order) - y, x, x.transpose(order) * 3)
+    check(engine, lambda x: ops.transpose(x, order), x)

@@ -174,8 +174,10 @@ def slide(b, x, like):
     (_, channels, *space), dtype = b.contents[x].shape, b.contents[x].dtype
     size = tuple(b.pick([3, 1, 2]) if axis < 2 else 1 for axis in range(len(space)))
     strides, before = (tuple(b.pick(options) for _ in space) for options in ([1, 2], [1, 0]))
-    after = tuple(max(taps - length - pad, 0) for taps, length, pad in zip(size, space, before, strict=True))
-    window = ops.Window(size, strides, (1,) * len(space), before, after)
+    dilations = tuple(b.pick([1, 1, 2]) for _ in space)
+    extents = ops.Window(size, strides, dilations, before, before).extents
+    after = tuple(max(extent - length - pad, 0) for extent, length, pad in zip(extents, space, before, strict=True))
+    window = ops.Window(size, strides, dilations, before, after)
     kind = b.pick(["dense", "depthwise", "pool"])
     if kind == "pool" or channels > 20:
         return b.apply(partial(ops.pool, "add", window=window), x)
@@ -185,7 +187,7 @@ def slide(b, x, like):
 
 
 ANY_RANK = [binary, binary, binary, unary, select, cast, reshape, broadcast]
-WITH_AXES = [matmul, transpose, transpose, sliced, sliced, concat, concat, take, reduce, slide]
+WITH_AXES = [matmul, transpose, transpose, sliced, sliced, concat, concat, take, reduce, slide, slide]
 ENDINGS = [ops.softmax, ops.tanh, partial(ops.normalize, first_axis=-1, epsilon=0.5)]
 
 

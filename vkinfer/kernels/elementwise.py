@@ -1,5 +1,6 @@
 """Elementwise steps, and the kernels that run programs of them by themselves."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeAlias
@@ -12,12 +13,14 @@ from vkinfer.core.errors import UnsupportedError
 from vkinfer.core.graph import Value, elementwise
 from vkinfer.core.shapes import Shape, ceil_div
 from vkinfer.core.traits import Traits
-from vkinfer.kernels.encoding import Encoder, scalar, threads_for
+from vkinfer.kernels.encoding import Encoder, divisor, scalar, threads_for
 from vkinfer.kernels.storage import Storage, View
 from vkinfer.kernels.task import Builder, Job, Kernel, Launch, Scalar, Step, planner
 from vkinfer.kernels.wide import program_variant
 from vkinfer.ops.pointwise import cast
 from vkinfer.ops.views import Broadcast
+
+TILE_LINES, TILE_QUADS = 16, 4
 
 _FLOAT_FUNCTIONS = frozenset(
     {"copy", "add", "subtract", "multiply", "divide", "minimum", "maximum", "negative", "absolute", "sqrt", "exp"}
@@ -37,6 +40,17 @@ def is_float_step(step: Step) -> bool:
     return step.dtype in dtypes.SINGLE_OR_LESS and step.function in _FLOAT_FUNCTIONS
 
 
+def _transposed_lines(job: Job) -> tuple[int, int] | None:
+    """Find an operand that is consecutive along an outer axis. Return that axis's size, and the size inside it."""
+    for view in job.operands:
+        if abs(view.strides[-1]) > 1 and 1 in view.strides:
+            axis = view.strides.index(1)
+            lines, line_size = view.shape[axis], math.prod(view.shape[axis + 1 :])
+            if lines >= TILE_LINES // 2 and line_size >= 4 * TILE_QUADS and line_size % 4 == 0:
+                return lines, line_size
+    return None
+
+
 @dataclass(frozen=True)
 class Program(Kernel):
     """Nothing but the job's steps."""
@@ -45,12 +59,20 @@ class Program(Kernel):
 
     def launch(self, job: Job, traits: Traits) -> Launch:
         threads, total = threads_for(traits, 128), job.output.size
+        params: dict[str, int | Shape] = {"total": total}
+        quads = ceil_div(total, 4)
+        if not self.wide and (transposed := _transposed_lines(job)):
+            lines, line_size = transposed
+            across, down = ceil_div(line_size, 4 * TILE_QUADS), ceil_div(lines, TILE_LINES)
+            quads = total // (lines * line_size) * across * down * TILE_LINES * TILE_QUADS
+            params |= {"lines": lines, "line_size": line_size}
+            params |= {"tiles_across": divisor(across), "tiles_down": divisor(down)}
         return Encoder(job, traits, wide=self.wide).launch(
             f"map_wide.{program_variant(job)}" if self.wide else "map",
             threads=threads,
-            groups=ceil_div(total, threads * 4),
+            groups=ceil_div(quads, threads),
             constants={"REFINE_DIVISION": not traits.software},
-            params={"total": total},
+            params=params,
             program=not self.wide,
         )
 

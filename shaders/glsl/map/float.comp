@@ -1,16 +1,34 @@
 #version 450
 // A fused elementwise program on floats and booleans, or a plain copy. One invocation makes one quad.
+//
+// In a transpose, the elements are seen as [outer, lines, line_size], where an operand is consecutive from one line
+// to the next. Threads then take tiles of TILE_LINES x TILE_QUADS, so that both reads and writes fill cache sectors.
 
 #include "common/prelude.glsl"
 
-layout(binding = 0) uniform Params { uint total; TABLE; };
+const uint TILE_LINES = 16, TILE_QUADS = 4;
+
+layout(binding = 0) uniform Params {
+    uint total, lines, line_size;  // `lines` is zero if nothing is transposed
+    uvec4 tiles_across, tiles_down;  // divisors
+    TABLE;
+};
 
 #define OWN_INPUTS 0
 #include "common/buffers.glsl"
 #include "common/epilogue.glsl"
 
+// The first element of a thread's quad in the tiles, or `total` if it has none.
+uint index_in_tiles(uint thread) {
+    uint tile = thread / (TILE_LINES * TILE_QUADS);
+    uint column = (divide(tile, tiles_across) * TILE_QUADS + thread % TILE_QUADS) * 4;
+    uint line = divide(tile, tiles_down) * TILE_LINES + thread / TILE_QUADS % TILE_LINES;
+    return column < line_size && line < lines ? (tile * lines + line) * line_size + column : total;
+}
+
 void main() {
-    uint index = (group_index() * THREADS + THREAD) * 4;
+    uint thread = group_index() * THREADS + THREAD;
+    uint index = lines == 0 ? thread * 4 : index_in_tiles(thread);
     if (index >= total) return;
     uint count = min(total - index, 4);
     finish(index, count, vec4(0), fetch_operands(index, count));
