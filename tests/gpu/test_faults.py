@@ -1,5 +1,6 @@
 import _thread
 import os
+import signal
 import threading
 
 import numpy as np
@@ -69,6 +70,15 @@ def test_a_download_that_times_out_can_be_repeated(gpu):
     np.testing.assert_array_equal(words(gpu, result), DATA * 3)
 
 
+@pytest.fixture
+def interruptible():
+    """A process that a shell starts in the background ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_ends_a_wait_and_the_work_can_still_be_awaited(gpu):
     result = empty(gpu, DATA.nbytes)
     recording = gpu.record([scale(result, filled(gpu, DATA), 2)])

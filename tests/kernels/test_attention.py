@@ -1,5 +1,7 @@
 """The fused attention kernels against the formula."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -87,7 +89,7 @@ def test_every_blocking_that_fits(device, blocking, head):
         pytest.skip("the device has no matrix units")
     if not blocking.fits(head, head, device.traits):
         pytest.skip("the blocking does not fit the device")
-    engine = make_engine(device, half=blocking.units, tuned={"attention": blocking})
+    engine = make_engine(device, half=blocking.units, tuned=SimpleNamespace(get=lambda problem: blocking))
     arrays = [*operands(77, 150, head, head), hiding(np.arange(150) < np.arange(77)[:, None] * 1.8)]
     (launch,) = plan_of(attend, *arrays, target=engine.target).launches
     assert (launch.constants["TILE_Q"], launch.constants["TILE_K"]) == (blocking.queries, blocking.keys)

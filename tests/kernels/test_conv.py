@@ -24,6 +24,7 @@ CONVOLUTIONS = {
     "window past the input": ((2, 8, 2, 2), 16, 1, window((5, 5), before=2)),
     "negative pads": ((2, 8, 9, 11), 16, 1, window((3, 3), before=-1, after=-2)),
     "groups": ((2, 16, 6, 7), 16, 2, window((3, 3), before=1)),
+    "narrow groups": ((1, 48, 5, 6), 24, 12, window((3, 3), before=1)),
     "ragged groups": ((2, 9, 6, 7), 15, 3, window((3, 2), before=1)),
     "pointwise groups": ((2, 16, 6, 7), 16, 2, window((1, 1))),
     "channel multiplier": ((2, 3, 6, 7), 6, 3, window((3, 3), before=1)),

@@ -32,7 +32,7 @@ SMALL_FLOATS = [*NARROW_FLOATS, FLOAT16, BFLOAT16]
 
 def numbered(include):
     declarations = re.findall(r"^const uint (.*);", (INCLUDES / include).read_text(), re.MULTILINE)
-    return {name: int(number) for name, number in re.findall(r"(\w+) = (\d+)", " ".join(declarations))}
+    return {name: int(number) for name, number in re.findall(r"(\w+) = (\d+),", ",".join(declarations) + ",")}
 
 
 def test_shaders_and_planners_agree_on_numbers():
@@ -42,6 +42,13 @@ def test_shaders_and_planners_agree_on_numbers():
 
 def cast(device, x, dtype):
     return run(device, lambda x: ops.cast(x, np.dtype(dtype)), x)
+
+
+def narrowed(x, dtype):
+    """As ml_dtypes, which before 0.7 rounds up everything above the least float8_e8m0fnu, however near."""
+    if np.dtype(dtype).name == "float8_e8m0fnu":
+        x = np.where((x > 2.0**-127) & (x < 1.5 * 2.0**-127), np.float32(2.0**-127), x)
+    return convert(x, dtype)
 
 
 def boundaries(dtype):
@@ -62,7 +69,7 @@ def test_every_code_widens_exactly(device, dtype):
 def test_float32_narrows_as_in_ml_dtypes(device, dtype):
     x = np.concatenate([boundaries(dtype), np.float32([0, np.inf, np.nan]), random_bits(FLOAT32, 5001)])
     x = with_neighbours(x)
-    assert_identical(cast(device, x, dtype), convert(x, dtype), x)
+    assert_identical(cast(device, x, dtype), narrowed(x, dtype), x)
 
 
 @pytest.mark.parametrize("dtype", SMALL_FLOATS, ids=str)
@@ -71,7 +78,7 @@ def test_float64_narrows_with_one_rounding(device, dtype):
     ties = ties[np.isfinite(ties) & (ties > 0)]
     # A float64 beside a tie would become the tie in float32. It must round as the float32 on its side does.
     x = with_neighbours(ties.astype(FLOAT64))
-    assert_identical(cast(device, x, dtype), convert(with_neighbours(ties), dtype), x)
+    assert_identical(cast(device, x, dtype), narrowed(with_neighbours(ties), dtype), x)
 
 
 def test_float64_converts_to_and_from_float32(device):

@@ -193,7 +193,7 @@ def plan_attention(op: Attention, value: Value, builder: Builder) -> View:
     )
     units, masked = options[0].units, len(views) > 3
     problem = AttentionProblem(batches, queries, keys, views[0].shape[-1], value.shape[-1], units, masked)
-    tuned = target.tuned.get(problem) or target.tuned.get("attention")
+    tuned = target.tuned.get(problem)
     kind = ("blocking", units, problem.head, problem.values)
     blocking = tuned or builder.choose(kind, lambda: next(filling), lambda earlier: earlier in options)
     return builder.emit(Attend(op.scale, blocking, problem), views, builder.temporary(value.dtype, value.shape))

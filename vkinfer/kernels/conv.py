@@ -8,8 +8,24 @@ from vkinfer.kernels.pack import CHUNK, packed
 from vkinfer.kernels.storage import View
 from vkinfer.kernels.task import Builder, planner
 from vkinfer.kernels.window import SlidingWindow, channels_last
-from vkinfer.ops import move_axis, pad, reshape
+from vkinfer.ops import equal, move_axis, pad, positions, reshape, where
 from vkinfer.ops.convolution import MOST_TAPS, Conv
+
+NARROWEST_GROUP = 32
+"""Channels or filters. Matrix units take as long over a narrower group, and load it in smaller pieces."""
+
+
+def _merge_groups(weights: Value, groups: int) -> tuple[Value, int]:
+    """Join narrow groups into fewer, whose weights are zero outside their diagonal blocks."""
+    filters, *window, channels = weights.shape
+    each = filters // groups
+    joined = math.gcd(groups, 1 << max(NARROWEST_GROUP // max(channels, each), 1).bit_length() - 1)
+    if joined == 1 or not weights.is_constant:
+        return weights, groups
+    blocks = reshape(weights, (groups // joined, joined, -1, 1, channels))
+    shape = (1, joined, 1, joined, 1)
+    diagonal = where(equal(positions(shape, 1), positions(shape, 3)), blocks, 0)
+    return reshape(diagonal, (filters, *window, joined * channels)), groups // joined
 
 
 @planner(Conv)
@@ -24,6 +40,8 @@ def plan_conv(op: Conv, value: Value, builder: Builder) -> View:
         inputs = [channels_last(x, builder), builder.dense(builder.view(by_tap))]
         return builder.emit(SlidingWindow(window, "add", weighted=True), inputs, output)
 
+    if builder.target.half and uses_units(value.dtype, builder.target):
+        weights, groups = _merge_groups(weights, groups)
     ragged = groups == 1 and taps > 1 and x.shape[-1] % CHUNK and uses_units(value.dtype, builder.target)
     repacked = packed(x, weights, window, builder) if ragged else None
     source, weights, window = repacked or (channels_last(x, builder), weights, window)

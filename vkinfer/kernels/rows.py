@@ -12,6 +12,8 @@ from vkinfer.kernels.task import Builder, Job, Kernel, Launch, planner
 from vkinfer.ops.reductions import Normalize, Softmax
 
 KINDS = ("softmax", "layer_norm", "rms_norm")
+LONG_ROW = 8192
+"""Past this, as in a group norm, the largest workgroup is worth its slower barriers."""
 MOST_PER_THREAD = 1024
 """Bounds a thread's loop, which old drivers cut short."""
 
@@ -52,9 +54,10 @@ class Rows(Kernel):
 def _plan_rows(kind: str, epsilon: float, value: Value, builder: Builder) -> View:
     traits, size = builder.target.traits, value.shape[-1]
     source = builder.view(value.inputs[0])
+    most = threads_for(traits, 1024 if size > LONG_ROW else 256)
     team = builder.choose(
         "team",
-        lambda: team_size(ceil_div(size, 4), value.size // size, threads_for(traits), traits, least=32),
+        lambda: team_size(ceil_div(size, 4), value.size // size, most, traits, least=32),
         lambda earlier: size <= earlier * MOST_PER_THREAD,
     )
     return builder.emit(Rows(kind, team, epsilon), [source], builder.temporary(value.dtype, value.shape))
