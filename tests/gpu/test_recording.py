@@ -129,3 +129,17 @@ def test_threads_share_a_device(gpu):
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(work, range(8)))
+
+
+def test_recordings_that_run_in_turn_share_fences(gpu, monkeypatch):
+    source, result = filled(gpu, DATA), empty(gpu, DATA.nbytes)
+    kept = [gpu.record([scale(result, source, 1)])]
+    kept[0].run()
+    gpu.synchronize()
+    made = spy(monkeypatch, "vkCreateFence")
+    for factor in range(2, 12):
+        kept.append(gpu.record([scale(result, source, factor)]))
+        gpu.synchronize()
+        kept[-1].run()
+        np.testing.assert_array_equal(words(gpu, result), DATA * factor)
+    assert not made

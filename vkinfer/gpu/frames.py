@@ -30,6 +30,8 @@ class Queue:
         self.in_flight: dict[Frame, None] = {}
         """Keeps each frame alive, and with it all that the frame holds, whether or not its owner still wants it."""
         self.dropped: deque[list[tuple[str, Handle]]] = deque()
+        self.spare_fences: list[Handle] = []
+        """A driver may need the kernel to make a fence, so frames borrow one only while they are in flight."""
 
     def require_usable(self) -> None:
         if vk.forked:
@@ -41,6 +43,17 @@ class Queue:
         if result == vk.VK_ERROR_DEVICE_LOST:
             self.lost = True
         check(result, f"{action} on {self.name}")
+
+    def unsignalled_fence(self) -> Handle:
+        """A fence that guards nothing, as an array of one."""
+        try:
+            fences = self.spare_fences.pop()
+        except IndexError:
+            return vk.ffi.new("VkFence[]", [create("Fence", self.device)])
+        result = vk.vkResetFences(self.device, 1, fences)
+        if result:
+            self.check(result, "reset a fence")
+        return fences
 
     def wait_for(self, buffer: Buffer | None = None) -> None:
         """Wait for the frames that use `buffer`, or for all."""
@@ -62,7 +75,7 @@ class Queue:
 
 
 class Frame:
-    """A command pool, the fence that guards it, and the buffers and other objects that its commands use."""
+    """A command pool, a fence while it runs, and the buffers and other objects that its commands use."""
 
     def __init__(self, queue: Queue, submissions: int = 1) -> None:
         self._queue = queue
@@ -71,8 +84,7 @@ class Frame:
         self.pending = False
         self.holds: Collection[Buffer] = ()
         self._pool = self.create("CommandPool", queueFamilyIndex=queue.family)
-        self._fence = self.create("Fence")
-        self._fences = vk.ffi.new("VkFence[]", [self._fence])
+        self._fences: Handle = None
         self.command_buffers = vk.ffi.new("VkCommandBuffer[]", submissions)
         info = struct("VkCommandBufferAllocateInfo", commandPool=self._pool, commandBufferCount=submissions)
         check(vk.vkAllocateCommandBuffers(queue.device, info, self.command_buffers), "allocate command buffers")
@@ -100,16 +112,14 @@ class Frame:
         with self._lock:
             if self.pending:
                 self.wait()
-            result = vk.vkResetFences(queue.device, 1, self._fences)
-            if result:
-                queue.check(result, "reset a fence")
+            self._fences = queue.unsignalled_fence()
             with queue.lock:
                 if self._leading:
                     self._submit_leading()
                 # No call lies between marking and submitting, so Ctrl-C cannot part them.
                 self.pending = True
                 queue.in_flight[self] = None
-                result = submit(queue.handle, 1, self._last, self._fence)
+                result = submit(queue.handle, 1, self._last, self._fences[0])
                 if result:
                     self._fence_what_was_submitted()
                     queue.check(result, "submit work")
@@ -127,7 +137,7 @@ class Frame:
         queue = self._queue
         self.pending = True
         queue.in_flight[self] = None
-        if vk.vkQueueSubmit(queue.handle, 0, vk.ffi.NULL, self._fence):
+        if vk.vkQueueSubmit(queue.handle, 0, vk.ffi.NULL, self._fences[0]):
             queue.lost = True
 
     def wait(self) -> None:
@@ -139,7 +149,7 @@ class Frame:
         with self._lock:
             if not self.pending:
                 return
-            status, device, fence, clock = vk.vkGetFenceStatus, queue.device, self._fence, time.perf_counter
+            status, device, fence, clock = vk.vkGetFenceStatus, queue.device, self._fences[0], time.perf_counter
             not_ready, start = vk.VK_NOT_READY, clock()
             result = not_ready
             if queue.poll:  # On a software device, polling would take a core from the work itself.
@@ -150,8 +160,12 @@ class Frame:
                 result = self._block(start + queue.timeout)
             if result:
                 queue.check(result, "finish work")
-            self.pending = False
-            del queue.in_flight[self]
+            self._finish()
+
+    def _finish(self) -> None:
+        self.pending = False
+        del self._queue.in_flight[self]
+        self._queue.spare_fences.append(self._fences)
 
     def _block(self, deadline: float) -> int:
         queue = self._queue
@@ -171,8 +185,8 @@ class Frame:
             return  # Another thread is waiting for the frame, and will release it.
         try:
             queue = self._queue
-            if self.pending and not queue.lost and vk.vkGetFenceStatus(queue.device, self._fence) == vk.VK_SUCCESS:
-                self.pending = False
-                del queue.in_flight[self]
+            running = self.pending and not queue.lost
+            if running and vk.vkGetFenceStatus(queue.device, self._fences[0]) == vk.VK_SUCCESS:
+                self._finish()
         finally:
             self._lock.release()
