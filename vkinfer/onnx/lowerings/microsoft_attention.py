@@ -70,28 +70,54 @@ def projected_attention(
     rotary_embedding_dim: int = 0,
     scale: float = 0.0,
     unidirectional: int = 0,
-    node: Node,
 ) -> tuple[Value, ...]:
     if do_rotary or past_present_share_buffer:
         raise UnsupportedError("do_rotary and past_present_share_buffer are not supported; export for the CPU provider")
     check_rank(x, "input", 3)
     check_rank(weights, "weights", 2)
-    sizes = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
+    return attend_to_projections(
+        ops.matmul(x, weights),
+        bias,
+        mask_index,
+        past,
+        attention_bias,
+        num_heads=num_heads,
+        mask_filter_value=mask_filter_value,
+        qkv_hidden_sizes=qkv_hidden_sizes,
+        scale=scale,
+        unidirectional=unidirectional,
+    )
+
+
+def attend_to_projections(
+    projected: Value,
+    bias: Value | None,
+    mask_index: Value | None,
+    past: Value | None,
+    attention_bias: Value | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float,
+    scale: float,
+    unidirectional: int,
+    qkv_hidden_sizes: Sequence[int] = (),
+) -> tuple[Value, ...]:
+    """Finish an Attention node from the product that holds its queries, keys and values side by side."""
+    sizes = qkv_hidden_sizes or [projected.shape[2] // 3] * 3
     if len(sizes) != 3:
         raise ModelError(f"qkv_hidden_sizes is {list(sizes)}, but must have three entries")
-    projected = ops.matmul(x, weights)
     if bias is not None:
-        check_shape(bias, "bias", weights.shape[1:])
+        check_shape(bias, "bias", projected.shape[2:])
         projected = projected + bias
     query, key, value = (split_heads(part, num_heads, "a projection") for part in ops.split(projected, sizes, 2))
     if past is not None:
         check_rank(past, "past", 5)
         key, value = extend(ops.index_axis(past, 0, 0), ops.index_axis(past, 0, 1), key, value)
-    keys, tokens = key.shape[2], x.shape[1]
+    keys, tokens = key.shape[2], projected.shape[1]
     causal_from = keys - tokens if unidirectional and tokens > 1 else None
     mask = combined(_masks(query, keys, mask_index, mask_filter_value, attention_bias, causal_from))
-    output = merge_heads(ops.cast(attend(query, key, value, mask, scale=scale or None).output, x.dtype))
-    return (output,) if node.outputs == 1 else (output, ops.stack([key, value]))
+    output = merge_heads(ops.cast(attend(query, key, value, mask, scale=scale or None).output, projected.dtype))
+    return (output, ops.stack([key, value])) if key.shape == value.shape else (output,)
 
 
 def _separate_heads(query: Value, key: Value | None, value: Value | None, heads: int) -> list[Value]:

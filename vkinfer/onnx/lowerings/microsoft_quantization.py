@@ -1,14 +1,13 @@
 """The operators that onnxruntime's quantisers and its optimiser add to quantised models."""
 
+import math
 from collections.abc import Sequence
 
 from vkinfer import ops
-from vkinfer.core.dtypes import FLOAT32, UINT8
-from vkinfer.core.errors import ModelError, ShapeError, UnsupportedError
-from vkinfer.core.shapes import ceil_div
+from vkinfer.core.dtypes import FLOAT32
+from vkinfer.core.errors import ModelError
 from vkinfer.onnx.lowerings import activations, pooling
-from vkinfer.onnx.lowerings.operands import check_choice, scalar
-from vkinfer.onnx.lowerings.packing import bit_fields
+from vkinfer.onnx.lowerings.operands import scalar
 from vkinfer.onnx.lowerings.products import scaled, swap_last_axes
 from vkinfer.onnx.lowerings.quantization import (
     centered,
@@ -73,46 +72,6 @@ def quantized_gemm(
     return requantized(sums, scale, y_scale, y_zero_point)
 
 
-def _rows_of(x: Value, name: str, rows: int, length: int) -> Value:
-    if x.size != rows * length:
-        raise ShapeError(f"{name} has shape {list(x.shape)}, but must hold {rows} rows of {length}")
-    return ops.reshape(x, (rows, length))
-
-
-@lowering("MatMulNBits", domain=MICROSOFT)
-def matmul_n_bits(
-    a: Value,
-    b: Value,
-    scales: Value,
-    zero_points: Value | None = None,
-    g_idx: Value | None = None,
-    bias: Value | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,  # the least accuracy that is acceptable, and the input's own is never below it
-) -> Value:
-    check_choice("bits", bits, (2, 4, 8))
-    if block_size < 1 or block_size * bits % 8:
-        raise ModelError(f"a block of {block_size} codes of {bits} bits does not fill whole bytes")
-    if g_idx is not None:
-        raise UnsupportedError("g_idx is not supported; quantise without reordering")
-    blocks, per_byte = ceil_div(K, block_size), 8 // bits
-    codes = bit_fields(_rows_of(b, "B", N, blocks * block_size // per_byte), bits, per_byte)
-    if zero_points is None:
-        zero_points = ops.full((N, blocks), 1 << (bits - 1), UINT8)
-    elif zero_points.dtype == UINT8:
-        packed = _rows_of(zero_points, "zero_points", N, ceil_div(blocks, per_byte))
-        zero_points = ops.slice_axis(bit_fields(packed, bits, per_byte), 1, 0, blocks)
-    offsets = ops.unsqueeze(ops.cast(_rows_of(zero_points, "zero_points", N, blocks), a.dtype), [2])
-    steps = ops.cast(ops.reshape(codes, (N, blocks, block_size)), a.dtype) - offsets
-    weights = steps * ops.unsqueeze(_rows_of(scales, "scales", N, blocks), [2])
-    y = ops.matmul(a, swap_last_axes(ops.slice_axis(ops.reshape(weights, (N, blocks * block_size)), 1, 0, K)))
-    return y if bias is None else y + bias
-
-
 def _real(x: Value, scale: Value, zero_point: Value | None) -> Value:
     zero_point = None if zero_point is None else scalar(zero_point, "a zero point")
     return centered(x, zero_point, FLOAT32) * scalar(scale, "a scale")
@@ -159,6 +118,39 @@ def quantized_leaky_relu(
     alpha: float = 0.01,
 ) -> Value:
     return _like(x, activations.leaky_relu(_real(x, x_scale, x_zero_point), alpha=alpha), y_scale, y_zero_point)
+
+
+@lowering("QLinearSoftmax", domain=MICROSOFT)
+def quantized_softmax(
+    x: Value,
+    x_scale: Value,
+    x_zero_point: Value | None,
+    y_scale: Value,
+    y_zero_point: Value,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Value:
+    real = _real(x, x_scale, x_zero_point)
+    if opset < 13:  # Softmax then spanned all the axes from `axis` on
+        real, axis = ops.reshape(real, (*x.shape[:axis], math.prod(x.shape[axis:]))), -1
+    return _like(x, ops.reshape(ops.softmax(real, axis), x.shape), y_scale, y_zero_point)
+
+
+@lowering("QLinearWhere", domain=MICROSOFT)
+def quantized_where(
+    condition: Value,
+    a: Value,
+    a_scale: Value,
+    a_zero_point: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero_point: Value,
+    y_scale: Value,
+    y_zero_point: Value,
+) -> Value:
+    chosen = ops.where(condition, _real(a, a_scale, a_zero_point), _real(b, b_scale, b_zero_point))
+    return _like(a, chosen, y_scale, y_zero_point)
 
 
 @lowering("QLinearConcat", domain=MICROSOFT)

@@ -12,6 +12,8 @@ from vkinfer.ops import Value
 
 Activation: TypeAlias = Callable[[Value], Value]
 State: TypeAlias = tuple[Value, ...]
+Tensors: TypeAlias = tuple[Value, Value, Value, Value | None, Value | None]
+"""X, W, R, B and sequence_lens."""
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     # Each function comes with the defaults of the alpha and the beta that it takes.
@@ -31,7 +33,7 @@ _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, Tr
 
 
 @dataclass(frozen=True)
-class _Options:
+class Options:
     """The attributes that the three operators share."""
 
     activation_alpha: list[float] | None
@@ -105,9 +107,9 @@ def _run(
     cell: Cell,
     gates: int,
     default_activations: list[str],
-    tensors: tuple[Value, Value, Value, Value | None, Value | None],
+    tensors: Tensors,
     initial: Sequence[Value | None],
-    options: _Options,
+    options: Options,
 ) -> State:
     x, weights, recurrence, bias, lengths = tensors
     if options.direction not in _BACKWARDS:
@@ -168,7 +170,7 @@ def rnn(
     hidden_size: int | None = None,
     layout: int = 0,
 ) -> State:
-    options = _Options(activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout)
+    options = Options(activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout)
 
     def cell(own: _Direction) -> tuple[Value, Step]:
         def step(projected: Value, state: State) -> State:
@@ -197,7 +199,7 @@ def gru(
     layout: int = 0,
     linear_before_reset: int = 0,
 ) -> State:
-    options = _Options(activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout)
+    options = Options(activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout)
 
     def cell(own: _Direction) -> tuple[Value, Step]:
         gate, squash = own.activations
@@ -243,18 +245,31 @@ def lstm(
     input_forget: int = 0,
     layout: int = 0,
 ) -> State:
-    options = _Options(activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout)
+    options = Options(activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout)
+    tensors = (x, weights, recurrence, bias, sequence_lens)
+    return run_lstm(tensors, [initial_h, initial_c], peepholes, input_forget, options)
+
+
+def run_lstm(
+    tensors: Tensors,
+    initial: Sequence[Value | None],
+    peepholes: Value | None,
+    input_forget: int,
+    options: Options,
+    operand: Activation = lambda h: h,
+) -> State:
+    """Run an LSTM whose hidden state passes through `operand` on its way into the recurrent product."""
 
     def cell(own: _Direction) -> tuple[Value, Step]:
         gate, squash, output = own.activations
-        _expect("P", peepholes, weights.shape[0], 3 * own.recurrence.shape[0])
+        _expect("P", peepholes, tensors[1].shape[0], 3 * own.recurrence.shape[0])
         peeps = (
             [] if peepholes is None else _gates(ops.index_axis(ops.cast(peepholes, own.bias.dtype), 0, own.index), 3)
         )
 
         def step(projected: Value, state: State) -> State:
             h, c = state
-            sums = _gates(ops.matmul(h, own.recurrence) + projected, 4)  # input, output, forget, cell
+            sums = _gates(ops.matmul(operand(h), own.recurrence) + projected, 4)  # input, output, forget, cell
 
             def opening(index: int, memory: Value) -> Value:
                 return gate(options.clipped(sums[index] + peeps[index] * memory if peeps else sums[index]))
@@ -266,5 +281,4 @@ def lstm(
 
         return own.bias + own.recurrence_bias, step
 
-    tensors = (x, weights, recurrence, bias, sequence_lens)
-    return _run(cell, 4, ["Sigmoid", "Tanh", "Tanh"], tensors, [initial_h, initial_c], options)
+    return _run(cell, 4, ["Sigmoid", "Tanh", "Tanh"], tensors, initial, options)

@@ -1,0 +1,140 @@
+"""Weights that onnxruntime's quantisers store in blocks of a few bits, each block with a scale of its own."""
+
+from vkinfer import ops
+from vkinfer.core.dtypes import FLOAT32, UINT8
+from vkinfer.core.errors import ModelError, ShapeError, UnsupportedError
+from vkinfer.core.shapes import ceil_div, normalize_axis
+from vkinfer.onnx.lowerings.operands import check_choice, check_rank
+from vkinfer.onnx.lowerings.packing import bit_fields
+from vkinfer.onnx.lowerings.products import swap_last_axes
+from vkinfer.onnx.registry import lowering
+from vkinfer.ops import Value
+
+MICROSOFT = "com.microsoft"
+
+_FP4_MAGNITUDES = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
+_FP4 = (*_FP4_MAGNITUDES, *(-magnitude for magnitude in _FP4_MAGNITUDES))
+_NF4 = (
+    *(-1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+)
+"""What the sixteen codes of bitsandbytes' two formats stand for, as parts of a block's largest magnitude."""
+
+
+def _rows_of(x: Value, name: str, rows: int, length: int) -> Value:
+    if x.size != rows * length:
+        raise ShapeError(f"{name} has shape {list(x.shape)}, but must hold {rows} rows of {length}")
+    return ops.reshape(x, (rows, length))
+
+
+@lowering("MatMulNBits", domain=MICROSOFT)
+def matmul_n_bits(
+    a: Value,
+    b: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    g_idx: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,  # the least accuracy that is acceptable, and the input's own is never below it
+) -> Value:
+    check_choice("bits", bits, (2, 4, 8))
+    if block_size < 1 or block_size * bits % 8:
+        raise ModelError(f"a block of {block_size} codes of {bits} bits does not fill whole bytes")
+    if g_idx is not None:
+        raise UnsupportedError("g_idx is not supported; quantise without reordering")
+    blocks, per_byte = ceil_div(K, block_size), 8 // bits
+    codes = bit_fields(_rows_of(b, "B", N, blocks * block_size // per_byte), bits, per_byte)
+    if zero_points is None:
+        zero_points = ops.full((N, blocks), 1 << (bits - 1), UINT8)
+    elif zero_points.dtype == UINT8:
+        packed = _rows_of(zero_points, "zero_points", N, ceil_div(blocks, per_byte))
+        zero_points = ops.slice_axis(bit_fields(packed, bits, per_byte), 1, 0, blocks)
+    offsets = ops.unsqueeze(ops.cast(_rows_of(zero_points, "zero_points", N, blocks), a.dtype), [2])
+    steps = ops.cast(ops.reshape(codes, (N, blocks, block_size)), a.dtype) - offsets
+    weights = steps * ops.unsqueeze(_rows_of(scales, "scales", N, blocks), [2])
+    y = ops.matmul(a, swap_last_axes(ops.slice_axis(ops.reshape(weights, (N, blocks * block_size)), 1, 0, K)))
+    return y if bias is None else y + bias
+
+
+@lowering("MatMulBnb4", domain=MICROSOFT)
+def matmul_bitsandbytes(
+    a: Value,
+    b: Value,
+    absmax: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Value:
+    check_choice("quant_type", quant_type, (0, 1))
+    if block_size < 1:
+        raise ModelError(f"block_size is {block_size}, but must be positive")
+    pairs = _rows_of(b, "B", ceil_div(N * K, 2), 1)
+    codes = ops.reshape(ops.flip(bit_fields(pairs, 4, 2), [1]), (-1,))  # the high half of a byte comes first
+    levels = ops.take(ops.constant(_NF4 if quant_type else _FP4, a.dtype), ops.slice_axis(codes, 0, 0, N * K))
+    scales = ops.reshape(_rows_of(absmax, "absmax", ceil_div(N * K, block_size), 1), (-1,))
+    weights = ops.reshape(levels * _per_element(scales, 0, block_size, N * K), (N, K))
+    return ops.matmul(a, swap_last_axes(weights) if transB else weights)
+
+
+def _per_element(per_block: Value, axis: int, block_size: int, length: int) -> Value:
+    """Repeat each entry along `axis` for its block, up to `length`."""
+    head, blocks, tail = per_block.shape[:axis], per_block.shape[axis], per_block.shape[axis + 1 :]
+    if blocks != ceil_div(length, block_size):
+        raise ShapeError(f"{blocks} blocks of {block_size} do not fit an axis of size {length}")
+    repeated = ops.broadcast_to(ops.unsqueeze(per_block, [axis + 1]), (*head, blocks, block_size, *tail))
+    return ops.slice_axis(ops.reshape(repeated, (*head, blocks * block_size, *tail)), axis, 0, length)
+
+
+@lowering("GatherBlockQuantized", domain=MICROSOFT)
+def gather_blocks(
+    data: Value,
+    indices: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    """Only the chosen rows are dequantised, so a table of embeddings stays small on the device."""
+    check_rank(scales, "scales", data.rank)
+    gather_axis, quantize_axis = (normalize_axis(axis, data.rank) for axis in (gather_axis, quantize_axis))
+    if block_size < 0:
+        raise ModelError(f"block_size is {block_size}, but must not be negative")
+    in_bytes = data.dtype == UINT8
+    if in_bytes:
+        check_choice("bits", bits, (2, 4, 8))
+
+    def unpacked(x: Value) -> Value:
+        return bit_fields(x, bits, 8 // bits) if in_bytes and bits < 8 else x
+
+    shape = unpacked(data).shape
+    rows = shape[gather_axis]
+    block_size = block_size or max(shape[quantize_axis], 1)
+    inside = ops.reshape((indices >= -rows) & (indices < rows), (*indices.shape, *[1] * (data.rank - gather_axis - 1)))
+    indices = ops.clip(ops.where(indices < 0, indices + rows, indices), 0, rows - 1)
+
+    def chosen(per_block: Value) -> Value:
+        if gather_axis == quantize_axis:
+            return ops.take(per_block, indices / block_size, gather_axis)
+        picked = ops.take(per_block, indices * int(per_block.shape[gather_axis] > 1), gather_axis)
+        axis = quantize_axis + (indices.rank - 1 if quantize_axis > gather_axis else 0)
+        return _per_element(picked, axis, block_size, shape[quantize_axis])
+
+    steps = ops.cast(unpacked(ops.take(data, indices, gather_axis)), FLOAT32)
+    if zero_points is not None:
+        offsets = ops.slice_axis(unpacked(zero_points), -1, 0, scales.shape[-1])
+        steps = steps - ops.cast(chosen(offsets), FLOAT32)
+    elif in_bytes:
+        steps = steps - (1 << (bits - 1))
+    return ops.cast(ops.where(inside, steps * ops.cast(chosen(scales), FLOAT32), 0), scales.dtype)
