@@ -11,8 +11,8 @@ from vkinfer.compiler.layout import Choices
 from vkinfer.compiler.norms import recognise_norm
 from vkinfer.compiler.oversize import BoundedLayout
 from vkinfer.compiler.precision import narrow
-from vkinfer.compiler.projections import merge_projections
-from vkinfer.compiler.rewrite import simplify
+from vkinfer.compiler.projections import projection_rule
+from vkinfer.compiler.rewrite import distinct, rewrite
 from vkinfer.compiler.schedule import schedule
 from vkinfer.core.elementwise import Map
 from vkinfer.core.graph import Value
@@ -47,10 +47,9 @@ def compile_graph(
 
     With the choices of a plan for other sizes as `like`, this plan uses the same kernels wherever they can do the work.
     """
+    roots, order = distinct(roots, given)
     if target.fuse:
-        roots = merge_projections(simplify(roots, given, lambda value: _recognise(value, target)), target)
-    else:
-        roots = simplify(roots, given)
+        roots = _rewritten(roots, order, target)
     layout = BoundedLayout(target, like)
     outputs = tuple(layout.export(root) for root in roots)
     outside = {*layout.inputs.values(), *outputs}
@@ -59,6 +58,16 @@ def compile_graph(
         narrow(jobs, outside)
     waves = schedule(launches_of(jobs, target.traits))
     return Plan(layout.inputs, outputs, waves, *place(waves, outside), layout.choices, layout.borrowed)
+
+
+def _rewritten(roots: Sequence[Value], order: Sequence[Value], target: Target) -> list[Value]:
+    merge = projection_rule(order, target)
+
+    def rule(value: Value, old: Value) -> Value | None:
+        part = merge(value, old)
+        return _recognise(value, target) if part is None else part
+
+    return rewrite(roots, order, rule)
 
 
 def _recognise(value: Value, target: Target) -> Value | None:

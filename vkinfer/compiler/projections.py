@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from vkinfer import ops
 from vkinfer.compiler.matching import is_map
-from vkinfer.compiler.rewrite import computed, rewrite
+from vkinfer.compiler.rewrite import Rule
 from vkinfer.core.dtypes import SINGLE_OR_LESS
 from vkinfer.core.graph import Value
 from vkinfer.kernels.task import Target
@@ -15,11 +15,10 @@ FEWEST = 3
 """A pair is usually a gate and its values, which gain more from their own epilogues."""
 
 
-def merge_projections(roots: Sequence[Value], target: Target) -> list[Value]:
-    """Replace each such product, with its bias, by a slice of the merged one."""
+def projection_rule(order: Sequence[Value], target: Target) -> Rule:
+    """Return a rule that replaces each such product among `order`, with its bias, by a slice of the merged one."""
     readers: dict[Value, list[Value]] = defaultdict(list)
     siblings: dict[Value, list[Value]] = defaultdict(list)
-    order = computed(roots)
     for value in order:
         for operand in value.inputs:
             readers[operand].append(value)
@@ -41,8 +40,6 @@ def merge_projections(roots: Sequence[Value], target: Target) -> list[Value]:
         for end, _ in ends:
             parts[end] = x, weights, bias, start
             start += end.shape[-1]
-    if not parts:
-        return list(roots)
 
     merged: dict[Value, Value] = {}
 
@@ -56,7 +53,7 @@ def merge_projections(roots: Sequence[Value], target: Target) -> list[Value]:
             merged[x] = whole if bias is None else whole + bias
         return ops.slice_axis(merged[x], -1, start, start + value.shape[-1])
 
-    return rewrite(roots, replace, order=order)
+    return replace
 
 
 def _biased(product: Value, readers: list[Value]) -> tuple[Value, Value | None]:

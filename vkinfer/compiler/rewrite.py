@@ -1,9 +1,13 @@
 """Rebuilds a graph through a rule, and merges values that are computed twice."""
 
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from typing import TypeAlias
 
 from vkinfer.core.graph import Value, digest
 from vkinfer.core.tracing import ORIGIN
+
+Rule: TypeAlias = Callable[[Value, Value], Value | None]
+"""Gets a value with its operands already rewritten, and then the value as it was."""
 
 
 def computed(roots: Sequence[Value], known: Container[Value] = ()) -> list[Value]:
@@ -26,26 +30,31 @@ def computed(roots: Sequence[Value], known: Container[Value] = ()) -> list[Value
             order.append(path.pop())
 
 
-def rewrite(
-    roots: Sequence[Value],
-    rule: Callable[[Value, Value], Value | None],
-    given: Mapping[Value, Value] | None = None,
-    order: Sequence[Value] | None = None,
-) -> list[Value]:
-    """Offer each computed value to `rule`, and use what it returns in the value's place.
+def distinct(roots: Sequence[Value], given: Mapping[Value, Value] | None = None) -> tuple[list[Value], list[Value]]:
+    """Compute each distinct value once. Return the new roots, and the results that they need, operands first.
 
-    The rule gets the value with its operands already rewritten, and then the value as it was.
-    A caller that has `computed(roots)` at hand may pass it as `order`.
+    Values in `given` are replaced, and what they depend on is dropped.
     """
     new = dict(given or {})
+    seen: dict[Hashable, Value] = {}
+    for old in computed(roots, new):
+        if old.op is not None:
+            value = _reading(old, new)
+            key = (value.op, value.dtype, *[x.digest or digest(x) if x.is_constant else x for x in value.inputs])
+            first = seen.setdefault(key, value)
+            if first is not old:
+                new[old] = first
+    return [new.get(root, root) for root in roots], list(seen.values())
+
+
+def rewrite(roots: Sequence[Value], order: Sequence[Value], rule: Rule) -> list[Value]:
+    """Offer each value of `order`, as `distinct` lists them, to `rule`, and use what it returns in its place."""
+    new: dict[Value, Value] = {}
     token = ORIGIN.set("")
     try:
-        for old in order or computed(roots, new):
-            if old.op is None:
-                continue
+        for old in order:
             ORIGIN.set(old.origin)
-            inputs = tuple(map(new.get, old.inputs, old.inputs))
-            value = old if inputs == old.inputs else Value(old.dtype, old.shape, old.op, inputs)
+            value = _reading(old, new)
             better = rule(value, old)
             new[old] = value if better is None else better
     finally:
@@ -53,23 +62,7 @@ def rewrite(
     return [new.get(root, root) for root in roots]
 
 
-def simplify(
-    roots: Sequence[Value],
-    given: Mapping[Value, Value] | None = None,
-    recognise: Callable[[Value], Value | None] = lambda _: None,
-) -> list[Value]:
-    """Compute each distinct value once, in the form that `recognise` gives it, if any.
-
-    Values in `given` are replaced, and what they depend on is dropped.
-    """
-    seen: dict[Hashable, Value] = {}
-
-    def first_of_its_kind(value: Value, _: Value) -> Value:
-        key = (value.op, value.dtype, *[x.digest or digest(x) if x.is_constant else x for x in value.inputs])
-        first = seen.get(key)
-        if first is None:
-            better = recognise(value)
-            first = seen[key] = value if better is None else better
-        return first
-
-    return rewrite(roots, first_of_its_kind, given)
+def _reading(old: Value, new: Mapping[Value, Value]) -> Value:
+    """Return `old` as computed from the replacements of its operands."""
+    inputs = tuple(map(new.get, old.inputs, old.inputs))
+    return old if inputs == old.inputs else old.with_inputs(inputs)

@@ -74,6 +74,12 @@ class Value:
         self.data: Array | None = None
         self.digest: bytes | None = None
 
+    def with_inputs(self, inputs: tuple[Value, ...]) -> Value:
+        """Return the same primitive, from the same origin, applied to other operands of the same dtypes and shapes."""
+        value = Value(self.dtype, self.shape, self.op, inputs)
+        value.origin = self.origin
+        return value
+
     def numpy(self) -> Array:
         """Return the contents. Unless the value is constant, that ties the plan to them and may cut the graph."""
         if self.data is not None:
