@@ -33,6 +33,9 @@ TRACER: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 ORIGIN: ContextVar[str] = ContextVar("origin", default="")
 """Names the model's node that is being lowered. New values remember it, for errors and profiles."""
 
+FUSING: ContextVar[bool] = ContextVar("fusing", default=False)
+"""Whether the compiler will fuse what is traced, so that a trace may make the fused form at once."""
+
 
 def current_tracer() -> Tracer:
     """Return the tracer of this thread."""

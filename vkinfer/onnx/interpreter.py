@@ -10,7 +10,7 @@ from vkinfer.core.graph import EAGER_ELEMENTS, Value
 from vkinfer.core.tracing import ORIGIN, TRACER
 from vkinfer.onnx.blame import raise_at
 from vkinfer.onnx.limits import MOST_AXES, MOST_ELEMENTS
-from vkinfer.onnx.program import Graph, Step
+from vkinfer.onnx.program import Graph, Schedule, Step
 from vkinfer.onnx.registry import Item, TensorSequence
 from vkinfer.onnx.tensors import check_shape
 
@@ -60,10 +60,17 @@ def interpret(graph: Graph, given: Mapping[str, Item], outputs: Sequence[str] | 
     schedule = graph.full_schedule if names == graph.outputs else graph.schedule(names)
     scope: dict[str, Any] = {**graph.constants, **given, "": None}
     folded: dict[Hashable, Any] = {}
-    outer = ORIGIN.get()
+    outer, resume = ORIGIN.get(), 0
     with keeping(scope.values):
         try:
-            for step, finished in schedule:
+            for index, (step, finished) in enumerate(schedule):
+                if index < resume:
+                    continue
+                if step.shortcut is not None:
+                    end = index + step.shortcut.length
+                    if _take_shortcut(schedule[index:end], scope, outer):
+                        resume = end
+                        continue
                 ORIGIN.set(step.origin or outer)
                 try:
                     _lower(step, scope, folded)
@@ -74,6 +81,22 @@ def interpret(graph: Graph, given: Mapping[str, Item], outputs: Sequence[str] | 
         finally:
             ORIGIN.set(outer)
     return [scope[name] for name in names]
+
+
+def _take_shortcut(run: Schedule, scope: dict[str, Any], outer: str) -> bool:
+    """Put the last step's result in the scope without running the steps, if the first one's shortcut allows."""
+    first, last = run[0][0], run[-1][0]
+    assert first.shortcut is not None
+    ORIGIN.set(last.origin or outer)
+    source = scope[first.inputs[0]]
+    result = first.shortcut.call(source) if isinstance(source, Value) else None
+    if result is None:
+        return False
+    scope[last.outputs[0]] = result
+    for _, finished in run:
+        for name in finished:
+            scope.pop(name, None)
+    return True
 
 
 def _lower(step: Step, scope: dict[str, Any], folded: dict[Hashable, Any]) -> None:

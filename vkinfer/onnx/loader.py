@@ -20,6 +20,7 @@ from vkinfer.onnx.inference import inferred_outputs
 from vkinfer.onnx.limits import MOST_AXES, MOST_NESTING, MOST_NODES, NEWEST_OPSET
 from vkinfer.onnx.opsets import canonical_domain, imported_opsets, upgraded
 from vkinfer.onnx.program import Graph, Step, sort_steps
+from vkinfer.onnx.shortcuts import with_shortcuts
 from vkinfer.onnx.tensors import decode_sparse, decode_weight
 
 _FunctionKey = tuple[str, str, str]
@@ -146,7 +147,7 @@ class _Loader:
         graph = Graph(tuple(inputs), tuple(outputs), types, constants, steps, captures)
         _check_size(graph.size)
         _check_nesting(graph.nesting)
-        return graph
+        return with_shortcuts(graph)
 
     def _shared(self, value: Value) -> Value:
         """Make one value of equal sizes, axes and indices. The interpreter knows repeated work by identity."""

@@ -16,6 +16,15 @@ if TYPE_CHECKING:
     from vkinfer.onnx.declarations import DeclaredType
 
 
+@dataclass(frozen=True)
+class Shortcut:
+    """Stands for `length` steps in a row, of which only the last has an output that others read."""
+
+    call: Callable[[Value], Value | None]
+    """From the first step's first input to that output, or to None if the steps must run after all."""
+    length: int
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Step:
     """A node, with its lowering found and its attributes bound. An omitted input or output is named ""."""
@@ -30,6 +39,7 @@ class Step:
     host_inputs: tuple[int, ...] = ()
     defaults: tuple[tuple[int, Any], ...] = ()
     on_host: bool = False
+    shortcut: Shortcut | None = None
 
     @property
     def reads(self) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 from vkinfer.compiler import Plan
 from vkinfer.core.dtypes import UINT32, Array, is_float
 from vkinfer.core.graph import Value, constant, evaluate, placeholder, walk
-from vkinfer.core.tracing import TRACER
+from vkinfer.core.tracing import FUSING, TRACER
 from vkinfer.gpu import Buffer
 from vkinfer.ops.reductions import Reduce
 from vkinfer.ops.scanning import Scan
@@ -60,11 +60,12 @@ class Tracer:
         """Trace and run the function. The chain's last stage then has its ending."""
         inputs = [self._input(index, array) for index, array in enumerate(self._arrays)]
         self._feeds[self._seed] = SEED
-        token = TRACER.set(self)
+        token, fusing = TRACER.set(self), FUSING.set(self._engine.target.fuse)
         try:
             outputs, extra = function(inputs, static)
         finally:
             TRACER.reset(token)
+            FUSING.reset(fusing)
         computed = [value for value in outputs if not value.is_constant]
         places = iter(range(len(computed)))
         ending = Ending(tuple(value.numpy() if value.is_constant else next(places) for value in outputs), extra)
