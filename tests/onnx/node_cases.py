@@ -7,6 +7,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import platformdirs
@@ -44,7 +45,8 @@ class NodeCase:
 @functools.cache
 def node_cases():
     """Return every case by name. Generating them takes many seconds, so they are kept in the user's cache."""
-    cache = platformdirs.user_cache_path("vkinfer-tests") / f"nodes-onnx{onnx.__version__}-numpy{np.__version__}.pickle"
+    versions = "-".join(f"{package.__name__}{package.__version__}" for package in (onnx, np, ml_dtypes))
+    cache = platformdirs.user_cache_path("vkinfer-tests") / f"nodes-{versions}.pickle"
     try:
         rows = pickle.loads(cache.read_bytes())
     except (OSError, EOFError, pickle.UnpicklingError):

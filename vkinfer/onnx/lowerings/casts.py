@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from vkinfer import ops
-from vkinfer.core.dtypes import FLOAT32, INT32, STRING, UINT8, DType, extremes, is_float, is_integer
+from vkinfer.core.dtypes import FLOAT32, INT32, STRING, UINT8, DType, is_float, is_integer
 from vkinfer.core.errors import ShapeError
 from vkinfer.onnx.dtypes import from_onnx
 from vkinfer.onnx.lowerings.operands import check_choice, widen
@@ -42,9 +42,9 @@ def convert(x: Value, dtype: DType, *, saturate: int = 1, round_mode: str = "up"
             greatest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
             x = ops.clip(x, -greatest, greatest)
     elif is_float(x.dtype) and bit_width(dtype) < 8:
-        # The specification leaves floats outside a 2- or 4-bit integer's range open. ONNX's own Cast gives zero.
-        x, (least, most) = widen(x), extremes(dtype)
-        x = ops.where((x > least - 1) & (x < most + 1), x, 0)
+        # The specification leaves floats outside a 2- or 4-bit integer's range open. They wrap here, as wider
+        # integers do. The step through int32 makes that so for constants too, whatever ml_dtypes would do.
+        x = ops.cast(x, INT32)
     return ops.cast(x, dtype)
 
 
