@@ -40,7 +40,7 @@ BINARY = {
     "BitwiseXor": "xor",
 }
 
-VARIADIC = {"Max": "maximum", "Min": "minimum", "Sum": "add"}
+VARIADIC = {"Max": "maximum", "Min": "minimum"}
 
 
 @lowering(*UNARY)
@@ -56,6 +56,13 @@ def binary(a: Value, b: Value, *, node: Node) -> Value:
 @lowering(*VARIADIC)
 def variadic(first: Value, *others: Value, node: Node) -> Value:
     return reduce(lambda a, b: ops.elementwise(VARIADIC[node.op_type], a, b), others, first)
+
+
+@lowering("Sum")
+def total(first: Value, *others: Value) -> Value:
+    if len(others) < 2:
+        return sum(others, first)
+    return ops.cast(sum(map(widen, others), widen(first)), first.dtype)
 
 
 @lowering("Mean")

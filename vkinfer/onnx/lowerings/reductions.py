@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from vkinfer import ops
-from vkinfer.core.dtypes import FLOAT32, is_float
+from vkinfer.core.dtypes import FLOAT32, INT64, is_float, is_integer
 from vkinfer.core.shapes import normalize_axis
 from vkinfer.onnx.lowerings.operands import integers, widen
 from vkinfer.onnx.registry import Host, Node, lowering
@@ -12,6 +12,11 @@ from vkinfer.ops import Value
 
 def _sum(x: Value, axes: Sequence[int]) -> Value:
     return ops.reduce("add", x, axes, keepdims=True)
+
+
+def _mean(x: Value, axes: Sequence[int]) -> Value:
+    narrow = is_integer(x.dtype) and x.dtype.itemsize < INT64.itemsize  # its sum may overflow, though its mean cannot
+    return ops.mean(ops.cast(x, INT64) if narrow else x, axes, keepdims=True)
 
 
 def _real(x: Value) -> Value:
@@ -33,7 +38,7 @@ def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
 # Each keeps the reduced axes, and may answer in a wider dtype.
 REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
     "ReduceSum": _sum,
-    "ReduceMean": lambda x, axes: ops.mean(x, axes, keepdims=True),
+    "ReduceMean": _mean,
     "ReduceProd": lambda x, axes: ops.reduce("multiply", x, axes, keepdims=True),
     "ReduceMax": lambda x, axes: ops.reduce("maximum", x, axes, keepdims=True),
     "ReduceMin": lambda x, axes: ops.reduce("minimum", x, axes, keepdims=True),

@@ -4,6 +4,8 @@ import functools
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from vkinfer import ops
 from vkinfer.core.dtypes import INT64
 from vkinfer.core.errors import ModelError, ShapeError
@@ -81,6 +83,11 @@ def tile(x: Value, repeats: Host) -> Value:
     counts = integers(repeats, "repeats")
     if len(counts) != x.rank or any(count < 0 for count in counts):
         raise ShapeError(f"repeats {counts} must give a count of zero or more for each of {x.rank} axes")
+    repeating = [axis for axis, count in enumerate(counts) if count > 1]
+    if len(repeating) > 4:
+        # Each repeated axis becomes two, and a kernel's view has room for only so many.
+        early = np.arange(x.rank) < repeating[4]
+        return tile(tile(x, np.where(early, counts, 1)), np.where(early, 1, counts))
     source: list[int] = []
     target: list[int] = []
     for count, size in zip(counts, x.shape, strict=True):
