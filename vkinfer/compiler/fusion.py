@@ -4,9 +4,10 @@ A task joins a group if the group alone reads its result, element `i` at its own
 in memory order, reshapes and transposes between the two do not matter. A group has one result, so no cycle forms.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from vkinfer.kernels.elementwise import Program, is_float_step
 from vkinfer.kernels.encoding import LARGE_INPUTS, LARGE_STEPS, SMALL_INPUTS, SMALL_STEPS
@@ -56,29 +57,48 @@ class _Group:
         return Job(self.anchor.work, inputs, result, tuple(self.steps), self.operands, tasks[-1].output, origins)
 
 
-def fuse(tasks: Sequence[Task], kept: Collection[Storage], target: Target) -> list[Job]:
-    """Group tasks, given in an order in which they can run, into jobs. Storages in `kept` stay in memory."""
-    writers = Counter(task.output.storage for task in tasks)
+class _Flow(NamedTuple):
+    """How data passes between tasks."""
+
+    readers: dict[Storage, list[tuple[Task, View]]]
+    depths: dict[Storage, int]
+    """The most kernels on any path to each storage."""
+    shared: set[Storage]
+    """Storages with several writers."""
+    pinned: set[Task]
+    """Tasks that cannot run later than they were listed, as fused ones do, since what they read is overwritten."""
+
+
+def _flow(tasks: Sequence[Task]) -> _Flow:
     readers: dict[Storage, list[tuple[Task, View]]] = defaultdict(list)
-    depths: dict[Storage, int] = defaultdict(int)
-    places = {task: place for place, task in enumerate(tasks)}
-    last_write = {task.output.storage: place for task, place in places.items()}
-    # A fused task runs later than it was listed, which is safe only if nothing overwrites what it reads.
+    depths: dict[Storage, int] = {}
+    shared: set[Storage] = set()
     pinned: set[Task] = set()
-    for task, place in places.items():
-        depth = 0
+    for task in tasks:
+        depth, output = 0, task.output.storage
         for view in task.views:
             readers[view.storage].append((task, view))
-            depth = max(depth, depths[view.storage])
-            if last_write.get(view.storage, -1) >= place:
-                pinned.add(task)
-        depths[task.output.storage] = max(depths[task.output.storage], depth + isinstance(task.work, Kernel))
+            if depths.get(view.storage, 0) > depth:
+                depth = depths[view.storage]
+        if output in readers:
+            pinned.update(reader for reader, _ in readers[output])
+        depth += isinstance(task.work, Kernel)
+        if output in depths:
+            shared.add(output)
+            depth = max(depth, depths[output])
+        depths[output] = depth
+    return _Flow(readers, depths, shared, pinned)
+
+
+def fuse(tasks: Sequence[Task], kept: Collection[Storage], target: Target) -> list[Job]:
+    """Group tasks, given in an order in which they can run, into jobs. Storages in `kept` stay in memory."""
+    readers, depths, shared, pinned = _flow(tasks)
     groups: dict[Task, _Group] = {}
 
     def join(task: Task) -> bool:
         storage = task.output.storage
         uses = readers[storage]
-        if not (target.fuse and uses) or storage in kept or writers[storage] > 1 or not task.output.is_whole:
+        if not (target.fuse and uses) or storage in kept or storage in shared or not task.output.is_whole:
             return False
         group = groups.get(uses[0][0])
         if group is None or group.anchor is not None or task in pinned:
@@ -97,7 +117,8 @@ def fuse(tasks: Sequence[Task], kept: Collection[Storage], target: Target) -> li
             groups[task] = roots[task] = _Group()
             roots[task].add(task, target)
     # Where two kernels meet in one group, the later one takes it, and the other can run beside its forerunners.
-    for task in sorted(tasks, key=lambda task: -depths[task.output.storage]):
-        if isinstance(task.work, Kernel) and not (task.work.has_epilogue and join(task)):
+    kernels = [(task, task.work) for task in tasks if isinstance(task.work, Kernel)]
+    for task, kernel in sorted(kernels, key=lambda pair: -depths[pair[0].output.storage]):
+        if not (kernel.has_epilogue and join(task)):
             roots[task] = _Group(anchor=task)
     return [roots[task].job() for task in tasks if task in roots]

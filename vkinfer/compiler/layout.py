@@ -41,6 +41,8 @@ class Layout:
         self._constants: dict[bytes, Storage] = {}
         self._copies: dict[View, View] = {}
         self._origin = ""
+        self._largest = 0
+        """The most elements in any storage so far."""
 
     def export(self, value: Value) -> Storage:
         """Compute a value into row-major storage of its own. Fusion usually removes the copy."""
@@ -79,10 +81,10 @@ class Layout:
         if value.size > MOST_ELEMENTS:
             raise located(UnsupportedError(f"{list(value.shape)} is past the limit of 2^31 elements"), value.origin)
         if value.is_constant and not isinstance(value.op, Broadcast):
-            storage = self._constants.setdefault(digest(value), Storage(value.dtype, value.size, value))
+            storage = self._constants.setdefault(digest(value), self._storage(value.dtype, value.size, value))
             return View.dense(storage, value.shape)
         if value.op is None:
-            self.inputs[value] = Storage(value.dtype, value.size)
+            self.inputs[value] = self._storage(value.dtype, value.size)
             return View.dense(self.inputs[value], value.shape)
         self._origin = value.origin
         try:
@@ -90,9 +92,14 @@ class Layout:
         except Error as error:
             raise located(error, value.origin) from None
 
+    def _storage(self, dtype: DType, size: int, constant: Value | None = None) -> Storage:
+        if size > self._largest:
+            self._largest = size
+        return Storage(dtype, size, constant)
+
     def temporary(self, dtype: DType, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
         """Return new storage whose axes lie in `order`."""
-        return View.dense(Storage(dtype, math.prod(shape)), shape, order)
+        return View.dense(self._storage(dtype, math.prod(shape)), shape, order)
 
     def copy(self, source: View | Scalar, target: View) -> None:
         """Walk in the source's order, which lets its producer fuse, unless that would scatter the writes."""

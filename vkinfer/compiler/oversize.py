@@ -34,7 +34,7 @@ class BoundedLayout(Layout):
 
     def emit(self, work: Kernel | Step, inputs: Sequence[View | Scalar], output: View) -> View:
         """Add a task, or one for each block of an elementwise step that is too large."""
-        if isinstance(work, Kernel) or not self._too_large([*inputs, output]):
+        if self._largest <= self._surely_fits or isinstance(work, Kernel) or not self._too_large([*inputs, output]):
             return super().emit(work, inputs, output)
         views = _on_common_axes([item for item in (*inputs, output) if isinstance(item, View)])
         for block in _blocks(views, self.target.traits):
@@ -47,6 +47,8 @@ class BoundedLayout(Layout):
             return super()._place(value)
         tasks, views, copies = len(self.tasks), len(self._views), len(self._copies)
         view = super()._place(value)
+        if self._largest <= self._surely_fits:
+            return view
         large = [view for task in self.tasks[tasks:] for view in self._too_large([*task.inputs, task.output])]
         if not large:
             return view

@@ -17,15 +17,17 @@ FEWEST = 3
 
 def projection_rule(order: Sequence[Value], target: Target) -> Rule:
     """Return a rule that replaces each such product among `order`, with its bias, by a slice of the merged one."""
-    readers: dict[Value, list[Value]] = defaultdict(list)
+    readers: dict[Value, list[Value]] = {}
     siblings: dict[Value, list[Value]] = defaultdict(list)
     for value in order:
         for operand in value.inputs:
-            readers[operand].append(value)
+            if operand in readers:
+                readers[operand].append(value)
         if isinstance(value.op, MatMul) and value.dtype in SINGLE_OR_LESS:
             x, weights = value.inputs
             if weights.is_constant and weights.rank == 2 and weights.shape[1] % 8 == 0:
                 siblings[x].append(value)
+                readers[value] = []
 
     parts: dict[Value, tuple[Value, Value, Value | None, int]] = {}
     for x, products in siblings.items():
