@@ -1,7 +1,6 @@
 """The memory that a session holds, beside what the ONNX graph itself says that it needs."""
 
 import gc
-import math
 import mmap
 from pathlib import Path
 from typing import Any
@@ -36,35 +35,34 @@ def footprint(runner: Runner, case: Case) -> Reading:
     use, growth = device.memory_in_use(), _resident_bytes() - before
     if device.info.software:
         growth -= use.storage_bytes  # Its memory is the process's.
-    weights, activations = graph_needs(onnx.load(case.file("model.onnx")))
+    weights, activations = graph_needs(onnx.load(case.file("model.onnx")), feeds)
     values = {"device": use.storage_bytes, "reserved": use.reserved_storage_bytes, "weights": weights}
     values |= {"activations": activations, "host_beyond_file": growth - case.file("model.onnx").stat().st_size}
     return Reading({name: size / 1e6 for name, size in values.items()})
 
 
-def graph_needs(model: Any) -> tuple[int, int]:
-    """Bytes of weights, and the most bytes of activations alive at one node. Unknown shapes count as nothing."""
+def graph_needs(model: Any, feeds: dict[str, Any]) -> tuple[int, int]:
+    """Bytes of weights, and the most bytes of activations alive at one node."""
     import onnx
+    import onnxruntime
 
-    graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
-
-    def nbytes(element: int, shape: list[int]) -> int:
-        return math.prod(shape) * onnx.helper.tensor_dtype_to_np_dtype(element).itemsize if element else 0
-
-    sizes = {}
-    for value in (*graph.input, *graph.value_info, *graph.output):
-        tensor = value.type.tensor_type
-        if tensor.HasField("shape"):
-            sizes[value.name] = nbytes(tensor.elem_type, [axis.dim_value for axis in tensor.shape.dim])
-    last_use = {name: index for index, node in enumerate(graph.node) for name in node.input}
-    last_use |= {value.name: len(graph.node) for value in graph.output}
+    graph, sizes = model.graph, {name: array.nbytes for name, array in feeds.items()}
+    last_use = {value.name: len(graph.node) for value in graph.output}
+    # Shape inference leaves many sizes unknown, so every tensor is fetched once.
+    everything = onnx.ModelProto.FromString(model.SerializeToString())
+    inner = [name for node in graph.node for name in node.output if name and name not in last_use]
+    everything.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
+    names = [value.name for value in everything.graph.output]
+    arrays = onnxruntime.InferenceSession(everything.SerializeToString()).run(names, feeds)
+    sizes |= {name: array.nbytes for name, array in zip(names, arrays, strict=True)}
+    last_use = {name: index for index, node in enumerate(graph.node) for name in node.input} | last_use
     alive, peak = {value.name for value in graph.input}, 0
     for index, node in enumerate(graph.node):
         if alive.intersection(node.input):
             alive.update(node.output)
         peak = max(peak, sum(sizes.get(name, 0) for name in alive))
         alive = {name for name in alive if last_use.get(name, -1) > index}
-    return sum(nbytes(tensor.data_type, list(tensor.dims)) for tensor in graph.initializer), peak
+    return sum(onnx.numpy_helper.to_array(tensor).nbytes for tensor in graph.initializer), peak
 
 
 def _resident_bytes() -> int:

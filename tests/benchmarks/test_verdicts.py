@@ -97,7 +97,8 @@ def test_the_peak_of_activations_counts_what_a_skip_keeps_alive():
         make_node("Add", ["b", "x"], ["y"]),
     ]
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [2, 5]) for name in "xy")
-    assert graph_needs(make_model(nodes, [x], [y], {"w": np.ones((5, 5), np.float32)})) == (100, 3 * 40)
+    model = make_model(nodes, [x], [y], {"w": np.ones((5, 5), np.float32)})
+    assert graph_needs(model, {"x": np.ones((2, 5), np.float32)}) == (100, 3 * 40)
 
 
 @pytest.mark.parametrize("runner", ["vkinfer-f32", "vkinfer-f16"])

@@ -4,6 +4,7 @@ import pytest
 
 from tests.onnx.node_cases import known_failure, node_cases
 from tests.support.models import run_on_device
+from vkinfer import UnsupportedError
 from vkinfer.onnx.reference import run_reference
 
 
@@ -21,4 +22,9 @@ def test_reference(name, request):
 @pytest.mark.parametrize("name", node_cases())
 def test_device(name, request, device):
     expect_failure(request, known_failure(name, device.info.name))
-    node_cases()[name].check(run_on_device)
+    try:
+        node_cases()[name].check(run_on_device)
+    except UnsupportedError as error:
+        if device.traits.float64 or "shaderFloat64" not in str(error):
+            raise
+        pytest.skip("float64 is refused by name on a device without it")

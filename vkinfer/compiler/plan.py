@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from vkinfer.compiler.arena import place
 from vkinfer.compiler.attention import narrow_attention, recognise_attention
+from vkinfer.compiler.concat import elide_copies
 from vkinfer.compiler.fusion import fuse
 from vkinfer.compiler.launches import launches_of
 from vkinfer.compiler.layout import Choices
@@ -17,7 +18,7 @@ from vkinfer.compiler.schedule import schedule
 from vkinfer.core.elementwise import Map
 from vkinfer.core.graph import Value
 from vkinfer.kernels.storage import Storage
-from vkinfer.kernels.task import Launch, Target
+from vkinfer.kernels.task import Job, Launch, Target
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ def compile_graph(
     layout = BoundedLayout(target, like)
     outputs = tuple(layout.export(root) for root in roots)
     outside = {*layout.inputs.values(), *outputs}
-    jobs = fuse(layout.tasks, outside, target)
+    jobs: Sequence[Job] = fuse(layout.tasks, outside, target)
+    if target.fuse:
+        jobs = elide_copies(jobs, outside, target.traits)
     if target.half:
         narrow(jobs, outside)
     waves = schedule(launches_of(jobs, target.traits))

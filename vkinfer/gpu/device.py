@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import math
+import mmap
 import operator
 import os
 from collections.abc import Iterable
@@ -15,8 +16,9 @@ from numpy.typing import NDArray
 
 from vkinfer.core.errors import DeviceError, InputError, OutOfMemoryError
 from vkinfer.gpu.commands import Command, Dispatch, Span
-from vkinfer.gpu.features import BINDING_GRANULE, Feature, choose_setup, create_device
+from vkinfer.gpu.features import BINDING_GRANULE, HOST_MEMORY, Feature, choose_setup, create_device
 from vkinfer.gpu.frames import Queue
+from vkinfer.gpu.importing import Importer
 from vkinfer.gpu.memory import Allocator, Buffer, MemoryUse, Role
 from vkinfer.gpu.physical import DeviceInfo, PhysicalDevice
 from vkinfer.gpu.pipelines import Pipelines
@@ -66,6 +68,8 @@ class Device:
         poll = not info.software if options.poll is None else options.poll
         self.queue = Queue(handle, family, info.name, poll=poll, timeout=timeout)
         self.allocator = Allocator(physical, handle, map_storage=options.map_storage)
+        self._importer = Importer(physical, handle, self.allocator)
+        self.writes_host_memory = physical.has(HOST_MEMORY)
         self.transfers = Transfers(self.queue, self.allocator, options.frame_bytes)
         self.pipelines = Pipelines(handle, setup, self.identity)
         atexit.register(self._at_exit)
@@ -92,6 +96,11 @@ class Device:
             return self.allocator.allocate(nbytes, "feed") if self.allocator.has_feeds else None
         except OutOfMemoryError:
             return None
+
+    def allocate_in_host(self, nbytes: int) -> tuple[mmap.mmap, Buffer] | None:
+        """Ordinary host memory, and a buffer over it that copies can write. None if the driver will not have it."""
+        self._collect()
+        return self._importer.allocate(nbytes) if self.writes_host_memory else None
 
     def allocate_staging(self, nbytes: int, readback: bool) -> Buffer:
         """Mapped memory for the host to write, or with `readback` to read. Shaders can bind it too."""

@@ -15,6 +15,8 @@ BINDING_GRANULE = 16
 _PREFERRED_SUBGROUP = 32
 _PREFERRED_MATRIX = (16, 16, 16)
 _ESTIMATED_UNITS = {"DISCRETE_GPU": 32, "VIRTUAL_GPU": 32, "INTEGRATED_GPU": 8, "OTHER": 8}
+HOST_MEMORY = "VK_EXT_external_memory_host"
+_WITHOUT_FEATURES = ("VK_EXT_memory_budget", "VK_KHR_portability_subset", HOST_MEMORY)
 _SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 
 
@@ -138,7 +140,7 @@ def create_device(physical: PhysicalDevice, setup: Setup, family: int, extra: tu
     """A VkDevice with one queue. Robust buffer access stays off: it slows every load."""
     features = setup.features + extra
     extensions = [feature.extension for feature in features if not physical.is_core(feature.extension)]
-    extensions += [name for name in ("VK_EXT_memory_budget", "VK_KHR_portability_subset") if physical.has(name)]
+    extensions += [name for name in _WITHOUT_FEATURES if physical.has(name)]
     enabled = [struct(f"VkPhysicalDevice{f.struct}", **dict.fromkeys(f.members, True)) for f in features]
     queue = struct("VkDeviceQueueCreateInfo", queueFamilyIndex=family, queueCount=1, pQueuePriorities=[1.0])
     info = struct(

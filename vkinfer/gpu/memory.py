@@ -1,5 +1,6 @@
 """Buffers, and the sub-allocator that cuts them from large blocks."""
 
+import mmap
 import threading
 import warnings
 from collections import Counter, deque
@@ -15,7 +16,7 @@ from vkinfer.gpu.heaps import choose_heaps
 from vkinfer.gpu.physical import PhysicalDevice
 from vkinfer.gpu.ranges import FreeRanges
 
-Role: TypeAlias = Literal["storage", "feed", "upload", "readback"]
+Role: TypeAlias = Literal["storage", "feed", "host", "upload", "readback"]
 
 ALIGNMENT = 256
 """The largest offset alignment that a device may ask for."""
@@ -57,6 +58,8 @@ class Block:
     address: int | None
     readable: bool
     free: FreeRanges
+    pages: mmap.mmap | None = None
+    """The host's own memory, if the block was imported. It must outlive the block."""
 
 
 class _HostView:
@@ -146,6 +149,17 @@ class Allocator:
             message = f"The memory of {self._physical.name} is full, so some tensors are kept in slower host memory."
             warnings.warn(message, PerformanceWarning, stacklevel=3)
         return buffer
+
+    def adopt(self, handle: Handle, memory: Handle, type_index: int, pages: mmap.mmap) -> Buffer:
+        """Take charge of a buffer over imported pages. It is destroyed like any other, once nothing uses it."""
+        size = len(pages)
+        block = Block(handle, memory, size, "host", type_index, None, False, FreeRanges(size), pages)
+        block.free.take(size)
+        with self._lock:
+            self._blocks.append(block)
+            self._live_bytes["host"] += size
+            self._buffers += 1
+        return Buffer(self, block, 0, size)
 
     def trim(self) -> MemoryUse:
         """Take back dropped buffers, return empty blocks to the driver, and say what is left."""

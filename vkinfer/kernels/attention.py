@@ -71,7 +71,7 @@ class Blocking:
             quads += self.queries * (max(self.keys, values, head // 2) // 4 + 1 + n // 4)
         else:
             quads = (
-                self.queries * (head // 4 + 1) + self.keys * (max(head // 4 + 1, self.teams) + values // 4) + threads
+                self.queries * (head // 4 + 1) + self.keys * (max(head // 4, self.teams) + 1 + values // 4) + threads
             )
         return quads * 16 <= traits.max_shared_bytes and threads <= min(
             traits.max_invocations, traits.max_workgroup_size[0]

@@ -71,7 +71,6 @@ class Program(Kernel):
             f"map_wide.{program_variant(job)}" if self.wide else "map",
             threads=threads,
             groups=ceil_div(quads, threads),
-            constants={"REFINE_DIVISION": not traits.software},
             params=params,
             program=not self.wide,
         )

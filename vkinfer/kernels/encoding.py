@@ -147,13 +147,12 @@ class Encoder:
         if program:
             small = len(self._bindings) - 1 <= SMALL_INPUTS and self._steps <= SMALL_STEPS
             shader += ".small" if small else ".large"
-            self._constants["REFINE_DIVISION"] = not self._traits.software
         if shader.partition(".")[0] in WIDE_SHADERS:
             shader += f".{precision_variant(job, self._traits)}"
         height = ceil_div(groups, self._traits.max_groups[0])
         return Launch(
             shader,
-            {"THREADS": threads, **self._constants, **(constants or {})},
+            {"THREADS": threads, "SOFTWARE": self._traits.software, **self._constants, **(constants or {})},
             {**params, "table": self._table},
             tuple(self._bindings),
             (ceil_div(groups, height), height, 1),

@@ -157,6 +157,7 @@ def multiply(a: View, b: View, output: View, builder: Builder, window: Window | 
         lambda: tiling.choose(problem, target.traits),
         lambda earlier: earlier.splits == 1 or earlier.splits * output.size <= MOST_BORROWED_PARTIALS,
     )
+    tiles = tiles.filled(depth)
     kernel = Product(problem, tiles, window, interleaved=groups > 1)
     if tiles.splits == 1:
         return builder.emit(kernel, [a, b], output)

@@ -47,7 +47,7 @@ class SuppressPhase(Kernel):
             "suppress",
             threads=threads,
             groups=ceil_div(self.lists * width, threads),
-            constants={"PHASE": int(self.phase), "BLOCK": BLOCK, "REFINE_DIVISION": not traits.software},
+            constants={"PHASE": int(self.phase), "BLOCK": BLOCK},
             params={
                 "classes": divisor(self.classes),
                 "width": divisor(width),

@@ -53,6 +53,11 @@ class Tiling:
         """Return how much of the depth one part covers."""
         return round_up(ceil_div(depth, self.splits), self.k)
 
+    def filled(self, depth: int) -> "Tiling":
+        """Return the tiling without the splits that would have no work, given that a part is whole tiles."""
+        splits = _filled(self, self.splits, depth)
+        return self if splits == self.splits else replace(self, splits=splits)
+
     def groups(self, problem: Problem) -> int:
         """Return the number of workgroups."""
         return problem.batches * ceil_div(problem.rows, self.m) * ceil_div(problem.columns, self.n) * self.splits
@@ -92,6 +97,7 @@ class Tiling:
 UNIT_TILINGS = (
     Tiling(128, 128, 64, 2, 4, 1),
     Tiling(128, 128, 32, 2, 2, 1),
+    Tiling(128, 32, 64, 4, 1, 1),
     Tiling(128, 32, 32, 4, 1, 1),
     Tiling(64, 64, 128, 2, 2, 2),
     Tiling(64, 64, 64, 2, 2, 1),
@@ -108,8 +114,8 @@ UNIT_TILINGS = (
 REGISTER_TILINGS = (
     Tiling(128, 128, 16, 16, 16, 1),
     Tiling(128, 64, 16, 16, 8, 1),
-    Tiling(64, 64, 16, 16, 16, 1),
-    Tiling(64, 32, 16, 16, 8, 1),
+    Tiling(128, 32, 16, 16, 8, 1),
+    Tiling(64, 64, 16, 8, 16, 1),
     Tiling(32, 32, 64, 8, 8, 4),
     Tiling(32, 32, 32, 8, 8, 2),
     Tiling(32, 32, 16, 8, 8, 1),
@@ -138,7 +144,7 @@ def _filled(tiling: Tiling, splits: int, depth: int) -> int:
 
 
 class Costs(NamedTuple):
-    """The terms of `estimate`, in microseconds or as ratios. They are a least-squares fit to timings on an H100."""
+    """The terms of `estimate`, in microseconds or as ratios. They are a least-squares fit to timings on Hopper."""
 
     gathered: float
     """How much more a gathered A costs to load."""
@@ -180,21 +186,21 @@ UNIT_COSTS = Costs(
     thread=0.000479,
 )
 REGISTER_COSTS = Costs(
-    gathered=0.505,
-    load=4.13e-05,
-    read=7.43e-06,
-    product=6.05e-06,
-    result=6.54e-05,
-    start=0.00553,
-    step=0.0332,
-    serial=0.00822,
-    serial_per_128=0.82,
-    second_kernel=4.05,
-    partial=0.00021,
-    launch=4.09,
-    windowed=2.21,
-    short_rows=0.916,
-    thread=0.000336,
+    gathered=1.34,
+    load=4.24e-05,
+    read=5.15e-06,
+    product=6.12e-06,
+    result=0.000115,
+    start=0.0111,
+    step=0.249,
+    serial=0.00713,
+    serial_per_128=0.491,
+    second_kernel=4.65,
+    partial=9.32e-05,
+    launch=4.7,
+    windowed=1.95,
+    short_rows=0.215,
+    thread=5.51e-06,
 )
 
 
@@ -227,5 +233,5 @@ def choose(problem: Problem, traits: Traits) -> Tiling:
     """Return the tiling that should be fastest."""
     plain = SOFTWARE_TILINGS[problem.units]
     if traits.software and plain.fits(problem.units, traits):
-        return replace(plain, splits=_filled(plain, ceil_div(problem.depth, LONGEST_SPLIT // 8), problem.depth))
+        return replace(plain, splits=ceil_div(problem.depth, LONGEST_SPLIT // 8)).filled(problem.depth)
     return min(candidates(problem, traits), key=lambda tiling: estimate(problem, tiling, traits))

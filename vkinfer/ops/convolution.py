@@ -132,8 +132,8 @@ def _check_weights(x: Value, weights: Value, window: Window) -> None:
         raise ShapeError(f"input has dtype {x.dtype}, weights have {weights.dtype}")
 
 
-def conv_transpose(x: Value, weights: Value, window: Window, groups: int = 1) -> Value:
-    """Transposed convolution with weights [channels, filters / groups, *window.size].
+def conv_transpose(x: Value, weights: Value, window: Window, groups: int = 1, bias: Value | None = None) -> Value:
+    """Transposed convolution with weights [channels, filters / groups, *window.size], and a bias [filters].
 
     The window's pads are cut from the result, and negative ones extend it. Each phase of the stride becomes
     a set of filters of one ordinary convolution, so no time goes into multiplying inserted zeros.
@@ -146,6 +146,8 @@ def conv_transpose(x: Value, weights: Value, window: Window, groups: int = 1) ->
         weights.shape[1] * groups,
         x.shape[1] // groups,
     )
+    if bias is not None and bias.shape != (filters,):
+        raise ShapeError(f"bias has shape {list(bias.shape)}, but there are {filters} filters")
     taps = tuple(ceil_div(extent, stride) for extent, stride in zip(window.extents, window.strides, strict=True))
     for axis, (dilation, count, stride) in enumerate(zip(window.dilations, taps, window.strides, strict=True), 2):
         weights = _spread(weights, axis, dilation, count * stride)
@@ -162,6 +164,10 @@ def conv_transpose(x: Value, weights: Value, window: Window, groups: int = 1) ->
     )
     batch, *space, _ = phases.shape
     phases = reshape(phases, (batch, *space, groups, *window.strides, filters // groups))
+    grows = any(cut < 0 for cut in window.before + window.after)
+    if bias is not None and not grows:
+        # Added before the phases are interleaved, the bias fuses into the convolution.
+        phases = phases + reshape(bias, (groups, *[1] * rank, filters // groups))
     interleaved = [axis for i in range(1, rank + 1) for axis in (i, rank + 1 + i)]
     sizes = [size * stride for size, stride in zip(space, window.strides, strict=True)]
     result = reshape(transpose(phases, (0, *interleaved, rank + 1, -1)), (batch, *sizes, filters))
@@ -169,7 +175,8 @@ def conv_transpose(x: Value, weights: Value, window: Window, groups: int = 1) ->
         count * stride - extent for count, stride, extent in zip(taps, window.strides, window.extents, strict=True)
     ]
     cuts = [(-before, -after - extra) for before, after, extra in zip(window.before, window.after, excess, strict=True)]
-    return move_axis(pad(result, [(0, 0), *cuts]), -1, 1)
+    result = pad(result, [(0, 0), *cuts])
+    return move_axis(result + bias if bias is not None and grows else result, -1, 1)
 
 
 def _spread(x: Value, axis: int, step: int, length: int) -> Value:

@@ -13,6 +13,7 @@ from vkinfer.kernels.storage import Storage
 from vkinfer.kernels.task import Launch
 from vkinfer.runtime import host_memory
 from vkinfer.runtime.copying import copy_into
+from vkinfer.runtime.results import Results, typed
 from vkinfer.runtime.weights import Weights
 
 SEED = -1
@@ -22,12 +23,6 @@ SEED = -1
 _FLOPS_PER_UNIT = 2e9
 _WAVES_PER_SUBMISSION = 4096
 _WORTH_TRIMMING = 16 << 20
-
-
-def _typed(buffer: Buffer, like: Value) -> Array:
-    mapped = buffer.host_view()
-    assert mapped is not None
-    return mapped[: like.size * like.dtype.itemsize].view(like.dtype).reshape(like.shape)
 
 
 def _dispatch(launch: Launch, bindings: Sequence[Span]) -> Dispatch:
@@ -65,9 +60,7 @@ class Segment:
         self.fed: dict[int, Buffer] = {}
         self._device = device
         self._writes: list[tuple[int, Array]] = []
-        self._reads: list[Array] = []
         uploads: list[Command] = []
-        downloads: list[Command] = []
 
         for value, storage in plan.inputs.items():
             if value in resident:
@@ -76,17 +69,14 @@ class Segment:
             direct = device.allocate_feed(storage.nbytes)
             self.nbytes += direct.size if direct else 0
             buffer = buffers[storage] = self.fed[feeds[value]] = direct or self._allocate(storage)
-            staging = direct or self._staging(buffer, readback=False)
-            self._writes.append((feeds[value], _typed(staging, value)))
+            staging = direct or self._staging(buffer)
+            self._writes.append((feeds[value], typed(staging.host_view(), value)))
             if staging is not buffer:
                 uploads.append(Copy(Span(staging, 0, buffer.size), Span(buffer, 0, buffer.size)))
         self.outputs = [self._allocate(storage) for storage in plan.outputs]
         buffers.update(zip(plan.outputs, self.outputs, strict=True))
-        for value, buffer in zip(results, self.outputs, strict=False):
-            staging = self._staging(buffer, readback=True)
-            self._reads.append(_typed(staging, value))
-            if staging is not buffer:
-                downloads.append(Copy(Span(buffer, 0, buffer.size), Span(staging, 0, buffer.size)))
+        self._results = Results(device, results, self.outputs)
+        self.nbytes += self._results.nbytes
 
         def span(storage: Storage, start: int, stop: int) -> Span:
             if storage in plan.offsets:
@@ -98,7 +88,7 @@ class Segment:
         ]
         self.costs = [[launch.cost for launch in wave] for wave in plan.waves]
         """What each dispatch computes, wave by wave."""
-        commands = [*uploads, Barrier(), *self.commands(), Barrier(), *downloads]
+        commands = [*uploads, Barrier(), *self.commands(), Barrier(), *self._results.copies]
         self._recording = device.record(commands)
         if weights.uploaded_bytes - uploaded > _WORTH_TRIMMING:
             host_memory.trim()
@@ -109,8 +99,8 @@ class Segment:
         recording.wait()  # A run that was interrupted, or timed out, may still be reading the staging memory.
         for index, staging in self._writes:
             copy_into(staging, arrays[index] if index != SEED else np.frombuffer(os.urandom(8), staging.dtype))
-        recording.run()
-        return [copy_into(np.empty_like(staging), staging) for staging in self._reads]
+        recording.submit()
+        return self._results.collect(recording)
 
     def commands(self) -> Iterator[Command]:
         """List the dispatches and their barriers, without the transfers."""
@@ -130,8 +120,8 @@ class Segment:
         self.nbytes += storage.nbytes
         return self._device.allocate(storage.nbytes)
 
-    def _staging(self, buffer: Buffer, *, readback: bool) -> Buffer:
+    def _staging(self, buffer: Buffer) -> Buffer:
         if buffer.mapped is not None:
             return buffer
         self.nbytes += buffer.size
-        return self._device.allocate_staging(buffer.size, readback)
+        return self._device.allocate_staging(buffer.size, readback=False)

@@ -40,6 +40,8 @@ uvec2 pack_halves(vec4 x) {
 #ifdef MATRIX_UNITS
     return uvec2(packFloat2x16(f16vec2(x.xy)), packFloat2x16(f16vec2(x.zw)));
 #else
+    // SwiftShader's packHalf2x16 turns infinities into NaN.
+    if (SOFTWARE) return uvec2(half_bits(x.x), half_bits(x.z)) | uvec2(half_bits(x.y), half_bits(x.w)) << 16;
     return uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw));
 #endif
 }

@@ -6,11 +6,9 @@
 #include "common/opcodes.glsl"
 
 // GPUs multiply by a reciprocal, so that 6 / 3 can fall short of 2. Software drivers divide exactly.
-layout(constant_id = 111) const bool REFINE_DIVISION = false;
-
 float quotient(float a, float b) {
     float rough = a / b;
-    if (!REFINE_DIVISION) return rough;
+    if (SOFTWARE) return rough;
     float start = clamp(rough, -LARGEST_FLOAT, LARGEST_FLOAT);  // it may have overflowed by its own error
     precise float residue = fma(-start, b, a);
     precise float refined = fma(residue, 1.0 / b, start);

@@ -15,6 +15,7 @@
 
 layout(constant_id = 0) const uint THREADS = 64;
 layout(local_size_x_id = 0) in;
+layout(constant_id = 98) const bool SOFTWARE = false;  // the driver runs on the CPU
 
 #if defined(SUBGROUPS) || defined(MATRIX_UNITS)
 layout(constant_id = 99) const uint LANES = 32;  // the subgroup size, which the pipeline requires

@@ -113,4 +113,4 @@ def conv_transpose(
             after[axis] = total - before[axis]
         after[axis] -= output_padding[axis]
     window = replace(window, before=tuple(before), after=tuple(after))
-    return _with_bias(ops.conv_transpose(x, weights, window, group), bias)
+    return ops.conv_transpose(x, weights, window, group, bias)
