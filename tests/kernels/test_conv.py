@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 
 from tests.support.graphs import check, make_engine, normal, plan_of, whole
+from tests.support.plans import names
 from vkinfer import ops
+from vkinfer.core.traits import Traits
+from vkinfer.kernels import winograd
+from vkinfer.kernels.task import Target
 
 
 def window(size, stride=1, dilation=1, before=0, after=None):
@@ -129,3 +133,26 @@ def test_padded_windows_over_an_axis_of_one_element(either_precision, space):
         return ops.conv(x, full, window), ops.conv(x, depthwise, window, 8), ops.pool("maximum", x, window)
 
     check(either_precision, layers, whole(2, *space, 8))
+
+
+@pytest.mark.parametrize(("shape", "before"), [((2, 8, 7, 10), 1), ((1, 8, 5, 5), 0), ((1, 8, 1, 4), 1)], ids=str)
+def test_winograd_with_odd_sizes_and_an_epilogue(device, monkeypatch, shape, before):
+    monkeypatch.setattr(winograd, "FEWEST_CHANNELS", 1)
+    monkeypatch.setattr(winograd, "FEWEST_TILES", 1)
+    slide = ops.Window((3, 3), (1, 1), (1, 1), (before, before), (before, 1))
+    weights, bias = ops.constant(whole(12, 8, 3, 3, low=-1, high=1)), ops.constant(whole(12, 1, 1))
+    engine = make_engine(device, half=True, matrix_shape=None)
+
+    def layer(x):
+        return ops.relu(ops.conv(x, weights, slide) + bias)
+
+    assert names(plan_of(layer, whole(*shape), target=engine.target)).count("winograd") == 2
+    check(engine, layer, whole(*shape))
+
+
+@pytest.mark.parametrize(("channels", "side", "chosen"), [(128, 32, True), (128, 28, False), (64, 64, False)])
+def test_winograd_needs_many_channels_and_tiles(channels, side, chosen):
+    weights = ops.constant(whole(channels, channels, 3, 3))
+    x, target = whole(1, channels, side, side), Target(Traits(), half=True)
+    plan = plan_of(lambda x: ops.conv(x, weights, window((3, 3), before=1)), x, target=target)
+    assert ("winograd" in names(plan)) == chosen
