@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from onnx import ModelProto, OperatorSetIdProto, defs, version_converter
+from onnx import GraphProto, ModelProto, OperatorSetIdProto, defs, helper, version_converter
 
 from vkinfer.core.errors import ModelError, UnsupportedError
 from vkinfer.onnx.limits import NEWEST_OPSET, OLDEST_OPSET
@@ -38,8 +38,27 @@ def upgraded(model: ModelProto) -> ModelProto:
     if opset >= OLDEST_OPSET:
         return model
     try:
-        return version_converter.convert_version(model, OLDEST_OPSET)
+        converted = version_converter.convert_version(model, OLDEST_OPSET)
     except Exception as error:
         raise UnsupportedError(
             f"the model has opset {opset}, and ONNX's version converter cannot raise it to {OLDEST_OPSET}: {error}"
         ) from error
+    _align_slopes(converted.graph)
+    return converted
+
+
+def _align_slopes(graph: GraphProto) -> None:
+    """Before opset 7, a vector of PRelu's slopes had one for each channel. The converter leaves it on the last axis."""
+    ranks = {
+        info.name: len(info.type.tensor_type.shape.dim) for info in (*graph.input, *graph.value_info, *graph.output)
+    }
+    ranks |= {tensor.name: len(tensor.dims) for tensor in graph.initializer}
+    for position, node in reversed(list(enumerate(graph.node))):
+        if node.op_type != "PRelu" or len(node.input) != 2 or not node.output:
+            continue
+        rank, slope_rank = (ranks.get(name, 0) for name in node.input)
+        if slope_rank == 1 and rank > 2:
+            slope, node.input[1] = node.input[1], f"{node.output[0]}/slope by channel"
+            graph.node.insert(
+                position, helper.make_node("Unsqueeze", [slope], [node.input[1]], axes=range(1, rank - 1))
+            )
