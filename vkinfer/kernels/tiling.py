@@ -95,19 +95,19 @@ class Tiling:
 
 
 UNIT_TILINGS = (
+    Tiling(256, 32, 32, 4, 1, 1),
     Tiling(128, 128, 64, 2, 4, 1),
     Tiling(128, 128, 32, 2, 2, 1),
+    Tiling(128, 64, 32, 2, 2, 1),
     Tiling(128, 32, 64, 4, 1, 1),
     Tiling(128, 32, 32, 4, 1, 1),
+    Tiling(128, 16, 32, 4, 1, 1),
     Tiling(64, 64, 128, 2, 2, 2),
     Tiling(64, 64, 64, 2, 2, 1),
     Tiling(64, 64, 32, 2, 2, 1),
     Tiling(64, 32, 64, 4, 2, 1),
     Tiling(32, 64, 128, 1, 2, 4),
     Tiling(32, 32, 256, 2, 2, 4),
-    Tiling(32, 32, 128, 2, 2, 2),
-    Tiling(32, 32, 64, 2, 2, 1),
-    Tiling(32, 32, 32, 2, 2, 1),
     Tiling(32, 16, 256, 2, 1, 4),
     Tiling(16, 16, 512, 1, 1, 8),
 )
@@ -144,7 +144,7 @@ def _filled(tiling: Tiling, splits: int, depth: int) -> int:
 
 
 class Costs(NamedTuple):
-    """The terms of `estimate`, in microseconds or as ratios. They are a least-squares fit to timings on Hopper."""
+    """The terms of `estimate`, in microseconds or as ratios. They are fitted to timings on Hopper."""
 
     gathered: float
     """How much more a gathered A costs to load."""
@@ -170,20 +170,20 @@ class Costs(NamedTuple):
 
 UNIT_COSTS = Costs(
     gathered=0.756,
-    load=3.52e-05,
-    read=2.76e-06,
-    product=3.91e-07,
-    result=0.000104,
-    start=0.155,
-    step=0.231,
-    serial=0.0946,
-    serial_per_128=0.594,
-    second_kernel=4.25,
-    partial=0.000172,
-    launch=3.96,
-    windowed=0.794,
-    short_rows=0.722,
-    thread=0.000479,
+    load=3.02e-05,
+    read=1.73e-06,
+    product=1.44e-07,
+    result=8.11e-05,
+    start=0.0514,
+    step=0.19,
+    serial=0.129,
+    serial_per_128=1.37,
+    second_kernel=4.36,
+    partial=0.000254,
+    launch=3.66,
+    windowed=0.574,
+    short_rows=3.17,
+    thread=0.00039,
 )
 REGISTER_COSTS = Costs(
     gathered=1.34,
@@ -212,7 +212,7 @@ def estimate(problem: Problem, tiling: Tiling, traits: Traits) -> float:
     steps = tiling.split_depth(problem.depth) // k
     queued = ceil_div(tiling.groups(problem), traits.compute_units)
     registers = m * n * tiling.teams_k + (
-        (m + n) * k // 2 + 64 * threads if problem.units else (m + n) * k + 72 * threads
+        (m + n) * k // 2 + 80 * threads if problem.units else (m + n) * k + 72 * threads
     )
     resident = max(1, min(65536 // min(registers, 255 * threads), 8))
 

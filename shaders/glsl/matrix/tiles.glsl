@@ -45,8 +45,14 @@ uint a_starts[A_LOADS], b_starts[B_LOADS];
 uvec3 a_corners[A_LOADS];
 uvec4 a_chunks[A_LOADS], b_chunks[B_LOADS];
 
-uint a_line(uint load) { return THREAD / A_CHUNKS + load * A_STEP; }
-uint b_line(uint load) { return THREAD / B_CHUNKS + load * B_STEP; }
+// Shared memory takes eight chunks at a time. Padded lines of four are free of bank conflicts if they lie four apart.
+uint own_line(uint chunks) {
+    uint line = THREAD / chunks;
+    return chunks == 4 && THREADS % 32 == 0 ? line / 8 * 8 + line % 2 * 4 + line % 8 / 2 : line;
+}
+
+uint a_line(uint load) { return own_line(A_CHUNKS) + load * A_STEP; }
+uint b_line(uint load) { return (CHUNK == 8 ? own_line(B_CHUNKS) : THREAD / B_CHUNKS) + load * B_STEP; }
 bool has_a_line(uint load) { return TILE_M % A_STEP == 0 || a_line(load) < TILE_M; }
 bool has_b_line(uint load) { return B_LINES % B_STEP == 0 || b_line(load) < B_LINES; }
 uint a_k() { return THREAD % A_CHUNKS * CHUNK; }
