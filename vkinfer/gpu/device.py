@@ -91,9 +91,8 @@ class Device:
 
     def allocate_feed(self, nbytes: int) -> Buffer | None:
         """Storage that the host writes through `host_view`, and never reads. None if the device has no room there."""
-        self._collect()
         try:
-            return self.allocator.allocate(nbytes, "feed") if self.allocator.has_feeds else None
+            return self._allocate(nbytes, "feed") if self.allocator.has_feeds else None
         except OutOfMemoryError:
             return None
 

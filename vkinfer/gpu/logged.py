@@ -73,14 +73,25 @@ class _LoggedRecording(Recording):
     def __init__(self, device: Device, commands: list[Command], timestamps: bool) -> None:
         start = time.perf_counter()
         super().__init__(device, commands, timestamps)
+        self._started: float | None = None
         self._work = [command for command in commands if isinstance(command, Dispatch | Copy)]
         _log.debug("record %d commands: %.1f ms", len(self._work), _ms_since(start))
 
-    def run(self) -> None:
+    def submit(self) -> None:
         _log.debug("submit %d commands", len(self._work))  # First, in case the driver never returns.
         start = time.perf_counter()
-        super().run()
-        elapsed = _ms_since(start)
+        super().submit()
+        self._started = start
+
+    def run(self) -> None:
+        self.submit()
+        self.wait()
+
+    def wait(self) -> None:
+        super().wait()
+        if self._started is None:
+            return
+        elapsed, self._started = _ms_since(self._started), None
         timings = iter(self.timings() if self._timestamps else ())
         for command in self._work:
             if isinstance(command, Copy):
