@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Literal
 
 from vkinfer import gpu
@@ -51,9 +50,7 @@ class InferenceSession:
         if precision not in ("float32", "float16"):
             raise InputError(f'precision must be "float32" or "float16", not {precision!r}')
         # A driver takes about as long to start as a model to read. The model's faults are reported first.
-        opener = ThreadPoolExecutor(1, "vkinfer-open")
-        opening = opener.submit(gpu.open_device, device)
-        opener.shutdown(wait=False)
+        finish_opening = gpu.start_opening(device)
         # Imported only now, so that this too happens while the driver starts.
         from vkinfer.onnx import calls, feeds, loader
         from vkinfer.profiling import host_nodes
@@ -61,7 +58,7 @@ class InferenceSession:
         from vkinfer.runtime.tuner import TuningFunction
 
         graph = loader.load(model)
-        opened = opening.result()
+        opened = finish_opening()
 
         self._device = opened.info
         self._inputs = [(name, graph.types[name]) for name in graph.inputs if name not in graph.constants]

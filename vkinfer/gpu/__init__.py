@@ -5,7 +5,7 @@ from vkinfer.gpu.device import Device
 from vkinfer.gpu.memory import Buffer, MemoryUse
 from vkinfer.gpu.physical import DeviceInfo
 from vkinfer.gpu.recording import Recording
-from vkinfer.gpu.selection import devices, open_device
+from vkinfer.gpu.selection import devices, open_device, start_opening
 
 __all__ = [
     "Barrier",
@@ -21,4 +21,5 @@ __all__ = [
     "Split",
     "devices",
     "open_device",
+    "start_opening",
 ]

@@ -3,7 +3,8 @@
 import os
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from vkinfer.core.errors import InputError, NoDeviceError, PerformanceWarning
 from vkinfer.gpu import logged
@@ -47,16 +48,32 @@ def choose_device(available: Sequence[DeviceInfo], selector: int | str | None) -
 
 def open_device(selector: int | str | None = None) -> Device:
     """The shared Device for `selector`, else for VKINFER_DEVICE, else the best there is. A lost one is reopened."""
-    if selector is None:
-        selector = requested_device()
+    return start_opening(selector)()
+
+
+def start_opening(selector: int | str | None = None) -> Callable[[], Device]:
+    """Open a device in the background. Return a function that waits for it, and warns in its caller's thread."""
+    wanted = requested_device() if selector is None else selector
+    opener = ThreadPoolExecutor(1, "vkinfer-open")
+    opening = opener.submit(_open, wanted)
+    opener.shutdown(wait=False)
+
+    def finish() -> Device:
+        device = opening.result()
+        if wanted is None and device.info.software:
+            warnings.warn(
+                f"No GPU was found, so vkinfer runs on the software device {device.info.name}, which is slow. "
+                "Install your GPU's Vulkan driver, or choose this device with device= or VKINFER_DEVICE.",
+                PerformanceWarning,
+                stacklevel=3,
+            )
+        return device
+
+    return finish
+
+
+def _open(selector: int | str | None) -> Device:
     info = choose_device(devices(), selector)
-    if selector is None and info.software:
-        warnings.warn(
-            f"No GPU was found, so vkinfer runs on the software device {info.name}, which is slow. "
-            "Install your GPU's Vulkan driver, or choose this device with device= or VKINFER_DEVICE.",
-            PerformanceWarning,
-            stacklevel=2,
-        )
     with _lock:
         if info.index not in _opened or _opened[info.index].lost:
             kind = logged.LoggedDevice if logged.is_requested() else Device
