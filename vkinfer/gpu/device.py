@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from vkinfer.core.errors import DeviceError, InputError, OutOfMemoryError
 from vkinfer.gpu.commands import Command, Dispatch, Span
-from vkinfer.gpu.features import BINDING_GRANULE, HOST_MEMORY, Feature, choose_setup, create_device
+from vkinfer.gpu.features import BINDING_GRANULE, Feature, choose_setup, create_device
 from vkinfer.gpu.frames import Queue
-from vkinfer.gpu.importing import Importer
+from vkinfer.gpu.importing import Importer, can_import
 from vkinfer.gpu.memory import Allocator, Buffer, MemoryUse, Role
 from vkinfer.gpu.physical import DeviceInfo, PhysicalDevice
 from vkinfer.gpu.pipelines import Pipelines
@@ -69,7 +69,7 @@ class Device:
         self.queue = Queue(handle, family, info.name, poll=poll, timeout=timeout)
         self.allocator = Allocator(physical, handle, map_storage=options.map_storage)
         self._importer = Importer(physical, handle, self.allocator)
-        self.writes_host_memory = physical.has(HOST_MEMORY)
+        self.writes_host_memory = can_import(physical)
         self.transfers = Transfers(self.queue, self.allocator, options.frame_bytes)
         self.pipelines = Pipelines(handle, setup, self.identity)
         atexit.register(self._at_exit)

@@ -15,6 +15,17 @@ def _new_pages(size: int) -> mmap.mmap:
     return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)  # A forked child gets a copy, as of any array.
 
 
+def can_import(physical: PhysicalDevice) -> bool:
+    """Having the extension is not enough: SwiftShader has it, and imports for no buffer."""
+    if not physical.has(HOST_MEMORY):
+        return False
+    kind = vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
+    wanted = struct("VkPhysicalDeviceExternalBufferInfo", usage=vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT, handleType=kind)
+    found = struct("VkExternalBufferProperties")
+    vk.vkGetPhysicalDeviceExternalBufferProperties(physical.handle, wanted, found)
+    return bool(found.externalMemoryProperties.externalMemoryFeatures & vk.VK_EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT)
+
+
 class Importer:
     def __init__(self, physical: PhysicalDevice, device: Handle, allocator: Allocator) -> None:
         self._physical = physical
