@@ -9,13 +9,10 @@ from vkinfer.compiler.rewrite import computed
 from vkinfer.core.dtypes import DType
 from vkinfer.core.errors import Error, UnsupportedError
 from vkinfer.core.graph import Value, digest
+from vkinfer.core.shapes import MOST_ELEMENTS
 from vkinfer.kernels.storage import Storage, View
 from vkinfer.kernels.task import PLANNERS, Kernel, Option, Scalar, Step, Target, Task
 from vkinfer.ops.views import Broadcast
-
-MOST_ELEMENTS = (1 << 31) - 1
-"""Shaders number elements with 31 bits."""
-
 
 Choices: TypeAlias = Mapping[Hashable, Any]
 """Choices of kernels, by their place in the graph. Plans of one graph for other sizes have the same places."""

@@ -8,6 +8,9 @@ from vkinfer.core.errors import ShapeError
 
 Shape: TypeAlias = tuple[int, ...]
 
+MOST_ELEMENTS = 2**31 - 1
+"""Shaders number elements with 31 bits."""
+
 
 def ceil_div(a: int, b: int) -> int:
     """Divide, rounding up."""

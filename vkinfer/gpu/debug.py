@@ -9,16 +9,12 @@ LAYER = "VK_LAYER_KHRONOS_validation"
 
 _messages: deque[str] = deque(maxlen=1000)
 _callbacks: list[Handle] = []
+"""Kept alive for as long as the layer may call them."""
 
 
 def take_messages() -> list[str]:
     """Return and forget the layer's warnings and errors since the last call."""
     return [_messages.popleft() for _ in range(len(_messages))]
-
-
-def is_active() -> bool:
-    """Whether messages are being collected. False until Vulkan is first used."""
-    return bool(_callbacks)
 
 
 def is_required() -> bool:

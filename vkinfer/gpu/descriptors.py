@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vkinfer.core.errors import Error
+from vkinfer.core.shapes import round_up
 from vkinfer.gpu.api import Handle, check, struct, vk
 from vkinfer.gpu.commands import Dispatch
 from vkinfer.gpu.features import BINDING_GRANULE
@@ -41,7 +42,7 @@ def pack_parameters(dispatches: Sequence[Dispatch], pipelines: Sequence[Pipeline
             except Error as error:
                 raise launch_error(dispatch, str(error).rstrip(".")) from error
         block = packed[key]
-        size = -(-len(block) // alignment) * alignment or alignment
+        size = round_up(len(block), alignment) or alignment
         blocks.append((len(data), size))
         data += block.ljust(size, b"\0")
         for span, written in zip(dispatch.bindings, pipeline.kernel.writable, strict=False):

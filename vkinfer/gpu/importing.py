@@ -3,9 +3,10 @@
 import mmap
 import sys
 
+from vkinfer.core.shapes import round_up
 from vkinfer.gpu.api import Handle, create, struct, vk
 from vkinfer.gpu.features import HOST_MEMORY
-from vkinfer.gpu.memory import Allocator, Buffer, round_up
+from vkinfer.gpu.memory import Allocator, Buffer
 from vkinfer.gpu.physical import PhysicalDevice
 
 

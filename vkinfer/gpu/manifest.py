@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from vkinfer.core.errors import Error, LaunchError
+from vkinfer.core.shapes import round_up
 
 SPIRV_DIRECTORY = Path(__file__).parents[1] / "_spirv"
 
@@ -135,10 +136,6 @@ def _truncating_divide(left: int, right: int) -> int:
     return quotient if (left < 0) == (right < 0) else -quotient
 
 
-def _align(size: int, alignment: int) -> int:
-    return -(-size // alignment) * alignment
-
-
 # What the shader computes, on unsigned words. The results wrap.
 _WORD_OPERATIONS: dict[str, Callable[..., int]] = {
     "neg": operator.neg,
@@ -172,8 +169,8 @@ _WORD_OPERATIONS: dict[str, Callable[..., int]] = {
 
 # Byte counts do not wrap, or an enormous array could pass for a small one.
 _LAYOUT_OPERATIONS: dict[str, Callable[..., int]] = {
-    "append": lambda end, size, alignment: _align(end, alignment) + size,
-    "repeat": lambda size, count, alignment: _align(size, alignment) * count,
+    "append": lambda end, size, alignment: round_up(end, alignment) + size,
+    "repeat": lambda size, count, alignment: round_up(size, alignment) * count,
     "max": max,
 }
 
@@ -206,7 +203,7 @@ def load_shader(name: str, directory: Path = SPIRV_DIRECTORY) -> Shader:
         constants={constant: Constant(*fields) for constant, fields in entry["constants"].items()},
         capabilities=frozenset(entry["capabilities"]),
         params=params,
-        params_size=_align(max((param.offset + 4 * param.count for param in params.values()), default=0), 16),
+        params_size=round_up(max((param.offset + 4 * param.count for param in params.values()), default=0), 16),
         _workgroup_size=entry["workgroup_size"],
         _shared_bytes=entry["shared_bytes"],
     )

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkinfer.core.errors import InputError, OutOfMemoryError, PerformanceWarning
+from vkinfer.core.shapes import round_up
 from vkinfer.gpu.api import Handle, check, create, struct, vk
 from vkinfer.gpu.heaps import choose_heaps
 from vkinfer.gpu.physical import PhysicalDevice
@@ -22,10 +23,6 @@ ALIGNMENT = 256
 """The largest offset alignment that a device may ask for."""
 
 _BLOCK_BYTES: dict[Role, int] = {"storage": 64 << 20, "feed": 4 << 20, "upload": 16 << 20, "readback": 16 << 20}
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def format_bytes(size: int) -> str:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from vkinfer.core.shapes import round_up
 from vkinfer.gpu import encoder
 from vkinfer.gpu.commands import Barrier, Copy, Span
 from vkinfer.gpu.frames import Frame, Queue
-from vkinfer.gpu.memory import ALIGNMENT, Allocator, Buffer, round_up
+from vkinfer.gpu.memory import ALIGNMENT, Allocator, Buffer
 
 RING_FRAMES = 3
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import numpy as np
 
 from vkinfer.core.dtypes import Array
+from vkinfer.core.shapes import ceil_div
 
 _BYTES_PER_THREAD = 4 << 20
 """Waking an idle core can take as long as copying half of this."""
@@ -19,7 +20,7 @@ def copy_into(target: Array, source: Array) -> Array:
     if threads < 2 or not source.flags.c_contiguous:
         target[...] = source
         return target
-    into, out_of, step = target.reshape(-1), source.reshape(-1), -(-target.size // threads)
+    into, out_of, step = target.reshape(-1), source.reshape(-1), ceil_div(target.size, threads)
     parts = []
     try:
         for start in range(step, target.size, step):

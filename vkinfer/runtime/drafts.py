@@ -12,9 +12,9 @@ from concurrent.futures import Future
 from vkinfer.compiler import Plan, compile_graph
 from vkinfer.compiler.layout import Choices
 from vkinfer.core.graph import Value
-from vkinfer.gpu import Device, Dispatch
+from vkinfer.gpu import Device
 from vkinfer.kernels.task import Target
-from vkinfer.runtime.segment import Segment
+from vkinfer.runtime.segment import Segment, prepare_pipelines
 
 FIRST_SIGNATURES = 4
 """Among the first so many, a signature waits for its best kernels unless a size within `NEAR` times has done so."""
@@ -85,8 +85,7 @@ class Draft:
             if self._runs < HOT_RUNS and not now:
                 return None
             self._best = compile_graph(self._roots, target, self._given)
-            kernels = [Dispatch(x.cost.name, x.shader, x.constants, {}, (), x.grid) for x in self._best.launches]
-            self._building = device.prepare(kernels, wait=False)
+            self._building = prepare_pipelines(device, self._best)
         if not (now or all(future.done() for future in self._building)):
             return None
         segment = None if self._best.choices == self._choices else self._record(self._best)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 
 import numpy as np
 
@@ -30,6 +31,11 @@ def _dispatch(launch: Launch, bindings: Sequence[Span]) -> Dispatch:
     return Dispatch(label, launch.shader, launch.constants, launch.params, bindings, launch.grid)
 
 
+def prepare_pipelines(device: Device, plan: Plan) -> Sequence[Future[None]]:
+    """Start to build a plan's pipelines in the background."""
+    return device.prepare([_dispatch(launch, ()) for launch in plan.launches], wait=False)
+
+
 class Segment:
     """Runs a plan: copy the feeds in, submit, wait, copy the results out.
 
@@ -48,7 +54,7 @@ class Segment:
         results: Sequence[Value],
     ) -> None:
         launches = plan.launches
-        device.prepare([_dispatch(launch, ()) for launch in launches], wait=False)
+        prepare_pipelines(device, plan)
         constants = {
             storage: None for launch in launches for storage, _, _ in launch.bindings if storage.constant is not None
         }

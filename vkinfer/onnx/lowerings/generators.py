@@ -5,13 +5,11 @@ import math
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT32, INT64, is_float
 from vkinfer.core.errors import InputError
-from vkinfer.core.shapes import ceil_div
+from vkinfer.core.shapes import MOST_ELEMENTS, ceil_div
 from vkinfer.onnx.dtypes import from_onnx
 from vkinfer.onnx.lowerings.operands import blank, check_least_rank, check_rank, integers, scalar, selector_for
 from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
-
-MOST_ELEMENTS = 2**31 - 1
 
 
 @lowering("ConstantOfShape")
