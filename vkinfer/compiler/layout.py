@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from vkinfer.compiler.inplace import Geometry, StridedInput
 from vkinfer.compiler.rewrite import computed
 from vkinfer.core.dtypes import DType
 from vkinfer.core.errors import Error, UnsupportedError
@@ -34,6 +35,7 @@ class Layout:
         self._asked: Counter[Hashable] = Counter()
         self.tasks: list[Task] = []
         self.inputs: dict[Value, Storage] = {}
+        self.detours: set[Storage] = set()
         self._views: dict[Value, View] = {}
         self._constants: dict[bytes, Storage] = {}
         self._copies: dict[View, View] = {}
@@ -41,11 +43,19 @@ class Layout:
         self._largest = 0
         """The most elements in any storage so far."""
 
-    def export(self, value: Value) -> Storage:
-        """Compute a value into row-major storage of its own. Fusion usually removes the copy."""
+    def export(self, value: Value, geometry: Geometry | None = None, *, detour: bool = False) -> Storage:
+        """Compute a value into storage of its own, by default row-major. Fusion usually removes the copy.
+
+        With `detour` the value is first written to a temporary, which joins `detours`.
+        """
         source = self.view(value)
         self._origin = value.origin
-        output = self.temporary(value.dtype, value.shape)
+        if detour:
+            between = self.temporary(value.dtype, value.shape)
+            self.detours.add(between.storage)
+            self.copy(source, between)
+            source = between
+        output = self.temporary(value.dtype, value.shape) if geometry is None else self._outside(geometry)
         self.copy(source, output)
         return output.storage
 
@@ -81,13 +91,22 @@ class Layout:
             storage = self._constants.setdefault(digest(value), self._storage(value.dtype, value.size, value))
             return View.dense(storage, value.shape)
         if value.op is None:
-            self.inputs[value] = self._storage(value.dtype, value.size)
-            return View.dense(self.inputs[value], value.shape)
+            view = (
+                self._outside(value.geometry)
+                if isinstance(value, StridedInput)
+                else self.temporary(value.dtype, value.shape)
+            )
+            self.inputs[value] = view.storage
+            return view
         self._origin = value.origin
         try:
             return PLANNERS[type(value.op)](value.op, value, self)
         except Error as error:
             raise located(error, value.origin) from None
+
+    def _outside(self, geometry: Geometry) -> View:
+        self._largest = max(self._largest, geometry.size)
+        return geometry.view()
 
     def _storage(self, dtype: DType, size: int, constant: Value | None = None) -> Storage:
         if size > self._largest:

@@ -7,6 +7,7 @@ from vkinfer.compiler.arena import place
 from vkinfer.compiler.attention import narrow_attention, recognise_attention
 from vkinfer.compiler.concat import elide_copies
 from vkinfer.compiler.fusion import fuse
+from vkinfer.compiler.inplace import Destination, in_turns, unsafe
 from vkinfer.compiler.launches import launches_of
 from vkinfer.compiler.layout import Choices
 from vkinfer.compiler.norms import recognise_norm
@@ -23,7 +24,7 @@ from vkinfer.kernels.task import Job, Launch, Target
 
 @dataclass(frozen=True)
 class Plan:
-    """Launches, and where their tensors lie. Inputs and outputs are row-major, and outside the arena."""
+    """Launches, and where their tensors lie. Inputs and outputs are outside the arena."""
 
     inputs: Mapping[Value, Storage]
     outputs: tuple[Storage, ...]
@@ -42,24 +43,39 @@ class Plan:
 
 
 def compile_graph(
-    roots: Sequence[Value], target: Target, given: Mapping[Value, Value] | None = None, like: Choices | None = None
+    roots: Sequence[Value],
+    target: Target,
+    given: Mapping[Value, Value] | None = None,
+    like: Choices | None = None,
+    into: Sequence[Destination] = (),
 ) -> Plan:
     """Plan the computation of `roots`. `given` maps values that exist already to the placeholders that hold them.
 
     With the choices of a plan for other sizes as `like`, this plan uses the same kernels wherever they can do the work.
+    The last roots are written `into` their destinations, and the others row-major.
     """
     roots, order = distinct(roots, given)
     if target.fuse:
         roots = _rewritten(roots, order, target)
-    layout = BoundedLayout(target, like)
-    outputs = tuple(layout.export(root) for root in roots)
-    outside = {*layout.inputs.values(), *outputs}
-    jobs: Sequence[Job] = fuse(layout.tasks, outside, target)
-    if target.fuse:
-        jobs = elide_copies(jobs, outside, target.traits)
+    own = len(roots) - len(into)
+    geometries = [*[None] * own, *[destination.geometry for destination in into]]
+    detoured: set[int] = set()
+    while True:
+        layout = BoundedLayout(target, like)
+        outputs = tuple(layout.export(root, geometries[n], detour=n in detoured) for n, root in enumerate(roots))
+        outside = {*layout.inputs.values(), *outputs}
+        kept = outside | layout.detours
+        jobs: Sequence[Job] = fuse(layout.tasks, kept, target)
+        if target.fuse:
+            jobs = elide_copies(jobs, kept, target.traits)
+        written = dict(zip(outputs[own:], into, strict=True))
+        clashing = unsafe(jobs, written, layout.inputs)
+        if not clashing:
+            break
+        detoured.update(map(outputs.index, clashing))
     if target.half:
-        narrow(jobs, outside)
-    waves = schedule(launches_of(jobs, target.traits))
+        narrow(jobs, kept)
+    waves = [wave for turn in in_turns(jobs, written) for wave in schedule(launches_of(turn, target.traits))]
     return Plan(layout.inputs, outputs, waves, *place(waves, outside), layout.choices, layout.borrowed)
 
 

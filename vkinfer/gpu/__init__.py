@@ -2,6 +2,7 @@
 
 from vkinfer.gpu.commands import Barrier, Command, Copy, Dispatch, Span, Split
 from vkinfer.gpu.device import Device
+from vkinfer.gpu.frames import Work
 from vkinfer.gpu.memory import Buffer, MemoryUse
 from vkinfer.gpu.physical import DeviceInfo
 from vkinfer.gpu.recording import Recording
@@ -19,6 +20,7 @@ __all__ = [
     "Recording",
     "Span",
     "Split",
+    "Work",
     "devices",
     "open_device",
     "start_opening",

@@ -6,7 +6,7 @@ import math
 import mmap
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -19,14 +19,17 @@ from vkinfer.gpu.commands import Command, Dispatch, Span
 from vkinfer.gpu.features import BINDING_GRANULE, Feature, choose_setup, create_device
 from vkinfer.gpu.frames import Queue
 from vkinfer.gpu.importing import Importer, can_import
+from vkinfer.gpu.ledger import Ledger
 from vkinfer.gpu.memory import Allocator, Buffer, MemoryUse, Role
 from vkinfer.gpu.physical import DeviceInfo, PhysicalDevice
 from vkinfer.gpu.pipelines import Pipelines
 from vkinfer.gpu.recording import Recording
+from vkinfer.gpu.spares import Spares
 from vkinfer.gpu.transfer import Transfers
 from vkinfer.gpu.validation import span_problem
 
 _HARDWARE_TIMEOUT_SECONDS = 120.0
+_MOST_SPARE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,8 @@ class Device:
         poll = not info.software if options.poll is None else options.poll
         self.queue = Queue(handle, family, info.name, poll=poll, timeout=timeout)
         self.allocator = Allocator(physical, handle, map_storage=options.map_storage)
+        self.spares = Spares(min(_MOST_SPARE_BYTES, self.allocator.storage_heap_bytes // 8))
+        self.ledger = Ledger()
         self._importer = Importer(physical, handle, self.allocator)
         self.writes_host_memory = can_import(physical)
         self.transfers = Transfers(self.queue, self.allocator, options.frame_bytes)
@@ -107,6 +112,7 @@ class Device:
 
     def memory_in_use(self) -> MemoryUse:
         """Free what is no longer needed, and count the rest. Work in flight still holds its buffers."""
+        self.spares.release()
         self._collect()
         return self.allocator.trim()
 
@@ -130,10 +136,12 @@ class Device:
         self.queue.require_usable()
         return self.pipelines.build([self.pipelines.find(dispatch) for dispatch in dispatches], wait=wait)
 
-    def record(self, commands: Iterable[Command], *, timestamps: bool = False) -> Recording:
+    def record(
+        self, commands: Iterable[Command], *, timestamps: bool = False, lent: Collection[Buffer] = ()
+    ) -> Recording:
         """Validate and record commands. With `timestamps` they run one at a time, and each dispatch is timed."""
         self._collect()
-        return Recording(self, commands, timestamps)
+        return Recording(self, commands, timestamps, lent)
 
     def synchronize(self) -> None:
         """Wait for all uploads and all submitted work."""
@@ -147,7 +155,7 @@ class Device:
         try:
             return self.allocator.allocate(nbytes, role)
         except OutOfMemoryError:
-            if not self.queue.in_flight and self.transfers.batch is None:
+            if not self.spares.release() and not self.queue.in_flight and self.transfers.batch is None:
                 raise
         self.synchronize()  # Unfinished work may be all that holds some buffers.
         self._collect()

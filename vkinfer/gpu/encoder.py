@@ -29,9 +29,10 @@ def barrier(command_buffer: Handle, scope: Scope) -> None:
     vk.vkCmdPipelineBarrier(command_buffer, *_barrier_arguments(scope))
 
 
-def begin(command_buffer: Handle) -> None:
-    """Start recording, after everything that is submitted earlier."""
-    check(vk.vkBeginCommandBuffer(command_buffer, struct("VkCommandBufferBeginInfo")), "begin a command buffer")
+def begin(command_buffer: Handle, *, shared: bool = False) -> None:
+    """Start recording, after everything that is submitted earlier. If `shared`, it may be submitted while it runs."""
+    info = struct("VkCommandBufferBeginInfo", flags=vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT if shared else 0)
+    check(vk.vkBeginCommandBuffer(command_buffer, info), "begin a command buffer")
     barrier(command_buffer, "everything")
 
 

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from vkinfer.core.errors import DeviceLostError, DeviceTimeoutError
 from vkinfer.gpu.api import Handle, check, create, refuse_forked_child, struct, vk
@@ -11,6 +11,8 @@ from vkinfer.gpu.memory import Buffer
 
 _POLL_SECONDS = 0.005
 """Waking from a blocking wait takes tens of microseconds, which only short runs notice."""
+_MOST_IN_FLIGHT = 32
+"""How far calls that do not wait may run ahead of the device."""
 _SLICE_SECONDS = 0.1
 """Python handles Ctrl-C only between calls into the driver."""
 
@@ -27,7 +29,7 @@ class Queue:
         self.timeout = timeout
         self.lost = False
         self.lock = threading.Lock()
-        self.in_flight: dict[Frame, None] = {}
+        self.in_flight: dict[Work, None] = {}
         """Keeps each frame alive, and with it all that the frame holds, whether or not its owner still wants it."""
         self.dropped: deque[list[tuple[str, Handle]]] = deque()
         self.spare_fences: list[Handle] = []
@@ -71,41 +73,27 @@ class Queue:
 
     def _release_finished(self) -> None:
         for frame in self.in_flight.copy():
-            frame.release_if_done()
+            if frame.release_if_done() == vk.VK_NOT_READY:
+                break  # Nor has any later one finished.
+
+    def make_room(self) -> None:
+        """Wait for the oldest work, if much is in flight."""
+        if len(self.in_flight) >= _MOST_IN_FLIGHT:
+            for oldest in list(self.in_flight)[:1]:
+                oldest.wait()
 
 
-class Frame:
-    """A command pool, a fence while it runs, and the buffers and other objects that its commands use."""
+class Work:
+    """Submissions, a fence while they run, and the buffers that they use. With an `origin` it runs only once."""
 
-    def __init__(self, queue: Queue, submissions: int = 1) -> None:
+    def __init__(self, queue: Queue, submissions: Sequence[Handle], origin: "Frame | None" = None) -> None:
         self._queue = queue
-        self._objects: list[tuple[str, Handle]] = []
+        self._origin = origin
         self._lock = threading.RLock()
+        self._fences: Handle = None
+        *self._leading, self._last = submissions
         self.pending = False
         self.holds: Collection[Buffer] = ()
-        self._pool = self.create("CommandPool", queueFamilyIndex=queue.family)
-        self._fences: Handle = None
-        self.command_buffers = vk.ffi.new("VkCommandBuffer[]", submissions)
-        info = struct("VkCommandBufferAllocateInfo", commandPool=self._pool, commandBufferCount=submissions)
-        check(vk.vkAllocateCommandBuffers(queue.device, info, self.command_buffers), "allocate command buffers")
-        *self._leading, self._last = (
-            struct("VkSubmitInfo", commandBufferCount=1, pCommandBuffers=self.command_buffers + index)
-            for index in range(submissions)
-        )
-
-    def __del__(self) -> None:
-        self._queue.dropped.append(self._objects)
-
-    def create(self, kind: str, **fields: object) -> Handle:
-        """A Vulkan object that is destroyed with the frame."""
-        handle = create(kind, self._queue.device, **fields)
-        self._objects.append((kind, handle))
-        return handle
-
-    def reset(self) -> None:
-        """Make the command buffers ready to record again, once the device has finished with them."""
-        self.wait()
-        self._queue.check(vk.vkResetCommandPool(self._queue.device, self._pool, 0), "reset a command pool")
 
     def submit(self) -> None:
         queue, submit = self._queue, vk.vkQueueSubmit
@@ -166,6 +154,8 @@ class Frame:
         self.pending = False
         del self._queue.in_flight[self]
         self._queue.spare_fences.append(self._fences)
+        if self._origin is not None:
+            self.holds, self._origin = (), None
 
     def _block(self, deadline: float) -> int:
         queue = self._queue
@@ -180,13 +170,54 @@ class Frame:
                     "If the work really takes this long, raise VKINFER_TIMEOUT (seconds)."
                 )
 
-    def release_if_done(self) -> None:
+    def release_if_done(self) -> int | None:
+        """Return the fence's status, if it was asked for."""
         if not self._lock.acquire(blocking=False):
-            return  # Another thread is waiting for the frame, and will release it.
+            return None  # Another thread is waiting for the frame, and will release it.
         try:
             queue = self._queue
-            running = self.pending and not queue.lost
-            if running and vk.vkGetFenceStatus(queue.device, self._fences[0]) == vk.VK_SUCCESS:
+            if not self.pending or queue.lost:
+                return None
+            status: int = vk.vkGetFenceStatus(queue.device, self._fences[0])
+            if status == vk.VK_SUCCESS:
                 self._finish()
+            return status
         finally:
             self._lock.release()
+
+
+class Frame(Work):
+    """Work with a command pool of its own, and the other objects that its commands use."""
+
+    def __init__(self, queue: Queue, submissions: int = 1) -> None:
+        self._queue = queue
+        self._objects: list[tuple[str, Handle]] = []
+        self._pool = self.create("CommandPool", queueFamilyIndex=queue.family)
+        self.command_buffers = vk.ffi.new("VkCommandBuffer[]", submissions)
+        info = struct("VkCommandBufferAllocateInfo", commandPool=self._pool, commandBufferCount=submissions)
+        check(vk.vkAllocateCommandBuffers(queue.device, info, self.command_buffers), "allocate command buffers")
+        infos = [
+            struct("VkSubmitInfo", commandBufferCount=1, pCommandBuffers=self.command_buffers + index)
+            for index in range(submissions)
+        ]
+        super().__init__(queue, infos)
+
+    def __del__(self) -> None:
+        self._queue.dropped.append(self._objects)
+
+    def create(self, kind: str, **fields: object) -> Handle:
+        """A Vulkan object that is destroyed with the frame."""
+        handle = create(kind, self._queue.device, **fields)
+        self._objects.append((kind, handle))
+        return handle
+
+    def reset(self) -> None:
+        """Make the command buffers ready to record again, once the device has finished with them."""
+        self.wait()
+        self._queue.check(vk.vkResetCommandPool(self._queue.device, self._pool, 0), "reset a command pool")
+
+    def again(self, holds: Collection[Buffer]) -> Work:
+        """Return one more run of the commands, which may overlap others if they were begun as `shared`."""
+        work = Work(self._queue, [*self._leading, self._last], self)
+        work.holds = holds
+        return work

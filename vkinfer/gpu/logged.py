@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from vkinfer.core.text import printable
 from vkinfer.gpu.commands import Command, Copy, Dispatch, Span
 from vkinfer.gpu.device import Device
+from vkinfer.gpu.frames import Work
 from vkinfer.gpu.memory import Buffer, Role, format_bytes
 from vkinfer.gpu.physical import DeviceInfo, PhysicalDevice
 from vkinfer.gpu.recording import Recording
@@ -57,9 +58,11 @@ class LoggedDevice(Device):
         _log.debug("download %s: %.3f ms", format_bytes(span.size), _ms_since(start))
         return data
 
-    def record(self, commands: Iterable[Command], *, timestamps: bool = False) -> Recording:
+    def record(
+        self, commands: Iterable[Command], *, timestamps: bool = False, lent: Collection[Buffer] = ()
+    ) -> Recording:
         self._collect()
-        return _LoggedRecording(self, list(commands), timestamps or bool(self.timestamp_bits))
+        return _LoggedRecording(self, list(commands), timestamps or bool(self.timestamp_bits), lent)
 
     def _allocate(self, nbytes: int, role: Role) -> Buffer:
         start = time.perf_counter()
@@ -70,28 +73,24 @@ class LoggedDevice(Device):
 
 
 class _LoggedRecording(Recording):
-    def __init__(self, device: Device, commands: list[Command], timestamps: bool) -> None:
+    def __init__(self, device: Device, commands: list[Command], timestamps: bool, lent: Collection[Buffer]) -> None:
         start = time.perf_counter()
-        super().__init__(device, commands, timestamps)
-        self._started: float | None = None
-        self._work = [command for command in commands if isinstance(command, Dispatch | Copy)]
+        super().__init__(device, commands, timestamps, lent)
+        # Without their bindings, which may be lent.
+        self._work = [
+            command._replace(bindings=()) if isinstance(command, Dispatch) else command
+            for command in commands
+            if isinstance(command, Dispatch | Copy)
+        ]
         _log.debug("record %d commands: %.1f ms", len(self._work), _ms_since(start))
 
-    def submit(self) -> None:
+    def submit(self, run: Work | None = None) -> None:
+        """Also wait, so that the work is timed and logged even where nobody else would."""
         _log.debug("submit %d commands", len(self._work))  # First, in case the driver never returns.
         start = time.perf_counter()
-        super().submit()
-        self._started = start
-
-    def run(self) -> None:
-        self.submit()
-        self.wait()
-
-    def wait(self) -> None:
-        super().wait()
-        if self._started is None:
-            return
-        elapsed, self._started = _ms_since(self._started), None
+        super().submit(run)
+        (run or self).wait()
+        elapsed = _ms_since(start)
         timings = iter(self.timings() if self._timestamps else ())
         for command in self._work:
             if isinstance(command, Copy):

@@ -124,6 +124,7 @@ class Allocator:
             "upload": self.choice.upload,
             "readback": self.choice.readback,
         }
+        self.storage_heap_bytes = self._heap_size(self.choice.storage[0])
         self.has_feeds = bool(self._types["feed"])
 
     def allocate(self, size: int, role: Role) -> Buffer:

@@ -1,6 +1,6 @@
 """Commands that are recorded once and replayed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,7 +9,7 @@ from vkinfer.core.errors import InputError, LaunchError, UnsupportedError
 from vkinfer.gpu import descriptors, encoder
 from vkinfer.gpu.api import Handle, vk
 from vkinfer.gpu.commands import Command, Copy, Dispatch, Span
-from vkinfer.gpu.frames import Frame
+from vkinfer.gpu.frames import Frame, Work
 from vkinfer.gpu.memory import Buffer
 from vkinfer.gpu.pipelines import Pipeline
 from vkinfer.gpu.schedule import Step, arrange, has_copy
@@ -20,9 +20,11 @@ if TYPE_CHECKING:
 
 
 class Recording:
-    """Made by `Device.record`. It keeps its buffers alive, and may be dropped while it runs."""
+    """Made by `Device.record`. It keeps alive all buffers but those `lent`, and may be dropped while it runs."""
 
-    def __init__(self, device: "Device", commands: Iterable[Command], timestamps: bool) -> None:
+    def __init__(
+        self, device: "Device", commands: Iterable[Command], timestamps: bool, lent: Collection[Buffer]
+    ) -> None:
         if timestamps and not device.timestamp_bits:
             raise UnsupportedError(f"{device.traits.name} cannot time dispatches: its queue has no timestamps.")
         self._device = device
@@ -41,6 +43,7 @@ class Recording:
         device.pipelines.build(pipelines)
 
         self._frame = Frame(self._queue, len(submissions))
+        buffers.difference_update(lent)
         self._frame.holds = buffers
         self._query_count = 2 * len(dispatches) if timestamps else 0
         self._queries: Handle = None
@@ -58,19 +61,26 @@ class Recording:
         remaining = enumerate(pipelines)
         for index, steps in enumerate(submissions):
             command_buffer = self._frame.command_buffers[index]
-            encoder.begin(command_buffer)
+            encoder.begin(command_buffer, shared=bool(lent))
             if self._query_count and index == 0:
                 vk.vkCmdResetQueryPool(command_buffer, self._queries, 0, self._query_count)
             self._encode(command_buffer, steps, remaining, sets)
             encoder.end(command_buffer)
 
-    def submit(self) -> None:
-        """Start the commands after all earlier work and uploads. If they are still running, wait for that first."""
+    def submit(self, run: Work | None = None) -> None:
+        """Start the commands after all earlier work and uploads. If that `run` is still going, wait for it first."""
         self._queue.require_usable()
         if self._transfers.batch is not None:
             self._transfers.flush()
-        self._frame.submit()
+        (run or self._frame).submit()
         self._submitted = True
+
+    def next_run(self, lent: Collection[Buffer]) -> Work:
+        """Return a run for `submit`. It holds `lent`, the buffers that now lie where those that were lent did."""
+        if not lent:
+            return self._frame
+        self._queue.make_room()
+        return self._frame.again([*lent, *self._frame.holds])
 
     def wait(self) -> None:
         """Return once the commands have finished and the host can read what they wrote."""

@@ -2,5 +2,6 @@
 
 from vkinfer.runtime.engine import Engine
 from vkinfer.runtime.function import TracedFunction
+from vkinfer.runtime.resident import Operand, Resident
 
-__all__ = ["Engine", "TracedFunction"]
+__all__ = ["Engine", "Operand", "Resident", "TracedFunction"]

@@ -10,6 +10,8 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from vkinfer.runtime.resident import Operand, on_host
+
 if TYPE_CHECKING:
     from collections.abc import Hashable, Sequence
 
@@ -41,11 +43,11 @@ class Stage:
     """Set while a better segment may be had."""
     following: dict[Hashable, Stage] = field(default_factory=dict)
 
-    def run(self, arrays: Sequence[Array]) -> list[Array]:
+    def run(self, arrays: Sequence[Operand]) -> list[Any]:
         """Return the stage's results."""
         if self.segment is not None:
             return self.segment.run(arrays)
-        return [] if self.feed is None else [arrays[self.feed].copy()]
+        return [] if self.feed is None else [on_host(arrays[self.feed])]
 
 
 def contents_key(array: Array) -> Hashable:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 
 from vkinfer.compiler import Plan, compile_graph
+from vkinfer.compiler.inplace import Destination
 from vkinfer.compiler.layout import Choices
 from vkinfer.core.graph import Value
 from vkinfer.gpu import Device
@@ -55,11 +56,13 @@ class Draft:
         given: Mapping[Value, Value],
         record: Callable[[Plan], Segment],
         fed_elements: int,
+        into: Sequence[Destination] = (),
     ) -> None:
         self.is_final = False
         self._precedents = precedents
         self._roots = roots
         self._given = given
+        self._into = into
         self._record = record
         self._site = tuple(root.origin for root in roots)
         self._size = fed_elements + sum(root.size for root in roots)
@@ -71,7 +74,7 @@ class Draft:
     def first(self, target: Target, *, borrow: bool) -> Segment:
         """Return the segment to start with."""
         like = self._precedents.nearest(self._site, self._size) if borrow else None
-        plan = compile_graph(self._roots, target, self._given, like)
+        plan = compile_graph(self._roots, target, self._given, like, self._into)
         segment = self._record(plan)
         self._choices = plan.choices
         if not plan.borrowed:
@@ -84,7 +87,7 @@ class Draft:
         if self._best is None:
             if self._runs < HOT_RUNS and not now:
                 return None
-            self._best = compile_graph(self._roots, target, self._given)
+            self._best = compile_graph(self._roots, target, self._given, into=self._into)
             self._building = prepare_pipelines(device, self._best)
         if not (now or all(future.done() for future in self._building)):
             return None

@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 
 from vkinfer.core.dtypes import Array
-from vkinfer.core.errors import OutOfMemoryError
+from vkinfer.core.errors import InputError, OutOfMemoryError
 from vkinfer.core.graph import Value
 from vkinfer.runtime.cache import Stage, contents_key
 from vkinfer.runtime.drafts import Precedents
 from vkinfer.runtime.engine import Engine
+from vkinfer.runtime.resident import Operand, Placement, Resident
 from vkinfer.runtime.tracer import Tracer
 
 Function = Callable[[list[Value], Any], tuple[list[Value], Any]]
+
+_READ_BACK = Placement()
 
 
 @contextlib.contextmanager
@@ -31,37 +34,63 @@ def _collector_paused() -> Iterator[None]:
 
 
 class TracedFunction:
-    """Wraps `function(inputs, static) -> (outputs, extra)`, which must depend on nothing but its arguments."""
+    """Wraps `function(inputs, static) -> (outputs, extra)`, which must depend on nothing but its arguments.
 
-    def __init__(self, engine: Engine, function: Function) -> None:
+    Without `drafts`, a signature has its final kernels from its first call, so every call rounds alike.
+    """
+
+    def __init__(self, engine: Engine, function: Function, *, drafts: bool = True) -> None:
+        self._drafts = drafts
         self.engine = engine
         self._function = function
         self._precedents = Precedents()
 
-    def __call__(self, arrays: Sequence[Array], static: Hashable = None) -> tuple[list[Array], Any]:
-        """Return the outputs as new arrays, and the function's `extra`."""
+    def __call__(
+        self, arrays: Sequence[Operand], static: Hashable = None, *, keep: bool = False, into: Sequence[Resident] = ()
+    ) -> tuple[list[Any], Any]:
+        """Return the outputs, and the function's `extra`.
+
+        The first outputs are written `into` those residents, as if after all reading, and are returned as them. The
+        others are new arrays, or with `keep` new residents. A call that reads nothing back does not wait.
+        """
+        placement = _READ_BACK
+        if keep or into:
+            arrays = [*arrays, *into]
+            placement = Placement.of(arrays, len(into), keep=keep)
         with self.engine.lock:
-            chain, results = self.run_stages(arrays, static, drafts=True)
+            chain, results = self.run_stages(arrays, static, drafts=self._drafts, placement=placement)
         ending = chain[-1].ending
         assert ending is not None
         last = results[-1]
-        return [
-            last[source] if isinstance(source, int) else np.array(source) for source in ending.sources
-        ], ending.extra
+        outputs = [last[source] if isinstance(source, int) else self._fixed(source, keep) for source in ending.sources]
+        return [*into, *outputs] if into else outputs, ending.extra
+
+    def _fixed(self, array: Array, keep: bool) -> Operand:
+        """Return an output that no kernel computes. Of those that are kept, that leaves empty ones and strings."""
+        if keep and not array.dtype.hasobject:
+            return Resident.empty(self.engine.device, array.dtype, array.shape)
+        return np.array(array)
+
+    def _geometry(self, resident: Resident) -> Hashable:
+        if resident.allocation.device is not self.engine.device:
+            theirs, ours = (f"device {d.info.index} ({d.info.name})" for d in (resident.device, self.engine.device))
+            raise InputError(f"a tensor on {theirs} cannot be used on {ours}: copy it there through the host")
+        return resident.geometry
 
     def on(self, engine: Engine) -> "TracedFunction":
         """Return the same function, traced for `engine`."""
-        return TracedFunction(engine, self._function)
+        return TracedFunction(engine, self._function, drafts=self._drafts)
 
     def run_stages(
-        self, arrays: Sequence[Array], static: Hashable, *, drafts: bool = False
+        self, arrays: Sequence[Operand], static: Hashable, *, drafts: bool = False, placement: Placement = _READ_BACK
     ) -> tuple[list[Stage], list[list[Array]]]:
         """Run a call, tracing what no plan covers. Return its stages and their results. The caller holds the lock.
 
         Without `drafts`, every stage has its best kernels, however long their pipelines take.
         """
         plans = self.engine.plans
-        key = (self._function, static, *[(array.shape, array.dtype) for array in arrays])
+        kinds = [self._geometry(x) if isinstance(x, Resident) else (x.shape, x.dtype) for x in arrays]
+        key = (self._function, static, placement, *kinds)
         chain: list[Stage] = []
         results: list[list[Array]] = []
         stage = plans.roots.get(key)
@@ -77,7 +106,16 @@ class TracedFunction:
             self._precedents.signatures += 1
 
             def trace() -> None:
-                tracer = Tracer(self.engine, key, arrays, chain, results, precedents=self._precedents, borrow=drafts)
+                tracer = Tracer(
+                    self.engine,
+                    key,
+                    arrays,
+                    chain,
+                    results,
+                    precedents=self._precedents,
+                    borrow=drafts,
+                    placement=placement,
+                )
                 with _collector_paused():
                     tracer.trace(self._function, static)
 

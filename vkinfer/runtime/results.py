@@ -16,7 +16,7 @@ import numpy as np
 from vkinfer.core.dtypes import Array
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import round_up
-from vkinfer.gpu import Buffer, Copy, Device, Recording, Span
+from vkinfer.gpu import Buffer, Copy, Device, Recording, Span, Work
 from vkinfer.runtime.copying import copy_into
 
 LARGE_BYTES = 256 << 10
@@ -85,14 +85,16 @@ class Results:
                 self.copies.append(_copy(buffer, staging))
         self._download = device.record(large_copies) if large_copies else None
         self._most_loans = MOST_LOANS
+        self._read_bytes = sum(staged.nbytes for staged in self._staged)
 
-    def collect(self, work: Recording) -> list[Array]:
+    def collect(self, work: Work) -> list[Array]:
         """Wait for submitted work, and return its results as arrays that no later run will change."""
         loan = None
         if self._download is not None:
             loan = self._free_loan()
             (loan.download if loan else self._download).run()
         work.wait()
+        self._device.ledger.downloads.add(self._read_bytes, len(self._staged))
         if loan is None:
             return [copy_into(np.empty_like(staged), staged) for staged in self._staged]
         memory = np.frombuffer(loan.memory, np.uint8)

@@ -1,29 +1,37 @@
 """A plan with its memory, recorded once."""
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-
-import numpy as np
+from typing import Any
 
 from vkinfer.compiler import Plan
-from vkinfer.core.dtypes import Array
+from vkinfer.compiler.inplace import StridedInput
 from vkinfer.core.graph import Value
-from vkinfer.gpu import Barrier, Buffer, Command, Copy, Device, Dispatch, Span, Split
+from vkinfer.gpu import Barrier, Buffer, Command, Device, Dispatch, Recording, Span, Split
 from vkinfer.kernels.storage import Storage
 from vkinfer.kernels.task import Launch
 from vkinfer.runtime import host_memory
-from vkinfer.runtime.copying import copy_into
-from vkinfer.runtime.results import Results, typed
+from vkinfer.runtime.feeding import Feeding
+from vkinfer.runtime.resident import Resident
+from vkinfer.runtime.results import Results
 from vkinfer.runtime.weights import Weights
 
-SEED = -1
-"""In place of a feed's index: random words, drawn for each run."""
+MOST_RECORDINGS = 64
+"""For each segment. A recording holds for one choice of the residents' places in memory."""
 
 # One submission should stay well under a desktop watchdog's half second, even on slow compute units.
 _FLOPS_PER_UNIT = 2e9
 _WAVES_PER_SUBMISSION = 4096
 _WORTH_TRIMMING = 16 << 20
+
+
+def _placed(bindings: Sequence[Any], places: Mapping[Storage, tuple[Buffer, int]]) -> list[Any]:
+    """Turn into spans those of the bindings whose storages have places."""
+    return [
+        Span(place[0], place[1] + item[1], item[2] - item[1]) if (place := places.get(item[0])) else item
+        for item in bindings
+    ]
 
 
 def _dispatch(launch: Launch, bindings: Sequence[Span]) -> Dispatch:
@@ -39,8 +47,9 @@ def prepare_pipelines(device: Device, plan: Plan) -> Sequence[Future[None]]:
 class Segment:
     """Runs a plan: copy the feeds in, submit, wait, copy the results out.
 
-    `resident` has the buffers of the inputs that earlier segments left on the device. `feeds` gives the place of
-    each other input among a call's arrays. `results` are the plan's first outputs, which are read back.
+    `earlier` has the buffers of the inputs that earlier segments left on the device. `feeds` gives the place of
+    each other input among a call's operands. `results` are the plan's first outputs, which are read back, or with
+    `keep` become new residents. Its last outputs are written to the operands at the places `into`.
     """
 
     def __init__(
@@ -49,67 +58,76 @@ class Segment:
         weights: Weights,
         plan: Plan,
         *,
-        resident: Mapping[Value, Buffer],
+        earlier: Mapping[Value, Buffer],
         feeds: Mapping[Value, int],
         results: Sequence[Value],
+        keep: bool = False,
+        into: Sequence[int] = (),
     ) -> None:
-        launches = plan.launches
         prepare_pipelines(device, plan)
         constants = {
-            storage: None for launch in launches for storage, _, _ in launch.bindings if storage.constant is not None
+            b.storage: None for launch in plan.launches for b in launch.bindings if b.storage.constant is not None
         }
         uploaded = weights.uploaded_bytes
         buffers = weights.fetch(constants)
         arena = device.allocate(plan.arena_bytes)
-        self.nbytes = arena.size
-        """The memory that this segment alone holds."""
-        self.fed: dict[int, Buffer] = {}
         self._device = device
-        self._writes: list[tuple[int, Array]] = []
-        uploads: list[Command] = []
-
-        for value, storage in plan.inputs.items():
-            if value in resident:
-                buffers[storage] = resident[value]
-                continue
-            direct = device.allocate_feed(storage.nbytes)
-            self.nbytes += direct.size if direct else 0
-            buffer = buffers[storage] = self.fed[feeds[value]] = direct or self._allocate(storage)
-            staging = direct or self._staging(buffer)
-            self._writes.append((feeds[value], typed(staging.host_view(), value)))
-            if staging is not buffer:
-                uploads.append(Copy(Span(staging, 0, buffer.size), Span(buffer, 0, buffer.size)))
-        self.outputs = [self._allocate(storage) for storage in plan.outputs]
-        buffers.update(zip(plan.outputs, self.outputs, strict=True))
-        self._results = Results(device, results, self.outputs)
-        self.nbytes += self._results.nbytes
-
-        def span(storage: Storage, start: int, stop: int) -> Span:
-            if storage in plan.offsets:
-                return Span(arena, plan.offsets[storage] + start, stop - start)
-            return Span(buffers[storage], start, stop - start)
-
-        self._waves = [
-            [_dispatch(launch, [span(*b) for b in launch.bindings]) for launch in wave] for wave in plan.waves
-        ]
         self.costs = [[launch.cost for launch in wave] for wave in plan.waves]
         """What each dispatch computes, wave by wave."""
-        commands = [*uploads, Barrier(), *self.commands(), Barrier(), *self._results.copies]
-        self._recording = device.record(commands)
+
+        buffers.update({storage: earlier[value] for value, storage in plan.inputs.items() if value in earlier})
+        given = {value: (storage, feeds[value]) for value, storage in plan.inputs.items() if value not in earlier}
+        fed = {value: entry for value, entry in given.items() if not isinstance(value, StridedInput)}
+        bound = dict(entry for value, entry in given.items() if value not in fed)
+        own = len(plan.outputs) - len(into)
+        bound.update(zip(plan.outputs[own:], into, strict=True))
+        self._made = [(value.dtype, value.shape) for value in results] if keep else []
+        self._operands = list(bound.values())
+        self._lent = [*bound, *plan.outputs[: len(self._made)]]
+        """The storages that lie in residents: a call's operands, and then its new results."""
+
+        self.outputs = [device.allocate(storage.nbytes) for storage in plan.outputs[len(self._made) : own]]
+        buffers.update(zip(plan.outputs[len(self._made) : own], self.outputs, strict=True))
+        places = {storage: (buffer, 0) for storage, buffer in buffers.items()}
+        places.update({storage: (arena, offset) for storage, offset in plan.offsets.items()})
+        # The plan is not kept, since its constants hold host memory.
+        self._waves = [[_dispatch(launch, _placed(launch.bindings, places)) for launch in wave] for wave in plan.waves]
+        self._results = Results(device, [] if keep else results, self.outputs)
+        # An earlier segment's next run would overwrite its feeds while this one still reads them.
+        self._waits = bool(self.outputs or earlier)
+        # With two sets, the host fills one while the device reads the other.
+        self._feedings = [Feeding(device, fed) for _ in range(2 if fed and not self._waits else 1)]
+        self.fed = {index: self._feedings[0].buffers[storage] for storage, index in fed.values()}
+        self.nbytes = arena.size + self._results.nbytes + sum(buffer.size for buffer in self.outputs)
+        """The memory that this segment alone holds."""
+        self.nbytes += sum(feeding.nbytes for feeding in self._feedings)
+        self._recordings: OrderedDict[Hashable, Recording] = OrderedDict()
+        self._recording = None if self._lent else self._record([])
         if weights.uploaded_bytes - uploaded > _WORTH_TRIMMING:
             host_memory.trim()
 
-    def run(self, arrays: Sequence[Array]) -> list[Array]:
-        """Return the results as new arrays."""
+    def run(self, operands: Sequence[Any]) -> list[Any]:
+        """Return the results as new arrays, or as new residents, which the device may still be computing."""
         recording = self._recording
-        recording.wait()  # A run that was interrupted, or timed out, may still be reading the staging memory.
-        for index, staging in self._writes:
-            copy_into(staging, arrays[index] if index != SEED else np.frombuffer(os.urandom(8), staging.dtype))
-        recording.submit()
-        return self._results.collect(recording)
+        made: list[Resident] = []
+        lent: list[Buffer] = []
+        if recording is None:
+            self._feedings.reverse()
+            made = [Resident.empty(self._device, dtype, shape) for dtype, shape in self._made]
+            residents = [operands[place] for place in self._operands] + made
+            lent = [resident.allocation.buffer for resident in residents]
+            recording = self._recording_for(residents, lent)
+        feeding = self._feedings[0]
+        feeding.write(operands)
+        work = feeding.reader = recording.next_run(lent)
+        recording.submit(work)
+        arrays = self._results.collect(work) if self._waits else []
+        return made or arrays
 
-    def commands(self) -> Iterator[Command]:
+    def commands(self, residents: Sequence[Resident] = ()) -> Iterator[Command]:
         """List the dispatches and their barriers, without the transfers."""
+        places = {storage: (buffer, 0) for storage, buffer in self._feedings[0].buffers.items()}
+        places.update(zip(self._lent, [(r.allocation.buffer, r.start) for r in residents], strict=True))
         budget = self._device.traits.compute_units * _FLOPS_PER_UNIT
         spent = 0.0
         for number, (wave, costs) in enumerate(zip(self._waves, self.costs, strict=True)):
@@ -120,14 +138,22 @@ class Segment:
                 spent = flops
             elif number:
                 yield Barrier()
-            yield from wave
+            for dispatch in wave:
+                yield dispatch._replace(bindings=_placed(dispatch.bindings, places))
 
-    def _allocate(self, storage: Storage) -> Buffer:
-        self.nbytes += storage.nbytes
-        return self._device.allocate(storage.nbytes)
+    def _recording_for(self, residents: Sequence[Resident], buffers: Sequence[Buffer]) -> Recording:
+        """Recordings are known by places and not by buffers, so that none keeps a buffer alive."""
+        starts = [buffer.start + resident.start for buffer, resident in zip(buffers, residents, strict=True)]
+        key = (self._feedings[0], *starts, *[buffer.block for buffer in buffers])
+        recording = self._recordings.get(key)
+        if recording is None:
+            recording = self._recordings[key] = self._record(residents)
+            if len(self._recordings) > MOST_RECORDINGS:
+                self._recordings.popitem(last=False)
+        else:
+            self._recordings.move_to_end(key)
+        return recording
 
-    def _staging(self, buffer: Buffer) -> Buffer:
-        if buffer.mapped is not None:
-            return buffer
-        self.nbytes += buffer.size
-        return self._device.allocate_staging(buffer.size, readback=False)
+    def _record(self, residents: Sequence[Resident]) -> Recording:
+        commands = [*self._feedings[0].copies, Barrier(), *self.commands(residents), Barrier(), *self._results.copies]
+        return self._device.record(commands, lent=[resident.allocation.buffer for resident in residents])

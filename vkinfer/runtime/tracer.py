@@ -1,12 +1,14 @@
 """Traces one call, and cuts its graph into stages wherever the trace needs the contents of a value."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from vkinfer.compiler import Plan
+from vkinfer.compiler.inplace import Destination, StridedInput
 from vkinfer.core.dtypes import UINT32, Array, is_float
+from vkinfer.core.errors import InputError, ShapeError
 from vkinfer.core.graph import Value, constant, evaluate, placeholder, walk
 from vkinfer.core.tracing import FUSING, TRACER
 from vkinfer.gpu import Buffer
@@ -16,7 +18,9 @@ from vkinfer.ops.views import Reshape
 from vkinfer.runtime.cache import Ending, Stage, contents_key
 from vkinfer.runtime.drafts import Draft, Precedents
 from vkinfer.runtime.engine import Engine
-from vkinfer.runtime.segment import SEED, Segment
+from vkinfer.runtime.feeding import SEED
+from vkinfer.runtime.resident import Operand, Placement, Resident
+from vkinfer.runtime.segment import Segment
 
 SHAPE_ELEMENTS = 64
 """Arithmetic on integer feeds counts as shape arithmetic, and runs on the host, while no tensor is larger."""
@@ -33,12 +37,13 @@ class Tracer:
         self,
         engine: Engine,
         key: Hashable,
-        arrays: Sequence[Array],
+        arrays: Sequence[Operand],
         chain: list[Stage],
         results: list[list[Array]],
         *,
         precedents: Precedents,
         borrow: bool,
+        placement: Placement,
     ) -> None:
         self.live: list[Callable[[], Iterable[Value]]] = []
         self._engine = engine
@@ -48,6 +53,7 @@ class Tracer:
         self._results = results
         self._precedents = precedents
         self._borrow = borrow
+        self._placement = placement
         self._position = 0
         self._feeds: dict[Value, int] = {}
         self._seed = placeholder(UINT32, (2,))
@@ -58,7 +64,8 @@ class Tracer:
 
     def trace(self, function: Callable[[list[Value], Any], tuple[list[Value], Any]], static: Hashable) -> None:
         """Trace and run the function. The chain's last stage then has its ending."""
-        inputs = [self._input(index, array) for index, array in enumerate(self._arrays)]
+        keep, count = self._placement.keep, len(self._arrays) - len(self._placement.sharing)
+        inputs = [self._input(index, array) for index, array in enumerate(self._arrays[:count])]
         self._feeds[self._seed] = SEED
         token, fusing = TRACER.set(self), FUSING.set(self._engine.target.fuse)
         try:
@@ -66,10 +73,35 @@ class Tracer:
         finally:
             TRACER.reset(token)
             FUSING.reset(fusing)
-        computed = [value for value in outputs if not value.is_constant]
+        written = self._written(outputs, count)
+        outputs = outputs[len(self._placement.sharing) :]
+
+        def is_computed(value: Value) -> bool:
+            return not value.is_constant or (keep and value.size > 0 and not value.dtype.hasobject)
+
+        computed = list(filter(is_computed, outputs))
         places = iter(range(len(computed)))
-        ending = Ending(tuple(value.numpy() if value.is_constant else next(places) for value in outputs), extra)
-        self._advance(lambda: self._stage(computed, [], ending) if computed else Stage(ending=ending))
+        ending = Ending(tuple(next(places) if is_computed(value) else value.numpy() for value in outputs), extra)
+        self._advance(
+            lambda: self._stage(computed, [], ending, written) if computed or written else Stage(ending=ending)
+        )
+
+    def _written(self, outputs: Sequence[Value], first: int) -> dict[int, tuple[Value, Destination]]:
+        """Pair the first outputs with the residents that they go to, by the places of those among the operands."""
+        sharing, inputs = self._placement.sharing, {index: value for value, index in self._feeds.items()}
+        if len(outputs) < len(sharing):
+            raise InputError(f"{len(outputs)} results cannot fill {len(sharing)} tensors")
+        written = {}
+        for place, (value, sharers) in enumerate(zip(outputs, sharing, strict=False), first):
+            target = self._arrays[place]
+            assert isinstance(target, Resident)
+            if (value.dtype, value.shape) != (target.dtype, target.shape):
+                given, wanted = (f"{x.dtype}{list(x.shape)}" for x in (value, target))
+                raise ShapeError(f"cannot write {given} to a tensor of {wanted}")
+            if value.size:
+                read = {inputs[other]: aligned for other, aligned in sharers if other in inputs}
+                written[place] = value, Destination(target.geometry, sharers[0][0], read)
+        return written
 
     def seed(self) -> Value:
         """Return two words that are drawn anew for every run, and differ from those of every other call."""
@@ -87,12 +119,12 @@ class Tracer:
                 self._known[value] = evaluate([value], self._known)[0]
         return self._known[value]
 
-    def _input(self, index: int, array: Array) -> Value:
+    def _input(self, index: int, array: Operand) -> Value:
         if array.size == 0:
             return constant(np.empty(array.shape, array.dtype))
         if array.dtype.hasobject:
             return constant(self._pin(index))
-        value = placeholder(array.dtype, array.shape)
+        value = StridedInput(array.geometry) if isinstance(array, Resident) else placeholder(array.dtype, array.shape)
         self._feeds[value] = index
         return value
 
@@ -142,18 +174,27 @@ class Tracer:
         self._resident.update({feed: fed[index] for feed, index in self._feeds.items() if index in fed})
         return results[0]
 
-    def _stage(self, results: Sequence[Value], kept: Sequence[Value], ending: Ending | None = None) -> Stage:
+    def _stage(
+        self,
+        results: Sequence[Value],
+        kept: Sequence[Value],
+        ending: Ending | None = None,
+        written: Mapping[int, tuple[Value, Destination]] = {},
+    ) -> Stage:
         # A draft outlives the trace, so it gets only what this stage reads, and nothing that holds the call's arrays.
-        roots, device, weights, feeds = [*results, *kept], self._engine.device, self._engine.weights, self._feeds
+        roots = [*results, *kept, *[value for value, _ in written.values()]]
+        device, weights, feeds = self._engine.device, self._engine.weights, self._feeds
+        keep, into = self._placement.keep and ending is not None, list(written)
         earlier = self._stand_ins
         reached = walk(roots, lambda value: value.is_constant or value in earlier) if self._resident else []
         given = {value: earlier[value] for value in reached if value in earlier}
         resident = {value: self._resident[value] for value in (*reached, *given.values()) if value in self._resident}
 
         def record(plan: Plan) -> Segment:
-            return Segment(device, weights, plan, resident=resident, feeds=feeds, results=results)
+            return Segment(device, weights, plan, earlier=resident, feeds=feeds, results=results, keep=keep, into=into)
 
-        draft = Draft(self._precedents, roots, given, record, sum(value.size for value in (*feeds, *given)))
+        fed_elements = sum(value.size for value in (*feeds, *given))
+        draft = Draft(self._precedents, roots, given, record, fed_elements, [place for _, place in written.values()])
         segment = draft.first(self._engine.target, borrow=self._borrow)
         return Stage(segment=segment, ending=ending, draft=None if draft.is_final else draft)
 

@@ -17,6 +17,7 @@ from vkinfer.kernels.choices import options
 from vkinfer.runtime.engine import Engine
 from vkinfer.runtime.function import Function, TracedFunction
 from vkinfer.runtime.progress import progress_bar
+from vkinfer.runtime.resident import Operand, Resident, on_host
 from vkinfer.runtime.trials import Expected, Trial, time_problems, time_whole
 
 Options: TypeAlias = Mapping[Hashable, Hashable]
@@ -163,16 +164,19 @@ class TuningFunction(TracedFunction):
         self._plain = self.on(engine)
         self._seen: set[Hashable] = set()
 
-    def __call__(self, arrays: Sequence[Array], static: Hashable = None) -> tuple[list[Array], Any]:
+    def __call__(
+        self, arrays: Sequence[Operand], static: Hashable = None, *, keep: bool = False, into: Sequence[Resident] = ()
+    ) -> tuple[list[Any], Any]:
         signature = (static, *[(array.shape, array.dtype) for array in arrays])
         with self.engine.lock:
             if signature not in self._seen:
-                self._plain.run_stages(arrays, static)  # The model's own faults are errors, unlike the tuner's.
+                copies = list(map(on_host, arrays))
+                self._plain.run_stages(copies, static)  # The model's own faults are errors, unlike the tuner's.
                 try:
-                    tune(self._plain, arrays, static)
+                    tune(self._plain, copies, static)
                 except UnsupportedError as error:
                     warnings.warn(str(error), PerformanceWarning, stacklevel=3)
                 if len(self._seen) == _MOST_SIGNATURES:
                     self._seen.clear()
                 self._seen.add(signature)
-            return self._plain(arrays, static)
+            return self._plain(arrays, static, keep=keep, into=into)

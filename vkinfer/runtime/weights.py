@@ -91,4 +91,5 @@ class Weights:
         self._device.upload(Span(buffer, 0, buffer.size), contents)
         self._buffers[self._key(storage)] = buffer
         self.uploaded_bytes += buffer.size
+        self._device.ledger.uploads.add(contents.nbytes)
         return buffer

@@ -1,0 +1,53 @@
+"""Buffers whose tensors have died, kept for the next tensors of their size."""
+
+import threading
+from collections import deque
+
+from vkinfer.gpu.memory import Buffer
+
+
+class Spares:
+    """A spare may still be in flight. That is safe, since the queue orders its next use after its last."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self.returned: deque[Buffer] = deque()
+        """Finalisers append here, since they may take no lock."""
+        self._most_bytes = most_bytes
+        self._lock = threading.Lock()
+        self._by_size: dict[int, list[Buffer]] = {}
+        self._nbytes = 0
+
+    def take(self, size: int) -> Buffer | None:
+        """Return the spare that lies first, so that a loop meets the same buffers in each round."""
+        with self._lock:
+            while self.returned:
+                buffer = self.returned.popleft()
+                self._by_size[buffer.size] = alike = self._by_size.pop(buffer.size, [])
+                alike.append(buffer)
+                self._nbytes += buffer.size
+            found = self._remove(size) if size in self._by_size else None
+            while self._nbytes > self._most_bytes:
+                self._remove(next(iter(self._by_size)))
+            return found
+
+    def release(self) -> bool:
+        """Free all spares, and tell whether there were any."""
+        with self._lock:
+            had_any = bool(self._by_size or self.returned)
+            self.returned.clear()
+            self._by_size.clear()
+            self._nbytes = 0
+            return had_any
+
+    def _remove(self, size: int) -> Buffer:
+        alike = self._by_size[size]
+        buffer = min(alike, key=_position)
+        alike.remove(buffer)
+        if not alike:
+            del self._by_size[size]
+        self._nbytes -= size
+        return buffer
+
+
+def _position(buffer: Buffer) -> tuple[int, int]:
+    return id(buffer.block), buffer.start

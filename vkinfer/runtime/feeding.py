@@ -1,0 +1,50 @@
+"""Brings a call's arrays to the device."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from vkinfer.core.dtypes import Array
+from vkinfer.core.graph import Value
+from vkinfer.gpu import Buffer, Copy, Device, Span, Work
+from vkinfer.kernels.storage import Storage
+from vkinfer.runtime.copying import copy_into
+from vkinfer.runtime.results import typed
+
+SEED = -1
+"""In place of a feed's index: random words, drawn for each run."""
+
+
+class Feeding:
+    """Buffers for the `inputs` of a plan, each with its place among a call's arrays. `copies` must run first."""
+
+    def __init__(self, device: Device, inputs: Mapping[Value, tuple[Storage, int]]) -> None:
+        self.buffers: dict[Storage, Buffer] = {}
+        self.copies: list[Copy] = []
+        self.nbytes = 0
+        self.reader: Work | None = None
+        """The work that was last given these buffers."""
+        self._writes: list[tuple[int, Array]] = []
+        self._traffic = device.ledger.uploads
+        for value, (storage, index) in inputs.items():
+            direct = device.allocate_feed(storage.nbytes)
+            staging = buffer = self.buffers[storage] = direct or device.allocate(storage.nbytes)
+            self.nbytes += buffer.size
+            if direct is None and buffer.mapped is None:
+                staging = device.allocate_staging(buffer.size, readback=False)
+                self.nbytes += staging.size
+                self.copies.append(Copy(Span(staging, 0, buffer.size), Span(buffer, 0, buffer.size)))
+            self._writes.append((index, typed(staging.host_view(), value)))
+        self._fed_bytes = sum(staging.nbytes for _, staging in self._writes)
+
+    def write(self, arrays: Sequence[Any]) -> None:
+        """Copy a call's arrays in, once no earlier run can still be reading."""
+        if not self._writes:
+            return
+        if self.reader is not None:
+            self.reader.wait()
+        for index, staging in self._writes:
+            copy_into(staging, arrays[index] if index != SEED else np.frombuffer(os.urandom(8), staging.dtype))
+        self._traffic.add(self._fed_bytes, len(self._writes))

@@ -1,0 +1,138 @@
+"""Tensors that stay on the device between calls."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+import numpy as np
+
+from vkinfer.compiler.arena import ALIGNMENT
+from vkinfer.compiler.inplace import Geometry
+from vkinfer.core.dtypes import Array, DType
+from vkinfer.core.errors import ShapeError
+from vkinfer.core.shapes import Shape, dense_strides
+from vkinfer.gpu import Device, Span
+from vkinfer.kernels.storage import Storage, View
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+
+class Allocation:
+    """`size` elements on a device. When the last reference goes, their buffer becomes a spare."""
+
+    __slots__ = ("buffer", "device", "dtype", "size")
+
+    def __init__(self, device: Device, dtype: DType, size: int) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.size = size
+        nbytes = Storage(dtype, size).nbytes
+        self.buffer = device.spares.take(nbytes) or device.allocate(nbytes)
+        device.ledger.live[id(self)] = size * dtype.itemsize
+
+    def __del__(self) -> None:
+        if self.device.ledger.live.pop(id(self), None) is not None:
+            self.device.spares.returned.append(self.buffer)
+
+
+@lru_cache(maxsize=4096)
+def _run(dtype: DType, shape: Shape, strides: Shape, offset: int, size: int) -> tuple[Geometry, int]:
+    """Return a view's place in the least run that can be bound, and the run's first byte.
+
+    So slices that differ only in where they start can share a plan.
+    """
+    if 0 in shape:
+        return Geometry(dtype, shape, dense_strides(shape), 0, 0), 0
+    low, high = View(Storage(dtype, size), shape, strides, offset).bounds
+    if low < 0 or high > size:
+        raise ShapeError(f"a view of elements {low} to {high} does not fit a storage of {size}")
+    first = low - low % (ALIGNMENT // dtype.itemsize)
+    # A kernel may write past the end of a run, into what it takes for padding. One more element forbids that.
+    return Geometry(dtype, shape, strides, offset - first, min(high + 1, size) - first), first * dtype.itemsize
+
+
+class Resident:
+    """A strided view of an allocation, which it keeps alive. Strides and offset count elements."""
+
+    __slots__ = ("allocation", "dtype", "geometry", "offset", "shape", "start", "strides")
+
+    def __init__(self, allocation: Allocation, shape: Shape, strides: Shape, offset: int = 0) -> None:
+        self.allocation = allocation
+        self.dtype = allocation.dtype
+        self.shape = shape
+        self.strides = strides
+        self.offset = offset
+        self.geometry, self.start = _run(self.dtype, shape, strides, offset, allocation.size)
+
+    @staticmethod
+    def empty(device: Device, dtype: DType, shape: Sequence[int]) -> Resident:
+        """Return a row-major tensor with undefined contents."""
+        return Resident(Allocation(device, dtype, math.prod(shape)), tuple(shape), dense_strides(shape))
+
+    @staticmethod
+    def upload(device: Device, array: Array) -> Resident:
+        """Return a row-major copy of an array."""
+        resident = Resident.empty(device, array.dtype, array.shape)
+        device.upload(Span(resident.allocation.buffer, 0, array.nbytes), array)
+        device.ledger.uploads.add(array.nbytes)
+        return resident
+
+    @property
+    def device(self) -> Device:
+        return self.allocation.device
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def viewed(self, shape: Shape, strides: Shape, offset: int) -> Resident:
+        """Return other elements of the same allocation."""
+        return Resident(self.allocation, shape, strides, offset)
+
+    def numpy(self) -> Array:
+        """Return a row-major copy, as all earlier calls leave it. The gaps between the elements are read too."""
+        if not self.size:
+            return np.empty(self.shape, self.dtype)
+        itemsize = self.dtype.itemsize
+        low, high = self.geometry.view().bounds
+        data = self.device.download(Span(self.allocation.buffer, self.start + low * itemsize, (high - low) * itemsize))
+        self.device.ledger.downloads.add(data.size)
+        steps = [stride * itemsize for stride in self.strides]
+        array: Array = np.ndarray(self.shape, self.dtype, data, (self.geometry.offset - low) * itemsize, steps)
+        return array if array.flags.c_contiguous else array.copy()
+
+
+Operand: TypeAlias = Array | Resident
+
+
+def on_host(operand: Operand) -> Array:
+    """Return a copy of an operand's contents."""
+    return operand.numpy() if isinstance(operand, Resident) else operand.copy()
+
+
+class Placement(NamedTuple):
+    """Where a call's results go. The residents that it writes follow its operands in one list."""
+
+    keep: bool = False
+    """Whether the other results stay on the device."""
+    sharing: tuple[tuple[tuple[int, bool], ...], ...] = ()
+    """For each written resident: the places in the list that have its allocation, and whether each starts with it."""
+
+    @staticmethod
+    def of(operands: Sequence[Operand], written: int, *, keep: bool) -> Placement:
+        """Describe a call that writes the last `written` of `operands`."""
+        if not written:
+            return Placement(keep)
+        places: dict[Allocation, list[tuple[int, int]]] = {}
+        for place, operand in enumerate(operands):
+            if isinstance(operand, Resident):
+                places.setdefault(operand.allocation, []).append((place, operand.start))
+        sharing = [
+            tuple([(place, start == target.start) for place, start in places[target.allocation]])
+            for target in operands[-written:]
+            if isinstance(target, Resident)
+        ]
+        return Placement(keep, tuple(sharing))
