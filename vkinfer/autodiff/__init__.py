@@ -1,0 +1,7 @@
+"""Reverse-mode gradients. They are written in `ops`, so they compile, fuse and differentiate like any other graph."""
+
+from vkinfer.autodiff import convolution, indexing, linalg, pointwise, reductions, scanning, views
+from vkinfer.autodiff.backward import gradients
+
+# Importing a family registers its rules.
+__all__ = ["convolution", "gradients", "indexing", "linalg", "pointwise", "reductions", "scanning", "views"]

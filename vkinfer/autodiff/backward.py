@@ -1,0 +1,79 @@
+"""The backward pass, and the table of the rules that it applies."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from vkinfer import ops
+from vkinfer.core.dtypes import is_float
+from vkinfer.core.errors import InputError, ShapeError, UnsupportedError
+from vkinfer.core.graph import Value, walk
+from vkinfer.core.primitive import Primitive
+from vkinfer.core.tracing import ORIGIN
+
+P = TypeVar("P", bound=Primitive)
+
+Rule: TypeAlias = Callable[[P, Value, Value, int], Value | None]
+"""From a primitive, its result, that result's gradient and the number of an operand to the operand's gradient.
+
+None stands for zeros. The answer may have any float dtype, and the shape to which the operand was broadcast.
+"""
+
+RULES: dict[type[Primitive], Rule[Any]] = {}
+
+
+def rule(primitive: type[P]) -> Callable[[Rule[P]], Rule[P]]:
+    """Register how a primitive is differentiated."""
+
+    def register(function: Rule[P]) -> Rule[P]:
+        RULES[primitive] = function
+        return function
+
+    return register
+
+
+def gradients(output: Value, sources: Sequence[Value], seed: Value | None = None) -> list[Value]:
+    """Return the gradient of `sum(output * seed)` for each source. Without a seed, `output` must be one number.
+
+    Integers and booleans count as constants. A source must be no constant, reshape, transpose or broadcast, since
+    `ops` looks through those.
+    """
+    for value in (output, *sources):
+        if not is_float(value.dtype):
+            raise InputError(f"only floats have gradients, and this tensor is {value.dtype}{list(value.shape)}")
+    if seed is None:
+        if output.size != 1:
+            raise ShapeError(f"a gradient needs a result of one element, not of shape {list(output.shape)}")
+        seed = ops.full(output.shape, 1, output.dtype)
+    leaves = set(sources)
+    varying, path = set(leaves), []
+    for value in walk([output], lambda value: value.is_constant or value in leaves):
+        if value not in leaves and is_float(value.dtype) and not varying.isdisjoint(value.inputs):
+            varying.add(value)
+            path.append(value)
+    found = {output: seed}
+    for value in reversed(path):
+        if value in found:
+            _pass_back(value, found, varying)
+    return [found[source] if source in found else ops.full(source.shape, 0, source.dtype) for source in sources]
+
+
+def _pass_back(value: Value, found: dict[Value, Value], varying: set[Value]) -> None:
+    """Add the share of `value` to the gradient of each operand that varies."""
+    assert value.op is not None
+    if type(value.op) not in RULES:
+        raise UnsupportedError(f"{value.origin or 'an operation'} has no gradient: it uses {type(value.op).__name__}")
+    token = ORIGIN.set(value.origin and f"{value.origin} backward")
+    try:
+        for index, operand in enumerate(value.inputs):
+            share = RULES[type(value.op)](value.op, value, found[value], index) if operand in varying else None
+            if share is not None:
+                share = ops.cast(_unbroadcast(share, operand), operand.dtype)
+                found[operand] = found[operand] + share if operand in found else share
+    finally:
+        ORIGIN.reset(token)
+
+
+def _unbroadcast(gradient: Value, operand: Value) -> Value:
+    padded = (1,) * (gradient.rank - operand.rank) + operand.shape
+    repeated = [axis for axis, size in enumerate(padded) if size != gradient.shape[axis]]
+    return ops.reshape(ops.reduce("add", gradient, repeated) if repeated else gradient, operand.shape)

@@ -1,0 +1,65 @@
+"""Gradients of convolution and pooling, whose operands have their channels last."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from vkinfer import ops
+from vkinfer.autodiff.backward import rule
+from vkinfer.autodiff.views import overlap_add, placed
+from vkinfer.core.dtypes import FLOAT32
+from vkinfer.core.graph import Value
+from vkinfer.ops.convolution import Conv, Pool, Window
+
+
+@rule(Conv)
+def _conv(op: Conv, y: Value, g: Value, index: int) -> Value:
+    x, weights, g = (ops.move_axis(value, -1, 1) for value in (*y.inputs, g))
+    window = op.window
+    # The padding after each axis that the last window reaches. It is negative if that window stops short of the end.
+    axes = zip(g.shape[2:], window.strides, window.extents, window.before, x.shape[2:], strict=True)
+    reached = tuple((count - 1) * stride + extent - before - size for count, stride, extent, before, size in axes)
+    window = replace(window, after=reached)
+    if index == 0:
+        return ops.move_axis(ops.conv_transpose(g, weights, window, op.groups), 1, -1)
+    return ops.move_axis(_weight_gradient(x, g, window, op.groups), 0, -1)
+
+
+def _weight_gradient(x: Value, g: Value, window: Window, groups: int) -> Value:
+    """Return [channels / groups, filters, *window]: the input convolved with the gradient, summed over the batch.
+
+    Batch and channels trade places, as do strides and dilations. So the input's windows are never written out.
+    """
+    x = ops.pad(x, [(0, 0), (0, 0), *[(0, min(after, 0)) for after in window.after]])
+    batch, channels, *space = x.shape
+    grouped = ops.reshape(x, (batch, groups, channels // groups, *space))
+    swapped = ops.reshape(ops.transpose(grouped, (2, 1, 0, *range(3, grouped.rank))), (-1, groups * batch, *space))
+    after = tuple(max(after, 0) for after in window.after)
+    sliding = Window(g.shape[2:], window.dilations, window.strides, window.before, after)
+    return ops.conv(swapped, ops.move_axis(g, 0, 1), sliding, groups)
+
+
+@rule(Pool)
+def _pool(op: Pool, y: Value, g: Value, index: int) -> Value:
+    """Spread the gradient over [batch, windows, taps, windows, taps..., channels], and lay the windows back."""
+    x, window = y.inputs[0], op.window
+    tap_axes = range(2, 2 * len(window.size) + 1, 2)
+    g = ops.unsqueeze(g, tap_axes)
+    taps_shape = (*[size for taps in window.size for size in (1, taps)], 1)
+    if op.function == "maximum":
+        # The first tap that holds the maximum gets it all. Taps are numbered in floats, whose steps fuse.
+        taps = math.prod(window.size)
+        numbers = ops.constant(np.arange(taps).reshape(taps_shape), FLOAT32)
+        every = ops.patches(x, window, -math.inf, first_axis=1)
+        interleaved = [axis for i in range(1, x.rank - 1) for axis in (i, x.rank - 1 + i)]
+        every = ops.transpose(every, (0, *interleaved, x.rank - 1))
+        holders = ops.where(every < ops.unsqueeze(y, tap_axes), taps, numbers)
+        g = ops.where(ops.equal(ops.reduce("minimum", holders, tap_axes, keepdims=True), numbers), g, 0)
+    else:
+        g = ops.broadcast_to(g, np.broadcast_shapes(g.shape, taps_shape))
+    for axis, (stride, dilation, before) in enumerate(
+        zip(window.strides, window.dilations, window.before, strict=True), 1
+    ):
+        g = placed(overlap_add(g, axis, stride, dilation), axis, -before, x.shape[axis])
+    return g

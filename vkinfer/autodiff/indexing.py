@@ -1,0 +1,41 @@
+"""Gradients of reading by index. They scatter by sorting, so their sums never depend on timing."""
+
+from vkinfer import ops
+from vkinfer.autodiff.backward import rule
+from vkinfer.autodiff.reductions import widened
+from vkinfer.core.graph import Value
+from vkinfer.ops.gathering import Blend, wrap_indices
+from vkinfer.ops.indexing import Take
+
+
+def _summed_into(table: Value, axis: int, targets: Value, g: Value) -> Value:
+    """Add the slices of `g` into zeros like `table`. In `g`, the axes of the int32 `targets` stand for `axis`."""
+    before, after = table.shape[:axis], table.shape[axis + 1 :]
+    rows = ops.move_axis(ops.reshape(g, (*before, targets.size, *after)), axis, 0)
+    zeros = ops.full((table.shape[axis], *before, *after), 0, g.dtype)
+    return ops.move_axis(ops.scatter(zeros, ops.reshape(targets, (-1,)), rows, "add"), 0, axis)
+
+
+@rule(Take)
+def _take(op: Take, y: Value, g: Value, index: int) -> Value:
+    table, indices = y.inputs
+    length = table.shape[op.axis]
+    return _summed_into(table, op.axis, ops.clip(wrap_indices(indices, length), 0, length - 1), g)
+
+
+@rule(Blend)
+def _blend(op: Blend, y: Value, g: Value, index: int) -> Value:
+    table, indices, weights = y.inputs
+    taps_axis, length = op.axis + 1, table.shape[op.axis]
+    spread = (*indices.shape, *[1] * (table.rank - taps_axis))
+    taken = widened(ops.take(table, ops.clip(indices, 0, length - 1), op.axis))
+    factors = ops.cast(ops.reshape(weights, spread), taken.dtype)
+    counted = ops.reshape((indices >= 0) & (indices < length), spread)
+    if op.function == "maximum":
+        best = ops.arg_extreme("maximum", ops.where(counted, taken * factors, -float("inf")), taps_axis, keepdims=True)
+        counted = counted & ops.equal(best, ops.positions(taken.shape, taps_axis, best.dtype))
+    g = ops.unsqueeze(widened(g), [taps_axis])
+    if index == 0:
+        return _summed_into(table, op.axis, indices, ops.where(counted, g * factors, 0))
+    others = [axis for axis in range(taken.rank) if axis not in (op.axis, taps_axis)]
+    return ops.reduce("add", ops.where(counted, g * taken, 0), others)

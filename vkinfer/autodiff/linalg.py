@@ -1,0 +1,31 @@
+"""Gradients of matrix products and attention."""
+
+from vkinfer import ops
+from vkinfer.autodiff.backward import gradients, rule
+from vkinfer.core.elementwise import Map
+from vkinfer.core.graph import Value
+from vkinfer.ops.linalg import Attention, MatMul
+
+
+def _swapped(x: Value) -> Value:
+    return ops.move_axis(x, -1, -2)
+
+
+@rule(MatMul)
+def _matmul(op: MatMul, y: Value, g: Value, index: int) -> Value:
+    a, b = y.inputs
+    if index == 0:
+        return ops.matmul(g, _swapped(b))
+    if b.rank == 2:  # One deep product, and no matrix for each batch to be summed afterwards.
+        a, g = (ops.reshape(x, (-1, x.shape[-1])) for x in (a, g))
+    return ops.matmul(_swapped(a), g)
+
+
+@rule(Attention)
+def _attention(op: Attention, y: Value, g: Value, index: int) -> Value:
+    """Differentiate the formula. The compiler merges what the operands' gradients have in common."""
+    copies = [Value(x.dtype, x.shape, Map("copy", x.dtype), (x,)) for x in y.inputs]
+    q, k, v, *mask = copies
+    scores = ops.matmul(q, _swapped(k)) * op.scale
+    weights = ops.softmax(scores + ops.cast(mask[0], scores.dtype) if mask else scores)
+    return gradients(ops.cast(ops.matmul(weights, v), y.dtype), [copies[index]], g)[0]

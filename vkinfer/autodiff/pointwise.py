@@ -1,0 +1,77 @@
+"""Gradients of elementwise functions."""
+
+import math
+from collections.abc import Callable
+
+from vkinfer import ops
+from vkinfer.autodiff.backward import rule
+from vkinfer.core.elementwise import Map
+from vkinfer.core.errors import UnsupportedError
+from vkinfer.core.graph import Value, elementwise
+
+_STEPS = frozenset({"sign", "floor", "ceil", "round"})
+
+# Of the gradient, the operand and the result. Reading only the result lets the operand stay fused and unstored.
+_UNARY: dict[str, Callable[[Value, Value, Value], Value]] = {
+    "copy": lambda g, x, y: g,
+    "cast": lambda g, x, y: g,
+    "negative": lambda g, x, y: -g,
+    "absolute": lambda g, x, y: g * elementwise("sign", x),
+    "sqrt": lambda g, x, y: g * 0.5 / y,
+    "exp": lambda g, x, y: g * y,
+    "expm1": lambda g, x, y: g * ops.exp(x),
+    "log": lambda g, x, y: g / x,
+    "log1p": lambda g, x, y: g / (x + 1),
+    "tanh": lambda g, x, y: g * (1 - y * y),
+    "sigmoid": lambda g, x, y: g * y * (1 - y),
+    "erf": lambda g, x, y: g * ops.exp(-x * x) * (2 / math.sqrt(math.pi)),
+    "sin": lambda g, x, y: g * elementwise("cos", x),
+    "cos": lambda g, x, y: -g * elementwise("sin", x),
+    "tan": lambda g, x, y: g * (1 + y * y),
+    "asin": lambda g, x, y: g / ops.sqrt((1 - x) * (1 + x)),
+    "acos": lambda g, x, y: -g / ops.sqrt((1 - x) * (1 + x)),
+    "atan": lambda g, x, y: g / (1 + x * x),
+    "sinh": lambda g, x, y: g * elementwise("cosh", x),
+    "cosh": lambda g, x, y: g * elementwise("sinh", x),
+    "asinh": lambda g, x, y: g / ops.sqrt(x * x + 1),
+    "acosh": lambda g, x, y: g / ops.sqrt((x - 1) * (x + 1)),
+    "atanh": lambda g, x, y: g / ((1 - x) * (1 + x)),
+}
+
+# Of the gradient, both operands and the result: one function for each operand.
+_Share = Callable[[Value, Value, Value, Value], Value]
+_BINARY: dict[str, tuple[_Share, _Share]] = {
+    "add": (lambda g, a, b, y: g, lambda g, a, b, y: g),
+    "subtract": (lambda g, a, b, y: g, lambda g, a, b, y: -g),
+    "multiply": (lambda g, a, b, y: g * b, lambda g, a, b, y: g * a),
+    "divide": (lambda g, a, b, y: g / b, lambda g, a, b, y: -g * y / b),
+    "power": (
+        lambda g, a, b, y: g * b * ops.power(a, ops.where(ops.equal(b, 0), 1, b - 1)),
+        lambda g, a, b, y: g * y * ops.log(ops.where(ops.equal(a, 0), 1, a)),
+    ),
+    "remainder": (lambda g, a, b, y: g, lambda g, a, b, y: g * elementwise("round", (y - a) / b)),
+    "fmod": (lambda g, a, b, y: g, lambda g, a, b, y: g * elementwise("round", (y - a) / b)),
+}
+
+
+@rule(Map)
+def _map(op: Map, y: Value, g: Value, index: int) -> Value | None:
+    function = op.function
+    if function in _STEPS:
+        return None
+    if function in _UNARY:
+        return _UNARY[function](g, y.inputs[0], y)
+    if function in _BINARY:
+        return _BINARY[function][index](g, y.inputs[0], y.inputs[1], y)
+    if function == "where":
+        return ops.where(y.inputs[0], g, 0) if index == 1 else ops.where(y.inputs[0], 0, g)
+    if function in ("minimum", "maximum"):
+        return _extreme(y, g, y.inputs[index], y.inputs[1 - index])
+    raise UnsupportedError(f"{function} has no gradient")
+
+
+def _extreme(y: Value, g: Value, own: Value, other: Value) -> Value:
+    """A constant bound wins a tie, so ReLU has slope zero at zero. Two tensors share one."""
+    if other.is_constant:
+        return ops.where(ops.equal(y, other), 0, g)
+    return ops.where(ops.equal(own, other), g * 0.5, ops.where(ops.equal(y, other), 0, g))
