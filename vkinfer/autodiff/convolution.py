@@ -37,7 +37,10 @@ def _weight_gradient(x: Value, g: Value, window: Window, groups: int) -> Value:
     swapped = ops.reshape(ops.transpose(grouped, (2, 1, 0, *range(3, grouped.rank))), (-1, groups * batch, *space))
     after = tuple(max(after, 0) for after in window.after)
     sliding = Window(g.shape[2:], window.dilations, window.strides, window.before, after)
-    return ops.conv(swapped, ops.move_axis(g, 0, 1), sliding, groups)
+    # As a matrix with its filters innermost, the gradient is reordered once and not twice.
+    matrix = ops.reshape(ops.transpose(g, (*range(2, g.rank), 0, 1)), (-1, g.shape[1]))
+    filters = ops.reshape(ops.transpose(matrix, (1, 0)), (-1, *sliding.size, batch))
+    return ops.conv(swapped, ops.move_axis(filters, -1, 1), sliding, groups)
 
 
 @rule(Pool)

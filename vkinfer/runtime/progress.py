@@ -1,25 +1,34 @@
 """A progress bar on standard error, if that is a terminal."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 WIDTH = 30
+REDRAWS_PER_SECOND = 10
 
 
 @contextmanager
-def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress_bar(title: str, total: int, *, shown: bool = True) -> Iterator[Callable[[int], None]]:
     """Yield a function that takes the number of steps done. The bar is wiped at the end, however that comes."""
     stream = sys.stderr
-    if stream is None or not stream.isatty():
+    if not shown or stream is None or not stream.isatty():
         yield lambda done: None
         return
+
+    latest: tuple[int, int] | None = None
 
     def line(done: int) -> str:
         return f"{title} [{'#' * (WIDTH * done // total):.<{WIDTH}}] {done}/{total}"
 
     def show(done: int) -> None:
-        print(f"\r{line(done)}", end="", file=stream, flush=True)
+        nonlocal latest
+        # Steps may take microseconds, which is less than a terminal does.
+        state = (WIDTH * done // total, int(time.monotonic() * REDRAWS_PER_SECOND))
+        if state != latest:
+            latest = state
+            print(f"\r{line(done)}", end="", file=stream, flush=True)
 
     show(0)
     try:

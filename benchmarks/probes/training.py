@@ -1,0 +1,142 @@
+"""A training step of LeNet-5 at batch 64: forward, cross-entropy, backward, and SGD with momentum, in float32.
+
+Both sides start from the same weights, pick each batch on the device by an index, and keep running sums of the loss
+and of the right answers there. A timing covers many steps and the wait for the last. vkinfer's is a plain call of
+`fit`, so it alone also checks and uploads the data, shuffles, and waits after each epoch.
+"""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from benchmarks.cases import Array
+from benchmarks.probes.support import require_right
+from benchmarks.results import Reading
+from benchmarks.timing import relative_error, sample
+
+BATCH, BATCHES, EPOCHS = 64, 100, 5
+RATE, MOMENTUM = 0.01, 0.9
+CHECKED_STEPS = 3
+TOLERANCE = 1e-2
+"""Of the change in each tensor. Rounding may tip a ReLU or a maximum the other way, which moves it by about 1e-3."""
+
+SHAPES = {0: (6, 1, 5, 5), 3: (16, 6, 5, 5), 7: (120, 400), 9: (84, 120), 11: (10, 84)}
+Weights = dict[str, Array]
+
+
+def our_step(seconds: float, batches: int = BATCHES, epochs: int = EPOCHS) -> Reading:
+    from vkinfer import nn
+
+    features = [nn.Conv2d(6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 5), nn.ReLU(), nn.MaxPool2d(2)]
+    network = nn.Sequential(*features, nn.Flatten(), nn.Dense(120), nn.ReLU(), nn.Dense(84), nn.ReLU(), nn.Dense(10))
+    model = nn.Model(network, (1, 28, 28), loss=nn.CrossEntropy(), optimizer=nn.SGD(RATE, momentum=MOMENTUM))
+    weights, x, y = _problem(batches)
+    model.set_weights(weights)
+    model.fit(x[: CHECKED_STEPS * BATCH], y[: CHECKED_STEPS * BATCH], batch_size=BATCH, shuffle=False, progress=False)
+    error = _error(model.get_weights(), weights, x, y)
+    return _reading(
+        lambda: model.fit(x, y, epochs=epochs, batch_size=BATCH, progress=False), batches * epochs, seconds, error
+    )
+
+
+def torch_step(seconds: float, *, graph: bool) -> Reading:
+    import torch
+
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
+    weights, x, y = _problem(BATCHES)
+    network = _torch_lenet(weights).cuda()
+    optimizer = torch.optim.SGD(network.parameters(), RATE, MOMENTUM, fused=True)
+    images, labels = torch.from_numpy(x).cuda(), torch.from_numpy(y).cuda()
+    order = torch.arange(len(x), device="cuda").view(BATCHES, BATCH)
+    losses, right = torch.zeros((), device="cuda"), torch.zeros((), dtype=torch.int64, device="cuda")
+
+    def step(rows: Any) -> None:
+        optimizer.zero_grad()
+        logits, targets = network(images.index_select(0, rows)), labels.index_select(0, rows)
+        loss = torch.nn.functional.cross_entropy(logits, targets)
+        loss.backward()
+        optimizer.step()
+        losses.add_(loss.detach())
+        right.add_((logits.argmax(1) == targets).sum())
+
+    with torch.cuda.stream(torch.cuda.Stream()):  # A capture needs its warm-up on a stream of its own.
+        torch.cuda.synchronize()
+        for rows in order[: CHECKED_STEPS - 1]:
+            step(rows)
+        torch.cuda.synchronize()
+    advance = _captured(step, order[0].clone()) if graph else step
+    advance(order[CHECKED_STEPS - 1])
+    error = _error({name: value.cpu().numpy() for name, value in network.state_dict().items()}, weights, x, y)
+    batches = list(torch.randperm(len(x), device="cuda").view(BATCHES, BATCH))
+
+    def run() -> None:
+        for rows in batches * EPOCHS:
+            advance(rows)
+        torch.cuda.synchronize()
+
+    return _reading(run, BATCHES * EPOCHS, seconds, error)
+
+
+def _captured(step: Callable[[Any], None], slot: Any) -> Callable[[Any], None]:
+    import torch
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step(slot)
+
+    def replay(rows: Any) -> None:
+        slot.copy_(rows)
+        graph.replay()
+
+    return replay
+
+
+def _torch_lenet(weights: Weights) -> Any:
+    import torch
+    from torch import nn
+
+    features = [
+        nn.Conv2d(1, 6, 5, padding=2),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Conv2d(6, 16, 5),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+    ]
+    head = [nn.Flatten(), nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)]
+    network = nn.Sequential(*features, *head)
+    network.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+    return network
+
+
+def _problem(batches: int) -> tuple[Weights, Array, Array]:
+    generator, weights = np.random.default_rng(0), {}
+    for layer, shape in SHAPES.items():
+        scale = float(np.prod(shape[1:])) ** -0.5
+        for name, sizes in (("weight", shape), ("bias", shape[:1])):
+            weights[f"{layer}.{name}"] = generator.standard_normal(sizes, np.float32) * scale
+    x = generator.standard_normal((batches * BATCH, 1, 28, 28), np.float32)
+    return weights, x, generator.integers(0, 10, len(x))
+
+
+def _error(trained: Weights, start: Weights, x: Array, y: Array) -> float:
+    """Compare the first steps with PyTorch's on the CPU, in float64."""
+    import torch
+
+    network = _torch_lenet(start).double()
+    optimizer = torch.optim.SGD(network.parameters(), RATE, MOMENTUM)
+    for first in range(0, CHECKED_STEPS * BATCH, BATCH):
+        images, labels = (torch.from_numpy(array[first : first + BATCH]) for array in (x, y))
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(network(images.double()), labels).backward()
+        optimizer.step()
+    expected = network.state_dict()
+    return max(relative_error(trained[name] - old, expected[name].numpy() - old) for name, old in start.items())
+
+
+def _reading(run: Callable[[], object], steps: int, seconds: float, error: float) -> Reading:
+    require_right(error, TOLERANCE)
+    return Reading({"us": 1e3 * statistics.median(sample(run, seconds)) / steps, "error": error})

@@ -1,0 +1,69 @@
+"""Checks the caller's samples, all of them, before anything is changed."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vkinfer.core.dtypes import BOOL, Array, DType, is_float, is_integer
+from vkinfer.core.errors import InputError, ShapeError
+from vkinfer.core.shapes import Shape
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Form(NamedTuple):
+    """What one sample must be, and the dtype in which the device gets it."""
+
+    shape: Shape
+    dtype: DType
+    choices: int | None = None
+    """If set, its elements are integers below this."""
+
+    def converted(self, batch: Array) -> Array:
+        """Return samples as the device takes them."""
+        return np.ascontiguousarray(batch, self.dtype)
+
+
+def numbers(name: str, given: Any) -> Array:
+    """Return an array of real numbers, without a copy if it is one already."""
+    try:
+        array = np.asarray(given)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not an array: {error}") from None
+    if not (is_float(array.dtype) or is_integer(array.dtype) or array.dtype == BOOL):
+        raise InputError(f"{name} must hold real numbers, not {array.dtype}")
+    return array
+
+
+def require_finite(name: str, array: Array) -> None:
+    """One NaN would spread to every weight within a step."""
+    with np.errstate(invalid="ignore"):
+        if array.size and not -_LARGEST <= float(array.min()) <= float(array.max()) <= _LARGEST:
+            raise InputError(f"{name} holds NaN, an infinity, or a number too large for float32")
+
+
+def samples(name: str, given: Any, form: Form) -> Array:
+    """Return [count, *form.shape], still in the caller's dtype. A sample's axes of size one may be left out."""
+    array = numbers(name, given)
+    if array.ndim == 0 or [n for n in array.shape[1:] if n != 1] != [n for n in form.shape if n != 1]:
+        wanted = ", ".join(["samples", *map(str, form.shape)])
+        raise ShapeError(f"{name} has shape {list(array.shape)}, but the model needs [{wanted}]")
+    if form.choices is not None and array.size:
+        if is_float(array.dtype):
+            raise InputError(f"{name} must hold integers from 0 to {form.choices - 1}, not {array.dtype}")
+        for extreme in (int(array.min()), int(array.max())):
+            if not 0 <= extreme < form.choices:
+                raise InputError(f"{name} holds {extreme}, but the model takes only 0 to {form.choices - 1}")
+    return array.reshape(len(array), *form.shape)
+
+
+def examples(x: Any, y: Any, forms: tuple[Form, Form], prefix: str = "") -> tuple[Array, Array]:
+    """Return inputs with their targets."""
+    inputs, targets = samples(f"{prefix}x", x, forms[0]), samples(f"{prefix}y", y, forms[1])
+    if len(inputs) != len(targets) or not len(inputs):
+        raise ShapeError(
+            f"{prefix}x has {len(inputs)} samples and {prefix}y has {len(targets)}; both need the same, and some"
+        )
+    require_finite(f"{prefix}x", inputs)
+    require_finite(f"{prefix}y", targets)
+    return inputs, targets
