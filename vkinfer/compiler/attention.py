@@ -6,7 +6,7 @@ from vkinfer import ops
 from vkinfer.compiler.matching import is_map, number, without_factor, without_float_casts
 from vkinfer.core.dtypes import FLOAT16, FLOAT32
 from vkinfer.core.graph import Value, apply
-from vkinfer.core.shapes import Shape
+from vkinfer.core.shapes import Shape, same_shape
 from vkinfer.kernels.attention import can_attend
 from vkinfer.kernels.task import Target
 from vkinfer.ops.linalg import Attention, MatMul
@@ -21,7 +21,7 @@ def _plain(value: Value) -> Value:
     """Look through float casts, and through reshapes of the batch axes alone."""
     while True:
         value = without_float_casts(value)
-        if not (isinstance(value.op, Reshape) and value.inputs[0].shape[-2:] == value.shape[-2:]):
+        if not (isinstance(value.op, Reshape) and same_shape(value.inputs[0].shape[-2:], value.shape[-2:])):
             return value
         value = value.inputs[0]
 

@@ -6,6 +6,7 @@ from vkinfer import ops
 from vkinfer.compiler.matching import is_map, number, with_number, without_factor
 from vkinfer.core.dtypes import SINGLE_OR_LESS
 from vkinfer.core.graph import Value
+from vkinfer.core.sizes import varies
 from vkinfer.ops.reductions import LONGEST_ROW, Reduce
 
 
@@ -14,7 +15,7 @@ def _mean(value: Value) -> tuple[Value, int] | None:
     total, factor = without_factor(value)
     if isinstance(total.op, Reduce) and total.op.function == "add" and len(total.op.axes) == 1:
         x, axis = total.inputs[0], total.op.axes[0]
-        if math.isclose(factor * x.shape[axis], 1, rel_tol=1e-6):
+        if not varies(x.shape[axis]) and math.isclose(factor * x.shape[axis], 1, rel_tol=1e-6):
             return x, axis
     return None
 

@@ -14,6 +14,7 @@ from vkinfer.core.elementwise import Map
 from vkinfer.core.errors import UnsupportedError
 from vkinfer.core.graph import Value, elementwise
 from vkinfer.core.shapes import ceil_div, dense_strides, round_up
+from vkinfer.core.sizes import most
 from vkinfer.core.tracing import ORIGIN
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.encoding import binding_of
@@ -67,8 +68,8 @@ class BoundedLayout(Layout):
         return self.view(smaller)
 
     def _too_large(self, items: Sequence[View | Scalar]) -> list[View]:
-        most = self._surely_fits
-        return [x for x in items if isinstance(x, View) and x.storage.size > most and not _fits(x, self.target.traits)]
+        small, traits = self._surely_fits, self.target.traits
+        return [x for x in items if isinstance(x, View) and most(x.storage.size) > small and not _fits(x, traits)]
 
     def _compacted(self, value: Value) -> Value | None:
         """Return the value as computed from copies of the operands that only their strides keep from fitting."""
@@ -85,7 +86,7 @@ class BoundedLayout(Layout):
 
 
 def _nbytes(value: Value) -> int:
-    return round_up(value.size * value.dtype.itemsize, PADDING)
+    return round_up(most(value.size) * value.dtype.itemsize, PADDING)
 
 
 def _fits(view: View, traits: Traits) -> bool:
@@ -100,10 +101,10 @@ def _room(traits: Traits) -> int:
     return traits.max_binding_bytes - max(traits.offset_alignment, PADDING) - PADDING
 
 
-def _ranges(length: int, most: int) -> Parts:
-    """Cover an axis with ranges of at most `most` that are about equally long."""
-    unit = _VECTOR if most >= _VECTOR else 1
-    count = ceil_div(length, most // unit * unit)
+def _ranges(length: int, longest: int) -> Parts:
+    """Cover an axis with ranges of at most `longest` that are about equally long."""
+    unit = _VECTOR if longest >= _VECTOR else 1
+    count = ceil_div(length, longest // unit * unit)
     step = ceil_div(length, count * unit) * unit
     return [(start, min(start + step, length)) for start in range(0, length, step)]
 
@@ -126,10 +127,10 @@ def _in_parts(value: Value, large: Sequence[View], traits: Traits) -> Value:
     weights = [x for x in value.inputs if x.is_constant and _nbytes(x) > traits.max_binding_bytes]
     largest = max(weights or (value, *value.inputs), key=_nbytes)
     cut = next((cut for cut in cuts if largest in cut.shrinks), cuts[0])
-    most = cut.length * _room(traits) // _nbytes(largest)
-    if most >= cut.length:  # What is too large is the kernel's own scratch space, or padding.
-        most = ceil_div(cut.length, 2)
-    return cut.rebuild(_ranges(cut.length, max(most, 1)))
+    longest = cut.length * _room(traits) // _nbytes(largest)
+    if longest >= cut.length:  # What is too large is the kernel's own scratch space, or padding.
+        longest = ceil_div(cut.length, 2)
+    return cut.rebuild(_ranges(cut.length, max(longest, 1)))
 
 
 def _on_common_axes(views: Sequence[View]) -> list[View]:

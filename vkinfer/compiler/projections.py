@@ -8,6 +8,7 @@ from vkinfer.compiler.matching import is_map
 from vkinfer.compiler.rewrite import Rule
 from vkinfer.core.dtypes import SINGLE_OR_LESS
 from vkinfer.core.graph import Value
+from vkinfer.core.sizes import most
 from vkinfer.kernels.task import Target
 from vkinfer.ops.linalg import MatMul
 
@@ -31,7 +32,7 @@ def projection_rule(order: Sequence[Value], target: Target) -> Rule:
 
     parts: dict[Value, tuple[Value, Value, Value | None, int]] = {}
     for x, products in siblings.items():
-        nbytes = sum(product.inputs[1].size + product.size for product in products) * x.dtype.itemsize
+        nbytes = sum(product.inputs[1].size + most(product.size) for product in products) * x.dtype.itemsize
         if len(products) < FEWEST or nbytes > target.traits.max_binding_bytes:
             continue
         ends = [_biased(product, readers[product]) for product in products]

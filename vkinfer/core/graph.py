@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from vkinfer.core.dtypes import BOOL, Array, DType
+from vkinfer.core.dtypes import BOOL, INT64, Array, DType
 from vkinfer.core.elementwise import Map, result_dtype
 from vkinfer.core.errors import ShapeError
+from vkinfer.core.measures import Measures, fold
 from vkinfer.core.shapes import Shape, broadcast_shapes
+from vkinfer.core.sizes import Size, as_size, varies
 from vkinfer.core.tracing import ORIGIN, current_tracer
 
 if TYPE_CHECKING:
@@ -66,11 +68,13 @@ class Value:
         self.op = op
         self.inputs = inputs
         self.origin = ORIGIN.get()
-        self.is_constant = bool(inputs)
+        self.is_constant = bool(inputs) and type(self.size) is not Size  # type: ignore[comparison-overlap]
         for operand in inputs:
             if not operand.is_constant:
                 self.is_constant = False
                 break
+        if self.is_constant and op is not None and op.varies:
+            self.is_constant = False
         self.data: Array | None = None
         self.digest: bytes | None = None
 
@@ -81,9 +85,14 @@ class Value:
         return value
 
     def numpy(self) -> Array:
-        """Return the contents. Unless the value is constant, that ties the plan to them and may cut the graph."""
+        """Return the contents. Unless the value is constant, that ties the plan to them and may cut the graph.
+
+        Sizes that vary come as an array of objects.
+        """
         if self.data is not None:
             return self.data
+        if isinstance(self.op, Measures):
+            return self.op.contents
         return evaluate([self])[0] if self.is_constant else current_tracer().read(self)
 
     def __repr__(self) -> str:
@@ -164,6 +173,13 @@ def constant(contents: Any, dtype: DType | None = None) -> Value:
     return value
 
 
+def measures(elements: Sequence[int], shape: Shape, dtype: DType = INT64) -> Value:
+    """Return a value that holds sizes. It is a constant unless one of them varies."""
+    if any(map(varies, elements)):
+        return Value(dtype, shape, Measures(tuple(elements), shape))
+    return constant(np.array(elements, dtype).reshape(shape))
+
+
 def weight(array: Array) -> Value:
     """Return a constant that outlives traces. It is known by identity, so its bytes are never hashed."""
     value = constant(array)
@@ -174,7 +190,7 @@ def weight(array: Array) -> Value:
 
 def apply(op: Primitive, inputs: Sequence[Value], dtype: DType, shape: Sequence[int]) -> Value:
     """Return the result of a primitive. Kernels never see an empty result, which is a constant."""
-    return _folded(Value(dtype, tuple(map(int, shape)), op, tuple(inputs)))
+    return _folded(Value(dtype, tuple(map(as_size, shape)), op, tuple(inputs)))
 
 
 def _folded(value: Value) -> Value:
@@ -184,7 +200,18 @@ def _folded(value: Value) -> Value:
         arrays = [operand.data for operand in value.inputs if operand.data is not None]
         if len(arrays) == len(value.inputs):
             return constant(_reference(value, arrays))
-    return value
+    for operand in value.inputs:
+        if operand.data is None and not isinstance(operand.op, Measures):
+            return value
+    return value if value.is_constant else _folded_measures(value)
+
+
+def _folded_measures(value: Value) -> Value:
+    assert value.op is not None
+    if varies(value.size) or value.size > EAGER_ELEMENTS or value.op.varies:
+        return value
+    elements = fold(value.op, [operand.numpy() for operand in value.inputs], value.dtype)
+    return value if elements is None else measures(elements, value.shape, value.dtype)
 
 
 def elementwise(function: str, *operands: Operand) -> Value:
@@ -210,6 +237,9 @@ def _map(function: str, dtype: DType, *shapes: Shape) -> tuple[Map, Shape]:
 
 
 def _number(number: float | np.generic, dtype: DType) -> Value:
+    if isinstance(number, Size):
+        size = measures([number], ())
+        return size if dtype == INT64 else apply(Map("cast", dtype), [size], dtype, ())
     # A cache would take 0.0 and -0.0 for the same key.
     shared = isinstance(number, (int, float)) and number != 0
     return _shared_number(number, dtype) if shared else _new_number(number, dtype)

@@ -11,6 +11,14 @@ class Primitive:
     It is no `ABC`, whose `isinstance` is several times slower: the passes ask little else.
     """
 
+    takes_objects = False
+    """Whether `reference` also works on arrays of Python objects, such as sizes that vary."""
+
+    @property
+    def varies(self) -> bool:
+        """Whether a size that varies, and that the result's shape may not show, is among its attributes."""
+        return False
+
     @abstractmethod
     def reference(self, *arrays: Array) -> Array:
         """Compute the result with NumPy. It folds constants, and is what the kernels are tested against.

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from vkinfer.core.errors import ShapeError
+from vkinfer.core.sizes import as_size, same
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -59,10 +60,15 @@ def _broadcast(*shapes: Shape) -> Shape:
     for shape in shapes:
         for axis, size in enumerate(shape, rank - len(shape)):
             if result[axis] == 1:
-                result[axis] = int(size)
+                result[axis] = as_size(size)
             elif size not in (1, result[axis]):
                 raise ShapeError(f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast")
     return tuple(result)
+
+
+def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
+    """Tell whether two shapes are equal in every call. Unlike `==`, a no does not tie a plan to their differing."""
+    return len(a) == len(b) and all(map(same, a, b))
 
 
 def dense_strides(shape: Sequence[int]) -> Shape:

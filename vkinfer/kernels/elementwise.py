@@ -11,7 +11,9 @@ from vkinfer.core import dtypes
 from vkinfer.core.elementwise import MOVES, Map, is_defined
 from vkinfer.core.errors import UnsupportedError
 from vkinfer.core.graph import Value, elementwise
+from vkinfer.core.measures import Measures
 from vkinfer.core.shapes import Shape, ceil_div
+from vkinfer.core.sizes import divides, hint
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.encoding import Encoder, divisor, scalar, threads_for
 from vkinfer.kernels.storage import Storage, View
@@ -46,7 +48,7 @@ def _transposed_lines(job: Job) -> tuple[int, int] | None:
         if abs(view.strides[-1]) > 1 and 1 in view.strides:
             axis = view.strides.index(1)
             lines, line_size = view.shape[axis], math.prod(view.shape[axis + 1 :])
-            if lines >= TILE_LINES // 2 and line_size >= 4 * TILE_QUADS and line_size % 4 == 0:
+            if hint(lines) >= TILE_LINES // 2 and hint(line_size) >= 4 * TILE_QUADS and divides(4, line_size):
                 return lines, line_size
     return None
 
@@ -77,12 +79,13 @@ class Program(Kernel):
 
 
 def operand(value: Value, builder: Builder) -> View | Scalar:
-    """Return a step's operand: a scalar, which needs no buffer, if `value` repeats one constant."""
-    if value.is_constant:
-        single = value.inputs[0] if isinstance(value.op, Broadcast) else value
-        if single.size == 1 or (single.data is not None and not any(single.data.strides)):
-            element = single.numpy().flat[:1]
-            return _scalar(element.dtype, element.tobytes()) if not element.dtype.hasobject else scalar(element)
+    """Return a step's operand: a scalar, which needs no buffer, if `value` repeats one constant or size."""
+    single = value.inputs[0] if isinstance(value.op, Broadcast) else value
+    if single.is_constant and (single.size == 1 or (single.data is not None and not any(single.data.strides))):
+        element = single.numpy().flat[:1]
+        return _scalar(element.dtype, element.tobytes()) if not element.dtype.hasobject else scalar(element)
+    if isinstance(single.op, Measures) and single.size == 1:
+        return Scalar(single.op.elements[0])
     return builder.view(value)
 
 
@@ -102,7 +105,7 @@ def _order(operands: list[tuple[View, bool]], rank: int) -> Shape:
     def weight(operand: tuple[View, bool]) -> tuple[int, bool, bool]:
         view, computed = operand
         distinct = view.transposed([axis for axis, stride in enumerate(view.strides) if stride]).size
-        return distinct, computed, view.memory_order != rows
+        return hint(distinct), computed, view.memory_order != rows
 
     return max(operands, key=weight)[0].memory_order if operands else rows
 

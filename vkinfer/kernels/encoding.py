@@ -11,6 +11,7 @@ from vkinfer.core.dtypes import Array, DType
 from vkinfer.core.elementwise import FUNCTIONS
 from vkinfer.core.errors import UnsupportedError
 from vkinfer.core.shapes import ceil_div, round_up
+from vkinfer.core.sizes import computed, divides, hint, least, most, same
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.storage import PADDING, Storage, View
 from vkinfer.kernels.task import Binding, Cost, Job, Launch, Scalar, Step
@@ -67,8 +68,15 @@ def scalar(array: Array) -> Scalar:
 @lru_cache(maxsize=4096)
 def divisor(size: int) -> tuple[int, int, int]:
     """Return `size` with the multiplier and shift that divide any number below 2^31 by it."""
-    shift = (size - 1).bit_length()
-    return size, ((1 << shift) - size << 32) // size + 1, shift
+    return size, computed(_multiplier, size), computed(_shift, size)
+
+
+def _shift(size: int) -> int:
+    return (size - 1).bit_length()
+
+
+def _multiplier(size: int) -> int:
+    return ((1 << _shift(size)) - size << 32) // size + 1
 
 
 def quad_mode(flat: View, *, aligned: bool = True, writes: bool = False) -> Mode:
@@ -76,8 +84,8 @@ def quad_mode(flat: View, *, aligned: bool = True, writes: bool = False) -> Mode
     if not writes and flat.strides == (0,):
         return Mode.REPEATED
     # A last quad that is not full may spill into the storage's padding, but not into its other elements.
-    spills_safely = len(flat.shape) == 1 and (not writes or flat.bounds[1] == flat.storage.size)
-    if not aligned or (flat.shape[-1] % 4 and not spills_safely):
+    spills_safely = len(flat.shape) == 1 and (not writes or same(flat.bounds[1], flat.storage.size))
+    if not aligned or not (divides(4, flat.shape[-1]) or spills_safely):
         return Mode.SCATTERED
     if flat.strides[-1] == 0:
         return Mode.REPEATED
@@ -86,13 +94,15 @@ def quad_mode(flat: View, *, aligned: bool = True, writes: bool = False) -> Mode
 
 def threads_for(traits: Traits, wanted: int = 256) -> int:
     """Return the largest power of two, up to `wanted`, that a workgroup may have, and at least a subgroup."""
-    most = min(max(wanted, traits.subgroup_size or 1), traits.max_invocations, traits.max_workgroup_size[0])
-    return 1 << most.bit_length() - 1
+    limit = min(max(wanted, traits.subgroup_size or 1), traits.max_invocations, traits.max_workgroup_size[0])
+    return 1 << limit.bit_length() - 1
 
 
 def binding_of(view: View, traits: Traits) -> Binding:
-    """Return the least aligned run of bytes that holds a view."""
-    low, high = (bound * view.storage.stored_dtype.itemsize for bound in view.bounds)
+    """Return the least aligned run of bytes that holds a view, at any of its sizes."""
+    (first, end), storage = view.bounds, view.storage
+    itemsize = storage.stored_dtype.itemsize
+    low, high = max(least(first), 0) * itemsize, min(most(end), most(storage.size)) * itemsize
     return Binding(view.storage, low - low % max(traits.offset_alignment, PADDING), round_up(high, PADDING))
 
 
@@ -156,7 +166,7 @@ class Encoder:
             {**params, "table": self._table},
             tuple(self._bindings),
             (ceil_div(groups, height), height, 1),
-            Cost(name, job.origins, flops + self._steps * job.output.size, self._nbytes, job.kernel.choice),
+            Cost(name, job.origins, hint(flops + self._steps * job.output.size), self._nbytes, job.kernel.choice),
         )
 
     def _bind(self, constant: str, touched: View, flat: View, mode: Mode) -> None:
@@ -167,7 +177,7 @@ class Encoder:
         low, high = touched.bounds
         binding = binding_of(touched, self._traits)
         self._bindings.append(binding)
-        self._nbytes += min(high - low, touched.size) * itemsize
+        self._nbytes += min(hint(high - low), hint(touched.size)) * itemsize
         form = mode << 5 | len(flat.shape) << 7 | len(self._table) // 4 << 11
         saturates = storage.narrowed and constant == "OUTPUT_VIEW"
         self._constants[constant] = dtype_code(storage.stored_dtype) | form | saturates << 19
@@ -204,4 +214,4 @@ class Encoder:
             self._steps += 1
         self._constants["OUTPUT_REGISTER"] = registers[job.output.storage]
         for bits in scalars + [0] * (len(scalars) % 2):
-            self._table += (bits & 0xFFFFFFFF, bits >> 32)
+            self._table += (bits % (1 << 32), bits // (1 << 32))

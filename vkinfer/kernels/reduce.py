@@ -7,6 +7,7 @@ from typing import Literal
 from vkinfer.core.dtypes import SINGLE_OR_LESS
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import ceil_div, next_power_of_two, round_up
+from vkinfer.core.sizes import divides, hint, most
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.encoding import OPCODES, Encoder, divisor, threads_for
 from vkinfer.kernels.storage import View
@@ -24,10 +25,10 @@ def team_variant(shader: str, traits: Traits) -> tuple[str, dict[str, int]]:
     return f"{shader}.subgroups", {"LANES": traits.subgroup_size}
 
 
-def team_size(loads: int, teams: int, most: int, traits: Traits, least: int = 1) -> int:
+def team_size(loads: int, teams: int, largest: int, traits: Traits, least: int = 1) -> int:
     """Choose how many threads share `loads` loads: enough to fill the device, and at least `least` if all have work."""
-    filling = max(traits.compute_units * 1024 // teams, least, loads // 256)
-    return min(next_power_of_two(loads), next_power_of_two(filling), most)
+    filling = max(traits.compute_units * 1024 // hint(teams), least, most(loads) // 256)
+    return min(next_power_of_two(most(loads)), next_power_of_two(filling), largest)
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,10 @@ class ReduceAxis(Kernel):
             team = team_size(ceil_div(self.chunk, 4), teams, threads, traits, least=32)
         else:
             # Eight neighbouring quads fill a cache line. With few results, more threads for each matter more.
-            beside = min(next_power_of_two(across), 8 if teams >= 2 * traits.compute_units else 2)
+            beside = min(next_power_of_two(most(across)), 8 if hint(teams) >= 2 * traits.compute_units else 2)
             team = team_size(ceil_div(self.chunk, 4), teams, threads // beside, traits)
-        encoder = Encoder(job, traits, aligned=self.inner % 4 == 0)
-        encoder.read(job.inputs[0], aligned=(self.size if along else self.inner) % 4 == 0)
+        encoder = Encoder(job, traits, aligned=divides(4, self.inner))
+        encoder.read(job.inputs[0], aligned=divides(4, self.size if along else self.inner))
         parts = divisor(ceil_div(self.size, self.chunk))
         params: dict[str, int | tuple[int, ...]] = {
             "parts": parts,
@@ -116,7 +117,7 @@ def plan_reduce(op: Reduce, value: Value, builder: Builder) -> View:
 
 def _chunk(outer: int, size: int, inner: int, traits: Traits) -> int:
     """Choose how much of `size` one team reduces. A second stage costs about as much as 32 loads in each thread."""
-    groups = outer * ceil_div(inner, 32)
+    groups = hint(outer * ceil_div(inner, 32))
     per_load = 1024 if inner == 1 else 32
     parts = min(size // (4 * per_load), ceil_div(traits.compute_units * 4, groups)) if size > 32 * per_load else 1
     return (

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import ceil_div
+from vkinfer.core.sizes import divides, most
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.encoding import Encoder, threads_for
 from vkinfer.kernels.reduce import team_size, team_variant
@@ -37,14 +38,14 @@ class Rows(Kernel):
         team = self.team
         threads = threads_for(traits, max(team, 128))
         shader, constants = team_variant("rows", traits)
-        encoder = Encoder(job, traits, aligned=size % 4 == 0)
-        encoder.read(source, aligned=size % 4 == 0)
+        encoder = Encoder(job, traits, aligned=divides(4, size))
+        encoder.read(source, aligned=divides(4, size))
         return encoder.launch(
             shader,
             name=self.kind,
             threads=threads,
             groups=ceil_div(rows, threads // team),
-            constants={**constants, "KIND": KINDS.index(self.kind), "TEAM": team, "LONG": quads > team},
+            constants={**constants, "KIND": KINDS.index(self.kind), "TEAM": team, "LONG": most(quads) > team},
             params={"rows": rows, "size": size, "epsilon": self.epsilon},
             flops=5 * source.size,
             program=True,
@@ -54,11 +55,11 @@ class Rows(Kernel):
 def _plan_rows(kind: str, epsilon: float, value: Value, builder: Builder) -> View:
     traits, size = builder.target.traits, value.shape[-1]
     source = builder.view(value.inputs[0])
-    most = threads_for(traits, 1024 if size > LONG_ROW else 256)
+    largest = threads_for(traits, 1024 if most(size) > LONG_ROW else 256)
     team = builder.choose(
         "team",
-        lambda: team_size(ceil_div(size, 4), value.size // size, most, traits, least=32),
-        lambda earlier: size <= earlier * MOST_PER_THREAD,
+        lambda: team_size(ceil_div(size, 4), value.size // size, largest, traits, least=32),
+        lambda earlier: most(size) <= earlier * MOST_PER_THREAD,
     )
     return builder.emit(Rows(kind, team, epsilon), [source], builder.temporary(value.dtype, value.shape))
 

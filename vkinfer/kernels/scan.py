@@ -6,6 +6,7 @@ from typing import Literal
 
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import ceil_div
+from vkinfer.core.sizes import most
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.encoding import OPCODES, Encoder, divisor, threads_for
 from vkinfer.kernels.storage import View
@@ -36,7 +37,7 @@ class ScanLevel(Kernel):
     @property
     def chunk(self) -> int:
         """How much of the axis one invocation walks."""
-        return self.size if self.size <= LONGEST_WALK else CHUNK
+        return self.size if most(self.size) <= LONGEST_WALK else CHUNK
 
     @property
     def narrow_output(self) -> Literal["never"]:
@@ -79,7 +80,7 @@ def plan_scan(op: Scan, value: Value, builder: Builder) -> View:
 
     def scan(level: ScanLevel, elements: View, output: View) -> View:
         inputs = [elements, labels[0] if labels else elements]
-        if level.chunk < level.size:
+        if most(level.size) > LONGEST_WALK:
             chunks = ceil_div(level.size, level.chunk)
             shape = (elements.size // level.size * chunks,)
             totals = builder.emit(replace(level, totals=True), inputs, builder.temporary(value.dtype, shape))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from vkinfer.core.dtypes import FLOAT16, DType
 from vkinfer.core.shapes import Shape, dense_strides, inverse_order, round_up
+from vkinfer.core.sizes import divides, hint, most, same
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -36,8 +37,8 @@ class Storage:
 
     @property
     def nbytes(self) -> int:
-        """The size in memory, with padding."""
-        return round_up(self.size * self.stored_dtype.itemsize, PADDING)
+        """The size in memory, with padding. If the size varies, this is room for the largest."""
+        return round_up(most(self.size) * self.stored_dtype.itemsize, PADDING)
 
 
 class View(NamedTuple):
@@ -62,7 +63,8 @@ class View(NamedTuple):
     @property
     def is_whole(self) -> bool:
         """Whether element number `i` of the view is element `i` of the storage, for all of the storage."""
-        return self.offset == 0 and _merged(self.shape, self.strides) == ((self.storage.size,), (1,))
+        shape, strides = _merged(self.shape, self.strides)
+        return same(self.offset, 0) and strides == (1,) and same(shape[0], self.storage.size)
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -111,8 +113,8 @@ class View(NamedTuple):
         steps = zip(self.shape, self.strides, strict=True)
         return (
             self.strides[axis] == 1
-            and self.offset % width == 0
-            and all(other == axis or size == 1 or stride % width == 0 for other, (size, stride) in enumerate(steps))
+            and divides(width, self.offset)
+            and all(other == axis or same(size, 1) or divides(width, stride) for other, (size, stride) in enumerate(steps))
         )
 
 
@@ -130,9 +132,9 @@ def _strides(shape: Shape, order: Shape | None) -> Shape:
 
 @_remembered
 def _memory_order(shape: Shape, strides: Shape) -> Shape:
-    moving = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
+    moving = [axis for axis, size in enumerate(shape) if not same(size, 1) and strides[axis]]
     order = list(range(len(shape)))
-    for place, axis in zip(moving, sorted(moving, key=lambda axis: -abs(strides[axis])), strict=True):
+    for place, axis in zip(moving, sorted(moving, key=lambda axis: -abs(hint(strides[axis]))), strict=True):
         order[place] = axis
     return tuple(order)
 
@@ -142,9 +144,9 @@ def _merged(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
     sizes: list[int] = []
     steps: list[int] = []
     for size, stride in zip(shape, strides, strict=True):
-        if size == 1:
+        if same(size, 1):
             continue
-        if sizes and steps[-1] == size * stride:
+        if sizes and same(steps[-1], size * stride):
             sizes[-1] *= size
             steps[-1] = stride
         else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from vkinfer.core.dtypes import SINGLE_OR_LESS
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import ceil_div
+from vkinfer.core.sizes import divides, hint
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.encoding import Encoder, divisor, threads_for
 from vkinfer.kernels.storage import View
@@ -43,7 +44,7 @@ class TakeRows(Kernel):
             "take" if self.floats else "take_wide",
             threads=threads,
             groups=ceil_div(total, threads * 4),
-            constants={"WHOLE_QUADS": self.inner % 4 == 0},
+            constants={"WHOLE_QUADS": divides(4, self.inner)},
             params={"inner": divisor(self.inner), "taken": divisor(indices.size), "size": self.size, "total": total},
             program=self.floats,
         )
@@ -57,7 +58,7 @@ def plan_take(op: Take, value: Value, builder: Builder) -> View:
     if len(indices.shape) == 1:
         order = table.memory_order
         table, axis = table.transposed(order), order.index(op.axis)
-    embedding = table.storage.constant is not None and table.size >= EMBEDDING_ELEMENTS
+    embedding = table.storage.constant is not None and hint(table.size) >= EMBEDDING_ELEMENTS
     kernel = TakeRows(table.shape[axis], math.prod(table.shape[axis + 1 :]), value.dtype in SINGLE_OR_LESS, embedding)
     output = builder.temporary(value.dtype, value.shape, order)
     builder.emit(kernel, [table, indices], output if order is None else output.transposed(order))

@@ -1,9 +1,10 @@
 """Planners of the primitives that move no elements, or only copy them."""
 
 from vkinfer.core.graph import Value
+from vkinfer.core.measures import Measures
 from vkinfer.kernels.elementwise import follow_layout, operand
 from vkinfer.kernels.storage import View
-from vkinfer.kernels.task import Builder, planner
+from vkinfer.kernels.task import Builder, Scalar, planner
 from vkinfer.ops.creation import Concat
 from vkinfer.ops.views import Broadcast, Reshape, Slice, Transpose, Windows
 
@@ -53,4 +54,13 @@ def plan_concat(op: Concat, value: Value, builder: Builder) -> View:
     for part, source in zip(parts, value.inputs, strict=True):
         builder.copy(part, output.sliced(op.axis, start, source.shape[op.axis]))
         start += source.shape[op.axis]
+    return output
+
+
+@planner(Measures)
+def plan_measures(op: Measures, value: Value, builder: Builder) -> View:
+    """Write each element from the parameters."""
+    output = builder.temporary(value.dtype, value.shape)
+    for place, element in enumerate(op.elements):
+        builder.copy(Scalar(element), View(output.storage, (1,), (1,), place))
     return output

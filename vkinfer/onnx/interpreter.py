@@ -7,6 +7,7 @@ from typing import Any
 
 from vkinfer.core.errors import ModelError, UnsupportedError
 from vkinfer.core.graph import EAGER_ELEMENTS, Value
+from vkinfer.core.measures import Measures
 from vkinfer.core.tracing import ORIGIN, TRACER
 from vkinfer.onnx.blame import raise_at
 from vkinfer.onnx.limits import MOST_AXES, MOST_ELEMENTS
@@ -126,7 +127,9 @@ def _lower(step: Step, scope: dict[str, Any], folded: dict[Hashable, Any]) -> No
 
 
 def _is_small_constant(item: object) -> bool:
-    return isinstance(item, Value) and item.data is not None and item.size <= EAGER_ELEMENTS
+    if not isinstance(item, Value):
+        return False
+    return item.size <= EAGER_ELEMENTS if item.data is not None else isinstance(item.op, Measures)
 
 
 def _call(step: Step, arguments: list[Any], scope: Mapping[str, Any]) -> Any:

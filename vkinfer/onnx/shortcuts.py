@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT64
-from vkinfer.core.graph import Value
+from vkinfer.core.graph import Value, measures
 from vkinfer.core.shapes import Shape
 from vkinfer.core.tracing import FUSING
 from vkinfer.onnx.functions import call_function
@@ -145,7 +145,7 @@ def _filled_in(sizes: _Sizes, shape: Shape) -> Value | None:
     """Return None for an axis that the tensor lacks, so that the step which asks for it reports that."""
     if any(isinstance(size, _SizeOf) and not -len(shape) <= size.axis < len(shape) for size in sizes):
         return None
-    return ops.constant([shape[size.axis] if isinstance(size, _SizeOf) else size for size in sizes], INT64)
+    return measures([shape[size.axis] if isinstance(size, _SizeOf) else size for size in sizes], (len(sizes),))
 
 
 _MATCHERS = {"ReduceMean": _layer_norm, "Shape": _new_shape}

@@ -9,7 +9,8 @@ from vkinfer.core.dtypes import INT32, Array, DType
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import Value, apply, constant
 from vkinfer.core.primitive import Primitive
-from vkinfer.core.shapes import normalize_axis
+from vkinfer.core.shapes import next_power_of_two, normalize_axis
+from vkinfer.core.sizes import most, varies
 from vkinfer.ops.views import broadcast_to, reshape, slice_axis, unsqueeze
 
 
@@ -18,6 +19,7 @@ class Concat(Primitive):
     """Join the operands along `axis`."""
 
     axis: int
+    takes_objects = True
 
     def reference(self, *arrays: Array) -> Array:
         return np.concatenate(arrays, self.axis)
@@ -32,6 +34,9 @@ def positions(shape: Sequence[int], axis: int, dtype: DType = INT32) -> Value:
     """Return 0, 1, 2... along `axis`, shaped to broadcast against `shape`."""
     axis = normalize_axis(axis, len(shape))
     sizes = [size if other == axis else 1 for other, size in enumerate(shape)]
+    if varies(shape[axis]):
+        enough = positions([next_power_of_two(most(shape[axis]))], 0, dtype)
+        return reshape(slice_axis(enough, 0, 0, shape[axis]), sizes)
     return constant(np.arange(shape[axis]).astype(dtype).reshape(sizes))
 
 

@@ -37,6 +37,7 @@ class Reduce(Primitive):
 
     function: Combiner
     axes: Shape
+    takes_objects = True
 
     def reference(self, *arrays: Array) -> Array:
         x = arrays[0].astype(np.float64) if is_float(arrays[0].dtype) else arrays[0]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -10,7 +11,8 @@ from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import Value, apply
 from vkinfer.core.primitive import Primitive
-from vkinfer.core.shapes import Shape, broadcast_shapes, normalize_axes, normalize_axis
+from vkinfer.core.shapes import Shape, broadcast_shapes, ceil_div, normalize_axes, normalize_axis, same_shape
+from vkinfer.core.sizes import as_size, same, varies
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Reshape(Primitive):
     """The same elements in row-major order, under another shape."""
 
     shape: Shape
+    takes_objects = True
 
     def reference(self, *arrays: Array) -> Array:
         return arrays[0].reshape(self.shape)
@@ -28,6 +31,7 @@ class Transpose(Primitive):
     """Axis `i` of the result is axis `order[i]` of the operand."""
 
     order: Shape
+    takes_objects = True
 
     def reference(self, *arrays: Array) -> Array:
         return arrays[0].transpose(self.order)
@@ -38,6 +42,7 @@ class Broadcast(Primitive):
     """Repeat axes of size one, and add leading axes."""
 
     shape: Shape
+    takes_objects = True
 
     def reference(self, *arrays: Array) -> Array:
         return np.broadcast_to(arrays[0], self.shape)
@@ -51,6 +56,11 @@ class Slice(Primitive):
     start: int
     step: int
     count: int
+    takes_objects = True
+
+    @property
+    def varies(self) -> bool:
+        return varies(self.start)
 
     def reference(self, *arrays: Array) -> Array:
         stop = self.start + self.step * self.count
@@ -74,15 +84,15 @@ class Windows(Primitive):
 
 def reshape(x: Value, shape: Iterable[int]) -> Value:
     """Give `x` another shape. One size may be -1."""
-    asked = list(map(int, shape))
+    asked = list(map(as_size, shape))
     sizes = list(asked)
     if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:
         sizes[sizes.index(-1)] = x.size // known
-    if math.prod(sizes) != x.size or min(sizes, default=0) < 0:
+    if math.prod(sizes) != x.size or any(size < 0 for size in sizes):
         raise ShapeError(f"cannot reshape {list(x.shape)} to {asked}")
     if isinstance(x.op, Reshape):
         x = x.inputs[0]
-    return x if tuple(sizes) == x.shape else apply(Reshape(tuple(sizes)), [x], x.dtype, sizes)
+    return x if same_shape(sizes, x.shape) else apply(Reshape(tuple(sizes)), [x], x.dtype, sizes)
 
 
 def transpose(x: Value, order: Iterable[int]) -> Value:
@@ -107,7 +117,7 @@ def move_axis(x: Value, source: int, target: int) -> Value:
 
 def broadcast_to(x: Value, shape: Iterable[int]) -> Value:
     """Repeat `x` to fill `shape`."""
-    sizes = tuple(map(int, shape))
+    sizes = tuple(map(as_size, shape))
     if any(size < 0 for size in sizes) or broadcast_shapes(x.shape, sizes) != sizes:
         raise ShapeError(f"cannot broadcast {list(x.shape)} to {list(sizes)}")
     if isinstance(x.op, Broadcast):
@@ -120,11 +130,21 @@ def slice_axis(x: Value, axis: int, start: int | None, stop: int | None, step: i
     if step == 0:
         raise ShapeError("a slice's step must not be zero")
     axis = normalize_axis(axis, x.rank)
-    chosen = range(x.shape[axis])[start:stop:step]
-    if chosen == range(x.shape[axis]):
+    length, step = x.shape[axis], int(step)
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+
+    def place(index: int | None, default: int) -> int:
+        if index is None:
+            return default
+        index = as_size(index)  # On a tie, `max` and `min` keep their first argument, and so a size that varies.
+        return max(index + length, low) if index < 0 else min(index, high)
+
+    first = place(start, low if step > 0 else high)
+    count = max(0, ceil_div(place(stop, high if step > 0 else low) - first, step))
+    step = step if step != 1 and count > 1 else 1
+    if step == 1 and (first == 0 or not length) and same(count, length):
         return x
-    op = Slice(axis, chosen.start, chosen.step if len(chosen) > 1 else 1, len(chosen))
-    return apply(op, [x], x.dtype, (*x.shape[:axis], len(chosen), *x.shape[axis + 1 :]))
+    return apply(Slice(axis, first, step, count), [x], x.dtype, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
 
 
 def index_axis(x: Value, axis: int, index: int) -> Value:
@@ -132,7 +152,8 @@ def index_axis(x: Value, axis: int, index: int) -> Value:
     size = x.shape[normalize_axis(axis, x.rank)]
     if not -size <= index < size:
         raise ShapeError(f"index {index} is out of range for an axis of size {size}")
-    return squeeze(slice_axis(x, axis, index % size, index % size + 1), [axis])
+    first = index + size if index < 0 else index
+    return squeeze(slice_axis(x, axis, first, first + 1), [axis])
 
 
 def split(x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
@@ -140,7 +161,7 @@ def split(x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
     length = x.shape[normalize_axis(axis, x.rank)]
     if sum(sizes) != length or any(size < 0 for size in sizes):
         raise ShapeError(f"parts of sizes {[int(size) for size in sizes]} do not make up an axis of size {length}")
-    return [slice_axis(x, axis, int(end - size), int(end)) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
+    return [slice_axis(x, axis, end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
 def flip(x: Value, axes: Iterable[int]) -> Value:

@@ -6,6 +6,7 @@ from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT32, INT64, is_float
 from vkinfer.core.errors import InputError
 from vkinfer.core.shapes import MOST_ELEMENTS, ceil_div
+from vkinfer.core.sizes import hint
 from vkinfer.onnx.dtypes import from_onnx
 from vkinfer.onnx.lowerings.operands import blank, check_least_rank, check_rank, integers, scalar, selector_for
 from vkinfer.onnx.registry import Host, lowering
@@ -27,10 +28,12 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     delta = ops.cast(scalar(delta, "delta"), working)
     # Only the span and the step are read, so a window that slides, as in decoding, keeps its plan.
     span, step = (limit - start).numpy().item(), delta.numpy().item()
-    if step == 0 or not span / step <= MOST_ELEMENTS:
+    if step == 0 or not hint(span) / hint(step) <= MOST_ELEMENTS:
         raise InputError(f"a range cannot cover a span of {span} in steps of {step}")
     count = math.ceil(max(span / step, 0)) if is_float(dtype) else max(ceil_div(span, step), 0)
-    return ops.cast(start + ops.positions([count], 0, working) * step, dtype)
+    steps = ops.positions([count], 0, working)
+    steps = steps if step == 1 else steps * step
+    return ops.cast(steps if start.data is not None and start.data == 0 else start + steps, dtype)
 
 
 def _diagonals(x: Value) -> Value:

@@ -69,7 +69,7 @@ def group_query_attention(
             check_rank(past, "the past state", 4)
     # Reading the capacity, not the total length, lets one plan serve every step over a preallocated cache.
     total = scalar(total_sequence_length, "total_sequence_length")
-    capacity = int(ops.maximum(total, 0 if past_key is None else past_key.shape[2]).numpy())
+    capacity = ops.maximum(total, 0 if past_key is None else past_key.shape[2]).numpy().item()
     key, value = _grown(past_key, key, capacity, start), _grown(past_value, value, capacity, start)
 
     ahead = distances(tokens, capacity, start)

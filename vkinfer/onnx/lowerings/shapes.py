@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from vkinfer import ops
-from vkinfer.core.dtypes import INT64
 from vkinfer.core.errors import ModelError, ShapeError
+from vkinfer.core.graph import measures
 from vkinfer.core.shapes import broadcast_shapes
 from vkinfer.onnx.lowerings.operands import check_choice, check_rank, integers
 from vkinfer.onnx.registry import Host, lowering
@@ -23,12 +23,12 @@ def shape_of(data: Value, *, start: int = 0, end: int | None = None) -> Value:
 @functools.lru_cache(maxsize=1024)
 def _sizes(shape: tuple[int, ...]) -> Value:
     """Equal shapes give the same value, so that the interpreter works out what follows from them only once."""
-    return ops.constant(shape, INT64)
+    return measures(shape, (len(shape),))
 
 
 @lowering("Size")
 def size_of(data: Value) -> Value:
-    return ops.constant(data.size, INT64)
+    return measures([data.size], ())
 
 
 @lowering("Reshape")
