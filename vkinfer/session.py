@@ -68,7 +68,7 @@ class InferenceSession:
         self._engine = Engine(opened, precision, fuse=fuse)
         self._host_nodes = host_nodes(graph) if profile else None
         self._latest: tuple[list[Array], Call] | None = None
-        kind = TuningFunction if tune else TracedFunction
+        kind = TuningFunction if tune else functools.partial(TracedFunction, general=True)
         self._function: TracedFunction | None = kind(self._engine, functools.partial(calls.trace, graph))
 
     @property

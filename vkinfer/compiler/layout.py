@@ -11,6 +11,8 @@ from vkinfer.core.dtypes import DType
 from vkinfer.core.errors import Error, UnsupportedError
 from vkinfer.core.graph import Value, digest
 from vkinfer.core.shapes import MOST_ELEMENTS
+from vkinfer.core.sizes import most
+from vkinfer.kernels.elementwise import operand
 from vkinfer.kernels.storage import Storage, View
 from vkinfer.kernels.task import PLANNERS, Kernel, Option, Scalar, Step, Target, Task
 from vkinfer.ops.views import Broadcast
@@ -48,7 +50,7 @@ class Layout:
 
         With `detour` the value is first written to a temporary, which joins `detours`.
         """
-        source = self.view(value)
+        source = operand(value, self)
         self._origin = value.origin
         if detour:
             between = self.temporary(value.dtype, value.shape)
@@ -109,8 +111,8 @@ class Layout:
         return geometry.view()
 
     def _storage(self, dtype: DType, size: int, constant: Value | None = None) -> Storage:
-        if size > self._largest:
-            self._largest = size
+        if most(size) > self._largest:
+            self._largest = most(size)
         return Storage(dtype, size, constant)
 
     def temporary(self, dtype: DType, shape: Sequence[int], order: Sequence[int] | None = None) -> View:

@@ -1,6 +1,6 @@
 """Runs the passes in order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from vkinfer.compiler.arena import place
@@ -20,6 +20,7 @@ from vkinfer.core.elementwise import Map
 from vkinfer.core.graph import Value
 from vkinfer.kernels.storage import Storage
 from vkinfer.kernels.task import Job, Launch, Target
+from vkinfer.ops.creation import Append, Concat
 
 
 @dataclass(frozen=True)
@@ -48,21 +49,27 @@ def compile_graph(
     given: Mapping[Value, Value] | None = None,
     like: Choices | None = None,
     into: Sequence[Destination] = (),
+    growing: Sequence[Value] = (),
 ) -> Plan:
     """Plan the computation of `roots`. `given` maps values that exist already to the placeholders that hold them.
 
     With the choices of a plan for other sizes as `like`, this plan uses the same kernels wherever they can do the work.
-    The last roots are written `into` their destinations, and the others row-major.
+    The last roots are written `into` their destinations, and the others row-major. The concatenations that are
+    `growing` are no outputs: each extends its first operand, an input, in place.
     """
-    roots, order = distinct(roots, given)
-    if target.fuse:
-        roots = _rewritten(roots, order, target)
+    count = len(roots)
+    roots, order = distinct([*roots, *growing], given)
+    if target.fuse or growing:
+        roots = _rewritten(roots, order, target, set(roots[count:]))
+    roots, growing = roots[:count], roots[count:]
     own = len(roots) - len(into)
     geometries = [*[None] * own, *[destination.geometry for destination in into]]
     detoured: set[int] = set()
     while True:
         layout = BoundedLayout(target, like)
         outputs = tuple(layout.export(root, geometries[n], detour=n in detoured) for n, root in enumerate(roots))
+        for cache in growing:
+            layout.view(cache)
         outside = {*layout.inputs.values(), *outputs}
         kept = outside | layout.detours
         jobs: Sequence[Job] = fuse(layout.tasks, kept, target)
@@ -79,10 +86,15 @@ def compile_graph(
     return Plan(layout.inputs, outputs, waves, *place(waves, outside), layout.choices, layout.borrowed)
 
 
-def _rewritten(roots: Sequence[Value], order: Sequence[Value], target: Target) -> list[Value]:
+def _rewritten(roots: Sequence[Value], order: Sequence[Value], target: Target, growing: Set[Value]) -> list[Value]:
     merge = projection_rule(order, target)
 
     def rule(value: Value, old: Value) -> Value | None:
+        if old in growing:
+            assert isinstance(value.op, Concat)
+            return Value(value.dtype, value.shape, Append(value.op.axis), value.inputs)
+        if not target.fuse:
+            return None
         part = merge(value, old)
         return _recognise(value, target) if part is None else part
 

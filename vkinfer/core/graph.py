@@ -237,8 +237,8 @@ def _map(function: str, dtype: DType, *shapes: Shape) -> tuple[Map, Shape]:
 
 
 def _number(number: float | np.generic, dtype: DType) -> Value:
-    if isinstance(number, Size):
-        size = measures([number], ())
+    if varies(number):
+        size = measures([as_size(number)], ())
         return size if dtype == INT64 else apply(Map("cast", dtype), [size], dtype, ())
     # A cache would take 0.0 and -0.0 for the same key.
     shared = isinstance(number, (int, float)) and number != 0

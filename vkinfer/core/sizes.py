@@ -3,8 +3,8 @@
 A `Size` stands wherever an int would. It knows its value in the call that is being traced, its hint, and how it follows
 from the inputs' sizes. Code that compares it gets the answer for that call, and the plan is then used only for sizes
 that give the same answer. Code that needs a real int gets an exception, and the call is planned for its exact sizes.
-So code that knows nothing of this module is never wrong. To keep a plan general it asks `same`, `divides`, `most` or `least`,
-which answer for all sizes, and it bases on `hint` only choices that are right for all.
+So code that knows nothing of this module is never wrong. To keep a plan general it asks `same`, `divides`, `most` or
+`least`, which answer for all sizes, and it bases on `hint` only choices that are right for all.
 """
 
 from __future__ import annotations
@@ -137,7 +137,7 @@ class Size:
     __mod__, __rmod__ = _operator(_remainder), _operator(_remainder, reflected=True)
     __ge__, __le__ = _operator(_at_least), _operator(_at_least, reflected=True)
     __lt__, __gt__ = _operator(_less), _operator(_less, reflected=True)
-    __eq__ = _operator(_equal)  # type: ignore[assignment]
+    __eq__ = _operator(_equal)
     __hash__ = object.__hash__  # A family has one object for each polynomial.
 
     def __neg__(self) -> Any:
@@ -221,6 +221,16 @@ class Family:
         else:
             self.conditions[size, relation] = None
 
+    def tighten(self) -> bool:
+        """Halve the room that each variable has to grow, and tell whether any had some."""
+        roomy = [
+            n for n, unknown in enumerate(self._unknowns) if self._is_input(n) and self._bounds[n][1] > unknown.hint
+        ]
+        for number in roomy:
+            low, high = self._bounds[number]
+            self._narrow(number, (low, (high + self._unknowns[number].hint) // 2))
+        return bool(roomy)
+
     def evaluator(self, sizes: Iterable[Any]) -> Callable[..., Sequence[int] | None]:
         """Return a function from the variables' values to those of `sizes`, or to None if the plan is not for them."""
         inputs = [number for number in range(len(self._unknowns)) if self._is_input(number)]
@@ -279,22 +289,22 @@ def as_size(x: Any) -> int:
 
 def hint(x: Any) -> int:
     """Return the value in the call that is being traced."""
-    return x.hint if type(x) is Size else x  # type: ignore[no-any-return]
+    return x.hint if type(x) is Size else x
 
 
 def least(x: Any) -> int:
     """Return a number that `x` is never below."""
-    return x.family.bounds(x)[0] if type(x) is Size else x  # type: ignore[no-any-return]
+    return x.family.bounds(x)[0] if type(x) is Size else x
 
 
 def most(x: Any) -> int:
     """Return a number that `x` is never above."""
-    return x.family.bounds(x)[1] if type(x) is Size else x  # type: ignore[no-any-return]
+    return x.family.bounds(x)[1] if type(x) is Size else x
 
 
 def same(a: Any, b: Any) -> bool:
     """Tell whether two sizes are equal in every call."""
-    return a is b if type(a) is Size or type(b) is Size else a == b  # type: ignore[no-any-return]
+    return a is b if type(a) is Size or type(b) is Size else a == b
 
 
 def divides(factor: int, x: int) -> bool:
@@ -304,4 +314,4 @@ def divides(factor: int, x: int) -> bool:
 
 def computed(function: Callable[[int], int], x: Any) -> int:
     """Apply a function that is not arithmetic, and has values of 32 bits."""
-    return x.family.applied(function, x) if type(x) is Size else function(x)  # type: ignore[no-any-return]
+    return x.family.applied(function, x) if type(x) is Size else function(x)

@@ -4,6 +4,7 @@ from vkinfer.gpu.commands import Barrier, Command, Copy, Dispatch, Span, Split
 from vkinfer.gpu.device import Device
 from vkinfer.gpu.frames import Work
 from vkinfer.gpu.memory import Buffer, MemoryUse
+from vkinfer.gpu.parameters import sizes_in
 from vkinfer.gpu.physical import DeviceInfo
 from vkinfer.gpu.recording import Recording
 from vkinfer.gpu.selection import devices, open_device, start_opening
@@ -23,5 +24,6 @@ __all__ = [
     "Work",
     "devices",
     "open_device",
+    "sizes_in",
     "start_opening",
 ]

@@ -28,6 +28,7 @@ class Dispatch(NamedTuple):
     bindings: Sequence[Span | None]
     """Item i goes to binding i + 1. A read-only binding may be None, or left off the end."""
     grid: tuple[int, int, int]
+    """Sizes that vary may stand here and among `params`. `Recording.resize` gives them values."""
 
 
 class Copy(NamedTuple):

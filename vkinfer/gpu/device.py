@@ -6,7 +6,7 @@ import math
 import mmap
 import operator
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkinfer.core.errors import DeviceError, InputError, OutOfMemoryError
-from vkinfer.gpu.commands import Command, Dispatch, Span
+from vkinfer.gpu.commands import Command, Copy, Dispatch, Span
 from vkinfer.gpu.features import BINDING_GRANULE, Feature, choose_setup, create_device
-from vkinfer.gpu.frames import Queue
+from vkinfer.gpu.frames import Queue, Work
 from vkinfer.gpu.importing import Importer, can_import
 from vkinfer.gpu.ledger import Ledger
 from vkinfer.gpu.memory import Allocator, Buffer, MemoryUse, Role
@@ -26,7 +26,7 @@ from vkinfer.gpu.pipelines import Pipelines
 from vkinfer.gpu.recording import Recording
 from vkinfer.gpu.spares import Spares
 from vkinfer.gpu.transfer import Transfers
-from vkinfer.gpu.validation import span_problem
+from vkinfer.gpu.validation import check_copy, span_problem
 
 _HARDWARE_TIMEOUT_SECONDS = 120.0
 _MOST_SPARE_BYTES = 1 << 30
@@ -130,6 +130,13 @@ class Device:
         """A copy of the bytes as all earlier work leaves them."""
         self._check_span(span, "download")
         return self.transfers.download(span)
+
+    def copy(self, copies: Sequence[Copy]) -> Work:
+        """Start copies that are not worth a recording, after all earlier work. None may touch what another writes."""
+        self.queue.require_usable()
+        for copy in copies:
+            check_copy(copy)
+        return self.transfers.copy(copies)
 
     def prepare(self, dispatches: Iterable[Dispatch], *, wait: bool = True) -> list[Future[None]]:
         """Build pipelines ahead of `record`, from shaders and constants alone; in the background unless `wait`."""

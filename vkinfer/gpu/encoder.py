@@ -15,9 +15,10 @@ def _barrier_arguments(scope: Scope) -> tuple[Any, ...]:
     writes = vk.VK_ACCESS_SHADER_WRITE_BIT
     accesses = vk.VK_ACCESS_SHADER_READ_BIT | writes
     if scope != "dispatches":
-        source = target = source | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+        source = target = source | vk.VK_PIPELINE_STAGE_TRANSFER_BIT | vk.VK_PIPELINE_STAGE_DRAW_INDIRECT_BIT
         writes |= vk.VK_ACCESS_TRANSFER_WRITE_BIT
         accesses |= writes | vk.VK_ACCESS_TRANSFER_READ_BIT | vk.VK_ACCESS_UNIFORM_READ_BIT
+        accesses |= vk.VK_ACCESS_INDIRECT_COMMAND_READ_BIT
     if scope == "host":
         target, accesses = vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT
     memory = struct("VkMemoryBarrier", srcAccessMask=writes, dstAccessMask=accesses)

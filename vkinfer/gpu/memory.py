@@ -217,6 +217,7 @@ class Allocator:
     def _create_buffer(self, size: int) -> tuple[Handle, Handle]:
         usage = vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT
         usage |= vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+        usage |= vk.VK_BUFFER_USAGE_INDIRECT_BUFFER_BIT
         handle = create("Buffer", self._device, size=size, usage=usage)
         needs = struct("VkMemoryRequirements")
         vk.vkGetBufferMemoryRequirements(self._device, handle, needs)

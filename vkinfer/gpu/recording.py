@@ -1,6 +1,6 @@
 """Commands that are recorded once and replayed."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +11,7 @@ from vkinfer.gpu.api import Handle, vk
 from vkinfer.gpu.commands import Command, Copy, Dispatch, Span
 from vkinfer.gpu.frames import Frame, Work
 from vkinfer.gpu.memory import Buffer
+from vkinfer.gpu.parameters import Parameters
 from vkinfer.gpu.pipelines import Pipeline
 from vkinfer.gpu.schedule import Step, arrange, has_copy
 from vkinfer.gpu.validation import check_copy, check_dispatch, launch_error
@@ -39,7 +40,7 @@ class Recording:
         pipelines = [device.pipelines.find(dispatch) for dispatch in dispatches]
         launches = list(zip(dispatches, pipelines, strict=True))
         buffers = self._check(launches, [command for command in work if isinstance(command, Copy)])
-        parameters = descriptors.pack_parameters(dispatches, pipelines, device.uniform_alignment)
+        parameters = self._parameters = Parameters(dispatches, pipelines, device.uniform_alignment)
         device.pipelines.build(pipelines)
 
         self._frame = Frame(self._queue, len(submissions))
@@ -52,7 +53,7 @@ class Recording:
             self._queries = self._frame.create("QueryPool", queryType=kind, queryCount=self._query_count)
         sets = None
         if dispatches:
-            own = device.allocate(parameters.buffer_bytes)
+            own = self._own = device.allocate(parameters.buffer_bytes)
             buffers.add(own)
             device.upload(Span(own, 0, own.size), np.frombuffer(parameters.data, np.uint8))
             sets = descriptors.allocate_sets(self._queue.device, self._frame, pipelines)
@@ -66,6 +67,13 @@ class Recording:
                 vk.vkCmdResetQueryPool(command_buffer, self._queries, 0, self._query_count)
             self._encode(command_buffer, steps, remaining, sets)
             encoder.end(command_buffer)
+
+    def resize(self, values: Mapping[int, int]) -> None:
+        """Give the sizes that vary these values in later runs."""
+        words = self._parameters.resized(values)
+        if words is not None:
+            self._queue.require_usable()
+            self._transfers.upload(Span(self._own, 0, words.nbytes), words.view(np.uint8))
 
     def submit(self, run: Work | None = None) -> None:
         """Start the commands after all earlier work and uploads. If that `run` is still going, wait for it first."""
@@ -146,7 +154,10 @@ class Recording:
                 vk.vkCmdBindDescriptorSets(command_buffer, compute, pipeline.layout, 0, 1, sets + index, 0, null)
                 if timed:
                     self._stamp(command_buffer, 2 * index)
-                if 0 not in command.grid:
+                if index in self._parameters.grids:
+                    offset = self._own.start + self._parameters.grids[index]
+                    vk.vkCmdDispatchIndirect(command_buffer, self._own.block.handle, offset)
+                elif 0 not in command.grid:
                     vk.vkCmdDispatch(command_buffer, *command.grid)
                 if timed:
                     self._stamp(command_buffer, 2 * index + 1)

@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -56,6 +57,7 @@ class Transfers:
         self._frame_bytes = frame_bytes
         self._lock = threading.RLock()
         self._ring: deque[_Slot] = deque()
+        self._copiers: deque[Frame] = deque()
         self.batch: _Batch | None = None
         """While this is set, `flush` must come before any other submission."""
 
@@ -104,6 +106,14 @@ class Transfers:
                 receive()
         return result
 
+    def copy(self, copies: Sequence[Copy]) -> Frame:
+        with self._lock:
+            self.flush()
+            frame = self._copiers.popleft() if len(self._copiers) == RING_FRAMES else Frame(self._queue)
+            self._copiers.append(frame)
+            self._submit(frame, copies)
+        return frame
+
     def flush(self) -> None:
         with self._lock:
             if self.batch is not None:
@@ -115,9 +125,9 @@ class Transfers:
         """Let go of the buffers that finished frames copied to or from."""
         if self._lock.acquire(blocking=False):
             try:
-                for slot in self._ring:
-                    if not slot.frame.pending:
-                        slot.frame.holds = ()
+                for frame in (*self._copiers, *(slot.frame for slot in self._ring)):
+                    if not frame.pending:
+                        frame.holds = ()
             finally:
                 self._lock.release()
 
@@ -135,7 +145,7 @@ class Transfers:
         self._ring.rotate(-1)
         return slot
 
-    def _submit(self, frame: Frame, commands: list[Copy | Barrier]) -> None:
+    def _submit(self, frame: Frame, commands: Sequence[Copy | Barrier]) -> None:
         frame.reset()
         frame.holds = {span.buffer for command in commands if isinstance(command, Copy) for span in command}
         command_buffer = frame.command_buffers[0]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vkinfer.core.errors import LaunchError
+from vkinfer.core.sizes import hint
 from vkinfer.core.traits import Traits
 from vkinfer.gpu.commands import Copy, Dispatch, Span
 from vkinfer.gpu.manifest import Shader
@@ -101,7 +102,7 @@ def span_problem(span: Span) -> str | None:
 
 def check_dispatch(traits: Traits, kernel: Kernel, dispatch: Dispatch) -> None:
     """Check the grid and the bindings."""
-    grid, limits = dispatch.grid, traits.max_groups
+    grid, limits = tuple(map(hint, dispatch.grid)), traits.max_groups
     if len(grid) != 3 or not (0 <= grid[0] <= limits[0] and 0 <= grid[1] <= limits[1] and 0 <= grid[2] <= limits[2]):
         raise launch_error(dispatch, f"grid {grid} is not three counts within maxComputeWorkGroupCount {limits}")
     bindings, writable = dispatch.bindings, kernel.writable

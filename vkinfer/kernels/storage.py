@@ -114,7 +114,9 @@ class View(NamedTuple):
         return (
             self.strides[axis] == 1
             and divides(width, self.offset)
-            and all(other == axis or same(size, 1) or divides(width, stride) for other, (size, stride) in enumerate(steps))
+            and all(
+                other == axis or same(size, 1) or divides(width, stride) for other, (size, stride) in enumerate(steps)
+            )
         )
 
 
@@ -174,7 +176,7 @@ def _reshaped(old_shape: Shape, old_strides: Shape, shape: Shape) -> Shape | Non
     for axis in reversed(range(len(shape))):
         if shape[axis] > 1 and left == 1:
             left, stride = runs.pop()
-        if left % shape[axis]:
+        if not divides(shape[axis], left):
             return None
         strides[axis] = stride
         left //= shape[axis]

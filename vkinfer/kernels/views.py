@@ -5,7 +5,7 @@ from vkinfer.core.measures import Measures
 from vkinfer.kernels.elementwise import follow_layout, operand
 from vkinfer.kernels.storage import View
 from vkinfer.kernels.task import Builder, Scalar, planner
-from vkinfer.ops.creation import Concat
+from vkinfer.ops.creation import Append, Concat
 from vkinfer.ops.views import Broadcast, Reshape, Slice, Transpose, Windows
 
 
@@ -54,6 +54,17 @@ def plan_concat(op: Concat, value: Value, builder: Builder) -> View:
     for part, source in zip(parts, value.inputs, strict=True):
         builder.copy(part, output.sliced(op.axis, start, source.shape[op.axis]))
         start += source.shape[op.axis]
+    return output
+
+
+@planner(Append)
+def plan_append(op: Append, value: Value, builder: Builder) -> View:
+    """Leave the first part where it is."""
+    first, *others = value.inputs
+    output, start = builder.view(first)._replace(shape=value.shape), first.shape[op.axis]
+    for part in others:
+        builder.copy(operand(part, builder), output.sliced(op.axis, start, part.shape[op.axis]))
+        start += part.shape[op.axis]
     return output
 
 

@@ -25,6 +25,11 @@ class Concat(Primitive):
         return np.concatenate(arrays, self.axis)
 
 
+@dataclass(frozen=True)
+class Append(Concat):
+    """A Concat whose first operand lies at the start of a storage that has room for the rest."""
+
+
 def full(shape: Iterable[int], fill: float, dtype: DType) -> Value:
     """Return a constant that repeats one number. It takes no memory."""
     return broadcast_to(constant(fill, dtype), shape)

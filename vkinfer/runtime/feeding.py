@@ -8,6 +8,7 @@ import numpy as np
 
 from vkinfer.core.dtypes import Array
 from vkinfer.core.graph import Value
+from vkinfer.core.sizes import varies
 from vkinfer.gpu import Buffer, Copy, Device, Span, Work
 from vkinfer.kernels.storage import Storage
 from vkinfer.runtime.copying import copy_into
@@ -27,11 +28,15 @@ class Feeding:
         self.reader: Work | None = None
         """The work that was last given these buffers."""
         self._writes: list[tuple[int, Array]] = []
-        self._traffic = device.ledger.uploads
+        self._varying: list[tuple[int, Buffer, Array | None]] = []
+        self._device = device
         for value, (storage, index) in inputs.items():
             direct = device.allocate_feed(storage.nbytes)
             staging = buffer = self.buffers[storage] = direct or device.allocate(storage.nbytes)
             self.nbytes += buffer.size
+            if varies(value.size):
+                self._varying.append((index, buffer, buffer.host_view()))
+                continue
             if direct is None and buffer.mapped is None:
                 staging = device.allocate_staging(buffer.size, readback=False)
                 self.nbytes += staging.size
@@ -41,10 +46,18 @@ class Feeding:
 
     def write(self, arrays: Sequence[Any]) -> None:
         """Copy a call's arrays in, once no earlier run can still be reading."""
-        if not self._writes:
+        if not (self._writes or self._varying):
             return
         if self.reader is not None:
             self.reader.wait()
         for index, staging in self._writes:
             copy_into(staging, arrays[index] if index != SEED else np.frombuffer(os.urandom(8), staging.dtype))
-        self._traffic.add(self._fed_bytes, len(self._writes))
+        nbytes = self._fed_bytes
+        for index, buffer, memory in self._varying:
+            array = arrays[index]
+            nbytes += array.nbytes
+            if memory is None:
+                self._device.upload(Span(buffer, 0, array.nbytes), array)
+            else:
+                copy_into(typed(memory, array), array)
+        self._device.ledger.uploads.add(nbytes, len(self._writes) + len(self._varying))

@@ -1,45 +1,32 @@
 """A function of values that is traced once for each signature, and replayed from then on."""
 
-import contextlib
-import gc
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import InputError, OutOfMemoryError
-from vkinfer.core.graph import Value
 from vkinfer.runtime.cache import Stage, contents_key
 from vkinfer.runtime.drafts import Precedents
 from vkinfer.runtime.engine import Engine
+from vkinfer.runtime.generaliser import Generaliser
 from vkinfer.runtime.resident import Operand, Placement, Resident
 from vkinfer.runtime.tracer import Tracer
-
-Function = Callable[[list[Value], Any], tuple[list[Value], Any]]
+from vkinfer.runtime.tracing import Function, collector_paused
 
 _READ_BACK = Placement()
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Tracing makes thousands of objects and no cycles. They would set off collections that cost more than it does."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class TracedFunction:
     """Wraps `function(inputs, static) -> (outputs, extra)`, which must depend on nothing but its arguments.
 
     Without `drafts`, a signature has its final kernels from its first call, so every call rounds alike.
+    With `general`, calls whose sizes keep changing share a plan that takes its sizes as parameters.
     """
 
-    def __init__(self, engine: Engine, function: Function, *, drafts: bool = True) -> None:
+    def __init__(self, engine: Engine, function: Function, *, drafts: bool = True, general: bool = False) -> None:
+        self._generaliser = Generaliser(engine, function) if general else None
         self._drafts = drafts
         self.engine = engine
         self._function = function
@@ -95,6 +82,11 @@ class TracedFunction:
         results: list[list[Array]] = []
         stage = plans.roots.get(key)
         try:
+            if self._generaliser is not None and drafts and stage is None and not placement.sharing:
+                found = self._generaliser.find(arrays, kinds, static, keep=placement.keep)
+                if found is not None:
+                    chain.append(found[0])
+                    return chain, [found[0].run_sized(arrays, found[1])]
             while stage is not None:
                 chain.append(stage)
                 if stage.draft is not None:
@@ -116,7 +108,7 @@ class TracedFunction:
                     borrow=drafts,
                     placement=placement,
                 )
-                with _collector_paused():
+                with collector_paused():
                     tracer.trace(self._function, static)
 
             try:

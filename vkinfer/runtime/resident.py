@@ -23,12 +23,14 @@ if TYPE_CHECKING:
 class Allocation:
     """`size` elements on a device. When the last reference goes, their buffer becomes a spare."""
 
-    __slots__ = ("buffer", "device", "dtype", "size")
+    __slots__ = ("buffer", "device", "dtype", "ends", "size")
 
     def __init__(self, device: Device, dtype: DType, size: int) -> None:
         self.device = device
         self.dtype = dtype
         self.size = size
+        self.ends: dict[Geometry, bool] = {}
+        """The view that may grow in place, if there is one. Whoever pops it has the room beyond it."""
         nbytes = Storage(dtype, size).nbytes
         self.buffer = device.spares.take(nbytes) or device.allocate(nbytes)
         device.ledger.live[id(self)] = size * dtype.itemsize

@@ -39,8 +39,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_parent=_forget_loans)
 
 
-def typed(memory: Array | None, like: Value) -> Array:
-    """View the start of some bytes as a value's array."""
+def typed(memory: Array | None, like: Value | Array) -> Array:
+    """View the start of some bytes as an array of the same dtype and shape as `like`."""
     assert memory is not None
     return memory[: like.size * like.dtype.itemsize].view(like.dtype).reshape(like.shape)
 

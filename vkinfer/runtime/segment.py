@@ -8,7 +8,7 @@ from typing import Any
 from vkinfer.compiler import Plan
 from vkinfer.compiler.inplace import StridedInput
 from vkinfer.core.graph import Value
-from vkinfer.gpu import Barrier, Buffer, Command, Device, Dispatch, Recording, Span, Split
+from vkinfer.gpu import Barrier, Buffer, Command, Device, Dispatch, Recording, Span, Split, sizes_in
 from vkinfer.kernels.storage import Storage
 from vkinfer.kernels.task import Launch
 from vkinfer.runtime import host_memory
@@ -42,6 +42,12 @@ def _dispatch(launch: Launch, bindings: Sequence[Span]) -> Dispatch:
 def prepare_pipelines(device: Device, plan: Plan) -> Sequence[Future[None]]:
     """Start to build a plan's pipelines in the background."""
     return device.prepare([_dispatch(launch, ()) for launch in plan.launches], wait=False)
+
+
+def varying_sizes(plan: Plan) -> list[int]:
+    """List the sizes that a plan's launches need the values of."""
+    distinct = {id(launch.params): launch for launch in plan.launches}.values()
+    return list(dict.fromkeys(size for launch in distinct for size in sizes_in(_dispatch(launch, ()))))
 
 
 class Segment:
@@ -106,8 +112,11 @@ class Segment:
         if weights.uploaded_bytes - uploaded > _WORTH_TRIMMING:
             host_memory.trim()
 
-    def run(self, operands: Sequence[Any]) -> list[Any]:
-        """Return the results as new arrays, or as new residents, which the device may still be computing."""
+    def run(self, operands: Sequence[Any], sizes: Mapping[int, int] | None = None) -> list[Any]:
+        """Return the results as new arrays, or as new residents, which the device may still be computing.
+
+        `sizes` has this call's value for each of the plan's sizes that vary.
+        """
         recording = self._recording
         made: list[Resident] = []
         lent: list[Buffer] = []
@@ -119,6 +128,8 @@ class Segment:
             recording = self._recording_for(residents, lent)
         feeding = self._feedings[0]
         feeding.write(operands)
+        if sizes is not None:
+            recording.resize(sizes)
         work = feeding.reader = recording.next_run(lent)
         recording.submit(work)
         arrays = self._results.collect(work) if self._waits else []

@@ -1,33 +1,25 @@
 """Traces one call, and cuts its graph into stages wherever the trace needs the contents of a value."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 
 from vkinfer.compiler import Plan
 from vkinfer.compiler.inplace import Destination, StridedInput
-from vkinfer.core.dtypes import UINT32, Array, is_float
+from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import InputError, ShapeError
-from vkinfer.core.graph import Value, constant, evaluate, placeholder, walk
-from vkinfer.core.tracing import FUSING, TRACER
+from vkinfer.core.graph import Value, constant, placeholder, walk
 from vkinfer.gpu import Buffer
-from vkinfer.ops.reductions import Reduce
-from vkinfer.ops.scanning import Scan
-from vkinfer.ops.views import Reshape
 from vkinfer.runtime.cache import Ending, Stage, contents_key
 from vkinfer.runtime.drafts import Draft, Precedents
 from vkinfer.runtime.engine import Engine
-from vkinfer.runtime.feeding import SEED
 from vkinfer.runtime.resident import Operand, Placement, Resident
 from vkinfer.runtime.segment import Segment
-
-SHAPE_ELEMENTS = 64
-"""Arithmetic on integer feeds counts as shape arithmetic, and runs on the host, while no tensor is larger."""
+from vkinfer.runtime.tracing import Function, Tracing, ending_of
 
 
-class Tracer:
-    """Implements `core.tracing.Tracer`.
+class Tracer(Tracing):
+    """Traces for exact sizes.
 
     `chain` and `results` hold the stages that this call has run already. Tracing is deterministic, so the trace
     meets those stages again in order, and only the ones after them are compiled. They are appended to both lists.
@@ -45,8 +37,7 @@ class Tracer:
         borrow: bool,
         placement: Placement,
     ) -> None:
-        self.live: list[Callable[[], Iterable[Value]]] = []
-        self._engine = engine
+        super().__init__(engine)
         self._key = key
         self._arrays = arrays
         self._chain = chain
@@ -55,33 +46,15 @@ class Tracer:
         self._borrow = borrow
         self._placement = placement
         self._position = 0
-        self._feeds: dict[Value, int] = {}
-        self._seed = placeholder(UINT32, (2,))
-        self._draws = 0
-        self._known: dict[Value, Array] = {}
-        self._stand_ins: dict[Value, Value] = {}
         self._resident: dict[Value, Buffer] = {}
 
-    def trace(self, function: Callable[[list[Value], Any], tuple[list[Value], Any]], static: Hashable) -> None:
+    def trace(self, function: Function, static: Hashable) -> None:
         """Trace and run the function. The chain's last stage then has its ending."""
         keep, count = self._placement.keep, len(self._arrays) - len(self._placement.sharing)
         inputs = [self._input(index, array) for index, array in enumerate(self._arrays[:count])]
-        self._feeds[self._seed] = SEED
-        token, fusing = TRACER.set(self), FUSING.set(self._engine.target.fuse)
-        try:
-            outputs, extra = function(inputs, static)
-        finally:
-            TRACER.reset(token)
-            FUSING.reset(fusing)
+        outputs, extra = self._call(function, inputs, static)
         written = self._written(outputs, count)
-        outputs = outputs[len(self._placement.sharing) :]
-
-        def is_computed(value: Value) -> bool:
-            return not value.is_constant or (keep and value.size > 0 and not value.dtype.hasobject)
-
-        computed = list(filter(is_computed, outputs))
-        places = iter(range(len(computed)))
-        ending = Ending(tuple(next(places) if is_computed(value) else value.numpy() for value in outputs), extra)
+        computed, ending = ending_of(outputs[len(self._placement.sharing) :], extra, keep=keep)
         self._advance(
             lambda: self._stage(computed, [], ending, written) if computed or written else Stage(ending=ending)
         )
@@ -103,22 +76,6 @@ class Tracer:
                 written[place] = value, Destination(target.geometry, sharers[0][0], read)
         return written
 
-    def seed(self) -> Value:
-        """Return two words that are drawn anew for every run, and differ from those of every other call."""
-        self._draws += 1
-        return self._seed ^ constant([self._draws, 0], UINT32)
-
-    def read(self, value: Value) -> Array:
-        """Return a value's contents, from the feeds if it is shape arithmetic, and else from the device."""
-        if value not in self._known:
-            feeds = self._shape_arithmetic_feeds(value)
-            if feeds is None:
-                self._known[value] = self._cut(value)
-            else:
-                self._known.update({feed: self._pin(self._feeds[feed]) for feed in feeds})
-                self._known[value] = evaluate([value], self._known)[0]
-        return self._known[value]
-
     def _input(self, index: int, array: Operand) -> Value:
         if array.size == 0:
             return constant(np.empty(array.shape, array.dtype))
@@ -130,30 +87,6 @@ class Tracer:
 
     def _pin(self, index: int) -> Array:
         return self._advance(lambda: Stage(feed=index))[1][0]
-
-    def _shape_arithmetic_feeds(self, root: Value) -> list[Value] | None:
-        """Return the feeds from which the host may compute `root`, or None if that is the device's work."""
-        plain = root.inputs[0] if isinstance(root.op, Reshape) else root
-        if plain in self._feeds and plain is not self._seed and plain not in self._known:
-            return [plain]
-
-        def settled(value: Value) -> bool:
-            return value.is_constant or value in self._known
-
-        feeds = []
-        for value in walk(
-            [root], lambda value: settled(value) or value.size > SHAPE_ELEMENTS or value in self._stand_ins
-        ):
-            if settled(value):
-                continue
-            # What is summed is data, such as a short sentence's tokens. Keying plans by it would trace every call.
-            if value.size > SHAPE_ELEMENTS or value in self._stand_ins or isinstance(value.op, (Reduce, Scan)):
-                return None
-            if value.op is None:
-                if is_float(value.dtype) or value is self._seed:
-                    return None
-                feeds.append(value)
-        return feeds
 
     def _cut(self, value: Value) -> Array:
         """Run what `value` needs, and keep on the device whatever of that the rest of the trace can still reach."""

@@ -15,9 +15,10 @@ from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import DeviceError, DeviceLostError, DeviceTimeoutError, PerformanceWarning, UnsupportedError
 from vkinfer.kernels.choices import options
 from vkinfer.runtime.engine import Engine
-from vkinfer.runtime.function import Function, TracedFunction
+from vkinfer.runtime.function import TracedFunction
 from vkinfer.runtime.progress import progress_bar
 from vkinfer.runtime.resident import Operand, Resident, on_host
+from vkinfer.runtime.tracing import Function
 from vkinfer.runtime.trials import Expected, Trial, time_problems, time_whole
 
 Options: TypeAlias = Mapping[Hashable, Hashable]

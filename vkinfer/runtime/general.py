@@ -1,0 +1,166 @@
+"""A recorded plan that serves a range of sizes. A call rewrites its parameters, and traces and records nothing."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vkinfer.core.dtypes import Array, DType
+from vkinfer.core.graph import Value
+from vkinfer.core.shapes import Shape, dense_strides
+from vkinfer.core.sizes import varies
+from vkinfer.gpu import Buffer, Copy, Device, Span
+from vkinfer.runtime.cache import Ending, Stage, contents_key
+from vkinfer.runtime.copying import copy_into
+from vkinfer.runtime.growing import Cache, can_copy, copies_of
+from vkinfer.runtime.resident import Operand, Resident, on_host
+from vkinfer.runtime.results import typed
+from vkinfer.runtime.segment import Segment
+from vkinfer.runtime.templates import Templates
+
+
+class Interface(NamedTuple):
+    """How a call's operands reach a general plan, and how its outputs leave."""
+
+    pinned: Mapping[int, Hashable]
+    """The contents that some operands must have, by their places."""
+    copied: Mapping[int, Buffer]
+    """The buffers to which the residents that vary, but for caches, are copied."""
+    outputs: Sequence[Value]
+    caches: Mapping[Value, Cache]
+    buffers: Sequence[Buffer]
+    """Where the other outputs that vary lie."""
+    keep: bool
+
+
+class Sized(NamedTuple):
+    """What follows from one call's sizes."""
+
+    shapes: list[Shape]
+    sizes: Mapping[int, int]
+    distance: float
+    """The greatest ratio between a variable and its value in the trace."""
+
+
+class _Output(NamedTuple):
+    dtype: DType
+    shape: int | None
+    """Its place among the shapes that vary."""
+    cache: Cache | None
+
+
+class GeneralStage(Stage):
+    """The only stage of its calls."""
+
+    segment: Segment
+
+    def __init__(
+        self,
+        device: Device,
+        segment: Segment,
+        ending: Ending,
+        operands: Sequence[Operand],
+        templates: Templates,
+        interface: Interface,
+        sizes: Sequence[int],
+    ) -> None:
+        super().__init__(segment=segment, ending=ending)
+        self.runs = 0
+        self.grows = bool(interface.caches)
+        self._device = device
+        self._pinned, self._copied, self._keep = interface.pinned, interface.copied, interface.keep
+        self._sources = templates.sources
+        self._hints = [operands[place].shape[axis] for place, axis in self._sources]
+
+        shapes: dict[Shape, int] = {}
+
+        def place_of(shape: Shape) -> int | None:
+            return shapes.setdefault(shape, len(shapes)) if any(map(varies, shape)) else None
+
+        self._operands = [
+            (type(operand) is Resident, operand.dtype, place_of(shape), _kind(operand))
+            for operand, shape in zip(operands, templates.shapes, strict=True)
+        ]
+        self._outputs = [_Output(x.dtype, place_of(x.shape), interface.caches.get(x)) for x in interface.outputs]
+        self._shapes = list(shapes)
+        self._sizes = list(dict.fromkeys([*sizes, *(size for shape in shapes for size in shape if varies(size))]))
+        self._evaluate = templates.family.evaluator(self._sizes)
+
+        self._buffers = interface.buffers
+        self._readable = [
+            device.allocate_staging(buffer.size, readback=True) if buffer.mapped is None else buffer
+            for buffer in (() if self._keep else self._buffers)
+        ]
+        segment.nbytes += sum(staging.size for staging in self._readable if staging not in self._buffers)
+
+    def match(self, operands: Sequence[Any]) -> Sized | None:
+        """Return a call's sizes, if this plan is right for it."""
+        try:
+            variables = [operands[place].shape[axis] for place, axis in self._sources]
+        except IndexError:
+            return None
+        numbers = self._evaluate(*variables)
+        if numbers is None:
+            return None
+        sizes = dict(zip(self._sizes, numbers, strict=True))
+        shapes = [tuple([sizes[size] if varies(size) else size for size in shape]) for shape in self._shapes]
+        for operand, (resident, dtype, place, kind) in zip(operands, self._operands, strict=True):
+            if place is None:
+                if _kind(operand) != kind:
+                    return None
+                continue
+            if operand.shape != shapes[place] or operand.dtype != dtype or (type(operand) is Resident) != resident:
+                return None
+            if resident and operand.geometry not in operand.allocation.ends and not can_copy(operand):
+                return None
+        if any(contents_key(on_host(operands[place])) != contents for place, contents in self._pinned.items()):
+            return None
+        return Sized(shapes, sizes, max(max(a / b, b / a) for a, b in zip(variables, self._hints, strict=True)))
+
+    def run_sized(self, operands: Sequence[Any], sized: Sized) -> list[Any]:
+        """Run a call that `match` has accepted, and return the outputs that the device computes."""
+        self.runs += 1
+        copies: list[Copy] = []
+        for place, buffer in self._copied.items():
+            copies += copies_of(operands[place], buffer, dense_strides(operands[place].shape))
+        bound = list(operands)
+        grown: dict[int, Resident] = {}
+        for _, shape, cache in self._outputs:
+            if cache is not None and shape is not None and cache.place not in grown:
+                bound[cache.place], grown[cache.place] = cache.claim(operands[cache.place], sized.shapes[shape], copies)
+        if copies:
+            self._device.copy(copies)
+        fixed = iter(self.segment.run(bound, sized.sizes))
+        for present in grown.values():
+            present.allocation.ends[present.geometry] = True
+        wanted = [(x.dtype, sized.shapes[x.shape]) for x in self._outputs if x.shape is not None and x.cache is None]
+        varying = iter(() if not wanted else self._kept(wanted) if self._keep else self._read(wanted))
+        return [
+            next(fixed) if shape is None else next(varying) if cache is None else grown[cache.place]
+            for _, shape, cache in self._outputs
+        ]
+
+    def _kept(self, wanted: Sequence[tuple[DType, Shape]]) -> list[Resident]:
+        """Copy to storage of their own size, which the caller may hold for long."""
+        residents = [Resident.empty(self._device, dtype, shape) for dtype, shape in wanted]
+        self._copy_out(wanted, [resident.allocation.buffer for resident in residents])
+        return residents
+
+    def _read(self, wanted: Sequence[tuple[DType, Shape]]) -> list[Array]:
+        if self._readable != self._buffers:
+            self._copy_out(wanted, self._readable, wait=True)
+        arrays = [np.empty(shape, dtype) for dtype, shape in wanted]
+        self._device.ledger.downloads.add(sum(array.nbytes for array in arrays), len(arrays))
+        return [copy_into(x, typed(buffer.mapped, x)) for x, buffer in zip(arrays, self._readable, strict=True)]
+
+    def _copy_out(self, wanted: Sequence[tuple[DType, Shape]], targets: Sequence[Buffer], wait: bool = False) -> None:
+        lengths = [math.prod(shape) * dtype.itemsize for dtype, shape in wanted]
+        pairs = zip(self._buffers, targets, lengths, strict=True)
+        work = self._device.copy([Copy(Span(a, 0, size), Span(b, 0, size)) for a, b, size in pairs if a is not b])
+        if wait:
+            work.wait()
+
+
+def _kind(operand: Operand) -> Hashable:
+    return operand.geometry if isinstance(operand, Resident) else (operand.shape, operand.dtype)
