@@ -1,7 +1,9 @@
+import gc
+
 import numpy as np
 import pytest
 
-from tests.support.graphs import make_engine, whole
+from tests.support.graphs import assert_close, make_engine, whole
 from vkinfer import InputError, ShapeError, ops
 from vkinfer.gpu import Device
 from vkinfer.gpu.frames import Work
@@ -153,3 +155,13 @@ def test_a_misfit_is_refused_and_nothing_is_written(engine, device):
     with pytest.raises(InputError, match="cannot be used on device"):
         negate(Resident.upload(device, whole(4)), into=[resident])
     np.testing.assert_array_equal(resident.numpy(), whole(4))
+
+
+def test_a_resident_that_dies_in_a_cycle_leaves_its_memory_to_only_one_other(engine):
+    cycle = [Resident.upload(engine.device, whole(64, 8))]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    residents = [Resident.upload(engine.device, whole(64, 8, seed=seed)) for seed in range(4)]
+    for seed, resident in enumerate(residents):
+        assert_close(resident.numpy(), whole(64, 8, seed=seed))
