@@ -66,7 +66,7 @@ def test_barriers_between_dispatches_name_only_the_compute_stage(device, monkeyp
     barriers = spy(monkeypatch, "vkCmdPipelineBarrier")
     device.record([Copy(a, b), Barrier(), scale(a, b, 1), Barrier(), scale(b, a, 1)])
     compute = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
-    both = compute | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+    both = compute | vk.VK_PIPELINE_STAGE_TRANSFER_BIT | vk.VK_PIPELINE_STAGE_DRAW_INDIRECT_BIT
     stages = [call[1:3] for call in barriers]
     assert stages == [(both, both), (both, both), (compute, compute), (both, vk.VK_PIPELINE_STAGE_HOST_BIT)]
 
