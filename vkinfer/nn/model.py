@@ -66,17 +66,15 @@ class Model:
         weights = {variable.name: variable.initial(generator, variable.shape) for variable in variables}
         zeros = {variable.name: np.zeros(variable.shape, FLOAT32) for variable in sized.parameters.variables}
         moments = dict.fromkeys(_checked(optimizer)._moments, zeros)
-        self._start(checkpoints.Checkpoint(sized, loss, optimizer, position, weights, moments), device)
+        start = checkpoints.Checkpoint(sized, loss, optimizer, position, weights, moments)
+        self._trainer = Trainer(gpu.start_opening(device)(), start)
 
     @classmethod
     def load(cls, path: PathLike, *, device: int | str | None = None) -> Model:
         """Return the model that `save` wrote. Training goes on from it as if it had never stopped."""
-        model = cls.__new__(cls)
-        model._start(checkpoints.read(path), device)
+        model, start = cls.__new__(cls), checkpoints.read(path)
+        model._trainer = Trainer(gpu.start_opening(device)(), start)
         return model
-
-    def _start(self, start: checkpoints.Checkpoint, device: int | str | None) -> None:
-        self._trainer = Trainer(gpu.open_device(device), start)
 
     def __repr__(self) -> str:
         network = self._trainer.network
