@@ -24,19 +24,21 @@ SCRIPTS = VENV / ("Scripts" if sys.platform == "win32" else "bin")
 PYTHON = SCRIPTS / ("python.exe" if sys.platform == "win32" else "python")
 
 
-def install_project() -> None:
-    """Create .venv and install the project into it, unless that was done for this pyproject.toml."""
+def install_project(extras: list[str]) -> None:
+    """Create .venv and install the project into it, unless that was done for this pyproject.toml and extras."""
     stamp = VENV / "installed.sha256"
     # An editable install holds the checkout's path, so a checkout that has moved is installed again.
     wanted = hashlib.sha256(os.fsencode(ROOT) + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
     with locked(VENV / "install.lock"):
-        if PYTHON.exists() and stamp.exists() and stamp.read_text() == wanted:
+        installed = stamp.read_text().split() if PYTHON.exists() and stamp.exists() else []
+        if {wanted, *extras} <= set(installed):
             return
         print(f"Installing vkinfer and its test tools into {VENV}", file=sys.stderr)
         if not PYTHON.exists() or shutil.which("pip", path=SCRIPTS) is None:
             tools.run([sys.executable, "-m", "venv", VENV], "create a virtual environment")
-        tools.run([PYTHON, "-m", "pip", "install", "--editable", f"{ROOT}[tests]"], "install vkinfer")
-        stamp.write_text(wanted)
+        project = f"{ROOT}[{','.join(['tests', *extras])}]"
+        tools.run([PYTHON, "-m", "pip", "install", "--editable", project], "install vkinfer")
+        stamp.write_text(" ".join([wanted, *extras]))
 
 
 def execute(command: list[str], environment: dict[str, str]) -> int:
@@ -52,6 +54,7 @@ def execute(command: list[str], environment: dict[str, str]) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--driver", choices=drivers.SOFTWARE_DRIVERS, help="use this driver even if there is a GPU")
+    parser.add_argument("--extra", action="append", default=[], help="also install this extra, such as torch")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the program to run, and its arguments")
     arguments = parser.parse_args()
     if not arguments.command:
@@ -62,7 +65,7 @@ def main() -> int:
     environment = dict(os.environ, VIRTUAL_ENV=str(VENV))
     environment["PATH"] = os.pathsep.join([str(SCRIPTS), *os.get_exec_path()])
     try:
-        install_project()
+        install_project(arguments.extra)
         if subprocess.call([PYTHON, ROOT / "build_shaders.py", "--quiet"]) != 0:
             return 1
         return execute(arguments.command, drivers.with_vulkan(environment, arguments.driver))

@@ -19,7 +19,7 @@ from vkinfer.core.errors import (
 )
 
 if TYPE_CHECKING:
-    from vkinfer import backend
+    from vkinfer import backend, nn
     from vkinfer.gpu import devices
     from vkinfer.session import InferenceSession
 
@@ -42,6 +42,7 @@ __all__ = [
     "__version__",
     "backend",
     "devices",
+    "nn",
 ]
 
 # Imported on first use, so that a program that only lists devices does not wait for onnx to load.
@@ -50,8 +51,8 @@ _HOMES = {"InferenceSession": "vkinfer.session", "devices": "vkinfer.gpu"}
 if not TYPE_CHECKING:  # Type checkers would accept any misspelt name.
 
     def __getattr__(name: str) -> Any:
-        if name == "backend":
-            return importlib.import_module("vkinfer.backend")
+        if name in ("backend", "nn"):
+            return importlib.import_module(f"vkinfer.{name}")
         if name in _HOMES:
             return getattr(importlib.import_module(_HOMES[name]), name)
         raise AttributeError(f"module 'vkinfer' has no attribute {name!r}")
