@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from vkinfer.gpu.memory import Buffer
+
 
 @dataclass
 class Traffic:
@@ -19,7 +21,10 @@ class Traffic:
 class Ledger:
     """The runtime keeps it, since only that can tell data from a recording's parameters."""
 
-    live: dict[int, int] = field(default_factory=dict)
-    """The bytes of each tensor's storage, by its id. A finaliser can remove one without a lock."""
+    live: dict[int, tuple[int, Buffer]] = field(default_factory=dict)
+    """The bytes and the buffer of each tensor's storage, by its id. A finaliser can remove one without a lock.
+
+    Holding the buffer keeps the cycle collector from freeing it along with a tensor that hands it on as a spare.
+    """
     uploads: Traffic = field(default_factory=Traffic)
     downloads: Traffic = field(default_factory=Traffic)

@@ -37,7 +37,7 @@ class Allocation:
         self.buffer = device.spares.take(nbytes) or device.allocate(nbytes)
         # If both were garbage in one cycle, the buffer's own finaliser would free what has just become a spare.
         _OWNED[id(self)] = self.buffer
-        device.ledger.live[id(self)] = size * dtype.itemsize
+        device.ledger.live[id(self)] = size * dtype.itemsize, self.buffer
 
     def __del__(self) -> None:
         if self.device.ledger.live.pop(id(self), None) is not None:
