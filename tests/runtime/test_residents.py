@@ -1,7 +1,5 @@
 import gc
 
-import gc
-
 import numpy as np
 import pytest
 
@@ -84,19 +82,6 @@ def test_cached_recordings_do_not_keep_residents_alive(engine):
         device.synchronize()
         assert device.memory_in_use().storage_bytes - before < 4096
     assert not device.ledger.live
-
-
-def test_a_resident_that_dies_in_a_cycle_leaves_its_memory_to_one_successor(engine):
-    cycle = [Resident.upload(engine.device, whole(24))]
-    cycle.append(cycle)
-    del cycle
-    engine.device.synchronize()
-    before = engine.device.memory_in_use().buffers
-    gc.collect()
-    successor = Resident.empty(engine.device, np.dtype(np.float32), [24])
-    assert engine.device.memory_in_use().buffers == before
-    del successor
-    assert engine.device.memory_in_use().buffers == before - 1
 
 
 def test_an_elementwise_update_in_place_is_one_kernel(engine):

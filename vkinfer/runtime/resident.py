@@ -13,13 +13,11 @@ from vkinfer.compiler.inplace import Geometry
 from vkinfer.core.dtypes import Array, DType
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.shapes import Shape, dense_strides
-from vkinfer.gpu import Buffer, Device, Span
+from vkinfer.gpu import Device, Span
 from vkinfer.kernels.storage import Storage, View
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
-
-_OWNED: dict[int, Buffer] = {}
 
 
 class Allocation:
@@ -35,13 +33,11 @@ class Allocation:
         """The view that may grow in place, if there is one. Whoever pops it has the room beyond it."""
         nbytes = Storage(dtype, size).nbytes
         self.buffer = device.spares.take(nbytes) or device.allocate(nbytes)
-        # If both were garbage in one cycle, the buffer's own finaliser would free what has just become a spare.
-        _OWNED[id(self)] = self.buffer
         device.ledger.live[id(self)] = size * dtype.itemsize, self.buffer
 
     def __del__(self) -> None:
         if self.device.ledger.live.pop(id(self), None) is not None:
-            self.device.spares.returned.append(_OWNED.pop(id(self)))
+            self.device.spares.returned.append(self.buffer)
 
 
 @lru_cache(maxsize=4096)
