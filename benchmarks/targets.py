@@ -40,6 +40,7 @@ def verdicts(results: Results) -> Iterator[Verdict]:
     yield _gemm(results, "f16", 0.60)
     yield _gemm(results, "f32", 0.75)
     yield _one_op(results)
+    yield _chain(results)
     yield from (_first_result(results, state) for state in ("cold", "warm"))
     yield from (_new_length(results, precision) for precision in PRECISIONS)
     yield from _memory(results)
@@ -110,6 +111,15 @@ def _one_op(results: Results) -> Verdict:
     if not (ours := _values(results, probe)):
         return _unjudged(target, results, probe)
     return _judged(target, f"{number(ours['us'])} µs ({results.readings[probe].subject})", ours["us"] <= 60)
+
+
+def _chain(results: Results) -> Verdict:
+    target, probe = "Ten jitted elementwise ops on 64M floats: 80% of the copy bandwidth", "chain/vkinfer-f32"
+    if not (ours := _values(results, probe)):
+        return _unjudged(target, results, probe)
+    reached = ours["gb_per_s"] / ours["copy_gb_per_s"]
+    figure = f"{reached:.1%}: {number(ours['gb_per_s'])} GB/s against {number(ours['copy_gb_per_s'])}"
+    return _judged(target, f"{figure} ({results.readings[probe].subject})", reached >= 0.8)
 
 
 def _first_result(results: Results, state: str) -> Verdict:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from vkinfer import backend, nn
     from vkinfer.gpu import devices
     from vkinfer.session import InferenceSession
+    from vkinfer.tensors import Tensor, arange, from_dlpack, full, jit, memory, ones, tensor, zeros
 
 __version__ = "0.1.0"
 
@@ -38,15 +39,27 @@ __all__ = [
     "OutOfMemoryError",
     "PerformanceWarning",
     "ShapeError",
+    "Tensor",
     "UnsupportedError",
     "__version__",
+    "arange",
     "backend",
     "devices",
+    "from_dlpack",
+    "full",
+    "jit",
+    "memory",
     "nn",
+    "ones",
+    "tensor",
+    "zeros",
 ]
 
 # Imported on first use, so that a program that only lists devices does not wait for onnx to load.
 _HOMES = {"InferenceSession": "vkinfer.session", "devices": "vkinfer.gpu"}
+_HOMES |= dict.fromkeys(
+    ["Tensor", "arange", "from_dlpack", "full", "jit", "memory", "ones", "tensor", "zeros"], "vkinfer.tensors"
+)
 
 if not TYPE_CHECKING:  # Type checkers would accept any misspelt name.
 

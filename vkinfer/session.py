@@ -56,6 +56,7 @@ class InferenceSession:
         from vkinfer.profiling import host_nodes
         from vkinfer.runtime import Engine, TracedFunction
         from vkinfer.runtime.tuner import TuningFunction
+        from vkinfer.tensors import Tensor, resident_of
 
         graph = loader.load(model)
         opened = finish_opening()
@@ -63,7 +64,8 @@ class InferenceSession:
         self._device = opened.info
         self._inputs = [(name, graph.types[name]) for name in graph.inputs if name not in graph.constants]
         self._outputs = [(name, graph.types[name]) for name in graph.outputs]
-        self._binder = feeds.FeedBinder(graph)
+        self._binder = feeds.FeedBinder(graph, Tensor)
+        self._tensor, self._resident_of = Tensor, resident_of
         self._regroup = calls.regroup
         self._engine = Engine(opened, precision, fuse=fuse)
         self._host_nodes = host_nodes(graph) if profile else None
@@ -84,17 +86,24 @@ class InferenceSession:
         """Describe the outputs."""
         return _describe(self._outputs)
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], *, as_tensors: bool = False
+    ) -> list[Any]:
         """Return the named outputs, or all of them for None, as new arrays.
 
         A sequence is a list of arrays, and an empty optional is None. The first run with given input shapes
-        builds a plan, which later runs replay.
+        builds a plan, which later runs replay. Feeds may be tensors, which are read where they lie. With `as_tensors`
+        the outputs stay on the device too, but for strings, and the run does not wait for them.
         """
-        arrays, call = self._bind(output_names, input_feed)
-        outputs = self._regroup(*self._traced(arrays, call))
+        feeds, call = self._binder.bind(output_names, input_feed)
+        tensor = self._tensor
+        operands = [self._resident_of(feed) if type(feed) is tensor else feed for feed in feeds]
+        outputs, layouts = self._traced(operands, call, keep=as_tensors)
+        if as_tensors:
+            outputs = [output if output.dtype.hasobject else tensor(output) for output in outputs]
         if self._host_nodes is not None:
-            self._latest = [array.copy() for array in arrays], call
-        return outputs
+            self._latest = [feed.numpy() if type(feed) is tensor else feed.copy() for feed in feeds], call
+        return self._regroup(outputs, layouts)
 
     def profile(self) -> Profile:
         """Repeat the latest run with a timestamp around each kernel. The session needs `profile=True`."""
@@ -125,4 +134,6 @@ class InferenceSession:
         return function
 
     def _bind(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> tuple[list[Array], Call]:
-        return self._binder.bind(output_names, feeds)
+        """Return a run's feeds on the host, for those who measure it."""
+        given, call = self._binder.bind(output_names, feeds)
+        return [feed.numpy() if type(feed) is self._tensor else feed for feed in given], call

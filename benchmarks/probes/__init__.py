@@ -10,12 +10,12 @@ from pathlib import Path
 from benchmarks.cases import Case
 from benchmarks.export import export_minilm
 from benchmarks.prepare import Product, products
-from benchmarks.probes import latency, memory, throughput
+from benchmarks.probes import elementwise, latency, memory, throughput
 from benchmarks.process import Child
 from benchmarks.results import Reading
 from benchmarks.runners import RUNNERS
 
-KINDS = ("gemm", "one-op", "first-result", "new-length", "memory")
+KINDS = ("gemm", "one-op", "chain", "first-result", "new-length", "memory")
 CACHE_VARIABLES = ("VKINFER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "MESA_SHADER_CACHE_DIR")
 
 
@@ -56,6 +56,7 @@ def list_probes(cache: Path, exporter: str, models: Collection[str], seconds: fl
         gemm = throughput.our_gemm if RUNNERS[runner].family == "vkinfer" else throughput.cublas_gemm
         yield Probe("gemm", runner, partial(gemm, RUNNERS[runner], seconds))
     yield Probe("one-op", "vkinfer-f32", partial(latency.one_op, seconds))
+    yield Probe("chain", "vkinfer-f32", partial(elementwise.chain, seconds))
 
     resnet = Case("resnet50", 1, cache, exporter)
     for runner in ("vkinfer-f32", "webgpu-f32"):

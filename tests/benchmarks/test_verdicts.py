@@ -7,6 +7,7 @@ from onnx.helper import make_node
 
 from benchmarks.__main__ import runners_at, vkinfer_failed
 from benchmarks.cases import TITLES, Case
+from benchmarks.probes.elementwise import chain
 from benchmarks.probes.memory import graph_needs
 from benchmarks.probes.throughput import our_gemm
 from benchmarks.report import markdown
@@ -104,3 +105,11 @@ def test_the_peak_of_activations_counts_what_a_skip_keeps_alive():
 @pytest.mark.parametrize("runner", ["vkinfer-f32", "vkinfer-f16"])
 def test_the_gemm_probe_checks_its_product(device, runner):
     assert 0 < our_gemm(RUNNERS[runner], 0, side=64).values["error"] < 2e-3
+
+
+def test_the_chain_is_judged_against_the_fastest_copy(device):
+    results, reading = timed(), chain(0, size=4096)
+    assert reading.values["copy_gb_per_s"] == max(reading.values[f"{way}_gb_per_s"] for way in ("transfer", "kernel"))
+    for ours, expected in [(790, "missed"), (810, "met")]:
+        results.readings["chain/vkinfer-f32"] = Reading({"gb_per_s": ours, "copy_gb_per_s": 1000})
+        assert verdict(results, "Ten jitted")[1] == expected

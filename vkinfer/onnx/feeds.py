@@ -1,7 +1,7 @@
 """Checks a run's feeds and output names against what the model declares."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,15 +16,19 @@ _SIGNATURES_KEPT = 256
 
 
 class FeedBinder:
-    """Turns a run's arguments into a flat list of arrays, in the order of the graph's inputs, and a `Call`."""
+    """Turns a run's arguments into a flat list of arrays, in the order of the graph's inputs, and a `Call`.
 
-    def __init__(self, graph: Graph) -> None:
+    Instances of `on_device` have an array's dtype, shape and ndim. They are checked, and passed on as they are.
+    """
+
+    def __init__(self, graph: Graph, on_device: type | tuple[()] = ()) -> None:
+        self._on_device = on_device
         self._inputs = {name: graph.types[name] for name in graph.inputs}
         self._without_default = [name for name in graph.inputs if name not in graph.constants]
         self._outputs = graph.outputs
         self._accepted: dict[Hashable, tuple[list[str], Call]] = {}
 
-    def bind(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> tuple[list[Array], Call]:
+    def bind(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> tuple[list[Any], Call]:
         """Check the arguments, unless others with the same names, dtypes and shapes have passed as they were."""
         try:
             kinds = [(name, type(feed), feed.dtype, feed.shape) for name, feed in feeds.items()]
@@ -58,7 +62,7 @@ class FeedBinder:
         layouts = []
         for name, declared in self._inputs.items():
             if name in feeds or name in empty:
-                tensors, layout = _flatten(f'input "{name}"', feeds.get(name), declared)
+                tensors, layout = _flatten(f'input "{name}"', feeds.get(name), declared, self._on_device)
                 arrays += tensors
                 layouts.append((name, layout))
         return arrays, Call(tuple(layouts), outputs)
@@ -79,19 +83,26 @@ def _chosen_outputs(outputs: tuple[str, ...], names: Iterable[str] | None) -> tu
     return chosen or outputs
 
 
-def _flatten(subject: str, feed: Any, declared: DeclaredType) -> tuple[list[Array], Layout]:
+def _flatten(
+    subject: str, feed: Any, declared: DeclaredType, on_device: type | tuple[()]
+) -> tuple[list[Array], Layout]:
+    def checked(subject: str, item: Any) -> Any:
+        if not isinstance(item, on_device):
+            return _tensor(subject, item, declared.dtype)
+        return _with_dtype(subject, item, declared.dtype)
+
     if feed is None:
         if not declared.optional:
             raise InputError(f"{subject} is None, but the model expects {declared.text}")
         return [], None
     if not declared.sequence:
-        array = _tensor(subject, feed, declared.dtype)
+        array = checked(subject, feed)
         _check_shape(subject, array, declared)
         return [array], "tensor"
     if not isinstance(feed, list | tuple):
         raise InputError(f"{subject} is {declared.text}: pass a list of arrays, not a {type(feed).__name__}")
     # As in onnxruntime, the shape that a sequence declares for its tensors does not bind them.
-    arrays = [_tensor(f"element {index} of {subject}", item, declared.dtype) for index, item in enumerate(feed)]
+    arrays = [checked(f"element {index} of {subject}", item) for index, item in enumerate(feed)]
     dtype = arrays[0].dtype if arrays else declared.dtype
     if dtype is None or any(array.dtype != dtype for array in arrays):
         raise InputError(f"{subject} declares no element type, so it needs arrays that all have the same one")
@@ -109,10 +120,14 @@ def _tensor(subject: str, feed: Any, dtype: DType | None) -> Array:
         return _strings(subject, array)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    if dtype is None or array.dtype == dtype:
-        return array
-    if isinstance(feed, list | tuple | range | int | float | np.generic):
+    if dtype is not None and array.dtype != dtype and isinstance(feed, list | tuple | range | int | float | np.generic):
         return _numbers(subject, array, dtype)
+    return _with_dtype(subject, array, dtype)
+
+
+def _with_dtype(subject: str, array: Any, dtype: DType | None) -> Array:
+    if dtype is None or array.dtype == dtype:
+        return cast("Array", array)
     raise InputError(f"{subject} has dtype {array.dtype}, but the model expects {dtype}; convert it with astype")
 
 

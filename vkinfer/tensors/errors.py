@@ -1,0 +1,34 @@
+"""Errors that are vkinfer's and also of the class that NumPy raises, so that code written for either catches them."""
+
+from types import TracebackType
+
+from vkinfer.core.errors import Error, InputError
+
+
+class IndexingError(InputError, IndexError):
+    """An index is out of range, or is no index."""
+
+
+class KindError(InputError, TypeError):
+    """An operation does not apply to this type or dtype."""
+
+
+class RangeError(InputError, OverflowError):
+    """A number does not fit a dtype."""
+
+
+class _Translating:
+    """Turns NumPy's complaints about a user's arguments into vkinfer's."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is None or isinstance(error, Error):
+            return
+        for theirs, ours in ((OverflowError, RangeError), (TypeError, KindError), (ValueError, InputError)):
+            if isinstance(error, theirs):
+                raise ours(str(error)) from None
+
+
+checking_arguments = _Translating()

@@ -1,0 +1,62 @@
+"""Turns what users pass into dtypes, shapes and arrays that a device can hold."""
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from vkinfer.core.dtypes import FLOAT32, FLOAT64, Array, DType
+from vkinfer.core.errors import ShapeError, UnsupportedError
+from vkinfer.core.shapes import MOST_ELEMENTS, Shape
+from vkinfer.kernels.encoding import DTYPE_CODES
+from vkinfer.tensors import dlpack
+from vkinfer.tensors.errors import checking_arguments
+
+
+def as_dtype(like: Any) -> DType:
+    """Return a dtype that kernels know, in the host's byte order."""
+    with checking_arguments:
+        dtype: DType = np.dtype(like)
+    if not dtype.isnative:
+        dtype = dtype.newbyteorder("=")
+    if dtype not in DTYPE_CODES:
+        raise UnsupportedError(f"a tensor cannot hold {dtype}: only booleans, integers and floats")
+    return dtype
+
+
+def integers(given: Any) -> Shape:
+    """Return one integer, or several, as a tuple."""
+    with checking_arguments:
+        several = isinstance(given, Iterable) and getattr(given, "ndim", 1) != 0
+        return tuple(map(operator.index, given if several else [given]))
+
+
+def as_shape(given: Any) -> Shape:
+    """Return a shape that a tensor can have."""
+    shape = integers(given)
+    if min(shape, default=0) < 0:
+        raise ShapeError(f"shape {list(shape)} has a negative size")
+    if math.prod(shape) > MOST_ELEMENTS:
+        raise ShapeError(f"shape {list(shape)} is past the limit of {MOST_ELEMENTS} elements")
+    return shape
+
+
+def as_array(source: Any, dtype: Any = None) -> Array:
+    """Return an array that a device can hold. It may be `source` itself."""
+    if hasattr(source, "__dlpack__") and not isinstance(source, np.ndarray):
+        source = dlpack.receive(source)
+    if isinstance(source, np.ma.MaskedArray):
+        raise UnsupportedError("a tensor has no mask: pass the masked array's filled() or data")
+    with checking_arguments, np.errstate(over="ignore"):
+        array = np.asarray(source, None if dtype is None else as_dtype(dtype))
+    as_shape(array.shape)
+    return array.astype(as_dtype(array.dtype), copy=False)
+
+
+def as_new_array(source: Any, dtype: Any = None) -> Array:
+    """As `as_array`, but Python's floats, which have no width of their own, become float32."""
+    array = as_array(source, dtype)
+    unsized = dtype is None and array.dtype == FLOAT64 and type(source) in (float, list, tuple)
+    return as_array(array, FLOAT32) if unsized else array

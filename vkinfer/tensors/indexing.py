@@ -1,0 +1,187 @@
+"""NumPy's indexing. Integers and slices give a view; arrays and masks then gather from it or scatter to it."""
+
+import contextlib
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vkinfer import ops
+from vkinfer.core.dtypes import BOOL, INT32, INT64, is_integer
+from vkinfer.core.errors import InputError, ShapeError
+from vkinfer.core.graph import Value
+from vkinfer.core.shapes import Shape, broadcast_shapes
+from vkinfer.runtime import Resident
+from vkinfer.tensors import formulas, views
+from vkinfer.tensors.errors import IndexingError, checking_arguments
+from vkinfer.tensors.execution import Data, Source, compute, copied, write
+from vkinfer.tensors.traced import Traced
+
+
+class _Selection(NamedTuple):
+    view: Data
+    """What the integers and slices leave, with the axes that `indices` select from moved to the front."""
+    indices: list[Source]
+    place: int
+    """Where the axes of the indices stand in the result."""
+
+
+def _item(item: Any) -> Any:
+    """Return None, an ellipsis, a slice, an int, or an array or data of integers or booleans."""
+    if item is None or item is ... or isinstance(item, slice):
+        return item
+    if not isinstance(item, Resident | Traced):
+        if not isinstance(item, bool | np.bool_ | np.ndarray):
+            with contextlib.suppress(TypeError):
+                return operator.index(item)
+        with checking_arguments:
+            array = np.asarray(item)
+        item = array if array.size or isinstance(item, np.ndarray) else array.astype(INT64)
+    if item.dtype != BOOL and not is_integer(item.dtype):
+        raise IndexingError(f"an index is an integer, a slice, None, ... or integers or booleans, not {item.dtype}")
+    return item
+
+
+def _is_mask(item: Any) -> bool:
+    return hasattr(item, "dtype") and item.dtype == BOOL
+
+
+def _axes_used(item: Any) -> int:
+    return 0 if item is None or item is ... else len(item.shape) if _is_mask(item) else 1
+
+
+def nonzero(mask: Source) -> list[Source]:
+    """Return the coordinates of the elements that hold. Of a mask on the device, only their number is read."""
+    if isinstance(mask, np.ndarray):
+        return list(np.nonzero(np.atleast_1d(mask)))
+    if isinstance(mask, Traced):
+        raise InputError("under jit no shape may depend on a tensor's contents, as a mask's does: use numpy.where")
+    places = compute(formulas.true_places, [views.reshaped(mask, mask.shape or (1,))])
+    return [_select(places, [axis]).view for axis in range(places.shape[0])]
+
+
+def _ends(indices: Value) -> Value:
+    return ops.stack([ops.reduce("minimum", indices), ops.reduce("maximum", indices)])
+
+
+def _require_within(index: Source | int, axis: int, length: int) -> None:
+    """Under jit the contents are unknown. Gathers then clamp, and scatters drop."""
+    if isinstance(index, Traced) or (not isinstance(index, int) and 0 in index.shape):
+        return
+    ends: Any = index
+    if isinstance(index, Resident):
+        ends = compute(_ends, [index])
+        ends = ends.numpy()
+    for end in (ends,) if isinstance(ends, int) else (int(ends.min()), int(ends.max())):
+        if not -length <= end < length:
+            raise IndexingError(f"index {end} is out of range for axis {axis} of size {length}")
+
+
+def _select(data: Data, key: Sequence[Any]) -> _Selection:
+    items, rank = list(map(_item, key)), len(data.shape)
+    spare = rank - sum(map(_axes_used, items))
+    if spare < 0:
+        raise IndexingError(f"too many indices: the tensor has {rank} axes, but {rank - spare} were indexed")
+    if sum(item is ... for item in items) > 1:
+        raise IndexingError("an index can have only one ellipsis")
+    axis, old = 0, data.shape
+    shape: list[int] = []
+    indices: dict[int, Source] = {}
+    starts: dict[int, int] = {}  # For each integer or array among the items, the axes of the view before it.
+    for number, item in enumerate(items):
+        used = spare if item is ... else _axes_used(item)
+        sizes = old[axis : axis + used] if used or item is ... else (1,)
+        if isinstance(item, slice):
+            with checking_arguments:
+                chosen = range(old[axis])[item]
+            data, sizes = views.sliced(data, axis, chosen), (len(chosen),)
+        elif isinstance(item, int):
+            _require_within(item, axis, old[axis])
+            first = item % old[axis]
+            data, sizes, starts[number] = views.sliced(data, axis, range(first, first + 1)), (), len(shape)
+        elif item is not None and item is not ...:
+            starts[number] = len(shape)
+            indices.update(enumerate(_positions(item, axis, sizes), len(shape)))
+        shape += sizes
+        axis += used
+    data = views.reshaped(data, [*shape, *old[axis:]])
+    if not indices:
+        return _Selection(data, [], 0)
+    data = views.transposed(data, [*indices, *[other for other in range(len(data.shape)) if other not in indices]])
+    try:
+        broadcast_shapes(*[index.shape for index in indices.values()])
+    except ShapeError as error:
+        raise IndexingError(f"the indices do not fit each other: {error}") from None
+    adjacent = max(starts) - min(starts) + 1 == len(starts)
+    return _Selection(data, list(indices.values()), min(starts.values()) if adjacent else 0)
+
+
+def _positions(item: Source, axis: int, sizes: Shape) -> list[Source]:
+    if item.dtype != BOOL:
+        _require_within(item, axis, sizes[0])
+        return [item]
+    if item.shape and item.shape != sizes:
+        raise IndexingError(f"a mask of shape {list(item.shape)} does not fit axes of sizes {list(sizes)}")
+    return nonzero(item)
+
+
+def _rows(x: Value, indices: Sequence[Value]) -> tuple[Value, Value, Value]:
+    """Return `x` with its indexed axes merged, the nearest row to each index, and whether it names that row."""
+    rows, inside = ops.constant(0, INT32), ops.constant(True)
+    for index, length in zip(indices, x.shape, strict=False):
+        index = ops.cast(index, INT64 if index.dtype.itemsize >= 4 and index.dtype != INT32 else INT32)
+        index = ops.where(index < 0, index + length, index)
+        nearest = ops.clip(index, 0, length - 1)
+        rows, inside = rows * length + ops.cast(nearest, INT32), inside & ops.equal(index, nearest)
+    return ops.reshape(x, (math.prod(x.shape[: len(indices)]), *x.shape[len(indices) :])), rows, inside
+
+
+def _order(index_rank: int, rank: int, place: int) -> list[int]:
+    """Return the permutation that takes the leading axes of the indices to their place."""
+    return [*range(index_rank, index_rank + place), *range(index_rank), *range(index_rank + place, rank)]
+
+
+def _gathered(x: Value, *items: Any) -> Value:
+    *indices, place = items
+    if len(indices) == 1:
+        return ops.take(ops.move_axis(x, 0, place), indices[0], place)
+    table, rows, _ = _rows(x, indices)
+    taken = ops.take(table, rows)
+    return ops.transpose(taken, _order(rows.rank, taken.rank, place))
+
+
+def _scattered(x: Value, new: Value, *items: Any) -> Value:
+    *indices, place = items
+    table, rows, inside = _rows(x, indices)
+    shape = (*rows.shape, *table.shape[1:])
+    order = _order(rows.rank, len(shape), place)
+    new = ops.transpose(formulas.filled(new, x.dtype, tuple(shape[axis] for axis in order)), np.argsort(order))
+    targets = ops.reshape(ops.where(inside, rows, -1), [rows.size])
+    return ops.reshape(ops.scatter(table, targets, ops.reshape(new, (rows.size, *table.shape[1:]))), x.shape)
+
+
+def _masked(x: Value, mask: Value, new: Value) -> Value:
+    return ops.where(ops.reshape(mask, (*mask.shape, *[1] * (x.rank - mask.rank))), ops.cast(new, x.dtype), x)
+
+
+def get(data: Data, key: Sequence[Any]) -> Data:
+    """Return `data[key]`."""
+    view, indices, place = _select(data, key)
+    if indices:
+        return compute(_gathered, [view, *indices], place)
+    # NumPy's single elements are no views either.
+    return view if view.shape or any(item is ... for item in key) else copied(view)
+
+
+def put(data: Data, key: Sequence[Any], new: Source) -> None:
+    """Do `data[key] = new`. Where an index repeats, the last element wins."""
+    if len(key) == 1 and _is_mask(key[0]) and not new.shape and key[0].shape == data.shape[: len(key[0].shape)]:
+        write(data, _masked, [data, np.asarray(key[0]) if isinstance(key[0], np.generic) else key[0], new])
+        return
+    view, indices, place = _select(data, key)
+    if indices:
+        write(view, _scattered, [view, new, *indices], place)
+    else:
+        write(view, formulas.filled, [new], view.dtype, view.shape)

@@ -1,0 +1,44 @@
+"""Brings a tensor's contents to the host, and little more than those."""
+
+from typing import Any
+
+import numpy as np
+
+from vkinfer import ops
+from vkinfer.core.dtypes import FLOAT32, INT8, Array, is_float
+from vkinfer.core.graph import Value
+from vkinfer.runtime import Resident
+from vkinfer.tensors.execution import compute, copied
+
+_FEW_ELEMENTS = 4096
+
+
+def download(resident: Resident) -> Array:
+    """Return a copy. A large view with gaps, or in another order, is first packed on the device."""
+    view = resident.geometry.view()
+    packed: Any = resident
+    if view.storage.size > _FEW_ELEMENTS and view.merged().strides != (1,):
+        packed = copied(resident)
+    array: Array = packed.numpy()
+    return array
+
+
+def _corners(x: Value, edge: int) -> Value:
+    """Shorten the long axes to their ends, and one element between those for NumPy to leave out."""
+    for axis, size in enumerate(x.shape):
+        if size > 2 * edge + 1:
+            x = ops.concat([ops.slice_axis(x, axis, 0, edge + 1), ops.slice_axis(x, axis, size - edge, None)], axis)
+    return x
+
+
+def describe(resident: Resident) -> str:
+    """Show a tensor as NumPy shows an array."""
+    options = np.get_printoptions()
+    large = resident.size > options["threshold"]
+    shown: Any = compute(_corners, [resident], options["edgeitems"]) if large else resident
+    array = download(shown)
+    if array.dtype.isbuiltin == 2:  # NumPy does not align the dtypes of ml_dtypes.
+        array = array.astype(FLOAT32 if is_float(array.dtype) else INT8)
+    text = np.array2string(array, separator=", ", prefix="Tensor(", threshold=0 if large else array.size)
+    shape = f", shape={resident.shape}" if large or not resident.size else ""
+    return f"Tensor({text}{shape}, dtype={resident.dtype}, device={resident.device.info.index})"

@@ -1,0 +1,210 @@
+"""NumPy's universal functions, written in operations. NumPy itself says in which dtype each computes."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from vkinfer import ops
+from vkinfer.core.dtypes import BOOL, FLOAT32, UINT64, DType, accumulator, extremes, is_float, is_integer
+from vkinfer.core.errors import InputError, ShapeError, UnsupportedError
+from vkinfer.core.graph import Value, elementwise
+from vkinfer.tensors.errors import KindError, RangeError, checking_arguments
+from vkinfer.tensors.execution import Data, Source, compute, write
+
+Argument: TypeAlias = Source | int | float
+"""Python's numbers are weak: they take the width of the tensors beside them."""
+Formula: TypeAlias = Callable[..., Value]
+
+
+def _named(function: str) -> Formula:
+    return functools.partial(elementwise, function)
+
+
+def _widely(formula: Formula) -> Formula:
+    """Round a formula of several steps only once."""
+    return lambda *xs: ops.cast(formula(*[ops.cast(x, accumulator(x.dtype)) for x in xs]), xs[0].dtype)
+
+
+def _logical(function: str) -> Formula:
+    return lambda *xs: elementwise(function, *[ops.cast(x, BOOL) for x in xs])
+
+
+def _float_test(function: str) -> Formula:
+    return lambda x: elementwise(function, x) if is_float(x.dtype) else ops.full(x.shape, False, BOOL)
+
+
+def _comparing(formula: Formula) -> Formula:
+    """NumPy compares int64 with uint64 exactly, though no dtype holds both."""
+
+    def compare(a: Value, b: Value) -> Value:
+        if a.dtype == b.dtype:
+            return formula(a, b)
+        signed, stand_ins = (b, (1, 0)) if a.dtype == UINT64 else (a, (0, 1))
+        if_negative = formula(*map(ops.constant, stand_ins))
+        return ops.where(signed < 0, if_negative, formula(ops.cast(a, UINT64), ops.cast(b, UINT64)))
+
+    return compare
+
+
+def _floor_divide(a: Value, b: Value) -> Value:
+    rest = elementwise("fmod", a, b)
+    lower = ops.cast(~ops.equal(rest, 0) & ((rest < 0) ^ (b < 0)), a.dtype)
+    if not is_float(a.dtype):
+        return a / b - lower
+    whole = elementwise("round", (a - rest) / b) - lower
+    return ops.where(ops.equal(b, 0), a / b, ops.where(ops.equal(whole, 0), a / b * 0, whole))
+
+
+def _is_negative(x: Value) -> Value:
+    """Unlike `x < 0`, this holds for -0.0."""
+    return ops.bitcast(x, np.dtype(f"i{x.dtype.itemsize}")) < 0
+
+
+def _arctan2(y: Value, x: Value) -> Value:
+    low, high = ops.minimum(abs(x), abs(y)), ops.maximum(abs(x), abs(y))
+    angle = elementwise("atan", ops.where(ops.equal(low, high), elementwise("sign", low), low / high))
+    angle = ops.where(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    angle = ops.where(_is_negative(x), math.pi - angle, angle)
+    return ops.where(_is_negative(y), -angle, angle)
+
+
+def _hypot(x: Value, y: Value) -> Value:
+    low, high = ops.minimum(abs(x), abs(y)), ops.maximum(abs(x), abs(y))
+    ratio = ops.where(ops.equal(high, 0), 0, low / high)
+    return ops.where(elementwise("isinf", x) | elementwise("isinf", y), math.inf, high * ops.sqrt(ratio * ratio + 1))
+
+
+def _matmul(a: Value, b: Value) -> Value:
+    if a.dtype == BOOL:
+        return ops.matmul(ops.cast(a, FLOAT32), ops.cast(b, FLOAT32)) > 0
+    return ops.matmul(a, b)
+
+
+_SAME_NAMES = (
+    "subtract divide minimum maximum negative absolute sign sqrt exp expm1 log log1p remainder fmod floor ceil"
+)
+FORMULAS: dict[Any, Formula] = {
+    **{getattr(np, name): _named(name) for name in _SAME_NAMES.split()},
+    **{getattr(np, name): _named(name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{getattr(np, f"arc{name}"): _named(f"a{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{getattr(np, f"bitwise_{name}"): _named(name) for name in ("and", "or", "xor", "not")},
+    **{getattr(np, f"logical_{name}"): _logical(name) for name in ("and", "or", "xor", "not")},
+    np.add: lambda a, b: a | b if a.dtype == BOOL else a + b,
+    np.multiply: lambda a, b: a & b if a.dtype == BOOL else a * b,
+    np.floor_divide: _widely(_floor_divide),
+    np.power: _widely(ops.power),
+    np.positive: lambda x: x,
+    np.fabs: abs,
+    np.square: lambda x: x * x,
+    np.reciprocal: lambda x: 1 / x,
+    np.exp2: lambda x: elementwise("power", 2, x),
+    np.log2: _widely(lambda x: ops.log(x) * math.log2(math.e)),
+    np.log10: _widely(lambda x: ops.log(x) * math.log10(math.e)),
+    np.arctan2: _widely(_arctan2),
+    np.hypot: _widely(_hypot),
+    np.rint: _named("round"),
+    np.trunc: lambda x: ops.where(x < 0, elementwise("ceil", x), ops.floor(x)),
+    np.isnan: _float_test("isnan"),
+    np.isinf: _float_test("isinf"),
+    np.isfinite: lambda x: ~(_float_test("isnan")(x) | _float_test("isinf")(x)),
+    np.left_shift: _named("shift_left"),
+    np.right_shift: _named("shift_right"),
+    np.matmul: _matmul,
+}
+_COMPARISONS: dict[Any, Formula] = {
+    np.equal: ops.equal,
+    np.not_equal: lambda a, b: ~ops.equal(a, b),
+    np.less: operator.lt,
+    np.less_equal: operator.le,
+    np.greater: operator.gt,
+    np.greater_equal: operator.ge,
+}
+FORMULAS |= {ufunc: _comparing(formula) for ufunc, formula in _COMPARISONS.items()}
+
+
+def _kinds(arguments: Sequence[Argument]) -> tuple[Any, ...]:
+    """Return dtypes, or Python's types for weak numbers. NumPy would not let those take a dtype of ml_dtypes."""
+    own = next((x.dtype for x in arguments if not isinstance(x, int | float) and x.dtype.isbuiltin == 2), None)
+
+    def weak(number: float) -> Any:
+        return own if own is not None and (is_float(own) or isinstance(number, int)) else type(number)
+
+    return tuple([weak(x) if isinstance(x, int | float) else x.dtype for x in arguments])
+
+
+def _sized(argument: Argument, dtype: DType) -> Source:
+    if not isinstance(argument, int | float):
+        return argument
+    if is_integer(dtype) and not extremes(dtype)[0] <= argument <= extremes(dtype)[1]:
+        raise RangeError(f"the Python integer {argument} does not fit {dtype}")
+    with checking_arguments, np.errstate(over="ignore"):
+        return np.array(float(argument) if is_float(dtype) else argument, dtype)
+
+
+def promoted(arguments: Sequence[Argument]) -> tuple[list[Source], DType]:
+    """Return the dtype that holds all arguments, and the arguments with their numbers in it."""
+    with checking_arguments:
+        dtype = np.result_type(*[kind if isinstance(kind, np.dtype) else kind() for kind in _kinds(arguments)])
+    return [_sized(argument, dtype) for argument in arguments], dtype
+
+
+@functools.lru_cache(maxsize=1024)
+def _loop(ufunc: np.ufunc, *kinds: Any) -> tuple[DType, ...]:
+    """Return the dtypes of the operands as they are computed on, and of the result."""
+    if ufunc is np.matmul and kinds[0] == kinds[1]:
+        return (kinds[0],) * 3  # NumPy would widen bfloat16.
+    with checking_arguments:
+        return ufunc.resolve_dtypes((*kinds, None))
+
+
+def _evaluate(*items: Any) -> Value:
+    *operands, ufunc, loop, dtype = items
+    return ops.cast(ops.cast(FORMULAS[ufunc](*map(ops.cast, operands, loop)), loop[-1]), dtype)
+
+
+def _evaluate_into(*items: Any) -> Value:
+    result, shape = _evaluate(*items[:-1]), items[-1]
+    try:
+        return ops.broadcast_to(result, shape)
+    except ShapeError:
+        raise ShapeError(
+            f"a result of shape {list(result.shape)} does not fit a tensor of shape {list(shape)}"
+        ) from None
+
+
+def _settled(ufunc: np.ufunc, arguments: Sequence[Argument]) -> tuple[np.ufunc, Sequence[Argument]]:
+    """A comparison with an integer that the tensor's dtype cannot hold has one answer. Return another with it."""
+    for number, other in (arguments, arguments[::-1]):
+        if isinstance(number, int) and not isinstance(other, int | float) and is_integer(other.dtype):
+            low, high = extremes(other.dtype)
+            if not low <= number <= high:
+                answer = ufunc(*[(1 if x > 0 else -1) if isinstance(x, int) else 0 for x in arguments])
+                return np.equal if answer else np.not_equal, [other, other]
+    return ufunc, arguments
+
+
+def call(ufunc: np.ufunc, arguments: Sequence[Argument], out: Data | None = None) -> Data:
+    """Apply a universal function, into new storage or `out`."""
+    if ufunc not in FORMULAS:
+        raise UnsupportedError(f"numpy.{ufunc.__name__} does not run on tensors; call .numpy() to run it on the host")
+    if ufunc in _COMPARISONS:
+        ufunc, arguments = _settled(ufunc, arguments)
+    loop = _loop(ufunc, *_kinds(arguments))
+    sources = list(map(_sized, arguments, loop))
+    if ufunc is np.power and is_integer(loop[1]) and isinstance(sources[1], np.ndarray) and (sources[1] < 0).any():
+        raise InputError("integers cannot be raised to negative powers")
+    if out is None:
+        return compute(_evaluate, sources, ufunc, loop, loop[-1])
+    require_same_kind(loop[-1], out.dtype)
+    write(out, _evaluate_into, sources, ufunc, loop, out.dtype, out.shape)
+    return out
+
+
+def require_same_kind(source: DType, target: DType) -> None:
+    """Refuse what NumPy's "same_kind" rule does."""
+    if not (is_float(target) or np.can_cast(source, target, "same_kind")):
+        raise KindError(f"cannot store {source} in a tensor of {target}: convert it with astype")

@@ -1,0 +1,32 @@
+"""`memory`: what a device holds, and what has crossed to it and from it."""
+
+from dataclasses import dataclass
+
+from vkinfer.tensors.execution import Selector, device_for
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One device's figures. Transfers count from the start of the process, and include those of sessions."""
+
+    live_bytes: int
+    """The storage of all tensors. Views count once, with all of the storage that they keep alive."""
+    buffers: int
+    """The number of those storages."""
+    reserved_bytes: int
+    """All that vkinfer has from the driver: tensors, weights, cached plans and staging memory."""
+    uploads: int
+    uploaded_bytes: int
+    downloads: int
+    downloaded_bytes: int
+
+
+def memory(device: Selector = None) -> Memory:
+    """Wait for a device, give the memory of dead tensors back to its driver, and report what is left."""
+    opened = device_for(device)
+    opened.synchronize()
+    reserved, ledger = opened.memory_in_use().reserved_bytes, opened.ledger
+    live, up, down = ledger.live.copy(), ledger.uploads, ledger.downloads
+    return Memory(
+        sum(nbytes for nbytes, _ in live.values()), len(live), reserved, up.count, up.nbytes, down.count, down.nbytes
+    )
