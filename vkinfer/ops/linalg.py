@@ -29,10 +29,13 @@ class Attention(Primitive):
     """softmax(Q K' * scale + mask) V, of Q, K, V and perhaps a mask. Only the compiler makes it, from that formula."""
 
     scale: float
+    guarded: bool = False
+    """Whether a query whose weights are NaN, as when its keys are all hidden, gets zeros."""
 
     def reference(self, *arrays: Array) -> Array:
         q, k, v, *mask = (x.astype(np.float64) for x in arrays)
-        return np.asarray(Softmax().reference(q @ k.swapaxes(-1, -2) * self.scale + sum(mask)) @ v)
+        weights = Softmax().reference(q @ k.swapaxes(-1, -2) * self.scale + sum(mask))
+        return np.asarray((np.nan_to_num(weights) if self.guarded else weights) @ v)
 
 
 def matmul(a: Value, b: Value) -> Value:
