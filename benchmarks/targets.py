@@ -41,6 +41,7 @@ def verdicts(results: Results) -> Iterator[Verdict]:
     yield _gemm(results, "f32", 0.75)
     yield _one_op(results)
     yield _chain(results)
+    yield _training(results)
     yield from (_first_result(results, state) for state in ("cold", "warm"))
     yield from (_new_length(results, precision) for precision in PRECISIONS)
     yield from _memory(results)
@@ -120,6 +121,17 @@ def _chain(results: Results) -> Verdict:
     reached = ours["gb_per_s"] / ours["copy_gb_per_s"]
     figure = f"{reached:.1%}: {number(ours['gb_per_s'])} GB/s against {number(ours['copy_gb_per_s'])}"
     return _judged(target, f"{figure} ({results.readings[probe].subject})", reached >= 0.8)
+
+
+def _training(results: Results) -> Verdict:
+    target, probe = "A LeNet-5 training step at batch 64: 3x PyTorch CUDA eager", "train/vkinfer-f32"
+    ours, theirs = _values(results, probe), _values(results, "train/torch-graph-f32")
+    figure = f"{number(ours['us'])} µs" if ours else ""
+    if not ours or not theirs:
+        return _unjudged(target, results, probe, figure)
+    reached = theirs["eager_us"] / ours["us"]
+    figure += f" against {number(theirs['eager_us'])}, and {number(theirs['graph_us'])} as a CUDA graph"
+    return _judged(target, f"{number(reached)}x: {figure}", reached >= 3)
 
 
 def _first_result(results: Results, state: str) -> Verdict:

@@ -20,7 +20,7 @@ BATCH, BATCHES, EPOCHS = 64, 100, 5
 RATE, MOMENTUM = 0.01, 0.9
 CHECKED_STEPS = 3
 TOLERANCE = 1e-2
-"""Of the change in each tensor. Rounding may tip a ReLU or a maximum the other way, which moves it by about 1e-3."""
+"""Of the change in each tensor. Rounding may tip a ReLU or a maximum the other way, and so move a sample's share."""
 
 SHAPES = {0: (6, 1, 5, 5), 3: (16, 6, 5, 5), 7: (120, 400), 9: (84, 120), 11: (10, 84)}
 Weights = dict[str, Array]
@@ -41,7 +41,12 @@ def our_step(seconds: float, batches: int = BATCHES, epochs: int = EPOCHS) -> Re
     )
 
 
-def torch_step(seconds: float, *, graph: bool) -> Reading:
+def torch_steps(seconds: float) -> Reading:
+    readings = {mode: _torch_step(seconds, graph=mode == "graph") for mode in ("eager", "graph")}
+    return Reading({f"{mode}_{key}": value for mode, each in readings.items() for key, value in each.values.items()})
+
+
+def _torch_step(seconds: float, *, graph: bool) -> Reading:
     import torch
 
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
@@ -122,19 +127,40 @@ def _problem(batches: int) -> tuple[Weights, Array, Array]:
     return weights, x, generator.integers(0, 10, len(x))
 
 
-def _error(trained: Weights, start: Weights, x: Array, y: Array) -> float:
-    """Compare the first steps with PyTorch's on the CPU, in float64."""
-    import torch
+def _reference(start: Weights, x: Array, y: Array) -> Weights:
+    """Take the first steps with NumPy in float64, by way of the primitives' references. Both sides must agree."""
+    from vkinfer import ops
+    from vkinfer.autodiff import gradients
+    from vkinfer.core.dtypes import FLOAT64
+    from vkinfer.core.graph import evaluate, placeholder
 
-    network = _torch_lenet(start).double()
-    optimizer = torch.optim.SGD(network.parameters(), RATE, MOMENTUM)
+    def sliding(size: int, stride: int, pad: int) -> ops.Window:
+        return ops.Window((size, size), (stride, stride), (1, 1), (pad, pad), (pad, pad))
+
+    values = {name: placeholder(FLOAT64, array.shape) for name, array in start.items()}
+    weights = {name: array.astype(FLOAT64) for name, array in start.items()}
+    velocity = {name: np.zeros_like(array) for name, array in weights.items()}
     for first in range(0, CHECKED_STEPS * BATCH, BATCH):
-        images, labels = (torch.from_numpy(array[first : first + BATCH]) for array in (x, y))
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(network(images.double()), labels).backward()
-        optimizer.step()
-    expected = network.state_dict()
-    return max(relative_error(trained[name] - old, expected[name].numpy() - old) for name, old in start.items())
+        h = ops.constant(x[first : first + BATCH], FLOAT64)
+        for layer, shape in SHAPES.items():
+            weight, bias = values[f"{layer}.weight"], values[f"{layer}.bias"]
+            if len(shape) == 4:
+                h = ops.conv(h, weight, sliding(5, 1, 0 if layer else 2)) + ops.reshape(bias, (-1, 1, 1))
+                h = ops.pool("maximum", h, sliding(2, 2, 0))
+            else:
+                h = ops.matmul(ops.reshape(h, (BATCH, -1)), ops.transpose(weight, (1, 0))) + bias
+            h = h if layer == max(SHAPES) else ops.relu(h)
+        loss = -ops.mean(ops.log(ops.take_along_axis(ops.softmax(h), ops.constant(y[first : first + BATCH, None]), 1)))
+        slopes = evaluate(gradients(loss, list(values.values())), {values[name]: weights[name] for name in values})
+        for name, slope in zip(values, slopes, strict=True):
+            velocity[name] = MOMENTUM * velocity[name] + slope
+            weights[name] = weights[name] - RATE * velocity[name]
+    return weights
+
+
+def _error(trained: Weights, start: Weights, x: Array, y: Array) -> float:
+    expected = _reference(start, x, y)
+    return max(relative_error(trained[name] - old, expected[name] - old) for name, old in start.items())
 
 
 def _reading(run: Callable[[], object], steps: int, seconds: float, error: float) -> Reading:

@@ -113,3 +113,13 @@ def test_the_chain_is_judged_against_the_fastest_copy(device):
     for ours, expected in [(790, "missed"), (810, "met")]:
         results.readings["chain/vkinfer-f32"] = Reading({"gb_per_s": ours, "copy_gb_per_s": 1000})
         assert verdict(results, "Ten jitted")[1] == expected
+
+
+def test_a_training_step_is_judged_against_eager_with_the_graph_beside_it():
+    results = timed()
+    results.readings["train/vkinfer-f32"] = Reading({"us": 200})
+    assert verdict(results, "A LeNet-5") == ("200 µs", "not measured")
+    results.readings["train/torch-graph-f32"] = Reading({"eager_us": 800, "graph_us": 150})
+    assert verdict(results, "A LeNet-5") == ("4.00x: 200 µs against 800, and 150 as a CUDA graph", "met")
+    results.readings["train/vkinfer-f32"] = Reading({"us": 300})
+    assert verdict(results, "A LeNet-5")[1] == "missed"
