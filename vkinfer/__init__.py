@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from vkinfer import backend, nn
     from vkinfer.gpu import devices
     from vkinfer.session import InferenceSession
-    from vkinfer.tensors import Tensor, arange, from_dlpack, full, jit, memory, ones, tensor, zeros
+    from vkinfer.tensors import Tensor, arange, from_dlpack, full, grad, jit, memory, ones, tensor, zeros
 
 __version__ = "0.1.0"
 
@@ -47,6 +47,7 @@ __all__ = [
     "devices",
     "from_dlpack",
     "full",
+    "grad",
     "jit",
     "memory",
     "nn",
@@ -58,7 +59,7 @@ __all__ = [
 # Imported on first use, so that a program that only lists devices does not wait for onnx to load.
 _HOMES = {"InferenceSession": "vkinfer.session", "devices": "vkinfer.gpu"}
 _HOMES |= dict.fromkeys(
-    ["Tensor", "arange", "from_dlpack", "full", "jit", "memory", "ones", "tensor", "zeros"], "vkinfer.tensors"
+    ["Tensor", "arange", "from_dlpack", "full", "grad", "jit", "memory", "ones", "tensor", "zeros"], "vkinfer.tensors"
 )
 
 if not TYPE_CHECKING:  # Type checkers would accept any misspelt name.

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from vkinfer import ops
 from vkinfer.core.dtypes import is_float
+from vkinfer.core.elementwise import Map
 from vkinfer.core.errors import InputError, ShapeError, UnsupportedError
 from vkinfer.core.graph import Value, walk
 from vkinfer.core.primitive import Primitive
@@ -31,11 +32,18 @@ def rule(primitive: type[P]) -> Callable[[Rule[P]], Rule[P]]:
     return register
 
 
+def watched(x: Value) -> Value:
+    """Return `x` as a value of its own, which `ops` neither looks through nor folds, even if `x` is constant."""
+    value = Value(x.dtype, x.shape, Map("copy", x.dtype), (x,))
+    value.is_constant = False
+    return value
+
+
 def gradients(output: Value, sources: Sequence[Value], seed: Value | None = None) -> list[Value]:
     """Return the gradient of `sum(output * seed)` for each source. Without a seed, `output` must be one number.
 
-    Integers and booleans count as constants. A source must be no constant, reshape, transpose or broadcast, since
-    `ops` looks through those.
+    Integers and booleans count as constants. `ops` looks through constants, reshapes, transposes and broadcasts, so
+    such a source must be `watched` before it is used.
     """
     for value in (output, *sources):
         if not is_float(value.dtype):

@@ -1,8 +1,7 @@
 """Gradients of matrix products and attention."""
 
 from vkinfer import ops
-from vkinfer.autodiff.backward import gradients, rule
-from vkinfer.core.elementwise import Map
+from vkinfer.autodiff.backward import gradients, rule, watched
 from vkinfer.core.graph import Value
 from vkinfer.ops.linalg import Attention, MatMul
 
@@ -24,7 +23,7 @@ def _matmul(op: MatMul, y: Value, g: Value, index: int) -> Value:
 @rule(Attention)
 def _attention(op: Attention, y: Value, g: Value, index: int) -> Value:
     """Differentiate the formula. The compiler merges what the operands' gradients have in common."""
-    copies = [Value(x.dtype, x.shape, Map("copy", x.dtype), (x,)) for x in y.inputs]
+    copies = [watched(x) for x in y.inputs]
     q, k, v, *mask = copies
     scores = ops.matmul(q, _swapped(k)) * op.scale
     weights = ops.softmax(scores + ops.cast(mask[0], scores.dtype) if mask else scores)

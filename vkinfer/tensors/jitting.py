@@ -30,16 +30,16 @@ R = TypeVar("R")
 MOST_SIGNATURES = 128
 
 
-def _flatten(item: Any, leaves: list[Any]) -> Any:
+def flatten(item: Any, leaves: list[Any]) -> Any:
     """Move the tensors and arrays in nested tuples, lists and dictionaries to `leaves`, and return what is left."""
     kind = type(item)
     if isinstance(item, Tensor | np.ndarray):
         leaves.append(item)
         return None
     if kind is dict:
-        return kind, tuple(item), tuple([_flatten(part, leaves) for part in item.values()])
+        return kind, tuple(item), tuple([flatten(part, leaves) for part in item.values()])
     if kind in (list, tuple) or (isinstance(item, tuple) and hasattr(item, "_fields")):
-        return kind, None, tuple([_flatten(part, leaves) for part in item])
+        return kind, None, tuple([flatten(part, leaves) for part in item])
     # Equal numbers can differ in type or in the sign of zero, and NaN equals nothing.
     return (kind, repr(item), _Same(item)) if isinstance(item, float | np.floating) else (kind, item)
 
@@ -57,7 +57,7 @@ class _Same:
         return 0
 
 
-def _rebuild(form: Any, leaves: Iterator[Any]) -> Any:
+def rebuild(form: Any, leaves: Iterator[Any]) -> Any:
     if form is None:
         return next(leaves)
     if len(form) == 2:
@@ -65,7 +65,7 @@ def _rebuild(form: Any, leaves: Iterator[Any]) -> Any:
     kind, keys, parts = form
     if isinstance(parts, _Same):
         return parts.item
-    items = [_rebuild(part, leaves) for part in parts]
+    items = [rebuild(part, leaves) for part in parts]
     return (
         dict(zip(keys, items, strict=True)) if kind is dict else kind(items) if kind in (list, tuple) else kind(*items)
     )
@@ -87,9 +87,9 @@ def _trace(function: Callable[..., Any], form: Any, operands: Sequence[Any], dev
     token = TRACE.set(trace)
     try:
         leaves = [Tensor(trace.new_input(operand.dtype, operand.shape)) for operand in operands]
-        arguments, options = _rebuild(form, iter(leaves))
+        arguments, options = rebuild(form, iter(leaves))
         results: list[Any] = []
-        result_form = _flatten(function(*arguments, **options), results)
+        result_form = flatten(function(*arguments, **options), results)
         sources = [source_of(result) for result in results]
     finally:
         TRACE.reset(token)
@@ -140,7 +140,7 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
         if TRACE.get():
             return function(*arguments, **options)
         leaves: list[Any] = []
-        form = _flatten((arguments, options), leaves)
+        form = flatten((arguments, options), leaves)
         operands = [resident_of(leaf) if isinstance(leaf, Tensor) else as_array(leaf) for leaf in leaves]
         key = (form, *[(operand.shape, operand.dtype) for operand in operands])
         with lock:
@@ -156,7 +156,7 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
         operands += map(resident_of, graph.captured)
         into = _targets(graph, operands) if graph.changed else ()
         results, _ = runner(_device(operands))(operands, graph, keep=True, into=into)
-        return _rebuild(graph.form, map(Tensor, results[len(into) :]))
+        return rebuild(graph.form, map(Tensor, results[len(into) :]))
 
     return jitted
 
