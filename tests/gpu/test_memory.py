@@ -109,6 +109,7 @@ def test_full_storage_spills_with_a_warning_and_still_computes(device, monkeypat
     monkeypatch.setattr(memory, "choose_heaps", lambda *_: HeapChoice((0,), (1,), (1,), (1,), False))
     card = private_device(device)
     data = np.arange(MIB // 4, dtype=np.uint32)
+    card.spares.returned.append(card.allocate(MIB))  # It must make way before anything spills.
     source = filled(card, data)
     with pytest.warns(PerformanceWarning, match="slower host memory"):
         result = empty(card, MIB)

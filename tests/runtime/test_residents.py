@@ -92,6 +92,17 @@ def test_an_elementwise_update_in_place_is_one_kernel(engine):
     np.testing.assert_array_equal(resident.numpy(), x * 3 - 1)
 
 
+@pytest.mark.parametrize(("step", "kernels"), [(1, 1), (2, 2)])
+def test_elements_that_share_words_with_others_are_not_read_as_they_are_written(engine, step, kernels):
+    x = np.arange(64, dtype=np.uint8)
+    resident = Resident.upload(engine.device, x)
+    view = resident.viewed((64 // step,), (step,), 0)
+    calling(engine, lambda a: [a + 1])(view, into=[view])
+    x[::step] += 1
+    assert dispatches(engine) == kernels
+    np.testing.assert_array_equal(resident.numpy(), x)
+
+
 @pytest.mark.parametrize(
     "update",
     [

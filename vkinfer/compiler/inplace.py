@@ -11,6 +11,7 @@ from typing import NamedTuple
 from vkinfer.core.dtypes import DType
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import Shape
+from vkinfer.kernels.encoding import Mode, quad_mode
 from vkinfer.kernels.storage import Storage, View
 from vkinfer.kernels.task import Job
 
@@ -61,8 +62,12 @@ def unsafe(
 
     def is_safe(job: Job) -> bool:
         output = job.output.merged()
+        # An element that shares a word is cleared before it is set, and a driver may move the load between the two.
+        whole_words = output.storage.dtype.itemsize >= 4 or (
+            job.result is None and quad_mode(output, writes=True) == Mode.CONTIGUOUS
+        )
         return not any(view.storage in owners for view in job.inputs) and all(
-            owners[view.storage] is output.storage and view.merged()[1:] == output[1:]
+            whole_words and owners[view.storage] is output.storage and view.merged()[1:] == output[1:]
             for view in job.operands
             if view.storage in owners
         )

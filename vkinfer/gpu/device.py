@@ -159,11 +159,13 @@ class Device:
     def _allocate(self, nbytes: int, role: Role) -> Buffer:
         nbytes = operator.index(nbytes)
         self._collect()
+        has_spares = bool(self.spares)
         try:
-            return self.allocator.allocate(nbytes, role)
+            return self.allocator.allocate(nbytes, role, spill=not has_spares)
         except OutOfMemoryError:
-            if not self.spares.release() and not self.queue.in_flight and self.transfers.batch is None:
+            if not has_spares and not self.queue.in_flight and self.transfers.batch is None:
                 raise
+        self.spares.release()
         self.synchronize()  # Unfinished work may be all that holds some buffers.
         self._collect()
         return self.allocator.allocate(nbytes, role)

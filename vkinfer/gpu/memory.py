@@ -127,7 +127,8 @@ class Allocator:
         self.storage_heap_bytes = self._heap_size(self.choice.storage[0])
         self.has_feeds = bool(self._types["feed"])
 
-    def allocate(self, size: int, role: Role) -> Buffer:
+    def allocate(self, size: int, role: Role, *, spill: bool = True) -> Buffer:
+        """Without `spill`, storage is refused rather than put in host memory."""
         if size < 0:
             raise InputError(f"Cannot allocate {size} bytes.")
         if size > self._max_bytes:
@@ -137,7 +138,7 @@ class Allocator:
             )
         with self._lock:
             self._reclaim()
-            block, start = self._place(_footprint(size), role)
+            block, start = self._place(_footprint(size), role, spill)
             buffer = Buffer(self, block, start, size)
             self._live_bytes[role] += size
             self._buffers += 1
@@ -182,8 +183,8 @@ class Allocator:
             vk.vkDestroyBuffer(self._device, block.handle, vk.ffi.NULL)
             vk.vkFreeMemory(self._device, block.memory, vk.ffi.NULL)
 
-    def _place(self, size: int, role: Role) -> tuple[Block, int]:
-        for type_index in self._types[role]:
+    def _place(self, size: int, role: Role, spill: bool) -> tuple[Block, int]:
+        for type_index in self.choice.storage if role == "storage" and not spill else self._types[role]:
             usual = min(_BLOCK_BYTES[role], round_up(self._heap_size(type_index) // 8, ALIGNMENT))
             for block in self._blocks:
                 # A small buffer must not pin the block that was made for a large one.

@@ -1,5 +1,6 @@
 """Buffers whose tensors have died, kept for the next tensors of their size."""
 
+import bisect
 import threading
 from collections import deque
 
@@ -17,32 +18,32 @@ class Spares:
         self._by_size: dict[int, list[Buffer]] = {}
         self._nbytes = 0
 
+    def __bool__(self) -> bool:
+        return bool(self._by_size or self.returned)
+
     def take(self, size: int) -> Buffer | None:
         """Return the spare that lies first, so that a loop meets the same buffers in each round."""
         with self._lock:
             while self.returned:
                 buffer = self.returned.popleft()
                 self._by_size[buffer.size] = alike = self._by_size.pop(buffer.size, [])
-                alike.append(buffer)
+                bisect.insort(alike, buffer, key=_position)
                 self._nbytes += buffer.size
             found = self._remove(size) if size in self._by_size else None
             while self._nbytes > self._most_bytes:
                 self._remove(next(iter(self._by_size)))
             return found
 
-    def release(self) -> bool:
-        """Free all spares, and tell whether there were any."""
+    def release(self) -> None:
+        """Free all spares."""
         with self._lock:
-            had_any = bool(self._by_size or self.returned)
             self.returned.clear()
             self._by_size.clear()
             self._nbytes = 0
-            return had_any
 
     def _remove(self, size: int) -> Buffer:
         alike = self._by_size[size]
-        buffer = min(alike, key=_position)
-        alike.remove(buffer)
+        buffer = alike.pop(0)
         if not alike:
             del self._by_size[size]
         self._nbytes -= size
