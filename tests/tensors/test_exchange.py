@@ -19,6 +19,7 @@ pytestmark = pytest.mark.device
 def test_creation_keeps_an_arrays_dtype_and_gives_python_floats_32_bits():
     made = [
         (vkinfer.tensor([[1.5, 2]]), np.float32([[1.5, 2]])),
+        (vkinfer.tensor([np.arange(3.0)]), np.arange(3.0)[None]),
         (vkinfer.tensor(np.arange(3.0)), np.arange(3.0)),
         (vkinfer.tensor(counting(3, 4).astype(">f4").T), counting(3, 4).T),
         (vkinfer.tensor(3, "u1"), np.uint8(3)),

@@ -1,6 +1,7 @@
 """The functions of NumPy that run on the device when they are given a tensor."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -119,6 +120,29 @@ def _stack(arrays: Sequence[Any], axis: int = 0) -> Tensor:
     if len(set(map(np.shape, arrays))) > 1:
         raise ShapeError(f"cannot stack different shapes: {' and '.join(str(list(np.shape(x))) for x in arrays)}")
     return _joined(ops.stack, arrays, axis)
+
+
+@_replaces(np.split)
+def _split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    axis, cuts = normalize_axis(axis, ary.ndim), integers(indices_or_sections)
+    if not np.ndim(indices_or_sections):
+        (count,), length = cuts, ary.shape[axis]
+        if count <= 0 or length % count:
+            raise ShapeError(f"an axis of size {length} has no {count} equal parts")
+        cuts = tuple(part * length // count for part in range(1, count))
+    return [ary[(*[slice(None)] * axis, slice(*ends))] for ends in pairwise([0, *cuts, None])]
+
+
+@_replaces(np.repeat)
+def _repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
+    if axis is None:
+        a, axis = a.ravel(), 0
+    axis = normalize_axis(axis, a.ndim)
+    if np.ndim(repeats):
+        return _take(a, np.repeat(np.arange(a.shape[axis]), np.asarray(repeats)), axis)
+    before, after = a.shape[: axis + 1], a.shape[axis + 1 :]
+    repeated = _broadcast_to(_expand_dims(a, axis + 1), (*before, repeats, *after)).copy()
+    return repeated.reshape(*before[:-1], before[-1] * repeats, *after)
 
 
 @_replaces(np.pad)

@@ -58,5 +58,8 @@ def as_array(source: Any, dtype: Any = None) -> Array:
 def as_new_array(source: Any, dtype: Any = None) -> Array:
     """As `as_array`, but Python's floats, which have no width of their own, become float32."""
     array = as_array(source, dtype)
-    unsized = dtype is None and array.dtype == FLOAT64 and type(source) in (float, list, tuple)
-    return as_array(array, FLOAT32) if unsized else array
+    return as_array(array, FLOAT32) if dtype is None and array.dtype == FLOAT64 and _is_plain(source) else array
+
+
+def _is_plain(source: Any) -> bool:
+    return all(map(_is_plain, source)) if isinstance(source, list | tuple) else type(source) in (bool, int, float)
