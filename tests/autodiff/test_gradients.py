@@ -14,6 +14,7 @@ from vkinfer.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32
 from vkinfer.core.elementwise import FUNCTIONS, PREDICATES, is_defined
 from vkinfer.core.graph import apply, placeholder, walk
 from vkinfer.core.primitive import Primitive
+from vkinfer.ops.linalg import Attention
 
 
 def assert_matches_finite_differences(case):
@@ -74,6 +75,18 @@ def test_a_gradient_has_a_gradient():
 
     x = normal(6)
     assert_close(reference(second, x)[0], -2 * np.tanh(x) / np.cosh(x) ** 2, 1e-5)
+
+
+def test_a_query_whose_keys_are_all_hidden_passes_no_gradient():
+    def backward(mask, *operands):
+        y = apply(Attention(0.5, guarded=True), [*operands, mask], FLOAT32, (operands[0].shape[0], 4))
+        return gradients(ops.reduce("add", y), operands)
+
+    mask, q, k, v = np.float32([[0, 0, 0], [-np.inf] * 3]), normal(2, 4), normal(3, 4), normal(3, 4, seed=1)
+    without_it = reference(backward, mask[:1], q[:1], k, v)
+    without_it[0] = np.pad(without_it[0], [(0, 1), (0, 0)])
+    for actual, expected in zip(reference(backward, mask, q, k, v), without_it, strict=True):
+        assert_close(actual, expected, 1e-6)
 
 
 def test_stray_indices_pass_their_gradient_to_the_row_that_they_read():

@@ -1,5 +1,7 @@
 """Mistakes are named, and change nothing."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -89,3 +91,8 @@ def test_data_as_people_have_it_is_taken(device):
     fit(other, np.asfortranarray(x, ">f8"), y.astype(np.uint8)[:, None].tolist())
     assert contents(other) == contents(plain)
     assert plain.predict(x[:0]).shape == (0, 3)
+
+
+def test_copying_a_model_points_to_checkpoints(device):
+    with pytest.raises(InputError, match="use save and Model.load"):
+        copy.deepcopy(noisy_model()[0])

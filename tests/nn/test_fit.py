@@ -6,11 +6,14 @@ import sys
 import numpy as np
 import pytest
 
-from tests.support.graphs import assert_close, normal, reference
+from tests.support.graphs import assert_close, normal, plan_of, reference
+from tests.support.plans import assert_within_limits
 from tests.support.training import contents, fit, image_model, noisy_model, token_model
 from vkinfer import nn, ops
 from vkinfer.autodiff import gradients
-from vkinfer.core.dtypes import BFLOAT16, FLOAT32
+from vkinfer.core.dtypes import BFLOAT16, FLOAT32, UINT32
+from vkinfer.core.graph import placeholder
+from vkinfer.core.traits import Traits
 from vkinfer.gpu import Device, Recording
 from vkinfer.nn import feed
 from vkinfer.nn.graphs import rounded_at_random
@@ -99,8 +102,6 @@ def test_a_step_is_one_submission_with_no_transfer(device, monkeypatch):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, f=original, name=name, **k: (calls.append(name), f(*a, **k))[1])
     fit(model, x, y, batch_size=4)
-    first = calls.index("submit")
-    assert calls[:first].count("download") == 0
     # The round's tables, five steps, and then the cursor and the sums. Recording may upload parameters once.
     assert [call for call in calls if call != "upload"] == ["submit"] * 6 + ["download"] * 2
     assert calls[-6:-2] == ["submit"] * 4
@@ -143,7 +144,7 @@ def test_a_last_batch_of_one_sample_passes_through_batch_norm(device):
     assert all(np.isfinite(array).all() for array in model.get_weights().values())
 
 
-def test_a_new_learning_rate_takes_effect_and_keeps_the_plan_and_the_state(device):
+def test_a_new_learning_rate_takes_effect_and_keeps_the_state(device):
     (model, x, y), (unbroken, _, _) = token_model(), token_model()
     fit(unbroken, x, y, epochs=2)
     fit(model, x, y)
@@ -166,6 +167,14 @@ def test_dropout_keeps_the_mean_and_draws_anew_for_each_layer():
     assert set(first.tolist()) == {0, 4}
     assert np.mean(first == 0) == pytest.approx(0.25, abs=0.01)
     assert np.mean((first == 0) & (second == 0)) == pytest.approx(0.0625, abs=0.01)
+
+
+def test_random_bits_past_a_binding_are_drawn_in_parts():
+    def draw(x, key):
+        return Scope(FLOAT32, {}, key).random_bits(x)
+
+    plan = plan_of(draw, placeholder(FLOAT32, (5, 1 << 23)), placeholder(UINT32, (2,)))
+    assert_within_limits(plan, Traits())
 
 
 def test_rounding_at_random_keeps_small_updates():

@@ -26,5 +26,9 @@ def _attention(op: Attention, y: Value, g: Value, index: int) -> Value:
     copies = [watched(x) for x in y.inputs]
     q, k, v, *mask = copies
     scores = ops.matmul(q, _swapped(k)) * op.scale
-    weights = ops.softmax(scores + ops.cast(mask[0], scores.dtype) if mask else scores)
+    scores = scores + ops.cast(mask[0], scores.dtype) if mask else scores
+    weights = ops.softmax(scores)
+    if op.guarded:  # Zeroing only the weights would leave NaN in their gradient.
+        hidden = ops.elementwise("isnan", weights)
+        weights = ops.where(hidden, 0, ops.softmax(ops.where(hidden, 0, scores)))
     return gradients(ops.cast(ops.matmul(weights, v), y.dtype), [copies[index]], g)[0]

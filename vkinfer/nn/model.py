@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 
@@ -75,6 +75,9 @@ class Model:
         model, start = cls.__new__(cls), checkpoints.read(path)
         model._trainer = Trainer(gpu.start_opening(device)(), start)
         return model
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("a model lives on a device, and cannot be pickled or copied: use save and Model.load")
 
     def __repr__(self) -> str:
         network = self._trainer.network

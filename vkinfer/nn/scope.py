@@ -8,6 +8,9 @@ from vkinfer.core.graph import Value, apply, placeholder
 from vkinfer.nn.variables import Variable
 from vkinfer.ops.randomness import RandomBits
 
+LARGEST_DRAW = 1 << 24
+"""The compiler cannot split a draw, and this many words fit a binding on every device."""
+
 
 class Scope:
     """One pass through a network. `runs` holds each variable's elements; without it, the pass only lists them.
@@ -42,9 +45,12 @@ class Scope:
     def random_bits(self, like: Value) -> Value:
         """Return a uint32 for each element, which depends only on the key and on the number of earlier draws."""
         assert self._key is not None
-        self._draws += 1
-        key = self._key ^ ops.constant([self._draws, 0], UINT32)
-        return ops.reshape(apply(RandomBits(like.size), [key], UINT32, (like.size,)), like.shape)
+        parts = []
+        for start in range(0, like.size, LARGEST_DRAW):
+            self._draws += 1
+            key, count = self._key ^ ops.constant([self._draws, 0], UINT32), min(like.size - start, LARGEST_DRAW)
+            parts.append(apply(RandomBits(count), [key], UINT32, (count,)))
+        return ops.reshape(ops.concat(parts, 0), like.shape)
 
     def _read(self, variable: Variable, listed: list[Variable], dtype: DType) -> Value:
         listed.append(variable)
