@@ -118,9 +118,11 @@ def _chain(results: Results) -> Verdict:
     target, probe = "Ten jitted elementwise ops on 64M floats: 80% of the copy bandwidth", "chain/vkinfer-f32"
     if not (ours := _values(results, probe)):
         return _unjudged(target, results, probe)
-    reached = ours["gb_per_s"] / ours["copy_gb_per_s"]
-    figure = f"{reached:.1%}: {number(ours['gb_per_s'])} GB/s against {number(ours['copy_gb_per_s'])}"
-    return _judged(target, f"{figure} ({results.readings[probe].subject})", reached >= 0.8)
+    cuda = _values(results, "chain/torch-graph-f32").get("copy_gb_per_s", 0)
+    copy, way = max((ours["copy_gb_per_s"], results.readings[probe].subject), (cuda, "CUDA"))
+    reached = ours["gb_per_s"] / copy
+    figure = f"{reached:.1%}: {number(ours['gb_per_s'])} GB/s against {number(copy)} for the fastest copy, by {way}"
+    return _judged(target, figure, reached >= 0.8)
 
 
 def _training(results: Results) -> Verdict:

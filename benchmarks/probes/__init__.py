@@ -57,6 +57,7 @@ def list_probes(cache: Path, exporter: str, models: Collection[str], seconds: fl
         yield Probe("gemm", runner, partial(gemm, RUNNERS[runner], seconds))
     yield Probe("one-op", "vkinfer-f32", partial(latency.one_op, seconds))
     yield Probe("chain", "vkinfer-f32", partial(elementwise.chain, seconds))
+    yield Probe("chain", "torch-graph-f32", partial(elementwise.cuda_copy, seconds))
     yield Probe("train", "vkinfer-f32", partial(training.our_step, seconds))
     yield Probe("train", "torch-graph-f32", partial(training.torch_steps, seconds))
 

@@ -37,16 +37,29 @@ def chain(seconds: float, size: int = SIZE) -> Reading:
     transfers = [device.record([Copy(source, target)]) for _ in range(CALLS)]
 
     def bandwidth(call: Callable[[int], object]) -> float:
-        def run() -> None:
-            for number in range(CALLS):
-                call(number)
-            device.synchronize()
-
-        return 2 * array.nbytes * CALLS / statistics.median(sample(run, seconds)) / 1e6
+        return _bandwidth(call, device.synchronize, array.nbytes, seconds)
 
     copies = {"transfer": bandwidth(lambda n: transfers[n].submit()), "kernel": bandwidth(lambda _: x.copy())}
     fastest = max(copies, key=copies.__getitem__)
     values = {"gb_per_s": bandwidth(lambda _: jitted(x)), "copy_gb_per_s": copies[fastest], "error": error}
+    return Reading(values | {f"{way}_gb_per_s": rate for way, rate in copies.items()}, f"a Vulkan {fastest}")
+
+
+def cuda_copy(seconds: float) -> Reading:
+    """A copy that owes nothing to vkinfer's kernels."""
+    import torch
+
+    source = torch.randn(SIZE, device="cuda")
+    target = torch.empty_like(source)
     return Reading(
-        values | {f"{way}_gb_per_s": rate for way, rate in copies.items()}, f"the faster copy is a {fastest}"
+        {"copy_gb_per_s": _bandwidth(lambda _: target.copy_(source), torch.cuda.synchronize, 4 * SIZE, seconds)}
     )
+
+
+def _bandwidth(call: Callable[[int], object], wait: Callable[[], None], nbytes: int, seconds: float) -> float:
+    def run() -> None:
+        for number in range(CALLS):
+            call(number)
+        wait()
+
+    return 2 * nbytes * CALLS / statistics.median(sample(run, seconds)) / 1e6

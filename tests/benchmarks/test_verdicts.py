@@ -113,6 +113,8 @@ def test_the_chain_is_judged_against_the_fastest_copy(device):
     for ours, expected in [(790, "missed"), (810, "met")]:
         results.readings["chain/vkinfer-f32"] = Reading({"gb_per_s": ours, "copy_gb_per_s": 1000})
         assert verdict(results, "Ten jitted")[1] == expected
+    results.readings["chain/torch-graph-f32"] = Reading({"copy_gb_per_s": 1100})
+    assert verdict(results, "Ten jitted") == ("73.6%: 810 GB/s against 1100 for the fastest copy, by CUDA", "missed")
 
 
 def test_a_training_step_is_judged_against_eager_with_the_graph_beside_it():
