@@ -126,6 +126,15 @@ def test_functions_on_the_device(device, function):
     agree(on_device, function, counting(2, 3, 4), tolerance=1e-6)
 
 
+def test_the_first_extreme_of_a_large_tensor_is_found_without_a_table_of_its_size(device):
+    x = whole(300, 211, low=-9000, high=9000).copy()
+    t, before = vkinfer.tensor(x), vkinfer.memory().uploaded_bytes
+    assert t.argmax().item() == x.argmax()
+    t[[7, 200], [5, 0]] = np.nan
+    assert t.argmax().item() == 7 * 211 + 5
+    assert vkinfer.memory().uploaded_bytes - before < x.size // 10
+
+
 def test_softmax_sums_to_one_along_its_axis(device):
     x = whole(5, 7)
     np.testing.assert_allclose(on_device(lambda x: x.softmax(0), x), np.exp(x) / np.exp(x).sum(0), rtol=1e-4)

@@ -1,7 +1,10 @@
 from collections import namedtuple
+from functools import reduce
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import vkinfer
 from benchmarks.probes.elementwise import ten_operations
@@ -115,3 +118,35 @@ def test_unhashable_arguments_written_arrays_and_escaped_tensors_are_refused():
         vkinfer.jit(len)({1})
     with pytest.raises(vkinfer.InputError, match="pass a tensor"):
         vkinfer.jit(lambda x: x.fill_(0))(counting(2))
+
+
+VIEWS = [
+    lambda x: x,
+    lambda x: x.T,
+    lambda x: x[::-1],
+    lambda x: x[1:, :-1],
+    lambda x: x[:-1, 1:],
+    lambda x: x[:, ::2],
+    lambda x: x[None][0, ::-3],
+]
+views = st.lists(st.sampled_from(VIEWS), max_size=2)
+
+
+@given(st.lists(st.tuples(views, views, st.booleans()), min_size=1, max_size=2), st.sampled_from(["f4", "u1"]))
+@settings(max_examples=12)
+def test_overlapping_writes_agree_with_numpy_both_eagerly_and_traced(writes, dtype):
+    def update(x):
+        for to_target, to_source, adds in writes:
+            target, source = (reduce(lambda view, step: step(view), steps, x) for steps in (to_target, to_source))
+            common = tuple(map(slice, np.minimum(target.shape, source.shape)))
+            if adds:
+                target[common] += source[common]
+            else:
+                target[common] = source[common]
+
+    expected = counting(24, 24, dtype=dtype)
+    update(expected)
+    for function in (update, vkinfer.jit(update)):
+        t = vkinfer.tensor(counting(24, 24, dtype=dtype))
+        function(t)
+        np.testing.assert_array_equal(t.numpy(), expected)

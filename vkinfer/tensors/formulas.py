@@ -12,6 +12,8 @@ from vkinfer.core.graph import Value, constant, elementwise
 from vkinfer.core.shapes import Shape, normalize_axes
 from vkinfer.ops.reductions import Combiner
 
+_LONGEST_TABLE = 1 << 14
+
 
 def filled(x: Value, dtype: DType, shape: Shape) -> Value:
     """Convert and broadcast as an assignment does, which also drops leading axes of size one."""
@@ -62,7 +64,17 @@ def truth(x: Value, function: Combiner, axes: Shape | None, keepdims: bool) -> V
 def place_of_extreme(x: Value, function: Combiner, axis: int | None, keepdims: bool) -> Value:
     if axis is not None:
         return ops.arg_extreme(function, x, axis, keepdims=keepdims)
-    return ops.reshape(ops.arg_extreme(function, ops.reshape(x, [x.size]), 0), [1] * x.rank if keepdims else [])
+    return ops.reshape(_flat_place(function, x), [1] * x.rank if keepdims else [])
+
+
+def _flat_place(function: Combiner, x: Value) -> Value:
+    """A search uploads a table of its axis's positions. In rows and then columns, two short tables do."""
+    if x.size <= _LONGEST_TABLE:
+        return ops.arg_extreme(function, ops.reshape(x, [x.size]), 0)
+    width = next(width for width in range(math.isqrt(x.size), 0, -1) if x.size % width == 0)
+    rows = ops.reshape(x, (-1, width))
+    row = ops.arg_extreme(function, ops.reduce(function, rows, [1]), 0)
+    return row * width + ops.arg_extreme(function, ops.take(rows, row), 0)
 
 
 def _real(x: Value, dtype: DType | None) -> Value:
