@@ -16,10 +16,10 @@ _HELPERS = ThreadPoolExecutor(max(_MOST_THREADS - 1, 1), "vkinfer-copy")
 
 def copy_into(target: Array, source: Array) -> Array:
     """Fill a row-major array from one of the same shape, and return it."""
-    threads = min(target.nbytes // _BYTES_PER_THREAD, _MOST_THREADS)
-    if threads < 2 or not source.flags.c_contiguous:
+    if target.nbytes < 2 * _BYTES_PER_THREAD or not source.flags.c_contiguous:
         target[...] = source
         return target
+    threads = min(target.nbytes // _BYTES_PER_THREAD, _MOST_THREADS)
     into, out_of, step = target.reshape(-1), source.reshape(-1), ceil_div(target.size, threads)
     parts = []
     try:
