@@ -95,6 +95,8 @@ class Results:
             (loan.download if loan else self._download).run()
         work.wait()
         self._device.ledger.downloads.add(self._read_bytes, len(self._staged))
+        if self._read_bytes < LARGE_BYTES and loan is None:
+            return list(map(np.ndarray.copy, self._staged))
         if loan is None:
             return [copy_into(np.empty_like(staged), staged) for staged in self._staged]
         memory = np.frombuffer(loan.memory, np.uint8)
