@@ -122,6 +122,7 @@ def variants(report):
     yield Target(plain)
     for shape in [None, (16, 16, 16), (8, 8, 16), (16, 8, 8)]:
         yield Target(replace(plain, subgroup_size=limits["subgroupSize"], matrix_shape=shape), half=True)
+    yield Target(replace(plain, subgroup_size=32, matrix_shape=(16, 16, 16), known_fragments=True), half=True)
 
 
 def test_plans_keep_to_the_limits_of_real_devices(shared):

@@ -1,5 +1,6 @@
 """The fused attention kernels against the formula."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,10 +9,12 @@ import pytest
 from tests.support.graphs import check, make_engine, normal, plan_of, reference, traced
 from tests.support.plans import names
 from vkinfer import ops
-from vkinfer.kernels import attention
+from vkinfer.core.graph import Value
+from vkinfer.kernels import blocking as blockings
+from vkinfer.ops.linalg import Attention
 
 TOLERANCES = {False: 2e-5, True: 1e-2}
-BLOCKINGS = attention.UNIT_BLOCKINGS + attention.REGISTER_BLOCKINGS
+BLOCKINGS = blockings.UNIT_BLOCKINGS + blockings.REGISTER_BLOCKINGS
 
 
 def attend(q, k, v, *masks):
@@ -29,7 +32,7 @@ def hiding(hidden):
 
 
 def check_fused(engine, *arrays, tolerance=None):
-    assert names(plan_of(attend, *arrays, target=engine.target)) == ["attention"]
+    assert names(plan_of(attend, *arrays, target=engine.target)) in (["attention"], ["attention", "attention_join"])
     check(engine, attend, *arrays, tolerance=tolerance or TOLERANCES[engine.target.half])
 
 
@@ -80,8 +83,43 @@ def test_float16_operands(device):
     check_fused(make_engine(device), *operands(21, 45, dtype=np.float16), tolerance=TOLERANCES[True])
 
 
-@pytest.mark.parametrize("head", [32, 64])
-@pytest.mark.parametrize("blocking", BLOCKINGS, ids=lambda b: f"{b.units}-{b.queries}-{b.keys}-{b.teams}")
+def forced(device, blocking):
+    return make_engine(device, half=blocking.units, tuned=SimpleNamespace(get=lambda problem: blocking))
+
+
+def one_of_each_shader(traits):
+    fitting = [
+        each for units in {False, bool(traits.matrix_shape)} for each in blockings.fitting(32, 32, units, traits)
+    ]
+    return {each.shader: each for each in fitting}.values()
+
+
+def test_split_keys_with_parts_that_are_hidden_or_empty(device):
+    hidden = np.stack([np.arange(150) < 140, np.arange(150) > 2, np.arange(150) >= 0])[:, None]
+    for blocking in one_of_each_shader(device.traits):
+        for splits in (2, 7, 24):
+            engine = forced(device, replace(blocking, splits=splits))
+            assert "attention_join" in names(plan_of(attend, *operands(21, 150), target=engine.target))
+            check_fused(engine, *operands(21, 150), hiding(hidden))
+        check(engine, lambda *x: attend(*x[:3]) * 2 + x[3], *operands(21, 150), normal(32), tolerance=1e-2)
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_a_guard_gives_zeros_to_rows_whose_weights_are_nan(device, splits):
+    mask = hiding(np.broadcast_to(np.arange(21)[:, None] % 7 == 0, (21, 150)))
+    mask[3, 100] = np.nan
+
+    def guarded(*values):
+        return Value(values[0].dtype, values[0].shape, Attention(0.2, guarded=True), values)
+
+    for blocking in one_of_each_shader(device.traits):
+        engine = forced(device, replace(blocking, splits=splits))
+        (result,) = check(engine, guarded, *operands(21, 150), mask, tolerance=TOLERANCES[blocking.units])
+        assert not result[:, :, [0, 3, 7]].any()
+
+
+@pytest.mark.parametrize("head", [24, 64, 128])
+@pytest.mark.parametrize("blocking", BLOCKINGS, ids=lambda b: f"{b.shader}-{b.queries}-{b.keys}-{b.teams}")
 def test_every_blocking_that_fits(device, blocking, head):
     if device.traits.software:
         pytest.skip("a software driver takes minutes to compile large tiles")
@@ -89,8 +127,10 @@ def test_every_blocking_that_fits(device, blocking, head):
         pytest.skip("the device has no matrix units")
     if not blocking.fits(head, head, device.traits):
         pytest.skip("the blocking does not fit the device")
-    engine = make_engine(device, half=blocking.units, tuned=SimpleNamespace(get=lambda problem: blocking))
+    engine = forced(device, blocking)
     arrays = [*operands(77, 150, head, head), hiding(np.arange(150) < np.arange(77)[:, None] * 1.8)]
     (launch,) = plan_of(attend, *arrays, target=engine.target).launches
     assert (launch.constants["TILE_Q"], launch.constants["TILE_K"]) == (blocking.queries, blocking.keys)
     check_fused(engine, *arrays)
+    check_fused(engine, *operands(150, 77, head, head))
+    check_fused(engine, *operands(9, 72, head, head), normal(9, 72))

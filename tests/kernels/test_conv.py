@@ -1,14 +1,14 @@
 """Convolution and pooling against the reference. Operands are small whole numbers, so results must be exact."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
-from tests.support.graphs import check, make_engine, normal, plan_of, whole
+from tests.support.graphs import check, make_engine, normal, plan_of, reference, traced, whole
 from tests.support.plans import names
 from vkinfer import ops
-from vkinfer.core.traits import Traits
 from vkinfer.kernels import winograd
-from vkinfer.kernels.task import Target
 
 
 def window(size, stride=1, dilation=1, before=0, after=None):
@@ -135,24 +135,48 @@ def test_padded_windows_over_an_axis_of_one_element(either_precision, space):
     check(either_precision, layers, whole(2, *space, 8))
 
 
-@pytest.mark.parametrize(("shape", "before"), [((2, 8, 7, 10), 1), ((1, 8, 5, 5), 0), ((1, 8, 1, 4), 1)], ids=str)
-def test_winograd_with_odd_sizes_and_an_epilogue(device, monkeypatch, shape, before):
-    monkeypatch.setattr(winograd, "FEWEST_CHANNELS", 1)
-    monkeypatch.setattr(winograd, "FEWEST_TILES", 1)
-    slide = ops.Window((3, 3), (1, 1), (1, 1), (before, before), (before, 1))
-    weights, bias = ops.constant(whole(12, 8, 3, 3, low=-1, high=1)), ops.constant(whole(12, 1, 1))
-    engine = make_engine(device, half=True, matrix_shape=None)
+def winograd_engines(device, **options):
+    """One for each block. A software device compiles those too slowly, and takes a small one."""
+    blocks = [winograd.Block(8, 8, 8, 2, 4)] if device.traits.software else winograd.BLOCKS
+    return [
+        make_engine(device, tuned=SimpleNamespace(get=lambda problem, block=block: block), **options)
+        for block in blocks
+        if block.fits(device.traits)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("shape", "before", "half"),
+    [((2, 32, 7, 10), 1, False), ((1, 16, 5, 5), 0, False), ((1, 16, 1, 4), 1, False), ((3, 16, 13, 9), -1, True)],
+    ids=str,
+)
+def test_winograd_with_odd_sizes_and_an_epilogue(device, shape, before, half):
+    slide = window((3, 3), before=before, after=1)
+    weights, bias = ops.constant(whole(36, shape[1], 3, 3, low=-1, high=1)), ops.constant(whole(36, 1, 1))
 
     def layer(x):
         return ops.relu(ops.conv(x, weights, slide) + bias)
 
-    assert names(plan_of(layer, whole(*shape), target=engine.target)).count("winograd") == 2
-    check(engine, layer, whole(*shape))
+    for engine in winograd_engines(device, half=half, matrix_shape=None):
+        assert "winograd" in names(plan_of(layer, whole(*shape), target=engine.target))
+        check(engine, layer, whole(*shape))
 
 
-@pytest.mark.parametrize(("channels", "side", "chosen"), [(128, 32, True), (128, 28, False), (64, 64, False)])
-def test_winograd_needs_many_channels_and_tiles(channels, side, chosen):
-    weights = ops.constant(whole(channels, channels, 3, 3))
-    x, target = whole(1, channels, side, side), Target(Traits(), half=True)
-    plan = plan_of(lambda x: ops.conv(x, weights, window((3, 3), before=1)), x, target=target)
-    assert ("winograd" in names(plan)) == chosen
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+def test_winograd_keeps_float32_accuracy_at_any_magnitude(device, scale):
+    x, weights = normal(1, 64, 9, 8) * np.float32(scale), normal(16, 64, 3, 3)
+
+    def layer(x, weights):
+        return ops.conv(x, weights, window((3, 3), before=1))
+
+    (exact,) = reference(layer, x.astype(np.float64), weights.astype(np.float64))
+    for engine in winograd_engines(device):
+        (result,) = traced(engine, lambda x: layer(x, ops.constant(weights)))(x)
+        assert np.abs(result - exact).max() < 1e-6 * np.abs(exact).max()
+
+
+def test_winograd_keeps_a_nan_within_its_windows(device):
+    x, weights = whole(1, 16, 8, 9), ops.constant(whole(16, 16, 3, 3))
+    x[0, 3, 2, 5] = x[0, 0, 7, 0] = np.nan
+    for engine in winograd_engines(device):
+        check(engine, lambda x: ops.conv(x, weights, window((3, 3), before=1)), x)

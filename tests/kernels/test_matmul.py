@@ -146,3 +146,22 @@ def test_each_tiling(device, units, splits):
         except AssertionError as error:
             raise AssertionError(f"{forced.tiles}: {error}") from None
         assert forced.asked >= 3
+
+
+@pytest.mark.parametrize("tiles", tiling.STREAMED_TILINGS, ids=lambda tiles: f"{tiles.m}x{tiles.n}")
+@pytest.mark.parametrize(("depth", "splits"), [(128, 1), (328, 1), (328, 3)])
+def test_each_streamed_tiling(device, tiles, depth, splits):
+    if not (device.traits.known_fragments and tiles.fits(True, device.traits)):
+        pytest.skip("the device's fragments are not the known ones")
+    engine = make_engine(device, half=True, tuned=Forced(replace(tiles, splits=splits)))
+    rows, columns = 2 * tiles.m + 3, tiles.n + 12
+    weights, filters = whole(depth, columns), ops.constant(whole(columns, 16, 3, 3, low=-1, high=1))
+    window = ops.Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
+
+    def layer(a, bias, residual):
+        return ops.relu(with_weights(weights)(a) + bias) + residual
+
+    check(engine, layer, whole(rows, depth, seed=1), whole(columns), whole(rows, columns))
+    check(engine, lambda a, b: ops.matmul(a, swapped(b)), whole(2, rows, depth), whole(2, 37, depth))
+    check(engine, lambda x: ops.conv(x, filters, window), whole(2, 16, 12, 13))
+    check(engine, with_weights(weights.astype(np.float16)), whole(rows, depth, dtype=np.float16))

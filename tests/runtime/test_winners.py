@@ -6,13 +6,13 @@ import pytest
 
 from vkinfer.core.traits import Traits
 from vkinfer.gpu.cache import CacheFile
-from vkinfer.kernels.attention import AttentionProblem
+from vkinfer.kernels.blocking import AttentionProblem
 from vkinfer.kernels.choices import options
 from vkinfer.kernels.tiling import Problem
 from vkinfer.runtime import winners
 from vkinfer.runtime.winners import Winners
 
-SMALL = Traits()
+SMALL = Traits(max_storage_buffers=8)
 LARGE = replace(SMALL, max_shared_bytes=1 << 16, max_invocations=1024, max_workgroup_size=(1024, 1024, 64))
 PRODUCT = Problem(1, 200, 300, 400, units=False)
 ATTENTION = AttentionProblem(4, 50, 50, 16, 16, units=False, masked=False)

@@ -22,4 +22,6 @@ class Traits:
     """Set only if compute shaders can shuffle within subgroups that are full and of exactly this size."""
     matrix_shape: tuple[int, int, int] | None = None
     """M, N and K of a subgroup-scope cooperative matrix product with float16 operands and float32 sums."""
+    known_fragments: bool = False
+    """Those matrices lie in lanes as shaders/glsl/common/lines.glsl says. Only an open device can tell."""
     float64: bool = False

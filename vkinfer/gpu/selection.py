@@ -5,12 +5,14 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from vkinfer.core.errors import InputError, NoDeviceError, PerformanceWarning
 from vkinfer.gpu import logged
 from vkinfer.gpu.device import Device
 from vkinfer.gpu.instance import DRIVER_ADVICE
 from vkinfer.gpu.physical import DeviceInfo, physical_devices
+from vkinfer.gpu.selfcheck import has_known_fragments
 
 _lock = threading.Lock()
 _opened: dict[int, Device] = {}
@@ -77,5 +79,7 @@ def _open(selector: int | str | None) -> Device:
     with _lock:
         if info.index not in _opened or _opened[info.index].lost:
             kind = logged.LoggedDevice if logged.is_requested() else Device
-            _opened[info.index] = kind(physical_devices()[info.index], info)
+            device = kind(physical_devices()[info.index], info)
+            device.traits = replace(device.traits, known_fragments=has_known_fragments(device))
+            _opened[info.index] = device
         return _opened[info.index]

@@ -3,6 +3,7 @@
 import numpy as np
 
 from vkinfer.core.errors import DeviceError
+from vkinfer.core.shapes import ceil_div
 from vkinfer.gpu.commands import Dispatch, Span
 from vkinfer.gpu.device import Device
 
@@ -20,13 +21,42 @@ def self_check(device: Device) -> list[str]:
     return list(checks)
 
 
-def _gives(device: Device, dispatch: Dispatch, inputs: list[np.ndarray], expected: np.ndarray) -> bool:
+def has_known_fragments(device: Device) -> bool:
+    """Tell whether the matrix units' fragments lie as shaders/glsl/common/lines.glsl says."""
+    if (device.traits.matrix_shape, device.traits.subgroup_size) != ((16, 16, 16), 32):
+        return False
+    lane, element = np.ogrid[:32, :8]
+    line, along = lane // 4 + element // 4 * 8, lane % 4 * 2 + element // 2 % 2 * 8 + element % 2
+    try:
+        held = fragment_places(device)
+    except DeviceError:  # The other kernels may still work. If not, they will say so.
+        return False
+    return bool((held[..., :8] == line * 16 + along).all() and (held[..., 8:] == -1).all())
+
+
+def fragment_places(device: Device) -> np.ndarray:
+    """For a left operand, a right one and sums: the place of each element of each lane, line by line, and then -1."""
+    assert device.traits.matrix_shape is not None
+    assert device.traits.subgroup_size is not None
+    (m, n, k), width = device.traits.matrix_shape, device.traits.subgroup_size
+    places = np.arange(max(m * k, k * n, m * n), dtype=np.float32)
+    most = 2 * ceil_div(places.size, width)
+    constants = {"WIDTH": width, "MOST_ELEMENTS": most, "UNIT_M": m, "UNIT_N": n, "UNIT_K": k}
+    dispatch = Dispatch("self-check", "probe_fragments", constants, {}, (), (1, 1, 1))
+    return _result(device, dispatch, np.full((3, width, most), -1, np.float32), [places.astype(np.float16), places])
+
+
+def _result(device: Device, dispatch: Dispatch, output: np.ndarray, inputs: list[np.ndarray]) -> np.ndarray:
     spans = []
-    for array in (np.zeros_like(expected), *inputs):
+    for array in (output, *inputs):
         spans.append(Span(device.allocate(array.nbytes), 0, array.nbytes))
         device.upload(spans[-1], array)
     device.record([dispatch._replace(bindings=spans)]).run()
-    return device.download(spans[0]).tobytes() == expected.tobytes()
+    return device.download(spans[0]).view(output.dtype).reshape(output.shape)
+
+
+def _gives(device: Device, dispatch: Dispatch, inputs: list[np.ndarray], expected: np.ndarray) -> bool:
+    return _result(device, dispatch, np.zeros_like(expected), inputs).tobytes() == expected.tobytes()
 
 
 def _scales(device: Device, shader: str, width: int) -> bool:

@@ -3,7 +3,6 @@
 import math
 
 from vkinfer.core.graph import Value
-from vkinfer.kernels import winograd
 from vkinfer.kernels.matrix import multiply, right_operand, uses_units
 from vkinfer.kernels.pack import CHUNK, packed
 from vkinfer.kernels.storage import View
@@ -46,8 +45,6 @@ def plan_conv(op: Conv, value: Value, builder: Builder) -> View:
     ragged = groups == 1 and taps > 1 and x.shape[-1] % CHUNK and uses_units(value.dtype, builder.target)
     repacked = packed(x, weights, window, builder) if ragged else None
     source, weights, window = repacked or (channels_last(x, builder), weights, window)
-    if winograd.pays(op, value, source, builder):
-        return winograd.convolve(op, value, source, output, builder)
     channels = weights.shape[-1]
     b = right_operand(move_axis(reshape(weights, (groups, filters // groups, -1)), 1, 2), builder)
     a = source._replace(

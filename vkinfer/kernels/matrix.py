@@ -7,8 +7,10 @@ from typing import Literal
 from vkinfer.core.dtypes import FLOAT16, FLOAT32, DType
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import Shape, ceil_div
+from vkinfer.core.sizes import divides, varies
 from vkinfer.core.traits import Traits
-from vkinfer.kernels import tiling
+from vkinfer.kernels import tiling, winograd
+from vkinfer.kernels.costs import borrowable, hinted
 from vkinfer.kernels.encoding import Encoder, divisor
 from vkinfer.kernels.reduce import ReduceAxis
 from vkinfer.kernels.storage import View
@@ -17,8 +19,8 @@ from vkinfer.kernels.window import geometry, innermost_first
 from vkinfer.ops import move_axis, pad
 from vkinfer.ops.convolution import Window
 
-MOST_BORROWED_PARTIALS = 1 << 24
-"""A split that was chosen for a small product is not worth more memory than this in a large one."""
+STREAMED_WEIGHTS = 128
+"""The least depth and columns of weights that are laid out for the streamed kernel."""
 
 
 def uses_units(dtype: DType, target: Target) -> bool:
@@ -31,8 +33,8 @@ def chunk_width(units: bool) -> int:
     return 8 if units else 4
 
 
-def _a_has_chunks(a: View, units: bool) -> bool:
-    return a.shape[-1] % chunk_width(units) == 0 and a.has_chunks(-1, chunk_width(units))
+def _has_chunks(view: View, depth_axis: int, units: bool) -> bool:
+    return divides(chunk_width(units), view.shape[depth_axis]) and view.has_chunks(depth_axis, chunk_width(units))
 
 
 @dataclass(frozen=True)
@@ -62,22 +64,22 @@ class Product(Kernel):
     @property
     def narrow_output(self) -> Literal["always", "never"]:
         # Rows that are not whole quads would be stored half a word at a time.
-        return "always" if self.tiles.splits == 1 and self.problem.columns % 4 == 0 else "never"
+        return "always" if self.tiles.splits == 1 and divides(4, self.problem.columns) else "never"
 
     def launch(self, job: Job, traits: Traits) -> Launch:
         a, b = job.inputs
         problem, tiles = self.problem, self.tiles
-        chunk = chunk_width(problem.units)
         by_depth = problem.by_depth
-        b_has_chunks = problem.depth % chunk == 0 and b.has_chunks(-2, chunk) if by_depth else b.has_chunks(-1, chunk)
-        encoder = Encoder(job, traits, aligned=problem.columns % 4 == 0)
+        b_has_chunks = _has_chunks(b, -2, problem.units) if by_depth else b.has_chunks(-1, chunk_width(problem.units))
+        encoder = Encoder(job, traits, aligned=divides(4, problem.columns))
         encoder.read_batches(a, len(b.shape) - 2, chunks=not problem.gathered)
         encoder.read_batches(b, len(b.shape) - 2, chunks=b_has_chunks)
         constants = {"TILE_M": tiles.m, "TILE_N": tiles.n, "TILE_K": tiles.k, "TEAMS_K": tiles.teams_k}
         constants |= {"SPATIAL": max(len(self.window.size), 2) if self.window else 0, "B_BY_DEPTH": by_depth}
-        constants |= {"WHOLE_TILES": problem.depth % tiles.k == 0}
+        # Where the depth varies, a split may have none of it.
+        constants |= {"WHOLE_TILES": not varies(problem.depth) and problem.depth % tiles.k == 0}
         return encoder.launch(
-            "matmul_units" if problem.units else "matmul_registers",
+            tiles.shader(problem.units),
             name=f"{'conv' if self.window else 'matmul'} {problem.rows}x{problem.columns}x{problem.depth}",
             threads=tiles.threads(problem.units, traits),
             groups=tiles.groups(problem),
@@ -91,6 +93,8 @@ class Product(Kernel):
         tiles = self.tiles
         if not self.problem.units:
             return {"THREAD_ROWS": tiles.m // tiles.teams_m, "THREAD_QUADS": tiles.n // tiles.teams_n // 4}
+        if tiles.streamed:
+            return unit_constants(traits)
         teams = {"TEAMS_M": tiles.teams_m, "TEAMS_N": tiles.teams_n, "ROUND": tiles.round_fragments(traits)}
         return unit_constants(traits) | teams
 
@@ -137,8 +141,9 @@ def right_operand(b: Value, builder: Builder) -> View:
         view = builder.view(b)
         return view if view.strides[-1] == 1 or (units and view.strides[-2] == 1) else builder.dense(view)
     depth, columns = b.shape[-2:]
+    streamed = builder.target.traits.known_fragments and min(depth, columns) >= STREAMED_WEIGHTS
     # Deep, narrow weights mostly meet deep, narrow tiles, whose rows would be too short to load well.
-    if units and depth % chunk == 0 and depth >= max(512, 2 * columns):
+    if units and depth % chunk == 0 and (streamed or depth >= max(512, 2 * columns)):
         return builder.view(move_axis(b, -1, -2)).transposed([*range(last - 1), last, last - 1])
     padded = pad(b, [(0, 0)] * last + [(0, -columns % chunk)])
     return builder.view(padded).sliced(last, 0, columns)
@@ -150,14 +155,30 @@ def multiply(a: View, b: View, output: View, builder: Builder, window: Window | 
     units = uses_units(output.storage.dtype, target)
     batches, (depth, columns) = math.prod(b.shape[:-2]), b.shape[-2:]
     rows = output.size // (batches * columns)
-    gathered, by_depth = not _a_has_chunks(a, units), units and b.strides[-2] == 1 and b.strides[-1] != 1
-    problem = tiling.Problem(batches, rows, columns, depth, units, gathered, window is not None, by_depth)
+    gathered, by_depth = not _has_chunks(a, -1, units), units and b.strides[-2] == 1 and b.strides[-1] != 1
+    whole = not gathered and _has_chunks(b, -2, units)
+    problem = tiling.Problem(
+        batches,
+        rows,
+        columns,
+        depth,
+        units,
+        gathered,
+        window is not None,
+        by_depth,
+        streamable=target.traits.known_fragments and by_depth and whole and not varies(depth),
+        taps=math.prod(window.size) if window else 1,
+        patches=winograd.patches(a, b, window) if window and not (units or gathered) else 0,
+    )
     tiles = target.tuned.get(problem) or builder.choose(
         ("tiling", units, depth),
-        lambda: tiling.choose(problem, target.traits),
-        lambda earlier: earlier.splits == 1 or earlier.splits * output.size <= MOST_BORROWED_PARTIALS,
+        lambda: tiling.choose(hinted(problem), target.traits),
+        lambda earlier: earlier.suits(problem) and borrowable(earlier.splits, output.size),
     )
-    tiles = tiles.filled(depth)
+    if isinstance(tiles, winograd.Block):
+        assert window is not None
+        return builder.emit(winograd.Winograd(problem, tiles, window), [a, b], output)
+    tiles = tiles.covering(depth, target.traits) if varies(depth) else tiles.filled(depth)
     kernel = Product(problem, tiles, window, interleaved=groups > 1)
     if tiles.splits == 1:
         return builder.emit(kernel, [a, b], output)

@@ -1,13 +1,14 @@
-"""How a matrix product is cut into tiles, and the estimate of time by which a cut is chosen."""
+"""How a matrix product is cut into tiles, and which cut is chosen."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple
 
 from vkinfer.core.shapes import ceil_div, round_up
+from vkinfer.core.sizes import hint
 from vkinfer.core.traits import Traits
+from vkinfer.kernels import winograd
+from vkinfer.kernels.costs import Work, affordable, estimate
 
 LONGEST_SPLIT = 1 << 15
 """The most depth that one workgroup sums. It bounds a thread's loop, which old drivers cut short."""
@@ -28,6 +29,12 @@ class Problem:
     """A's rows are the windows of a convolution."""
     by_depth: bool = False
     """B's elements are consecutive along its depth."""
+    streamable: bool = False
+    """Both operands have whole chunks along the depth, and the device's fragments are known."""
+    taps: int = 1
+    """The size of a window, and so about how often each element of A is read."""
+    patches: int = 0
+    """The 2 x 2 patches of the output, if Winograd's transforms can make them."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,8 @@ class Tiling:
     teams_n: int
     teams_k: int
     splits: int = 1
+    streamed: bool = False
+    """B goes straight into the matrix units' fragments, and only A through shared memory."""
 
     def threads(self, units: bool, traits: Traits) -> int:
         """Return the size of a workgroup."""
@@ -58,9 +67,46 @@ class Tiling:
         splits = _filled(self, self.splits, depth)
         return self if splits == self.splits else replace(self, splits=splits)
 
+    def covering(self, depth: int, traits: Traits) -> "Tiling":
+        """Return the tiling with splits enough to bound a thread's loop. That limits a depth that varies."""
+        longest = LONGEST_SPLIT // 8 if traits.software else LONGEST_SPLIT
+        return (
+            self
+            if depth <= self.splits * longest
+            else replace(self, splits=ceil_div(hint(depth), longest)).covering(depth, traits)
+        )
+
     def groups(self, problem: Problem) -> int:
         """Return the number of workgroups."""
         return problem.batches * ceil_div(problem.rows, self.m) * ceil_div(problem.columns, self.n) * self.splits
+
+    def shader(self, units: bool) -> str:
+        """Name the shader."""
+        return "matmul_streamed" if self.streamed else "matmul_units" if units else "matmul_registers"
+
+    def suits(self, problem: Problem) -> bool:
+        """Tell whether its shader can read the problem's operands."""
+        return problem.streamable or not self.streamed
+
+    def work(self, problem: Problem, traits: Traits) -> Work:
+        """Count what the problem takes."""
+        m, n, k, threads = self.m, self.n, self.k, self.threads(problem.units, traits)
+        staged = (m + n) * k // 2 + 80 * threads if problem.units else (m + n) * k + 72 * threads
+        return Work(
+            self.shader(problem.units),
+            self.groups(problem),
+            threads,
+            registers=m * n * self.teams_k + staged,
+            steps=self.split_depth(problem.depth) // k,
+            loads=(m + n) * k,
+            reads=(m * self.teams_n + n * self.teams_m * (not self.streamed)) * k,
+            products=m * n * k,
+            results=m * n * self.teams_k,
+            partials=problem.batches * problem.rows * problem.columns * self.splits if self.splits > 1 else 0,
+            gathered=m * k * problem.gathered,
+            windowed=m * k * problem.windowed,
+            short_rows=n * k * (n < 32 and not problem.by_depth),
+        )
 
     def round_fragments(self, traits: Traits) -> int:
         """Return how many of a subgroup's rows of fragments leave through shared memory at a time."""
@@ -71,6 +117,8 @@ class Tiling:
 
     def shared_bytes(self, units: bool, traits: Traits) -> int:
         """Return the shared memory that the shader declares, for the larger of B's two layouts."""
+        if self.streamed:
+            return 4 * self.m * self.k + 256
         if not units:
             sums = self.teams_k * self.m * self.n if self.teams_k > 1 else 0
             return 4 * max(self.m * (self.k + 4) + self.k * self.n, sums)
@@ -111,11 +159,17 @@ UNIT_TILINGS = (
     Tiling(32, 16, 256, 2, 1, 4),
     Tiling(16, 16, 512, 1, 1, 8),
 )
+STREAMED_TILINGS = tuple(
+    Tiling(m, n, 64, 1, n // 32, 1, streamed=True) for m, n in [(128, 256), (96, 256), (64, 256), (64, 128), (32, 128)]
+)
 REGISTER_TILINGS = (
     Tiling(128, 128, 16, 16, 16, 1),
     Tiling(128, 64, 16, 16, 8, 1),
+    Tiling(128, 64, 16, 16, 16, 1),
     Tiling(128, 32, 16, 16, 8, 1),
+    Tiling(64, 64, 32, 8, 8, 2),
     Tiling(64, 64, 16, 8, 16, 1),
+    Tiling(64, 32, 32, 8, 8, 2),
     Tiling(32, 32, 64, 8, 8, 4),
     Tiling(32, 32, 32, 8, 8, 2),
     Tiling(32, 32, 16, 8, 8, 1),
@@ -129,11 +183,14 @@ SOFTWARE_TILINGS = {True: Tiling(32, 32, 8, 4, 4, 1), False: Tiling(32, 32, 8, 8
 def candidates(problem: Problem, traits: Traits) -> Iterator[Tiling]:
     """List the tilings that can run a problem, with each number of splits that may pay."""
     least = ceil_div(problem.depth, LONGEST_SPLIT)
-    for tiling in UNIT_TILINGS if problem.units else REGISTER_TILINGS:
-        if not tiling.fits(problem.units, traits):
+    results = problem.batches * problem.rows * problem.columns
+    activations = results + problem.batches * problem.rows * problem.depth // problem.taps
+    parts = [splits for splits in (2, 3, 4, 6, 8, 12, 16, 32, 64) if affordable(splits * results, activations)]
+    for tiling in UNIT_TILINGS + STREAMED_TILINGS if problem.units else REGISTER_TILINGS:
+        if not (tiling.suits(problem) and tiling.fits(problem.units, traits)):
             continue
         most = max(least, traits.compute_units * 4 // tiling.groups(problem))
-        wanted = (least, *(splits for splits in (2, 3, 4, 6, 8, 12, 16, 32, 64) if least < splits <= most))
+        wanted = (least, *(splits for splits in parts if least < splits <= most))
         for splits in sorted({_filled(tiling, splits, problem.depth) for splits in wanted}):
             yield tiling if splits == 1 else replace(tiling, splits=splits)
 
@@ -143,95 +200,16 @@ def _filled(tiling: Tiling, splits: int, depth: int) -> int:
     return ceil_div(depth, round_up(ceil_div(depth, splits), tiling.k))
 
 
-class Costs(NamedTuple):
-    """The terms of `estimate`, in microseconds or as ratios. They are fitted to timings on Hopper."""
-
-    gathered: float
-    """How much more a gathered A costs to load."""
-    load: float
-    read: float
-    """Per element, from global and from shared memory."""
-    product: float
-    result: float
-    start: float
-    step: float
-    """The latencies of a workgroup, and of each of its steps."""
-    serial: float
-    serial_per_128: float
-    """The share of its work that a lone workgroup cannot overlap: fixed, and divided by its threads / 128."""
-    second_kernel: float
-    partial: float
-    launch: float
-    windowed: float
-    short_rows: float
-    """How much more A costs to load through windows, and B in rows of 16."""
-    thread: float
-
-
-UNIT_COSTS = Costs(
-    gathered=0.756,
-    load=3.02e-05,
-    read=1.73e-06,
-    product=1.44e-07,
-    result=8.11e-05,
-    start=0.0514,
-    step=0.19,
-    serial=0.129,
-    serial_per_128=1.37,
-    second_kernel=4.36,
-    partial=0.000254,
-    launch=3.66,
-    windowed=0.574,
-    short_rows=3.17,
-    thread=0.00039,
-)
-REGISTER_COSTS = Costs(
-    gathered=1.34,
-    load=4.24e-05,
-    read=5.15e-06,
-    product=6.12e-06,
-    result=0.000115,
-    start=0.0111,
-    step=0.249,
-    serial=0.00713,
-    serial_per_128=0.491,
-    second_kernel=4.65,
-    partial=9.32e-05,
-    launch=4.7,
-    windowed=1.95,
-    short_rows=0.215,
-    thread=5.51e-06,
-)
-
-
-def estimate(problem: Problem, tiling: Tiling, traits: Traits) -> float:
-    """Estimate the microseconds: a blend of one workgroup's latency and a compute unit's whole work."""
-    costs = UNIT_COSTS if problem.units else REGISTER_COSTS
-    threads = tiling.threads(problem.units, traits)
-    m, n, k = tiling.m, tiling.n, tiling.k
-    steps = tiling.split_depth(problem.depth) // k
-    queued = ceil_div(tiling.groups(problem), traits.compute_units)
-    registers = m * n * tiling.teams_k + (
-        (m + n) * k // 2 + 80 * threads if problem.units else (m + n) * k + 72 * threads
-    )
-    resident = max(1, min(65536 // min(registers, 255 * threads), 8))
-
-    a_loads = m * (1 + costs.gathered * problem.gathered + costs.windowed * problem.windowed)
-    b_loads = n * (1 + costs.short_rows * (n < 32 and not problem.by_depth))
-    moving = k * ((a_loads + b_loads) * costs.load + (m * tiling.teams_n + n * tiling.teams_m) * costs.read)
-    multiplying, ending = m * n * k * costs.product, m * n * tiling.teams_k * costs.result
-    serial = costs.serial + costs.serial_per_128 * 128 / threads
-    alone = costs.start + steps * (costs.step + (moving + multiplying) * serial) + ending * serial
-    busy = queued * (steps * math.hypot(moving, multiplying) + ending + threads * costs.thread)
-    partials = problem.batches * problem.rows * problem.columns * tiling.splits / traits.compute_units
-    adding = costs.second_kernel + partials * costs.partial if tiling.splits > 1 else 0
-    return costs.launch + math.hypot(ceil_div(queued, resident) * alone, busy) + adding
+def options(problem: Problem, traits: Traits) -> list[Tiling | winograd.Block]:
+    """List the ways to run a problem, from the one that should be fastest."""
+    ways: list[Tiling | winograd.Block] = [*candidates(problem, traits), *winograd.candidates(problem, traits)]
+    return sorted(ways, key=lambda way: estimate(way.work(problem, traits), traits))
 
 
 @lru_cache(maxsize=4096)
-def choose(problem: Problem, traits: Traits) -> Tiling:
-    """Return the tiling that should be fastest."""
+def choose(problem: Problem, traits: Traits) -> Tiling | winograd.Block:
+    """Return the way that should be fastest."""
     plain = SOFTWARE_TILINGS[problem.units]
     if traits.software and plain.fits(problem.units, traits):
-        return replace(plain, splits=ceil_div(problem.depth, LONGEST_SPLIT // 8)).filled(problem.depth)
-    return min(candidates(problem, traits), key=lambda tiling: estimate(problem, tiling, traits))
+        return plain.covering(problem.depth, traits).filled(problem.depth)
+    return options(problem, traits)[0]

@@ -1,104 +1,154 @@
 """3 x 3 convolution by Winograd's F(2x2, 3x3): 16 products for four outputs, in place of 36.
 
-It pays without matrix units, where products are slow, and when there are channels enough to outweigh the transforms,
-which move four times the image. That, and weights 16/9 as large, cost too much memory except in float16 precision.
+It pays without matrix units, where products are slow. One kernel transforms both operands on their way to shared
+memory, so it needs no scratch space, and reads the same weights as the tiled product.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
-from vkinfer.core.dtypes import FLOAT32
-from vkinfer.core.graph import Value, constant
-from vkinfer.core.shapes import Shape, ceil_div
-from vkinfer.core.traits import Traits
-from vkinfer.kernels.encoding import Encoder, divisor, threads_for
-from vkinfer.kernels.matrix import multiply, right_operand, uses_units
-from vkinfer.kernels.storage import View
-from vkinfer.kernels.task import Builder, Job, Kernel, Launch
+from vkinfer.core.shapes import ceil_div
+from vkinfer.kernels.costs import Work
+from vkinfer.kernels.encoding import Encoder, divisor
+from vkinfer.kernels.task import Choice, Job, Kernel, Launch
 from vkinfer.kernels.window import geometry
-from vkinfer.ops import index_axis, reshape, stack, transpose
-from vkinfer.ops.convolution import Conv, Window
 
-FEWEST_CHANNELS = 64
-"""Of channels * filters / (channels + filters), which is the ratio of the products saved to the elements moved."""
-FEWEST_TILES = 256
-"""With fewer, reading the larger weights takes longer than the products that were saved."""
+if TYPE_CHECKING:
+    from vkinfer.core.traits import Traits
+    from vkinfer.kernels.storage import View
+    from vkinfer.kernels.tiling import Problem
+    from vkinfer.ops.convolution import Window
+
+PLANES = 16
+MOST_CHANNELS = 2048
+"""Bounds a thread's loop, which old drivers cut short."""
 
 
 @dataclass(frozen=True)
-class Transform(Kernel):
-    """From an image to its tiles' 16 planes, or with `back` from those to an image of `shape`."""
+class Block:
+    """A workgroup's patches and filters, the channels that it takes at a time, and a thread's share of a plane."""
 
+    patches: int
+    filters: int
+    channels: int
+    thread_patches: int
+    thread_filters: int
+    splits: ClassVar[int] = 1
+
+    @property
+    def threads(self) -> int:
+        """The size of a workgroup. It has a thread for each quad of a plane's operands."""
+        return PLANES * (self.patches // self.thread_patches) * (self.filters // self.thread_filters)
+
+    def groups(self, problem: Problem) -> int:
+        """Return the number of workgroups."""
+        return ceil_div(problem.patches, self.patches) * ceil_div(problem.columns, self.filters)
+
+    def suits(self, problem: Problem) -> bool:
+        """Tell whether the shader can run the problem."""
+        return problem.patches > 0 and problem.depth // problem.taps % self.channels == 0
+
+    def fits(self, traits: Traits) -> bool:
+        """Tell whether the device can run this block."""
+        return (
+            self.threads <= min(traits.max_invocations, traits.max_workgroup_size[0])
+            and 4 * PLANES * (self.patches + self.filters) * self.channels <= traits.max_shared_bytes
+        )
+
+    def work(self, problem: Problem, _: Traits) -> Work:
+        """Count what the problem takes."""
+        sums = PLANES * self.patches * self.filters
+        return Work(
+            "winograd",
+            self.groups(problem),
+            self.threads,
+            registers=sums + 144 * self.threads,
+            steps=problem.depth // problem.taps // self.channels,
+            loads=(PLANES * self.patches + problem.taps * self.filters) * self.channels,
+            reads=self.threads * (self.thread_patches + self.thread_filters) * self.channels,
+            products=sums * self.channels,
+            results=sums,
+        )
+
+
+BLOCKS = (Block(32, 32, 8, 8, 8), Block(16, 32, 16, 4, 8), Block(16, 16, 16, 4, 4), Block(16, 16, 8, 4, 8))
+
+
+def patches(a: View, b: View, window: Window) -> int:
+    """Count the patches of a convolution whose image has whole quads. Zero means that the kernel cannot take it."""
+    if (window.size, window.strides, window.dilations, a.shape[0]) != ((3, 3), (1, 1), (1, 1), 1):
+        return 0
+    if a.shape[-1] > MOST_CHANNELS or b.shape[-1] % 4 or not b.has_chunks(-1, 4):
+        return 0
+    height, width = window.output(a.shape[2:-1])
+    return a.shape[1] * ceil_div(height, 2) * ceil_div(width, 2)
+
+
+def candidates(problem: Problem, traits: Traits) -> list[Block]:
+    """List the blocks that can run a problem."""
+    return [block for block in BLOCKS if block.suits(problem) and block.fits(traits)]
+
+
+@dataclass(frozen=True)
+class Winograd(Kernel):
+    """Convolves [1, batch, height, width, channels] with [1, 9 * channels, filters]."""
+
+    problem: Problem
+    block: Block
     window: Window
-    shape: Shape
-    back: bool
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(self.problem, self.block)
 
     @property
     def has_epilogue(self) -> bool:
-        return self.back
+        return True
+
+    @property
+    def narrow_inputs(self) -> bool:
+        return True
 
     @property
     def narrow_output(self) -> Literal["always"]:
         return "always"
 
     def launch(self, job: Job, traits: Traits) -> Launch:
-        source, (batch, height, width, _) = job.inputs[0], self.shape
-        quads, across, down = source.shape[-1] // 4, ceil_div(width, 2), ceil_div(height, 2)
-        threads, total = threads_for(traits, 128), batch * down * across * quads
-        if self.back:
-            image: dict[str, Shape] = {"space": (width, height)}
-        else:
-            placement = geometry(source, self.window, 1)
-            image = {name: placement[name] for name in ("space", "pitches", "pads")}
+        (source, weights), problem, block = job.inputs, self.problem, self.block
+        (height, width), channels = self.window.output(source.shape[2:-1]), source.shape[-1]
+        groups, placement = block.groups(problem), geometry(source, self.window, 2)
         encoder = Encoder(job, traits)
-        encoder.read_batches(source, 0, chunks=True)
-        divisors = {"quads": divisor(quads), "tiles_across": divisor(across), "tiles_down": divisor(down)}
+        for view in job.inputs:
+            encoder.read_batches(view, 0, chunks=True)
         return encoder.launch(
             "winograd",
-            threads=threads,
-            groups=ceil_div(total, threads),
-            constants={"BACK": self.back},
-            params={**image, **divisors, "total": total},
-            flops=total * 4 * (24 if self.back else 32),
+            name=f"winograd {problem.rows}x{problem.columns}x{problem.depth}",
+            threads=block.threads,
+            groups=groups,
+            constants={
+                "TILE_M": block.patches,
+                "TILE_N": block.filters,
+                "TILE_K": block.channels,
+                "THREAD_ROWS": block.thread_patches,
+                "THREAD_QUADS": block.thread_filters // 4,
+            },
+            params={
+                "tiles_n": divisor(ceil_div(problem.columns, block.filters)),
+                "patches_across": divisor(ceil_div(width, 2)),
+                "patches_down": divisor(ceil_div(height, 2)),
+                "space": placement["space"],
+                "pitches": [pitch // 4 for pitch in placement["pitches"]],
+                "pads": placement["pads"],
+                "width": width,
+                "height": height,
+                "filters": problem.columns,
+                "channels": channels,
+                "patches": problem.patches,
+                "groups": groups,
+                "weight_pitch": weights.strides[-2] // 4,
+            },
+            flops=2 * PLANES * problem.patches * channels * problem.columns,
             program=True,
         )
-
-
-def _tiles(shape: Shape) -> int:
-    return shape[0] * ceil_div(shape[1], 2) * ceil_div(shape[2], 2)
-
-
-def pays(op: Conv, value: Value, source: View, builder: Builder) -> bool:
-    """Tell whether this convolution of `source` can, and should, go through the transforms."""
-    weights, window, target = value.inputs[1], op.window, builder.target
-    filters, channels = weights.shape[0], weights.shape[-1]
-    if (window.size, window.strides, window.dilations, op.groups) != ((3, 3), (1, 1), (1, 1), 1):
-        return False
-    if not (target.half and weights.is_constant and value.dtype == FLOAT32) or uses_units(value.dtype, target):
-        return False
-    if channels % 4 or filters % 4 or channels * filters < FEWEST_CHANNELS * (channels + filters):
-        return False
-    tiles = _tiles(value.shape)
-    largest = 16 * 4 * max(tiles * channels, tiles * filters, channels * filters)
-    if not source.has_chunks(-1, 4) or largest > target.traits.max_binding_bytes:
-        return False
-    return builder.choose("winograd", lambda: tiles >= FEWEST_TILES, lambda _: True)
-
-
-def _spread(taps: Value) -> Value:
-    """Turn the three taps along the first axis into four, along the second."""
-    first, middle, last = (index_axis(taps, 0, tap) for tap in range(3))
-    ends, half = first + last, constant(0.5, taps.dtype)
-    return stack([first, (ends + middle) * half, (ends - middle) * half, last], 1)
-
-
-def convolve(op: Conv, value: Value, source: View, output: View, builder: Builder) -> View:
-    """Emit the forward transform, one product for each of the 16 planes, and the transform back."""
-    weights, tiles = value.inputs[1], _tiles(value.shape)
-    filters, channels = weights.shape[0], weights.shape[-1]
-    planes = reshape(_spread(_spread(transpose(weights, (1, 2, 3, 0)))), (16, channels, filters))
-    spread = builder.temporary(value.dtype, (16, tiles, channels))
-    builder.emit(Transform(op.window, value.shape, back=False), [source], spread)
-    products = builder.temporary(value.dtype, (16, tiles, filters))
-    multiply(spread, right_operand(planes, builder), products, builder)
-    return builder.emit(Transform(op.window, value.shape, back=True), [products], output)

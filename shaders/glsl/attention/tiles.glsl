@@ -4,6 +4,10 @@
 // Slot 0 is Q [queries, HEAD], 1 is K [keys, HEAD], 2 is V [keys, VALUES] and, if MASKED, 3 is the mask
 // [queries, keys]. Their views give the start of a batch. Rows of Q, K and V are whole, aligned chunks.
 // A workgroup takes TILE_Q queries, and TILE_K keys at a time; the next keys wait in registers.
+//
+// With SPLIT, it takes only a part of the keys, and the output is [splits, batches, queries, values + 4]: each row's
+// weighted sum, and then its highest score and the sum of its weights. join.comp makes the result of those.
+// A part may be empty.
 
 layout(constant_id = 1) const uint TILE_Q = 16;
 layout(constant_id = 2) const uint TILE_K = 64;
@@ -11,10 +15,11 @@ layout(constant_id = 3) const uint HEAD = 64;  // if PADDED, one of these is mor
 layout(constant_id = 4) const uint VALUES = 64;
 layout(constant_id = 5) const bool MASKED = false;
 layout(constant_id = 6) const bool PADDED = false;
+layout(constant_id = 7) const bool SPLIT = false;
 
 layout(binding = 0) uniform Params {
-    uvec4 tiles;  // a divisor
-    uint groups, queries, keys, head, values;
+    uvec4 tiles, batches;  // divisors
+    uint groups, queries, keys, split_keys, head, values;
     uint q_pitch, k_pitch, v_pitch, mask_row_pitch, mask_pitch;
     float scale;
     TABLE;
@@ -24,13 +29,14 @@ layout(binding = 0) uniform Params {
 #include "common/buffers.glsl"
 #include "common/epilogue.glsl"
 #include "common/chunks.glsl"
+#include "attention/softmax.glsl"
 
 const uint K_CHUNKS = HEAD / CHUNK, V_CHUNKS = VALUES / CHUNK;
 const uint Q_LOADS = (TILE_Q * K_CHUNKS + THREADS - 1) / THREADS;
 const uint K_LOADS = (TILE_K * K_CHUNKS + THREADS - 1) / THREADS;
 const uint V_LOADS = (TILE_K * V_CHUNKS + THREADS - 1) / THREADS;
 
-uint batch, first_query, k_start, v_start, mask_start;
+uint first_query, first_key, last_key, first_row, k_start, v_start, mask_start;
 uvec4 q_chunks[Q_LOADS], k_chunks[K_LOADS], v_chunks[V_LOADS];
 
 // Runs `body` for each chunk that this thread moves of a tile of `lines` x `width` chunks.
@@ -49,14 +55,23 @@ void load_keys(uint first) {
 }
 
 void start() {
-    batch = group_index();
+    uint batch = group_index();
     first_query = divide(batch, tiles) * TILE_Q;
+    first_row = batch * queries + first_query;
+    first_key = 0;
+    last_key = keys;
+    if (SPLIT) {
+        uint split = batch;
+        batch = divide(split, batches);
+        first_key = split * split_keys;
+        last_key = min(first_key + split_keys, keys);
+    }
     uint q_start = address(VIEW0, batch) / CHUNK;
     k_start = address(VIEW1, batch) / CHUNK;
     v_start = address(VIEW2, batch) / CHUNK;
     if (MASKED) mask_start = address(VIEW3, batch);
     EACH_CHUNK(Q_LOADS, TILE_Q, K_CHUNKS, LOAD_CHUNK(0, q_chunks[i], q_start, q_pitch, first_query + line, queries, head))
-    load_keys(0);
+    load_keys(first_key);
 }
 
 uint mask_at(uint row, uint key) {
@@ -65,11 +80,17 @@ uint mask_at(uint row, uint key) {
 
 float mask_element(uint row, uint key) { return MASKED ? element3(mask_at(row, min(key, keys - 1))) : 0.0; }
 
-// What scores are measured from. While a row has met only -inf, that must not be its maximum.
-vec4 origin(vec4 maximum) { return mix(maximum, vec4(0), equal(maximum, vec4(-INF))); }
+vec4 mask_quad(uint row, uint key) {
+    if (MASKED && view_mode(VIEW3) == CONTIGUOUS) return quad3(mask_at(row, key < keys ? key : 0));
+    return vec4(mask_element(row, key), mask_element(row, key + 1), mask_element(row, key + 2), mask_element(row, key + 3));
+}
 
-void finish_quad(uint row, uint column, vec4 result) {
+void finish_quad(uint row, uint column, vec4 sum, float total) {
     if (first_query + row >= queries || column >= values) return;
-    uint index = (batch * queries + first_query + row) * values + column;
-    finish(index, 4, result, fetch_operands(index, 4));
+    uint index = (first_row + row) * (values + (SPLIT ? 4 : 0)) + column;
+    finish(index, 4, SPLIT ? sum : weighted_mean(sum, total), fetch_operands(index, 4));
+}
+
+void finish_statistics(uint row, float maximum, float total) {
+    if (SPLIT && first_query + row < queries) store_floats((first_row + row) * (values + 4) + values, 4, vec4(maximum, total, 0, 0));
 }

@@ -24,11 +24,6 @@ const uint SCORE_BASE = V_BASE + TILE_K * V_PITCH, FACTOR_BASE = SCORE_BASE + TI
 
 shared uvec4 tile[FACTOR_BASE + TILE_Q * FACTOR_PITCH];
 
-vec4 mask_quad(uint row, uint key) {
-    if (MASKED && view_mode(VIEW3) == CONTIGUOUS) return quad3(mask_at(row, key < keys ? key : 0));
-    return vec4(mask_element(row, key), mask_element(row, key + 1), mask_element(row, key + 2), mask_element(row, key + 3));
-}
-
 float across_row(uint op, vec4 x) {
     float value = op == OP_ADD ? (x.x + x.y) + (x.z + x.w) : max(max(x.x, x.y), max(x.z, x.w));
     [[unroll]] for (uint level = 0; level < 7; level++) {
@@ -56,7 +51,7 @@ void main() {
     float maximum = -INF;
     vec4 total = vec4(0);
 
-    [[dont_unroll]] for (uint first = 0; first < keys; first += TILE_K) {
+    [[dont_unroll]] for (uint first = first_key; first < last_key; first += TILE_K) {
         vec4 x[ROW_CHUNKS * 2];
         [[unroll]] for (uint i = 0; i < ROW_CHUNKS * 2; i++) {
             x[i] = mask_quad(row, first + (i / 2 * ACROSS + member) * CHUNK + i % 2 * 4);
@@ -64,7 +59,7 @@ void main() {
         EACH_CHUNK(K_LOADS, TILE_K, K_CHUNKS, tile[line * K_PITCH + chunk] = k_chunks[i])
         EACH_CHUNK(V_LOADS, TILE_K, V_CHUNKS, tile[V_BASE + line * V_PITCH + chunk] = v_chunks[i])
         barrier();
-        if (first + TILE_K < keys) load_keys(first + TILE_K);
+        if (first + TILE_K < last_key) load_keys(first + TILE_K);
 
         [[unroll]] for (uint j = 0; j < SCORE_FRAGMENTS; j++) {
             uint key = (team_n * SCORE_FRAGMENTS + j) * UNIT_N;
@@ -125,9 +120,10 @@ void main() {
         uint column = (team_n * RESULT_FRAGMENTS + j) * UNIT_N;
         coopMatStore(results[j], tile, SCORE_BASE + team_row * SCORE_PITCH + column / 4, SCORE_PITCH, BY_ROWS);
     }
-    float inverse = 1.0 / across_row(OP_ADD, total);
+    float sum = across_row(OP_ADD, total);
+    if (member == 0) finish_statistics(row, maximum, sum);
     barrier();
     for (uint quad = member; quad < VALUES / 4; quad += ACROSS) {
-        finish_quad(row, quad * 4, uintBitsToFloat(tile[SCORE_BASE + row * SCORE_PITCH + quad]) * inverse);
+        finish_quad(row, quad * 4, uintBitsToFloat(tile[SCORE_BASE + row * SCORE_PITCH + quad]), sum);
     }
 }

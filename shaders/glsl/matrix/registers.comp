@@ -9,6 +9,7 @@
 
 #define CHUNK 4
 #include "matrix/tiles.glsl"
+#include "common/lanes.glsl"
 
 layout(constant_id = 10) const uint THREAD_ROWS = 4;
 layout(constant_id = 11) const uint THREAD_QUADS = 1;
@@ -31,16 +32,27 @@ void multiply(uint a_at, uint b_at) {
     ALONG_DEPTH(0) ALONG_DEPTH(1) ALONG_DEPTH(2) ALONG_DEPTH(3)
 }
 
-void finish_quad(uint quad, vec4 sum) {
-    Place place = place_of(quad / ROW_QUADS, quad % ROW_QUADS * 4);
-    Operands operands = operands_at(place);
-    if (place.count > 0) finish(place.index, place.count, sum, operands);
+// Operands are fetched for several quads before the first is stored, so that their latencies overlap.
+const uint MOST_ROUND = SOFTWARE ? 1 : 4, ROUND = MOST_ROUND < THREAD_QUADS ? THREAD_QUADS : MOST_ROUND;
+const uint OWN_QUADS = (TILE_QUADS + THREADS - 1) / THREADS, TEAM_ROUND = OWN_QUADS < ROUND ? OWN_QUADS : ROUND;
+Place places[ROUND];
+Operands operands[ROUND];
+
+void start_quad(uint i, uint quad) {
+    places[i] = place_of(quad / ROW_QUADS, quad % ROW_QUADS * 4);
+    if (quad >= TILE_QUADS) places[i].count = 0;
+    operands[i] = operands_at(places[i]);
+}
+
+void finish_quad(uint i, vec4 sum) {
+    if (places[i].count > 0) finish(places[i].index, places[i].count, sum, operands[i]);
 }
 
 void main() {
     if (group_index() >= groups) return;
     start();
-    uint across = THREAD % ACROSS, down = THREAD / ACROSS % DOWN, team = THREAD / (ACROSS * DOWN) % TEAMS_K;
+    uint seat = DOWN % 2 == 0 ? paired(THREAD, ACROSS) : THREAD;
+    uint across = seat % ACROSS, down = seat / ACROSS % DOWN, team = seat / (ACROSS * DOWN) % TEAMS_K;
     uint a_at = down * A_PITCH + team, b_at = B_BASE + team * 4 * ROW_QUADS + across;
     [[unroll]] for (uint i = 0; i < THREAD_ROWS * THREAD_QUADS; i++) sums[i] = vec4(0);
 
@@ -64,10 +76,13 @@ void main() {
     uint own = down * ROW_QUADS + across;
     if (TEAMS_K == 1) {
         // Unrolling this around a long epilogue is more than drivers will do, and an index that they cannot fold
-        // sends the sums to memory. So each row in turn moves to the front.
-        [[dont_unroll]] for (uint row = 0; row < THREAD_ROWS; row++) {
-            [[unroll]] for (uint j = 0; j < THREAD_QUADS; j++) finish_quad(own + row * DOWN * ROW_QUADS + j * ACROSS, sums[j]);
-            [[unroll]] for (uint i = THREAD_QUADS; i < THREAD_ROWS * THREAD_QUADS; i++) sums[i - THREAD_QUADS] = sums[i];
+        // sends the sums to memory. So the rows in turn move to the front.
+        [[dont_unroll]] for (uint row = 0; row < THREAD_ROWS; row += ROUND / THREAD_QUADS) {
+            [[unroll]] for (uint i = 0; i < ROUND; i++) {
+                start_quad(i, own + (row + i / THREAD_QUADS) * DOWN * ROW_QUADS + i % THREAD_QUADS * ACROSS);
+            }
+            [[unroll]] for (uint i = 0; i < ROUND; i++) finish_quad(i, sums[i]);
+            [[unroll]] for (uint i = ROUND; i < THREAD_ROWS * THREAD_QUADS; i++) sums[i - ROUND] = sums[i];
         }
         return;
     }
@@ -75,9 +90,13 @@ void main() {
         tile[team * TILE_QUADS + own + i / THREAD_QUADS * DOWN * ROW_QUADS + i % THREAD_QUADS * ACROSS] = sums[i];
     }
     barrier();
-    for (uint quad = THREAD; quad < TILE_QUADS; quad += THREADS) {
-        vec4 sum = tile[quad];
-        [[unroll]] for (uint other = 1; other < TEAMS_K; other++) sum += tile[other * TILE_QUADS + quad];
-        finish_quad(quad, sum);
+    for (uint first = THREAD; first < TILE_QUADS; first += TEAM_ROUND * THREADS) {
+        [[unroll]] for (uint i = 0; i < TEAM_ROUND; i++) start_quad(i, first + i * THREADS);
+        [[unroll]] for (uint i = 0; i < TEAM_ROUND; i++) {
+            uint quad = min(first + i * THREADS, TILE_QUADS - 1);
+            vec4 sum = tile[quad];
+            [[unroll]] for (uint other = 1; other < TEAMS_K; other++) sum += tile[other * TILE_QUADS + quad];
+            finish_quad(i, sum);
+        }
     }
 }

@@ -152,8 +152,8 @@ void load_b(uint tile_k) {
     }
 }
 
-// Chooses this workgroup's tile, and starts the loads of its first step.
-void start() {
+// Chooses this workgroup's tile, and returns its batch.
+uint choose_tile() {
     uint batch = group_index();
     first_column = divide(batch, tiles_n) * TILE_N;
     first_row = divide(batch, tiles_m) * TILE_M;
@@ -161,6 +161,12 @@ void start() {
     first_k = split * split_depth;
     last_k = min(first_k + split_depth, depth);
     output_base = split * split_pitch + batch * output_batch_pitch;
+    return batch;
+}
+
+// Chooses the tile, and starts the loads of its first step.
+void start() {
+    uint batch = choose_tile();
     start_b(batch);
     load_b(first_k);
     start_a(batch);

@@ -1,74 +1,163 @@
 #version 450
-// The two transforms of Winograd's F(2x2, 3x3), on floats with whole quads of channels. One invocation takes four
-// channels of one tile. A tile is 4 x 4 pixels of the input, which give 2 x 2 of the output.
+// 3 x 3 convolution in float32 by Winograd's F(2x2, 3x3), in one kernel. A patch is 4 x 4 pixels of the input, and
+// gives 2 x 2 of the output. Transformed, it has 16 planes, and each plane is a matrix product over the channels.
 //
-// Forward: [batch, height, width, channels] to [16, tiles, channels].
-// BACK:    [16, tiles, channels] to [batch, height, width, channels], through the epilogue.
+// Slot 0 is the image [batch, height, width, channels] and slot 1 the weights [3, 3, channels, filters], both in
+// whole quads. A workgroup takes TILE_M patches and TILE_N filters, TILE_K channels at a time. Its first threads each
+// transform a quad of channels of one patch into shared memory, and its last threads a quad of filters of one
+// channel. Then a sixteenth of the threads multiplies each plane, with THREAD_ROWS x THREAD_QUADS quads of sums each.
 
 #include "common/prelude.glsl"
 
-layout(constant_id = 1) const bool BACK = false;
+#define CHUNK 4
+
+layout(constant_id = 1) const uint TILE_M = 32;
+layout(constant_id = 2) const uint TILE_N = 32;
+layout(constant_id = 3) const uint TILE_K = 8;
+layout(constant_id = 4) const uint THREAD_ROWS = 8;
+layout(constant_id = 5) const uint THREAD_QUADS = 2;
 
 layout(binding = 0) uniform Params {
-    uvec4 quads, tiles_across, tiles_down;  // divisors
-    uvec4 space, pitches, pads;             // of the image, as width and height; pitches.w is that of a batch
-    uint total;
+    uvec4 tiles_n, patches_across, patches_down;  // divisors
+    uvec4 space, pitches, pads;                   // of the input, as width and height; pitches.w is that of a batch
+    uint width, height, filters, channels;        // the first two are the output's
+    uint patches, groups, weight_pitch;
     TABLE;
 };
 
-#define OWN_INPUTS 1
+#define OWN_INPUTS 2
 #include "common/buffers.glsl"
 #include "common/epilogue.glsl"
+#include "common/chunks.glsl"
+#include "common/lanes.glsl"
 
-vec4 d[16];
+const uint K_QUADS = TILE_K / 4, ROW_QUADS = TILE_N / 4, DOWN = TILE_M / THREAD_ROWS, ACROSS = ROW_QUADS / THREAD_QUADS;
+const uint A_QUADS = TILE_M * K_QUADS, B_QUADS = TILE_K * ROW_QUADS, FIRST_B_THREAD = THREADS - B_QUADS;
+const uint B_BASE = 16 * A_QUADS;
+// The sums leave through the same memory, as many of each thread's rows at a time as it holds.
+const uint ROOM = (A_QUADS + B_QUADS) / (DOWN * ROW_QUADS);
+const uint ROUND = ROOM >= THREAD_ROWS ? THREAD_ROWS : ROOM >= 4 ? 4 : ROOM >= 2 ? 2 : 1;
+const uint ROUND_QUADS = ROUND * DOWN * ROW_QUADS;
 
-// Both transforms work along the rows of the tile, and then along its columns.
-#define SPREAD(a, b, c, e) { \
+shared vec4 tile[16 * (A_QUADS + B_QUADS)];
+
+vec4 sums[THREAD_ROWS * THREAD_QUADS], d[16];
+uvec4 loaded[16];
+uint first_patch, first_filter, start, inside;
+
+// The top left output pixel of a patch, and its image.
+uvec3 corner_of(uint patch_number) {
+    uint x = divide(patch_number, patches_across), y = divide(patch_number, patches_down);
+    return uvec3(2 * x, 2 * y, patch_number);
+}
+
+// Patches and filters past the end repeat earlier ones, and their results are dropped. Addresses count quads.
+void start_loads() {
+    inside = 0;
+    [[unroll]] for (uint i = 0; i < 16; i++) loaded[i] = uvec4(0);
+    if (THREAD < A_QUADS) {
+        uvec3 corner = corner_of(min(first_patch + THREAD / K_QUADS, patches - 1));
+        corner.xy -= pads.xy;  // wraps below zero, so one comparison finds both margins
+        start = address(VIEW0, 0) / 4 + corner.x * pitches.x + corner.y * pitches.y + corner.z * pitches.w + THREAD % K_QUADS;
+        [[unroll]] for (uint i = 0; i < 16; i++) inside |= uint(all(lessThan(corner.xy + uvec2(i % 4, i / 4), space.xy))) << i;
+    } else {
+        uint own = THREAD - FIRST_B_THREAD;
+        start = address(VIEW1, 0) / 4 + own / ROW_QUADS * weight_pitch + min(first_filter / 4 + own % ROW_QUADS, filters / 4 - 1);
+    }
+}
+
+// There is no branch around these, since a driver would wait for the loads where its sides meet. Margins stay zero.
+void load(uint channel) {
+    [[unroll]] for (uint i = 0; i < 16; i++) {
+        if ((inside & 1u << i) != 0) loaded[i] = CHUNK_NUMBER(0, start + channel / 4 + i % 4 * pitches.x + i / 4 * pitches.y);
+        if (i < 9 && THREAD >= FIRST_B_THREAD) loaded[i] = CHUNK_NUMBER(1, start + (i * channels + channel) * weight_pitch);
+    }
+}
+
+// Each transform works along the rows of a patch, and then along its columns.
+#define SPREAD_PIXELS(a, b, c, e) { \
         vec4 first = d[a] - d[c], second = d[b] + d[c], third = d[c] - d[b]; \
         d[e] = d[b] - d[e]; d[a] = first; d[b] = second; d[c] = third; \
     }
-#define GATHER(a, b, c, e) { d[a] += d[b] + d[c]; d[b] -= d[c] + d[e]; }
-
-void forward(uint thread, uint image, uvec2 corner, uint channel) {
-    uint base = address(VIEW0, 0) + image * pitches.w + channel, loaded = 0;
-    uvec4 words[16];
-    [[unroll]] for (uint i = 0; i < 16; i++) {
-        uvec2 at = corner - pads.xy + uvec2(i % 4, i / 4);  // wraps below zero, so one comparison finds both margins
-        words[i] = uvec4(0);
-        if (all(lessThan(at, space.xy))) words[i] = quad_words0(base + at.x * pitches.x + at.y * pitches.y);
-        loaded |= words[i].x;
+#define SPREAD_TAPS(a, b, c, e) { \
+        vec4 ends = 0.5 * (d[a] + d[c]); \
+        d[e] = d[c]; d[c] = ends - 0.5 * d[b]; d[b] = ends + 0.5 * d[b]; \
     }
-    if (never(loaded)) return;
-    [[unroll]] for (uint i = 0; i < 16; i++) d[i] = decode_quad(DTYPE0, words[i]);
-    SPREAD(0, 1, 2, 3) SPREAD(4, 5, 6, 7) SPREAD(8, 9, 10, 11) SPREAD(12, 13, 14, 15)
-    SPREAD(0, 4, 8, 12) SPREAD(1, 5, 9, 13) SPREAD(2, 6, 10, 14) SPREAD(3, 7, 11, 15)
-    [[unroll]] for (uint i = 0; i < 16; i++) store_floats((i * total + thread) * 4, 4, d[i]);
+
+void stash() {
+    if (THREAD < A_QUADS) {
+        [[unroll]] for (uint i = 0; i < 16; i++) d[i] = chunk_values(VIEW0, loaded[i]);
+        [[unroll]] for (uint i = 0; i < 16; i += 4) SPREAD_PIXELS(i, i + 1, i + 2, i + 3)
+        [[unroll]] for (uint i = 0; i < 4; i++) SPREAD_PIXELS(i, i + 4, i + 8, i + 12)
+        [[unroll]] for (uint i = 0; i < 16; i++) tile[i * A_QUADS + THREAD] = d[i];
+    } else if (THREAD >= FIRST_B_THREAD) {
+        [[unroll]] for (uint i = 0; i < 9; i++) d[i / 3 * 4 + i % 3] = chunk_values(VIEW1, loaded[i]);
+        [[unroll]] for (uint i = 0; i < 12; i += 4) SPREAD_TAPS(i, i + 1, i + 2, i + 3)
+        [[unroll]] for (uint i = 0; i < 4; i++) SPREAD_TAPS(i, i + 4, i + 8, i + 12)
+        [[unroll]] for (uint i = 0; i < 16; i++) tile[B_BASE + i * B_QUADS + THREAD - FIRST_B_THREAD] = d[i];
+    }
 }
 
-void back(uint thread, uint image, uvec2 corner, uint channel) {
-    uint loaded = 0;
-    [[unroll]] for (uint i = 0; i < 16; i++) {
-        d[i] = quad0(address(VIEW0, 0) + (i * total + thread) * 4);
-        loaded |= floatBitsToUint(d[i].x);
+void multiply(uint a_at, uint b_at) {
+    vec4 a[THREAD_ROWS];
+    [[unroll]] for (uint i = 0; i < THREAD_ROWS; i++) a[i] = tile[a_at + i * DOWN * K_QUADS];
+#define ALONG_DEPTH(e) [[unroll]] for (uint j = 0; j < THREAD_QUADS; j++) { \
+        vec4 b = tile[b_at + e * ROW_QUADS + j * ACROSS]; \
+        [[unroll]] for (uint i = 0; i < THREAD_ROWS; i++) sums[i * THREAD_QUADS + j] += a[i][e] * b; \
     }
-    if (never(loaded)) return;
-    GATHER(0, 1, 2, 3) GATHER(4, 5, 6, 7) GATHER(8, 9, 10, 11) GATHER(12, 13, 14, 15)
-    GATHER(0, 4, 8, 12) GATHER(1, 5, 9, 13)
-    [[dont_unroll]] for (uint i = 0; i < 4; i++) {
-        uvec2 at = corner + uvec2(i % 2, i / 2);
-        if (any(greaterThanEqual(at, space.xy))) continue;
-        uint index = ((image * space.y + at.y) * space.x + at.x) * quads.x * 4 + channel;
-        finish(index, 4, i == 0 ? d[0] : i == 1 ? d[1] : i == 2 ? d[4] : d[5], fetch_operands(index, 4));
+    ALONG_DEPTH(0) ALONG_DEPTH(1) ALONG_DEPTH(2) ALONG_DEPTH(3)
+}
+
+// Makes one column of a patch's output, for a quad of filters, from the three columns of planes that reach it.
+void finish_column(uint patch_number, uint quad, uint column) {
+    uint filter_number = first_filter + quad % ROW_QUADS * 4;
+    uvec3 corner = corner_of(patch_number);
+    if (patch_number >= patches || filter_number >= filters || corner.x + column >= width) return;
+    uint upper = ((corner.z * height + corner.y) * width + corner.x + column) * filters + filter_number;
+    uint lower = corner.y + 1 < height ? upper + width * filters : upper;
+    Operands upper_operands = fetch_operands(upper, 4), lower_operands = fetch_operands(lower, 4);
+    float sign = column == 0 ? 1.0 : -1.0;
+    [[unroll]] for (uint i = 0; i < 4; i++) {
+        uint at = (4 * i + column) * ROUND_QUADS + quad;
+        d[i] = tile[at] + sign * (tile[at + ROUND_QUADS] + tile[at + 2 * ROUND_QUADS]);
     }
+    finish(upper, 4, d[0] + d[1] + d[2], upper_operands);
+    if (lower != upper) finish(lower, 4, d[1] - d[2] - d[3], lower_operands);
 }
 
 void main() {
-    uint thread = group_index() * THREADS + THREAD, image = thread;
-    if (thread >= total) return;
-    uint channel = divide(image, quads) * 4;
-    uvec2 corner;
-    corner.x = divide(image, tiles_across) * 2;
-    corner.y = divide(image, tiles_down) * 2;
-    if (BACK) back(thread, image, corner, channel);
-    else forward(thread, image, corner, channel);
+    uint group = group_index();
+    if (group >= groups) return;
+    first_filter = divide(group, tiles_n) * TILE_N;
+    first_patch = group * TILE_M;
+    start_loads();
+    load(0);
+
+    uint seat = paired(THREAD, ACROSS), across = seat % ACROSS, down = seat / ACROSS % DOWN, plane = seat / (ACROSS * DOWN);
+    uint a_at = plane * A_QUADS + down * K_QUADS, b_at = B_BASE + plane * B_QUADS + across;
+    [[unroll]] for (uint i = 0; i < THREAD_ROWS * THREAD_QUADS; i++) sums[i] = vec4(0);
+
+    uint channel = 0;
+    [[dont_unroll]] do {
+        stash();
+        barrier();
+        channel += TILE_K;
+        load(min(channel, channels - TILE_K));
+        [[unroll]] for (uint step = 0; step < K_QUADS; step++) multiply(a_at + step, b_at + step * 4 * ROW_QUADS);
+        barrier();
+    } while (channel < channels);
+
+    [[dont_unroll]] for (uint row = 0; row < THREAD_ROWS; row += ROUND) {
+        if (row > 0) barrier();
+        [[unroll]] for (uint i = 0; i < ROUND * THREAD_QUADS; i++) {
+            tile[plane * ROUND_QUADS + (i / THREAD_QUADS * DOWN + down) * ROW_QUADS + i % THREAD_QUADS * ACROSS + across] = sums[i];
+        }
+        // An index that a driver cannot fold would send the sums to memory, so the next rows move to the front.
+        [[unroll]] for (uint i = ROUND * THREAD_QUADS; i < THREAD_ROWS * THREAD_QUADS; i++) sums[i - ROUND * THREAD_QUADS] = sums[i];
+        barrier();
+        for (uint item = THREAD; item < 2 * ROUND_QUADS; item += THREADS) {
+            uint quad = item % ROUND_QUADS;
+            finish_column(first_patch + row * DOWN + quad / ROW_QUADS, quad, item / ROUND_QUADS);
+        }
+    }
 }

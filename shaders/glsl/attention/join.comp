@@ -1,0 +1,33 @@
+#version 450
+// Joins the parts of an attention whose keys were split. See tiles.glsl for their layout. One invocation makes a quad.
+
+#include "common/prelude.glsl"
+
+layout(binding = 0) uniform Params {
+    uvec4 quads;  // a divisor
+    uint total, splits, split_pitch;
+    TABLE;
+};
+
+#define OWN_INPUTS 1
+#include "common/buffers.glsl"
+#include "common/epilogue.glsl"
+#include "attention/softmax.glsl"
+
+void main() {
+    uint quad = group_index() * THREADS + THREAD, row = quad;
+    if (quad >= total) return;
+    uint column = divide(row, quads) * 4, start = address(VIEW0, 0) + row * (quads.x + 1) * 4;
+    Operands operands = fetch_operands(quad * 4, 4);
+    float maximum = -INF, sum = 0.0;
+    vec4 result = vec4(0);
+    for (uint split = 0; split < splits; split++) {
+        vec4 part = quad0(start + split * split_pitch + column), statistics = quad0(start + split * split_pitch + quads.x * 4);
+        float highest = max(maximum, statistics.x), shift = origin(vec4(highest)).x;
+        float earlier = exp(maximum - shift), own = exp(statistics.x - shift);
+        result = result * earlier + part * own;
+        sum = sum * earlier + statistics.y * own;
+        maximum = highest;
+    }
+    finish(quad * 4, 4, weighted_mean(result, sum), operands);
+}

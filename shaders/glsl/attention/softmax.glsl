@@ -1,0 +1,11 @@
+// The steps of a running softmax that every attention kernel takes.
+
+layout(constant_id = 8) const bool GUARDED = false;  // a query whose weights are NaN gets zeros
+
+// What scores are measured from. While a row has met only -inf, that must not be its maximum.
+vec4 origin(vec4 maximum) { return mix(maximum, vec4(0), equal(maximum, vec4(-INF))); }
+
+vec4 weighted_mean(vec4 sum, float total) {
+    if (GUARDED && (total == 0.0 || isnan(total))) return vec4(0);
+    return sum / total;
+}

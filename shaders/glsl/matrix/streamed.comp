@@ -1,0 +1,126 @@
+#version 450
+// Large matrix product and convolution on matrix units whose fragments lie as common/lines.glsl says.
+// See tiles.glsl for the layout. B's chunks are whole and run along its depth, and TILE_K is 64.
+//
+// Shared memory's bandwidth is what bounds units.comp. Here only A passes through it, in two buffers with one barrier
+// a step. Each subgroup takes all the tile's rows and 32 of its columns, which it loads straight into registers, and
+// the results leave from registers too. The units compute the transpose, B' A', so that a lane ends with whole quads.
+
+#include "common/prelude.glsl"
+
+#define CHUNK 8
+#include "matrix/tiles.glsl"
+#include "common/lines.glsl"
+
+// A step has two slabs, its even chunks and its odd ones, so that the first load of a column brings in a whole cache
+// line. A slab gives a chunk to each of the four lanes that share a line. A turn is a band of 16 rows in one slab.
+const uint BANDS = TILE_M / 16, TURNS = 2 * BANDS;
+const uint SLAB_PITCH = TILE_M * 4 + 4, BUFFER_SIZE = 2 * SLAB_PITCH;
+
+// How far reads of A and loads of B run ahead. The tallest tile has no registers left for a second slab of B.
+const uint TURNS_AHEAD = BANDS < 8 ? 2 : 4, SLABS_AHEAD = BANDS < 8 ? 2 : 1;
+const uint STASH_TURN = BANDS < 8 ? TURNS - TURNS_AHEAD : 0;
+
+shared uvec4 tile[2 * BUFFER_SIZE];
+
+Sums sums[BANDS * 2];
+uvec4 a_ahead[TURNS_AHEAD * 2], b_ahead[SLABS_AHEAD * 4];
+uint own_column, b_columns[4], last_step;
+
+void stash(uint buffer_base) {
+    uint chunk = THREAD % A_CHUNKS, at = buffer_base + chunk % 2 * SLAB_PITCH + a_line(0) * 4 + chunk / 2;
+    [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
+        if (has_a_line(i)) tile[at + i * A_STEP * 4] = a_chunks[i];
+    }
+}
+
+void read_turn(uint buffer_base, uint turn) {
+    uint at = buffer_base + gl_SubgroupInvocationID + turn / BANDS * SLAB_PITCH + turn % BANDS * 16 * 4;
+    a_ahead[turn % TURNS_AHEAD * 2] = tile[at];
+    a_ahead[turn % TURNS_AHEAD * 2 + 1] = tile[at + 8 * 4];
+}
+
+// Loads past the last step repeat it, since a branch would keep a driver from spreading them among the products.
+uint step_after(uint tile_k, uint steps) { return min(tile_k + steps * TILE_K, last_step); }
+
+void load_slab(uint tile_k, uint slab) {
+    [[unroll]] for (uint i = 0; i < 4; i++) {
+        uvec4 chunk = uvec4(0);
+        if (within_depth(tile_k + (2 * LANE_PART + slab) * CHUNK)) chunk = CHUNK_NUMBER(1, b_columns[i] + (tile_k / CHUNK + slab));
+        b_ahead[slab % SLABS_AHEAD * 4 + i] = chunk;
+    }
+}
+
+void multiply(uint tile_k, uint current, uint next) {
+    FragmentA b[4];
+    [[unroll]] for (uint turn = 0; turn < TURNS; turn++) {
+        uint slab = turn / BANDS, band = turn % BANDS;
+        if (band == 0) {
+            [[unroll]] for (uint j = 0; j < 2; j++) {
+                uvec4 upper = b_ahead[slab % SLABS_AHEAD * 4 + 2 * j], lower = b_ahead[slab % SLABS_AHEAD * 4 + 2 * j + 1];
+                FragmentA first, second;
+                FILL(first, upper.xy, lower.xy)
+                FILL(second, upper.zw, lower.zw)
+                b[j] = first;
+                b[2 + j] = second;
+            }
+            load_slab(step_after(tile_k, (slab + SLABS_AHEAD) / 2), (slab + SLABS_AHEAD) % 2);
+        }
+        if (turn == STASH_TURN) {
+            stash(next);
+            load_a(step_after(tile_k, 2));
+        }
+        uvec4 upper = a_ahead[turn % TURNS_AHEAD * 2], lower = a_ahead[turn % TURNS_AHEAD * 2 + 1];
+        FragmentB first, second;
+        FILL(first, upper.xy, lower.xy)
+        FILL(second, upper.zw, lower.zw)
+        [[unroll]] for (uint j = 0; j < 2; j++) sums[2 * band + j] = coopMatMulAdd(b[j], first, sums[2 * band + j]);
+        [[unroll]] for (uint j = 0; j < 2; j++) sums[2 * band + j] = coopMatMulAdd(b[2 + j], second, sums[2 * band + j]);
+        if (turn + TURNS_AHEAD == TURNS) barrier();
+        read_turn(turn + TURNS_AHEAD < TURNS ? current : next, (turn + TURNS_AHEAD) % TURNS);
+    }
+}
+
+// Finishes two bands. An index that a driver cannot fold would send the sums to memory, so the next move to the front.
+void finish_bands(uint row) {
+    Place places[8];
+    Operands operands[8];
+    [[unroll]] for (uint i = 0; i < 8; i++) {
+        places[i] = place_of(row + i / 2 * 8 + LANE_PART * 2 + i % 2, own_column);
+        operands[i] = operands_at(places[i]);
+    }
+    [[unroll]] for (uint i = 0; i < 8; i++) {
+        uint j = i / 4 * 2, e = i % 4;
+        vec4 sum = vec4(sums[j][e], sums[j][e + 4], sums[j + 1][e], sums[j + 1][e + 4]);
+        if (places[i].count > 0) finish(places[i].index, places[i].count, sum, operands[i]);
+    }
+    [[unroll]] for (uint j = 4; j < BANDS * 2; j++) sums[j - 4] = sums[j];
+}
+
+void main() {
+    if (group_index() >= groups) return;
+    uint batch = choose_tile();
+    last_step = first_k + (last_k - first_k - 1) / TILE_K * TILE_K;
+    own_column = gl_SubgroupID * 32 + LANE_LINE * 4;
+    start_a(batch);
+    load_a(first_k);
+    [[unroll]] for (uint i = 0; i < 4; i++) {
+        uint column = min(first_column + own_column + i, columns - 1);
+        b_columns[i] = in_chunks(address(VIEW1, batch) + column * b_column_pitch) + 2 * LANE_PART;
+    }
+    [[unroll]] for (uint slab = 0; slab < SLABS_AHEAD; slab++) load_slab(first_k, slab);
+    [[unroll]] for (uint i = 0; i < BANDS * 2; i++) sums[i] = Sums(0.0);
+    stash(0);
+    load_a(step_after(first_k, 1));
+    barrier();
+    [[unroll]] for (uint turn = 0; turn < TURNS_AHEAD; turn++) read_turn(0, turn);
+
+    uint tile_k = first_k, current = 0;
+    [[dont_unroll]] do {
+        multiply(tile_k, current, BUFFER_SIZE - current);
+        current = BUFFER_SIZE - current;
+        tile_k += TILE_K;
+    } while (tile_k < last_k);
+
+    [[dont_unroll]] for (uint row = 0; row < TILE_M; row += 32) finish_bands(row);
+}

@@ -1,0 +1,116 @@
+"""Which kernels products and attentions choose, and that a choice serves other sizes."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tests.kernels.test_attention import attend, one_of_each_shader
+from tests.runtime.test_general import Counted
+from tests.support.graphs import make_engine, normal, plan_of, whole
+from vkinfer import ops
+from vkinfer.core.dtypes import FLOAT32
+from vkinfer.core.graph import digest, placeholder
+from vkinfer.core.traits import Traits
+from vkinfer.gpu.selfcheck import fragment_places
+from vkinfer.kernels import tiling, winograd
+from vkinfer.kernels.task import Target
+
+LARGE = Traits("large", False, 132, 49152, 1024, (1024, 1024, 64), max_storage_buffers=32, max_binding_bytes=1 << 31)
+LARGE = replace(LARGE, subgroup_size=32, matrix_shape=(16, 16, 16), known_fragments=True)
+SAME = ops.Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
+
+
+def linear(rows, depth, columns, traits=LARGE, half=False):
+    weights = ops.constant(np.zeros((depth, columns), np.float32))
+    return plan_of(lambda x: ops.matmul(x, weights), placeholder(FLOAT32, (rows, depth)), target=Target(traits, half))
+
+
+def convolution(side, channels, window=SAME):
+    weights = ops.constant(np.zeros((channels, channels, 3, 3), np.float32))
+    x = placeholder(FLOAT32, (1, side, side, channels))
+    return plan_of(
+        lambda x: ops.move_axis(ops.conv(ops.move_axis(x, -1, 1), weights, window), 1, -1), x, target=Target(LARGE)
+    )
+
+
+def shaders(plan):
+    return [launch.shader.partition(".")[0] for launch in plan.launches]
+
+
+def weights_of(plan):
+    bound = {binding.storage for launch in plan.launches for binding in launch.bindings}
+    (weights,) = (storage.constant for storage in bound if storage.constant is not None)
+    return digest(weights)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(128, 3072, 768), (128, 768, 2304), (197, 3072, 768)])
+def test_partial_sums_stay_in_proportion_to_the_activations(rows, depth, columns):
+    assert linear(rows, depth, columns).arena_bytes <= 2 * 4 * rows * (depth + columns)
+
+
+def test_winograd_needs_no_scratch_space_and_no_larger_weights():
+    fast, strided = convolution(128, 128), convolution(128, 128, replace(SAME, strides=(2, 2)))
+    assert (shaders(fast), fast.arena_bytes) == (["winograd"], 0)
+    assert "winograd" not in shaders(strided)
+    assert weights_of(fast) == weights_of(strided)
+
+
+def test_only_known_fragments_are_streamed_and_the_weights_suit_any_rows():
+    many, one = linear(4096, 1024, 4096, half=True), linear(1, 1024, 4096, half=True)
+    assert shaders(many) == ["matmul_streamed"]
+    assert weights_of(many) == weights_of(one)
+    assert shaders(linear(4096, 1024, 4096, replace(LARGE, known_fragments=False), half=True)) == ["matmul_units"]
+
+
+def test_keys_are_split_only_where_the_queries_leave_the_device_idle():
+    def plan(batches, queries):
+        operands = (placeholder(FLOAT32, (batches, length, 64)) for length in (queries, 2048, 2048))
+        return shaders(plan_of(attend, *operands, target=Target(LARGE)))
+
+    assert plan(8, 1) == ["attention_registers", "attention_join"]
+    assert plan(64, 2048) == ["attention_registers"]
+
+
+def test_the_probe_finds_each_element_of_a_fragment_in_some_lane(device):
+    if device.traits.matrix_shape is None:
+        pytest.skip("the device has no matrix units")
+    m, n, k = device.traits.matrix_shape
+    for held, size in zip(fragment_places(device), (m * k, k * n, m * n), strict=True):
+        assert set(held.ravel()) - {-1} == set(range(size))
+
+
+def assert_general(engine, function, operands, tolerance=0):
+    run = Counted(engine, function)
+    for length in (9, 10, 11, 12, 13, 2, 7, 32, 33, 64, 130):
+        run.check(*operands(length), tolerance=tolerance)
+    assert run.traces == 2
+
+
+def always(option):
+    return SimpleNamespace(get=lambda problem: option)
+
+
+def test_one_plan_serves_products_of_any_rows_columns_and_depth(either_precision):
+    weights = ops.constant(whole(128, 128, low=-1, high=1))
+    assert_general(either_precision, lambda x: ops.matmul(x, weights), lambda n: [whole(n, 128)])
+    assert_general(either_precision, ops.matmul, lambda n: [whole(5, n), whole(n, n)])
+
+
+def test_splits_of_a_depth_that_varies_may_be_empty(device):
+    engine = make_engine(device, tuned=always(replace(tiling.SOFTWARE_TILINGS[False], splits=4)))
+    assert_general(engine, ops.matmul, lambda n: [whole(5, 8 * n), whole(8 * n, 8)])
+
+
+def test_one_plan_serves_attentions_of_any_length(device):
+    for blocking in one_of_each_shader(device.traits):
+        for splits in (1, 3):
+            engine = make_engine(device, half=blocking.units, tuned=always(replace(blocking, splits=splits)))
+            assert_general(engine, attend, lambda n: [normal(2, n, 32, seed=seed) for seed in range(3)], 1e-2)
+
+
+def test_one_plan_serves_winograd_on_any_image(device):
+    weights = ops.constant(whole(8, 8, 3, 3))
+    engine = make_engine(device, tuned=always(winograd.Block(8, 8, 8, 2, 4)))
+    assert_general(engine, lambda x: ops.conv(x, weights, SAME), lambda n: [whole(1, 8, 5, n)])
