@@ -7,14 +7,16 @@ from vkinfer.compiler.matching import is_map, number, without_factor, without_fl
 from vkinfer.core.dtypes import FLOAT16, FLOAT32
 from vkinfer.core.graph import Value, apply
 from vkinfer.core.shapes import Shape, same_shape
+from vkinfer.core.sizes import most
 from vkinfer.kernels.attention import can_attend
 from vkinfer.kernels.task import Target
-from vkinfer.ops.linalg import Attention, MatMul
+from vkinfer.ops.linalg import Attention, FewQueries, MatMul
 from vkinfer.ops.reductions import Softmax
 from vkinfer.ops.views import Broadcast, Reshape, Transpose
 
 ABSORBING = -1e30
 """Adding a score to a number below this leaves the number, so selecting it and adding it are the same mask."""
+FEW_QUERIES = 4
 
 
 def _plain(value: Value) -> Value:
@@ -75,11 +77,42 @@ def _rebatched(operand: Value, own: Shape, batch: Shape) -> Value:
     return operand if own == batch else ops.reshape(ops.broadcast_to(operand, own + matrix), batch + matrix)
 
 
+def _unguarded(weights: Value) -> tuple[Value, bool]:
+    """Look through `where(isnan(x), 0, x)`, with which PyTorch's exporters follow the softmax."""
+    if is_map(weights, "where"):
+        condition, zero, x = weights.inputs
+        if is_map(condition, "isnan") and number(zero) == 0 and _plain(condition.inputs[0]) is _plain(x):
+            return _plain(x), True
+    return weights, False
+
+
+def _repeated(operand: Value) -> Value | None:
+    """Match keys or values whose heads are repeated by a broadcast and a reshape, and return the broadcast."""
+    if isinstance(operand.op, Reshape):
+        inner = operand.inputs[0]
+        if isinstance(inner.op, Broadcast) and same_shape(inner.shape[-2:], operand.shape[-2:]):
+            return inner
+    return None
+
+
+def _sharing_heads(operands: list[Value], batch: Shape) -> tuple[list[Value], Shape]:
+    """Give the groups of heads that share keys and values an axis, so that those are not copied for each head."""
+    q, k, v, *masks = operands
+    keys, values = _repeated(k), _repeated(v)
+    if keys is None or values is None or not (same_shape(keys.shape[:-2], values.shape[:-2]) and k.shape[:-2] == batch):
+        return operands, batch
+    grouped = keys.shape[:-2]
+    if math.prod(grouped) != math.prod(batch):
+        return operands, batch
+    q, *masks = (_rebatched(ops.unsqueeze(x, range(max(2 - x.rank, 0))), batch, grouped) for x in (q, *masks))
+    return [q, keys, values, *masks], grouped
+
+
 def recognise_attention(value: Value, target: Target) -> Value | None:
     """Rewrite `softmax(Q K' * scale + mask) V`, where a kernel can take it."""
     if not isinstance(value.op, MatMul) or value.inputs[0].shape[:-1] != value.shape[:-1]:
         return None
-    weights = _plain(value.inputs[0])
+    weights, guarded = _unguarded(_plain(value.inputs[0]))
     if not isinstance(weights.op, Softmax) or weights.is_constant:
         return None
     masked = _plain(weights.inputs[0])
@@ -96,7 +129,12 @@ def recognise_attention(value: Value, target: Target) -> Value | None:
     operands.append(_rebatched(v, value.shape[:-2], batch))
     if mask is not None:
         operands.append(mask)
-    return ops.reshape(apply(Attention(scale), operands, value.dtype, batch + value.shape[-2:]), value.shape)
+    operands, batch = _sharing_heads(operands, batch)
+    op = Attention(scale, guarded)
+    if most(value.shape[-2]) <= FEW_QUERIES:
+        op = FewQueries(scale, guarded)
+        operands[1:3] = (x if (narrow := _before_widening(x)) is None else narrow for x in operands[1:3])
+    return ops.reshape(apply(op, operands, value.dtype, batch + value.shape[-2:]), value.shape)
 
 
 def _before_widening(value: Value) -> Value | None:
@@ -113,7 +151,7 @@ def _in_float16(value: Value, target: Target, depth: int = 8) -> Value | None:
     """Return `value` rounded to float16, if it is attention over widened operands, under views and zeroed rows."""
     if value.is_constant or not depth:
         return None
-    if isinstance(value.op, Attention):
+    if type(value.op) is Attention:
         q, k, v = map(_before_widening, value.inputs[:3])
         if q is None or k is None or v is None or not can_attend(k, v, target):
             return None

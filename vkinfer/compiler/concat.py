@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from vkinfer.core.sizes import divides
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.storage import Storage, View
 from vkinfer.kernels.task import Job, Step
@@ -22,6 +23,7 @@ def elide_copies(jobs: Sequence[Job], kept: Collection[Storage], traits: Traits)
     if not copies:
         return jobs
     current = dict(enumerate(jobs))
+    rearranged = {job.output.storage for job in jobs if job.kernel.reads_output}
     users: dict[Storage, set[int]] = defaultdict(set)
     for place, job in current.items():
         for view in (*job.inputs, *job.operands, job.output):
@@ -31,7 +33,7 @@ def elide_copies(jobs: Sequence[Job], kept: Collection[Storage], traits: Traits)
         old, others = source.storage, users[source.storage] - {place}
         if home is None or not source.is_whole or old.constant is not None or old in kept or home.storage in kept:
             continue
-        if home.storage.nbytes > traits.max_binding_bytes:
+        if home.storage.nbytes > traits.max_binding_bytes or home.storage in rearranged:
             continue
         moved = {other: new for other in others if (new := _moved(current[other], old, home))}
         if len(moved) == len(others):
@@ -51,7 +53,7 @@ def _as_rows(view: View) -> View | None:
     flat = view.merged()
     if len(flat.shape) == 1:
         flat = flat._replace(shape=(1, *flat.shape), strides=(flat.shape[0], *flat.strides))
-    return flat if len(flat.shape) == 2 and flat.shape[1] % _CHUNK == 0 and flat.has_chunks(1, _CHUNK) else None
+    return flat if len(flat.shape) == 2 and divides(_CHUNK, flat.shape[1]) and flat.has_chunks(1, _CHUNK) else None
 
 
 def _relocated(view: View, home: View) -> View | None:
@@ -65,7 +67,7 @@ def _relocated(view: View, home: View) -> View | None:
             return None
         if size == 1:
             axes.append((size, stride))
-        elif stride % length == 0:
+        elif divides(length, stride):
             axes.append((size, stride // length * pitch))
         elif rows > 1 and size * stride > length and length % stride == 0 and size * stride % length == 0:
             axes += [(size * stride // length, pitch), (length // stride, stride)]

@@ -13,7 +13,7 @@ from vkinfer.ops import cast, clip, concat, full, invert, matmul, reshape, slice
 from vkinfer.ops.convolution import Conv, Pool
 from vkinfer.ops.gathering import Blend
 from vkinfer.ops.indexing import Take
-from vkinfer.ops.linalg import Attention, MatMul
+from vkinfer.ops.linalg import Attention, FewQueries, MatMul
 from vkinfer.ops.reductions import Normalize, Reduce, Softmax, identity
 from vkinfer.ops.scanning import Scan
 from vkinfer.ops.scattering import Invert
@@ -129,7 +129,7 @@ def _matmul(_: MatMul, value: Value) -> Iterator[Cut]:
     yield _combined(value, "add", a.shape[-1], [a, b], part)
 
 
-@cuts(Attention)
+@cuts(Attention, FewQueries)
 def _attention(_: Attention, value: Value) -> Iterator[Cut]:
     q, masks = value.inputs[0], value.inputs[3:]
     queries = value.rank - 2

@@ -15,11 +15,13 @@ from vkinfer.compiler.oversize import BoundedLayout
 from vkinfer.compiler.precision import narrow
 from vkinfer.compiler.projections import projection_rule
 from vkinfer.compiler.rewrite import distinct, rewrite
+from vkinfer.compiler.rotary import recognise_half_turn
 from vkinfer.compiler.schedule import schedule
 from vkinfer.core.elementwise import Map
 from vkinfer.core.graph import Value
 from vkinfer.kernels.storage import Storage
 from vkinfer.kernels.task import Job, Launch, Target
+from vkinfer.ops.caches import Settle
 from vkinfer.ops.creation import Append, Concat
 
 
@@ -60,7 +62,8 @@ def compile_graph(
     count = len(roots)
     roots, order = distinct([*roots, *growing], given)
     if target.fuse or growing:
-        roots = _rewritten(roots, order, target, set(roots[count:]))
+        settled = [root.inputs[0] for root in roots[count:] if isinstance(root.op, Settle)]
+        roots = _rewritten(roots, order, target, {*roots[count:], *settled})
     roots, growing = roots[:count], roots[count:]
     own = len(roots) - len(into)
     geometries = [*[None] * own, *[destination.geometry for destination in into]]
@@ -91,8 +94,9 @@ def _rewritten(roots: Sequence[Value], order: Sequence[Value], target: Target, g
 
     def rule(value: Value, old: Value) -> Value | None:
         if old in growing:
-            assert isinstance(value.op, Concat)
-            return Value(value.dtype, value.shape, Append(value.op.axis), value.inputs)
+            assert isinstance(value.op, (Concat, Settle))
+            op = Append(value.op.axis) if isinstance(value.op, Concat) else Settle(value.op.first, in_place=True)
+            return Value(value.dtype, value.shape, op, value.inputs)
         if not target.fuse:
             return None
         part = merge(value, old)
@@ -102,6 +106,8 @@ def _rewritten(roots: Sequence[Value], order: Sequence[Value], target: Target, g
 
 
 def _recognise(value: Value, target: Target) -> Value | None:
+    if isinstance(value.op, Concat):
+        return recognise_half_turn(value)
     if not isinstance(value.op, Map):
         return recognise_attention(value, target)
     if value.op.function == "cast":

@@ -93,6 +93,11 @@ class Kernel:
         return False
 
     @property
+    def reads_output(self) -> bool:
+        """Whether it changes what earlier tasks wrote to its output, so that nothing else may live there."""
+        return False
+
+    @property
     def narrow_inputs(self) -> bool:
         """Whether its inputs should be stored as float16 where the target allows."""
         return False

@@ -38,6 +38,11 @@ class Attention(Primitive):
         return np.asarray((np.nan_to_num(weights) if self.guarded else weights) @ v)
 
 
+@dataclass(frozen=True)
+class FewQueries(Attention):
+    """Attention with too few queries to fill a tile. K and V may be narrower floats than Q."""
+
+
 def matmul(a: Value, b: Value) -> Value:
     """Multiply matrices by NumPy's rules for vectors and batches."""
     if a.rank == 0 or b.rank == 0 or a.shape[-1] != b.shape[max(b.rank - 2, 0)]:

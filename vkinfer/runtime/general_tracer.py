@@ -9,6 +9,7 @@ from vkinfer.compiler.inplace import StridedInput
 from vkinfer.core.dtypes import Array
 from vkinfer.core.graph import Value, constant, placeholder, walk
 from vkinfer.core.sizes import NotGeneralError, hint, most, varies
+from vkinfer.ops.caches import Settle
 from vkinfer.runtime.cache import contents_key
 from vkinfer.runtime.engine import Engine
 from vkinfer.runtime.general import GeneralStage, Interface
@@ -83,8 +84,10 @@ class GeneralTracer(Tracing):
     def _pasts(self, outputs: Sequence[Value]) -> dict[Value, Value]:
         """Find the residents that an output extends, each with the first output that does."""
         pasts: dict[Value, Value] = {}
+        # Settling in place must come after every read of the cache, so nothing may depend on it.
+        read = {operand for value in walk(outputs, lambda value: value.is_constant) for operand in value.inputs}
         for output in outputs:
-            past = extended(output)
+            past = None if isinstance(output.op, Settle) and output in read else extended(output)
             if past in self._feeds and self._is_resident(past):
                 pasts.setdefault(past, output)
         return pasts

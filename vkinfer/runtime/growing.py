@@ -10,6 +10,7 @@ from vkinfer.core.graph import Value
 from vkinfer.core.shapes import Shape, dense_strides
 from vkinfer.core.sizes import most, varies
 from vkinfer.gpu import Buffer, Copy, Span
+from vkinfer.ops.caches import Settle
 from vkinfer.ops.creation import Concat
 from vkinfer.runtime.resident import Allocation, Resident
 
@@ -39,6 +40,8 @@ class Cache(NamedTuple):
 
 def extended(value: Value) -> Value | None:
     """Return the input that `value` extends along its only axis that varies."""
+    if isinstance(value.op, Settle):
+        value = value.inputs[0]
     if not isinstance(value.op, Concat) or value.inputs[0].op is not None:
         return None
     past = value.inputs[0]

@@ -23,7 +23,7 @@ void main() {
     vec4 result = vec4(0);
     for (uint split = 0; split < splits; split++) {
         vec4 part = quad0(start + split * split_pitch + column), statistics = quad0(start + split * split_pitch + quads.x * 4);
-        float highest = max(maximum, statistics.x), shift = origin(vec4(highest)).x;
+        float highest = max(maximum, statistics.x), shift = origin(highest);
         float earlier = exp(maximum - shift), own = exp(statistics.x - shift);
         result = result * earlier + part * own;
         sum = sum * earlier + statistics.y * own;

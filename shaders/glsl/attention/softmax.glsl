@@ -4,6 +4,7 @@ layout(constant_id = 8) const bool GUARDED = false;  // a query whose weights ar
 
 // What scores are measured from. While a row has met only -inf, that must not be its maximum.
 vec4 origin(vec4 maximum) { return mix(maximum, vec4(0), equal(maximum, vec4(-INF))); }
+float origin(float maximum) { return maximum == -INF ? 0.0 : maximum; }
 
 vec4 weighted_mean(vec4 sum, float total) {
     if (GUARDED && (total == 0.0 || isnan(total))) return vec4(0);

@@ -3,11 +3,20 @@
 from vkinfer import ops
 from vkinfer.core.dtypes import INT32, accumulator
 from vkinfer.core.errors import ShapeError, UnsupportedError
-from vkinfer.onnx.lowerings.dot_product import additive, attend, distances, merge_heads, split_heads, write_cache
+from vkinfer.onnx.lowerings.dot_product import (
+    additive,
+    attend,
+    distances,
+    extend,
+    merge_heads,
+    split_heads,
+    write_cache,
+)
 from vkinfer.onnx.lowerings.operands import check_rank, scalar
 from vkinfer.onnx.lowerings.rotary import angles, rotate
 from vkinfer.onnx.registry import lowering
 from vkinfer.ops import Value
+from vkinfer.ops.caches import MOST_SETTLED, settle
 
 
 def _grown(past: Value | None, new: Value, capacity: int, start: Value) -> Value:
@@ -70,10 +79,18 @@ def group_query_attention(
     # Reading the capacity, not the total length, lets one plan serve every step over a preallocated cache.
     total = scalar(total_sequence_length, "total_sequence_length")
     capacity = ops.maximum(total, 0 if past_key is None else past_key.shape[2]).numpy().item()
-    key, value = _grown(past_key, key, capacity, start), _grown(past_value, value, capacity, start)
-
-    ahead = distances(tokens, capacity, start)
-    allowed = ahead <= 0
+    earlier = 0 if past_key is None else past_key.shape[2]
+    if attention_bias is None and capacity == earlier + tokens and key.shape[3] % 4 == 0 and tokens <= MOST_SETTLED:
+        # The new tokens go after the past, which lets a cache grow in place, and move to `start` only at the end.
+        key, value = extend(past_key, past_value, key, value)
+        start, places = ops.minimum(start, earlier), ops.positions((1, capacity), 1)
+        present = [settle(x, earlier, ops.reshape(start, (batch,))) for x in (key, value)]
+        ahead = ops.where(places < earlier, distances(tokens, capacity, start), distances(tokens, capacity, earlier))
+        allowed = (ahead <= 0) & ((places < start) | (places >= earlier))
+    else:
+        key, value = present = [_grown(*pair, capacity, start) for pair in ((past_key, key), (past_value, value))]
+        ahead = distances(tokens, capacity, start)
+        allowed = ahead <= 0
     if local_window_size > 0:
         allowed = allowed & (ahead > -local_window_size)
     mask = additive(allowed, accumulator(q.dtype))
@@ -82,4 +99,4 @@ def group_query_attention(
         bias = ops.pad(attention_bias, [(0, 0)] * 3 + [(0, capacity - attention_bias.shape[3])])
         mask = mask + ops.cast(bias, mask.dtype)
     result = attend(query, key, value, mask, scale=scale or None, softcap=softcap)
-    return merge_heads(ops.cast(result.output, q.dtype)), key, value
+    return merge_heads(ops.cast(result.output, q.dtype)), present[0], present[1]

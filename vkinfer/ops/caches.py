@@ -1,0 +1,38 @@
+"""What a decoder's cache of keys and values needs beyond concatenation."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from vkinfer.core.dtypes import Array
+from vkinfer.core.graph import Value, apply
+from vkinfer.core.primitive import Primitive
+from vkinfer.core.sizes import same
+
+MOST_SETTLED = 1 << 15
+"""One invocation loops over the tokens that move, and old drivers cut long loops short."""
+
+
+@dataclass(frozen=True)
+class Settle(Primitive):
+    """In [batch, heads, tokens, width], move the tokens from `first` on down to each sequence's int32 start.
+
+    Zeros take their place. Starts are clamped to `first`, and width is a multiple of four.
+    """
+
+    first: int
+    in_place: bool = False
+    """Whether the operand may be overwritten. Only the compiler knows."""
+
+    def reference(self, *arrays: Array) -> Array:
+        x, starts = arrays
+        result = x.copy()
+        result[:, :, self.first :] = 0
+        for batch, start in enumerate(np.clip(starts, 0, self.first)):
+            result[batch, :, start : start + x.shape[2] - self.first] = x[batch, :, self.first :]
+        return result
+
+
+def settle(x: Value, first: int, starts: Value) -> Value:
+    """Close the gap between each sequence's past, which may be padded, and the tokens that were put after it."""
+    return x if same(first, 0) else apply(Settle(first), [x, starts], x.dtype, x.shape)
