@@ -1,4 +1,4 @@
-"""Recognises the half turn in a rotary embedding that an exporter wrote out, so that the whole rotation is one kernel."""
+"""Recognises the half turn in a rotary embedding that an exporter wrote out, so that the rotation is one kernel."""
 
 from vkinfer import ops
 from vkinfer.compiler.matching import is_map
