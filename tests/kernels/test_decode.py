@@ -29,7 +29,7 @@ def shaders(engine, function, *arrays):
 
 @pytest.mark.parametrize(("head", "values"), [(64, 64), (24, 40), (256, 8)])
 def test_any_number_of_keys(device, head, values):
-    engine = make_engine(device, max_shared_bytes=1 << 15)
+    engine = make_engine(device)
     for queries, keys in [(1, 2), (1, 31), (3, 64), (1, 301)]:
         arrays = [*operands(queries, keys, head, values), normal(2, 1, queries, keys)]
         assert shaders(engine, attend, *arrays) == ["attention_decode"]

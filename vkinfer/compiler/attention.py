@@ -9,6 +9,7 @@ from vkinfer.core.graph import Value, apply
 from vkinfer.core.shapes import Shape, same_shape
 from vkinfer.core.sizes import most
 from vkinfer.kernels.attention import can_attend
+from vkinfer.kernels.decode import can_decode
 from vkinfer.kernels.task import Target
 from vkinfer.ops.linalg import Attention, FewQueries, MatMul
 from vkinfer.ops.reductions import Softmax
@@ -123,7 +124,8 @@ def recognise_attention(value: Value, target: Target) -> Value | None:
     (q, q_scale), (k, k_scale) = (_unscaled(operand) for operand in product.inputs)
     k, v, batch = ops.move_axis(k, -1, -2), value.inputs[1], masked.shape[:-2]
     scale *= q_scale * k_scale
-    if product.dtype != value.dtype or not math.isfinite(scale) or not can_attend(k, v, target):
+    few = most(value.shape[-2]) <= FEW_QUERIES
+    if product.dtype != value.dtype or not math.isfinite(scale) or not (can_decode if few else can_attend)(k, v, target):
         return None
     operands = [_rebatched(q, product.shape[:-2], batch), _rebatched(k, product.shape[:-2], batch)]
     operands.append(_rebatched(v, value.shape[:-2], batch))
@@ -131,7 +133,7 @@ def recognise_attention(value: Value, target: Target) -> Value | None:
         operands.append(mask)
     operands, batch = _sharing_heads(operands, batch)
     op = Attention(scale, guarded)
-    if most(value.shape[-2]) <= FEW_QUERIES:
+    if few:
         op = FewQueries(scale, guarded)
         operands[1:3] = (x if (narrow := _before_widening(x)) is None else narrow for x in operands[1:3])
     return ops.reshape(apply(op, operands, value.dtype, batch + value.shape[-2:]), value.shape)

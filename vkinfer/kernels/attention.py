@@ -21,13 +21,14 @@ MOST_KEYS = 1 << 14
 """Bounds a thread's loops, which old drivers cut short."""
 
 
+def can_read(k: Value) -> bool:
+    """Tell whether keys have a length and a dtype for the kernels of attention."""
+    return k.shape[-2] <= MOST_KEYS and k.dtype in SINGLE_OR_LESS
+
+
 def can_attend(k: Value, v: Value, target: Target) -> bool:
     """Tell whether a kernel takes these keys and values. If none does, the formula runs as it is written."""
-    return (
-        k.shape[-2] <= MOST_KEYS
-        and k.dtype in SINGLE_OR_LESS
-        and any(fitting(k.shape[-1], v.shape[-1], uses_units(k.dtype, target), target.traits))
-    )
+    return can_read(k) and any(fitting(k.shape[-1], v.shape[-1], uses_units(k.dtype, target), target.traits))
 
 
 @dataclass(frozen=True)

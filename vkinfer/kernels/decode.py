@@ -9,16 +9,23 @@ from vkinfer.core.graph import Value
 from vkinfer.core.shapes import ceil_div, next_power_of_two
 from vkinfer.core.sizes import hint
 from vkinfer.core.traits import Traits
-from vkinfer.kernels.attention import JoinParts
-from vkinfer.kernels.encoding import Encoder, divisor, threads_for
+from vkinfer.kernels.attention import JoinParts, can_read
+from vkinfer.kernels.encoding import LARGE_INPUTS, Encoder, divisor, threads_for
 from vkinfer.kernels.reduce import team_variant
 from vkinfer.kernels.storage import View
-from vkinfer.kernels.task import Builder, Job, Kernel, Launch, planner
+from vkinfer.kernels.task import Builder, Job, Kernel, Launch, Target, planner
 from vkinfer.ops.linalg import FewQueries
 
 LONGEST_UNSPLIT = 1024
 """Keys. Up to here, one workgroup reads them in less time than joining parts would take."""
 MOST_SPLITS = 16
+WIDEST_HEAD = 512
+
+
+def can_decode(k: Value, v: Value, target: Target) -> bool:
+    """Tell whether the kernel takes these keys and values. It holds no tiles, so its heads can be wide."""
+    widths = all(width % 4 == 0 and width <= WIDEST_HEAD for width in (k.shape[-1], v.shape[-1]))
+    return widths and can_read(k) and target.traits.max_storage_buffers > LARGE_INPUTS
 
 
 @dataclass(frozen=True)

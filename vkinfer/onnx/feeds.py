@@ -1,18 +1,38 @@
 """Checks a run's feeds and output names against what the model declares."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from operator import is_, itemgetter
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from vkinfer.core.dtypes import BOOL, STRING, Array, DType, is_float, is_integer
 from vkinfer.core.errors import InputError
+from vkinfer.core.shapes import Shape
 from vkinfer.onnx.calls import Call, Layout, SequenceLayout
 from vkinfer.onnx.declarations import DeclaredType
 from vkinfer.onnx.limits import MOST_ELEMENTS
 from vkinfer.onnx.program import Graph
 
 _SIGNATURES_KEPT = 256
+
+
+class _Passed(NamedTuple):
+    """What the checks have seen of a feed."""
+
+    name: str
+    kind: type
+    dtype: DType
+    rank: int
+    fixed_sizes: Callable[[Shape], object]
+    """Picks from a shape the sizes that the model fixes."""
+    sizes: object
+
+    @staticmethod
+    def of(name: str, feed: Any, declared: DeclaredType) -> "_Passed":
+        axes = [axis for axis, size in enumerate(declared.shape or ()) if isinstance(size, int)]
+        fixed_sizes: Callable[[Shape], object] = itemgetter(*axes) if axes else len
+        return _Passed(name, type(feed), feed.dtype, feed.ndim, fixed_sizes, fixed_sizes(feed.shape))
 
 
 class FeedBinder:
@@ -26,26 +46,35 @@ class FeedBinder:
         self._inputs = {name: graph.types[name] for name in graph.inputs}
         self._without_default = [name for name in graph.inputs if name not in graph.constants]
         self._outputs = graph.outputs
-        self._accepted: dict[Hashable, tuple[list[str], Call]] = {}
+        self._accepted: dict[Hashable, tuple[list[_Passed], Call]] = {}
 
     def bind(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> tuple[list[Any], Call]:
-        """Check the arguments, unless others with the same names, dtypes and shapes have passed as they were."""
+        """Check the arguments, briefly if they differ only in open sizes from others that have passed as they were."""
         try:
-            kinds = [(name, type(feed), feed.dtype, feed.shape) for name, feed in feeds.items()]
-            signature = (tuple(output_names) if type(output_names) is list else output_names, *kinds)
+            signature = (tuple(output_names) if type(output_names) is list else output_names, *feeds.keys())
             accepted = self._accepted.get(signature)
         except (AttributeError, TypeError):
             return self._check(output_names, feeds)
         if accepted is not None:
-            return [feeds[name] for name in accepted[0]], accepted[1]
+            arrays = []
+            for name, kind, dtype, rank, fixed_sizes, sizes in accepted[0]:
+                feed = feeds[name]
+                if type(feed) is not kind or feed.dtype != dtype or (kind is np.ndarray and feed.size > MOST_ELEMENTS):
+                    break
+                shape = feed.shape
+                if len(shape) != rank or fixed_sizes(shape) != sizes:
+                    break
+                arrays.append(feed)
+            else:
+                return arrays, accepted[1]
 
         arrays, call = self._check(output_names, feeds)
         names = [name for name in self._inputs if name in feeds]
-        unchanged = all(feeds[name] is array for name, array in zip(names, arrays, strict=True))
+        unchanged = len(names) == len(arrays) and all(map(is_, (feeds[name] for name in names), arrays))
         if unchanged and isinstance(output_names, list | tuple | None):
             if len(self._accepted) >= _SIGNATURES_KEPT:
                 self._accepted.clear()
-            self._accepted[signature] = names, call
+            self._accepted[signature] = [_Passed.of(name, feeds[name], self._inputs[name]) for name in names], call
         return arrays, call
 
     def _check(self, output_names: Iterable[str] | None, feeds: Mapping[str, Any]) -> tuple[list[Array], Call]:
