@@ -1,8 +1,10 @@
 """Measures a session, for the command line and the benchmark. It is not part of the public interface."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from vkinfer.core.dtypes import Array
+from vkinfer.onnx.calls import Call, regroup
 from vkinfer.onnx.declarations import DeclaredType
 from vkinfer.runtime import tuner
 from vkinfer.runtime.profile import KernelTime, segments, time_kernels
@@ -28,9 +30,21 @@ def resident_run(session: InferenceSession, feeds: Mapping[str, Any]) -> Callabl
     return run
 
 
-def profile(session: InferenceSession, feeds: Mapping[str, Any], runs: int = 9) -> list[KernelTime]:
-    """Time each kernel that these feeds run."""
-    return time_kernels(session._traced, *session._bind(None, feeds), runs)
+def _cut_short(session: InferenceSession, feeds: Mapping[str, Any], outputs: Sequence[str]) -> tuple[list[Array], Call]:
+    arrays, call = session._bind(None, feeds)
+    return arrays, call._replace(outputs=tuple(outputs) or call.outputs)
+
+
+def run_to(session: InferenceSession, feeds: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
+    """Run the model as far as these results of its nodes, and return them."""
+    return regroup(*session._traced(*_cut_short(session, feeds, outputs)))
+
+
+def profile(
+    session: InferenceSession, feeds: Mapping[str, Any], runs: int = 9, outputs: Sequence[str] = ()
+) -> list[KernelTime]:
+    """Time each kernel that these feeds run, as far as `outputs` if there are any."""
+    return time_kernels(session._traced, *_cut_short(session, feeds, outputs), runs)
 
 
 def forget_tuning(session: InferenceSession) -> None:

@@ -7,6 +7,7 @@ from onnx.helper import make_node
 
 from tests.support.models import make_graph, make_model, single_node
 from vkinfer.cli.main import main
+from vkinfer.ops.scanning import Scan
 
 X = np.ones((5, 7), np.float32)
 
@@ -61,3 +62,51 @@ def test_a_model_that_cannot_run_at_its_own_sizes_fails(check, device):
     inputs = [helper.make_tensor_value_info("x", TensorProto.FLOAT, [2, 3])]
     status, text = check(make_model([make_node("MatMul", ["x", "x"], ["y"])], inputs))
     assert (status, 'MatMul "y"' in text) == (1, True)
+
+
+def long_model():
+    """Two branches that meet, with a written-out layer norm in one of them."""
+    nodes = [
+        make_node("MatMul", ["x", "w"], ["a"]),
+        make_node("ReduceMean", ["a"], ["mean"], axes=[-1]),
+        make_node("Sub", ["a", "mean"], ["centred"]),
+        make_node("Pow", ["centred", "two"], ["squares"]),
+        make_node("ReduceMean", ["squares"], ["variance"], axes=[-1]),
+        make_node("Add", ["variance", "epsilon"], ["padded"]),
+        make_node("Sqrt", ["padded"], ["deviation"]),
+        make_node("Div", ["centred", "deviation"], ["b"]),
+        make_node("Relu", ["x"], ["c"]),
+        make_node("CumSum", ["c", "one"], ["d"], name="sums"),
+        make_node("Tanh", ["b"], ["e"]),
+        make_node("Add", ["d", "e"], ["y"]),
+    ]
+    weights = np.random.default_rng(0).standard_normal((7, 7), np.float32)
+    constants = {"w": weights, "two": np.float32(2), "epsilon": np.float32(1e-5), "one": 1}
+    return make_model(
+        nodes, [helper.make_tensor_value_info("x", TensorProto.FLOAT, X.shape)], ["y"], constants, opset=17
+    )
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_a_right_model_agrees_with_the_reference(check, device, precision):
+    status, text = check(long_model(), "--compare", "--precision", precision)
+    assert (status, "Every output agrees" in text) == (0, True)
+
+
+def test_a_faulty_kernel_is_traced_to_its_node(check, device, monkeypatch):
+    reference = Scan.reference
+    monkeypatch.setattr(Scan, "reference", lambda self, x: reference(self, x) * 1.01)
+    status, text = check(long_model(), "--compare")
+    assert status == 1
+    assert 'The first node that departs is CumSum "sums" input c: float32[5, 7] input one: int64[] output d:' in text
+    assert "9.9e-03 of its largest value kernels: " in text
+    assert "scan" in text.partition("kernels:")[2]
+    assert device.info.driver in text
+    assert check(long_model(), "--compare", "--tolerance", "0.05")[0] == 0
+
+
+def test_random_models_and_a_stray_tolerance_are_refused(check, device):
+    status, text = check(single_node("RandomNormalLike", [X])[0], "--compare")
+    assert (status, "draws random numbers" in text) == (1, True)
+    status, text = check(long_model(), "--tolerance", "0.1")
+    assert (status, "goes with --compare" in text) == (1, True)

@@ -13,7 +13,7 @@ from onnx.helper import make_node
 
 import vkinfer
 from tests.support.models import make_model
-from vkinfer.cli.bench import difference
+from vkinfer.cli.differences import difference
 from vkinfer.cli.made_up import make_up_feeds
 from vkinfer.cli.main import main
 from vkinfer.onnx.declarations import DeclaredType
@@ -126,7 +126,7 @@ def test_bench_says_what_it_includes_and_how_far_float16_strays(device, path, ca
     ],
 )
 def test_differences_are_described(actual, expected, text):
-    assert difference(np.array(actual), np.array(expected)) == text
+    assert difference(np.array(actual), np.array(expected)).text == text
 
 
 @pytest.mark.parametrize("setting", ["1", "0"])

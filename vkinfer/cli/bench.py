@@ -7,11 +7,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
+from vkinfer.cli.differences import difference
 from vkinfer.cli.options import add_model_arguments, announce_feeds, open_session
 from vkinfer.cli.run import flatten
-from vkinfer.core.dtypes import Array, is_float
+from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import InputError
 from vkinfer.core.text import printable
 
@@ -45,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     if "float16" in outputs:
         print("Error of float16 against float32:")
         for name, expected in outputs["float32"].items():
-            print(f"  {printable(name)}: {difference(outputs['float16'].get(name), expected)}")
+            print(f"  {printable(name)}: {difference(outputs['float16'].get(name), expected).text}")
     return 0
 
 
@@ -63,19 +62,3 @@ def _times(call: Callable[[], object], seconds: float, least: int) -> list[float
         call()
         times.append(time.perf_counter() - start)
     return times
-
-
-def difference(actual: Array | None, expected: Array | None) -> str:
-    """Describe how far one output lies from another."""
-    if actual is None or expected is None:
-        return "none" if actual is expected else "only one of them has this output"
-    if actual.shape != expected.shape:
-        return f"the shape is {list(actual.shape)}, not {list(expected.shape)}"
-    if not is_float(expected.dtype):
-        return f"{np.count_nonzero(actual != expected)} of {expected.size} values differ"
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    finite = np.isfinite(actual) & np.isfinite(expected)
-    largest, scale = np.abs(actual[finite] - expected[finite]).max(initial=0), np.abs(expected[finite]).max(initial=0)
-    text = f"at most {largest:.2g}" + (f", which is {largest / scale:.1e} of its largest value" if scale else "")
-    broken = np.count_nonzero(~finite & ~np.isclose(actual, expected, equal_nan=True))
-    return text + (f"; {broken} values differ and are NaN or infinite" if broken else "")

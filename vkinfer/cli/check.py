@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import vkinfer
 from vkinfer.cli.made_up import FREE_SIZE
@@ -22,28 +22,41 @@ TRIAL_SIZES = (1, FREE_SIZE)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--nodes", action="store_true", help="name every node that does not run on the device")
+    parser.add_argument(
+        "--compare", action="store_true", help="find the first node whose result departs from the NumPy reference"
+    )
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        help="for --compare, as a part of a tensor's largest value (default: 0.001, or 0.03 with float16)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    from vkinfer.onnx.loader import load  # Here, so that other commands do not wait for onnx to load.
+    # Here, so that other commands do not wait for onnx to load.
+    from vkinfer.cli.compare import compare
+    from vkinfer.onnx.loader import load
 
+    if args.tolerance is not None and not (args.compare and 0 <= args.tolerance < float("inf")):
+        raise InputError("--tolerance goes with --compare, and is a number from 0 up")
     graph = load(args.model)
     print(f"{args.model}: every operator is supported")
     _print_places(graph, name_nodes=args.nodes)
     del graph  # The session reads the weights again.
 
     with open_session(args) as session:
-        if args.inputs:
-            session.run(None, get_feeds(args, session))
-        elif (fault := _try_made_up(args, session)) is not None:
-            reason = printable(str(fault))
+        feeds = get_feeds(args, session) if args.inputs else _try_made_up(args, session)
+        if isinstance(feeds, InputError):
+            reason = printable(str(feeds))
             print(f"Not tried on {session.device.name}, because made-up inputs do not suit the model: {reason}")
             print("Give input files, or sizes with --shape or --dim, to try it.")
-            return 0
+            return int(args.compare)
+        if args.inputs:
+            session.run(None, feeds)
         print(
             f"It runs on {session.device.name} in {args.precision}, on {'these' if args.inputs else 'made-up'} inputs"
         )
-    return 0
+        return int(args.compare and not compare(load(args.model), session, feeds, args.precision, args.tolerance))
 
 
 def _print_places(graph: Graph, *, name_nodes: bool) -> None:
@@ -63,13 +76,13 @@ def _print_places(graph: Graph, *, name_nodes: bool) -> None:
             print(f"{'':14}{printable(line)}")
 
 
-def _try_made_up(args: argparse.Namespace, session: vkinfer.InferenceSession) -> InputError | None:
-    """Return the fault if no guess at the free sizes fits. With none free, the model is at fault."""
+def _try_made_up(args: argparse.Namespace, session: vkinfer.InferenceSession) -> dict[str, Any] | InputError:
+    """Return feeds that run, or the fault if no guess at the free sizes fits. With none free, the model is at fault."""
     from vkinfer.measure import declared_inputs
 
     inputs = declared_inputs(session).values()
     guessed = any(kind.shape is None or not all(isinstance(n, int) for n in kind.shape) for kind in inputs)
-    fault = None
+    faults = []
     for size in TRIAL_SIZES:
         feeds = get_feeds(args, session, size)
         try:
@@ -78,7 +91,7 @@ def _try_made_up(args: argparse.Namespace, session: vkinfer.InferenceSession) ->
             # The values may be bad, too, where an input gives a shape, a step or a file.
             if not guessed and all(kind.dtype is not None and kind.dtype.kind == "f" for kind in inputs):
                 raise
-            fault = error
+            faults.append(error)
         else:
-            return None
-    return fault
+            return feeds
+    return faults[-1]

@@ -125,7 +125,11 @@ def recognise_attention(value: Value, target: Target) -> Value | None:
     k, v, batch = ops.move_axis(k, -1, -2), value.inputs[1], masked.shape[:-2]
     scale *= q_scale * k_scale
     few = most(value.shape[-2]) <= FEW_QUERIES
-    if product.dtype != value.dtype or not math.isfinite(scale) or not (can_decode if few else can_attend)(k, v, target):
+    if (
+        product.dtype != value.dtype
+        or not math.isfinite(scale)
+        or not (can_decode if few else can_attend)(k, v, target)
+    ):
         return None
     operands = [_rebatched(q, product.shape[:-2], batch), _rebatched(k, product.shape[:-2], batch)]
     operands.append(_rebatched(v, value.shape[:-2], batch))

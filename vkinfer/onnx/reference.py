@@ -12,28 +12,36 @@ from vkinfer.onnx.calls import regroup, trace
 from vkinfer.onnx.feeds import FeedBinder
 from vkinfer.onnx.files import Source
 from vkinfer.onnx.loader import load
+from vkinfer.onnx.program import Graph
 
 
-class _HostTracer:
-    """Answers a lowering's questions when every input is a constant."""
+class Reference:
+    """A graph on the host. It is the tracer too, and can answer every question since every input is a constant."""
 
-    def __init__(self) -> None:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
         self.live: list[Callable[[], Iterable[Value]]] = []
+        self.drew_numbers = False
+
+    def run(self, feeds: Mapping[str, Any], names: Sequence[str] | None = None) -> list[Any]:
+        """Return the outputs as `InferenceSession.run` does, or the results of any nodes by their `names`."""
+        arrays, call = FeedBinder(self._graph).bind(None, feeds)
+        call = call._replace(outputs=tuple(names or call.outputs))
+        token = TRACER.set(self)
+        try:
+            values, layouts = trace(self._graph, [constant(array) for array in arrays], call)
+        finally:
+            TRACER.reset(token)
+        return regroup([np.array(array) for array in evaluate(values)], layouts)
 
     def read(self, value: Value) -> Array:
         return evaluate([value])[0]
 
     def seed(self) -> Value:
+        self.drew_numbers = True
         return constant(np.random.default_rng().integers(1 << 32, size=2, dtype=np.uint32))
 
 
 def run_reference(model: Source, feeds: Mapping[str, Any], output_names: Sequence[str] | None = None) -> list[Any]:
-    """Return the outputs as `InferenceSession.run` does."""
-    graph = load(model)
-    arrays, call = FeedBinder(graph).bind(output_names, feeds)
-    token = TRACER.set(_HostTracer())
-    try:
-        values, layouts = trace(graph, [constant(array) for array in arrays], call)
-    finally:
-        TRACER.reset(token)
-    return regroup([np.array(array) for array in evaluate(values)], layouts)
+    """Load a model and run it once."""
+    return Reference(load(model)).run(feeds, output_names)

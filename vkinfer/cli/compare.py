@@ -1,0 +1,93 @@
+"""`vkinfer check --compare`: find the first node whose result on the device departs from the NumPy reference."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import vkinfer
+from vkinfer import measure
+from vkinfer.cli.differences import Difference, difference
+from vkinfer.cli.run import flatten
+from vkinfer.core.dtypes import is_float
+from vkinfer.core.errors import InputError
+from vkinfer.core.text import printable
+from vkinfer.onnx.program import Graph, Step
+from vkinfer.onnx.reference import Reference
+
+TOLERANCES = {"float32": 1e-3, "float16": 3e-2}
+
+
+def compare(
+    graph: Graph, session: vkinfer.InferenceSession, feeds: Mapping[str, Any], precision: str, tolerance: float | None
+) -> bool:
+    """Print where the device departs from the reference, and tell whether it agrees."""
+    runs = list(_runs(graph))
+    names = list(dict.fromkeys([*graph.outputs, *(name for run in runs for name in run[-1].outputs if name)]))
+    reference = Reference(graph)
+    expected = dict(zip(names, reference.run(feeds, names), strict=True))
+    if reference.drew_numbers:
+        raise InputError("the model draws random numbers, so its results cannot be compared")
+    arrays = [array for name in names for _, array in flatten(name, expected[name]) if array is not None]
+    narrow = precision == "float16" or any(is_float(x.dtype) and x.dtype.itemsize < 4 for x in arrays)
+    limit = TOLERANCES["float16" if narrow else "float32"] if tolerance is None else tolerance
+
+    def differences(wanted: Sequence[str]) -> dict[str, Difference]:
+        actual = measure.run_to(session, feeds, wanted) if wanted else []
+        return {name: _worst(name, got, expected[name]) for name, got in zip(wanted, actual, strict=True)}
+
+    def departing(last: int) -> dict[str, Difference]:
+        return {name: found for name, found in differences(_live(graph, runs, last)).items() if found.error > limit}
+
+    final = differences(graph.outputs)
+    print(f"Difference from the reference, where more than {limit:g} of the largest value counts as departing:")
+    for name, found in final.items():
+        print(f"  {printable(name)}: {found.text}")
+    if all(found.error <= limit for found in final.values()):
+        print("Every output agrees with the reference")
+        return True
+
+    # The model is cut short, and not taken apart: a fault may lie in a kernel that only fusion makes.
+    first = bisect_left(range(len(runs) - 1), True, key=lambda last: bool(departing(last)))
+    if runs:
+        _report(runs[first], departing(first), expected | dict(feeds), graph)
+        kernels = measure.profile(session, feeds, runs=1, outputs=_live(graph, runs, first))
+        origins = {step.origin for step in runs[first]}
+        behind = dict.fromkeys(kernel.name for kernel in kernels if origins.intersection(kernel.nodes))
+        print(f"  kernels: {', '.join(behind) or 'none of its own'}")
+    device = session.device
+    print(f"vkinfer {vkinfer.__version__}, {precision}, {device.name}, Vulkan {device.api_version}, {device.driver}")
+    return False
+
+
+def _runs(graph: Graph) -> Iterator[list[Step]]:
+    """Group the steps that the outputs need. Those that a shortcut stands for stay together."""
+    steps, index = [step for step, _ in graph.full_schedule], 0
+    while index < len(steps):
+        length = 1 if (shortcut := steps[index].shortcut) is None else shortcut.length
+        yield steps[index : index + length]
+        index += length
+
+
+def _live(graph: Graph, runs: Sequence[Sequence[Step]], last: int) -> list[str]:
+    """Name the results of the runs up to `last` that are needed after it."""
+    needed = {*graph.outputs, *(name for run in runs[last + 1 :] for step in run for name in step.reads)}
+    return [name for run in runs[: last + 1] for name in run[-1].outputs if name in needed]
+
+
+def _worst(name: str, actual: Any, expected: Any) -> Difference:
+    ours, theirs = dict(flatten(name, actual)), dict(flatten(name, expected))
+    found = [difference(ours.get(key), theirs.get(key)) for key in ours | theirs]
+    return max(found, key=lambda item: item.error, default=difference(None, None))
+
+
+def _report(run: Sequence[Step], departing: Mapping[str, Difference], values: Mapping[str, Any], graph: Graph) -> None:
+    start = f", with the {len(run) - 1} before it from {run[0].origin}" if len(run) > 1 else ""
+    print(printable(f"The first node that departs is {run[-1].origin}{start}"))
+    for name in run[0].reads:
+        value = values.get(name, graph.constants.get(name))
+        kind = f"{value.dtype}{list(np.shape(value))}" if hasattr(value, "dtype") else type(value).__name__
+        print(printable(f"  input {name}: {kind}"))
+    for name, found in departing.items():
+        print(printable(f"  output {name}: {found.text}"))

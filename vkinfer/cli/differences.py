@@ -1,0 +1,31 @@
+"""How far one result lies from another."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from vkinfer.core.dtypes import Array, is_float
+
+
+class Difference(NamedTuple):
+    text: str
+    error: float
+    """The largest difference over the expected result's largest value. Infinite for one that rounding cannot make."""
+
+
+def difference(actual: Array | None, expected: Array | None) -> Difference:
+    """Measure and describe a difference."""
+    if actual is None or expected is None:
+        return Difference("none", 0) if actual is expected else Difference("only one of them has this output", np.inf)
+    if actual.shape != expected.shape:
+        return Difference(f"the shape is {list(actual.shape)}, not {list(expected.shape)}", np.inf)
+    if not is_float(expected.dtype):
+        count = np.count_nonzero(actual != expected)
+        return Difference(f"{count} of {expected.size} values differ", np.inf if count else 0)
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    finite = np.isfinite(actual) & np.isfinite(expected)
+    largest, scale = np.abs(actual[finite] - expected[finite]).max(initial=0), np.abs(expected[finite]).max(initial=0)
+    text = f"at most {largest:.2g}" + (f", which is {largest / scale:.1e} of its largest value" if scale else "")
+    if broken := np.count_nonzero(~finite & ~np.isclose(actual, expected, equal_nan=True)):
+        return Difference(f"{text}; {broken} values differ and are NaN or infinite", np.inf)
+    return Difference(text, largest / (scale or 1))
