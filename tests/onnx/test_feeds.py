@@ -57,9 +57,9 @@ def test_lists_scalars_and_big_endian_arrays_are_converted_every_time(binder, fe
         assert call == binder.bind([], {"x": X, "n": N})[1]
 
 
-def test_a_signature_is_checked_once_and_few_are_kept(binder, monkeypatch):
-    for batch in range(1000):
-        binder.bind(["m"], {"n": N, "x": np.ones((batch, 3), np.float32)})
+def test_a_signature_is_checked_once_for_all_open_sizes_and_few_are_kept(binder, monkeypatch):
+    for count in reversed(range(1, 1000)):
+        binder.bind(["m"] * count, {"n": N, "x": X})
     assert len(binder._accepted) <= feeds_module._SIGNATURES_KEPT
     monkeypatch.setattr(binder, "_check", None)
     fresh = np.zeros((999, 3), np.float32)

@@ -21,7 +21,7 @@ class _Passed(NamedTuple):
     """What the checks have seen of a feed."""
 
     name: str
-    kind: type
+    kind: type[Any]
     dtype: DType
     rank: int
     fixed_sizes: Callable[[Shape], object]
@@ -56,7 +56,7 @@ class FeedBinder:
         except (AttributeError, TypeError):
             return self._check(output_names, feeds)
         if accepted is not None:
-            arrays = []
+            arrays: list[Any] = []
             for name, kind, dtype, rank, fixed_sizes, sizes in accepted[0]:
                 feed = feeds[name]
                 if type(feed) is not kind or feed.dtype != dtype or (kind is np.ndarray and feed.size > MOST_ELEMENTS):
