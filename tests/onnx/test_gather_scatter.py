@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.cases import case, i64
-from tests.support.models import assert_matches_onnxruntime, assert_same_outputs, run_on_device, single_node
+from tests.support.models import assert_matches_onnxruntime, assert_same_outputs, single_node
 from vkinfer.core.errors import Error
 from vkinfer.onnx.reference import run_reference
 
@@ -77,13 +77,6 @@ def test_top_k_ranks_nan_highest(run):
 def test_running_sum_of_float16_is_kept_in_float32(run):
     model, feeds = single_node("CumSum", [np.ones(4096, np.float16), i64(0)])
     assert_same_outputs(run(model, feeds), [np.arange(1, 4097).astype(np.float16)])
-
-
-@pytest.mark.device
-def test_stray_indices_in_the_data_write_nothing():
-    stray = i64([[0, 3], [0, -4], [2**32, 0], [-(2**63), 1], [1, 1]])
-    model, feeds = single_node("ScatterND", [np.zeros((2, 3), np.float32), stray, np.ones(5, np.float32)])
-    assert run_on_device(model, feeds)[0].tolist() == [[0, 0, 0], [0, 1, 0]]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 from tests.onnx.node_cases import known_failure, node_cases
+from vkinfer.core.errors import IndexingError
 from vkinfer.core.graph import Value, constant, evaluate, placeholder, walk
 from vkinfer.core.measures import Measures
 from vkinfer.core.sizes import varies
@@ -85,7 +86,11 @@ def compare(case, size):
     accepted = 0
     for length in sorted({size, 2, size + 1, size + 4}) if outputs else ():
         given = list(map(constant, resized(length)))
-        actual = computed_at(outputs, zip(inputs, given, strict=True), family, [length])
+        try:
+            actual = computed_at(outputs, zip(inputs, given, strict=True), family, [length])
+        except IndexingError:
+            assert length < size, case.name  # Only a shorter axis can leave the case's indices out of range.
+            continue
         if actual is not None:
             exact = [x if f else placeholder(x.dtype, x.shape) for x, f in zip(given, fixed, strict=True)]
             expected = evaluate(traced(graph, exact, call), {x: y.data for x, y in zip(exact, given, strict=True)})

@@ -50,5 +50,5 @@ def test_bad_operands_are_named():
     refuses("axis 2 is out of range", "ReduceSum", [floats(2, 3), i64(2)])
     refuses("an empty axis has no maximum", "ArgMax", [floats(0, 3)])
     refuses("axis 3 is out of range", "Softmax", [floats(2, 3)], axis=3)
-    refuses("out of range for 3 classes", "SoftmaxCrossEntropyLoss", [floats(2, 3), i64(0, 3)])
+    refuses("target 3 is out of range", "SoftmaxCrossEntropyLoss", [floats(2, 3), i64(0, 3)])
     refuses("target has shape [3]", "NegativeLogLikelihoodLoss", [floats(2, 3), i64(0, 1, 2)])

@@ -35,7 +35,8 @@ def assert_no_hazards(plan):
                     assert storage is not written.storage or stop <= written.start or written.stop <= start
         for launch in wave:
             for storage, _, _ in launch.bindings[1:]:
-                assert storage.constant is not None or storage in plan.inputs.values() or born[storage] < number
+                outside = storage.constant is not None or storage in plan.inputs.values() or storage in plan.checks
+                assert outside or born[storage] < number
             born.setdefault(launch.bindings[0].storage, number)
             last.update({binding.storage: number for binding in launch.bindings})
     assert set(plan.outputs) <= set(born)

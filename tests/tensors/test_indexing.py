@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import vkinfer
-from tests.tensors.support import agree, by_reference, counting, jitted, on_device
+from tests.tensors.support import agree, by_reference, counting, on_device
 
 small = st.integers(-3, 2)
 bounds = st.none() | st.integers(-5, 5)
@@ -88,12 +88,6 @@ def test_bad_indices_raise_what_numpy_raises(key):
     with pytest.raises((IndexError, TypeError, ValueError)) as caught:
         by_reference(lambda x: x[key], counting(2, 2))
     assert isinstance(caught.value, vkinfer.InputError)
-
-
-def test_under_jit_unknown_indices_clamp_when_read_and_drop_when_written(device):
-    x, indices = counting(4), np.array([9, 1, -9])
-    assert jitted(lambda x, i: x[i], x, indices).tolist() == [3, 1, 0]
-    assert jitted(lambda x, i: written(x, i, -1), x, indices).tolist() == [0, -1, 2, 3]
 
 
 def test_views_share_storage_but_single_elements_do_not(device):

@@ -4,7 +4,7 @@ from vkinfer import ops
 from vkinfer.autodiff.backward import rule
 from vkinfer.autodiff.reductions import widened
 from vkinfer.core.graph import Value
-from vkinfer.ops.gathering import Blend, wrap_indices
+from vkinfer.ops.gathering import Blend, nearest_positions
 from vkinfer.ops.indexing import Take
 
 
@@ -19,8 +19,8 @@ def _summed_into(table: Value, axis: int, targets: Value, g: Value) -> Value:
 @rule(Take)
 def _take(op: Take, y: Value, g: Value, index: int) -> Value:
     table, indices = y.inputs
-    length = table.shape[op.axis]
-    return _summed_into(table, op.axis, ops.clip(wrap_indices(indices, length), 0, length - 1), g)
+    targets = (ops.locate if op.checked else nearest_positions)(indices, table.shape[op.axis])
+    return _summed_into(table, op.axis, targets, g)
 
 
 @rule(Blend)

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
-from vkinfer.core.dtypes import INT32, INT64, accumulator
+from vkinfer.core.dtypes import accumulator
 from vkinfer.core.graph import Value, apply, elementwise
 from vkinfer.core.primitive import Primitive
 from vkinfer.core.shapes import Shape
-from vkinfer.ops import cast, clip, concat, full, invert, matmul, reshape, slice_axis, where
+from vkinfer.ops import cast, concat, full, invert, locate, matmul, reshape, slice_axis, where
 from vkinfer.ops.convolution import Conv, Pool
-from vkinfer.ops.gathering import Blend
-from vkinfer.ops.indexing import Take
+from vkinfer.ops.gathering import Blend, nearest_positions
+from vkinfer.ops.indexing import Locate, Take
 from vkinfer.ops.linalg import Attention, FewQueries, MatMul
 from vkinfer.ops.reductions import Normalize, Reduce, Softmax, identity
 from vkinfer.ops.scanning import Scan
@@ -197,11 +197,11 @@ def _take(op: Take, value: Value) -> Iterator[Cut]:
     length = table.shape[op.axis]
 
     def from_each_part(parts: Parts) -> Value:
-        signed = cast(clip(cast(indices, INT64), -length, length - 1), INT32)
-        rows = where(signed < 0, signed + length, signed)
+        rows = (locate if op.checked else nearest_positions)(indices, length)
         chosen = reshape(rows, (*indices.shape, *[1] * (table.rank - op.axis - 1)))
         result, *later = (
-            _like(value, [slice_axis(table, op.axis, start, stop), rows - start], value.shape) for start, stop in parts
+            apply(Take(op.axis), [slice_axis(table, op.axis, start, stop), rows - start], value.dtype, value.shape)
+            for start, stop in parts
         )
         for (start, _), taken in zip(parts[1:], later, strict=True):
             result = where(chosen >= start, taken, result)
@@ -215,6 +215,12 @@ def _take(op: Take, value: Value) -> Iterator[Cut]:
     columns = [independent(value, axis + indices.rank - 1, [axis, None]) for axis in range(op.axis + 1, table.rank)]
     by_rows = Cut(length, [table], from_each_part)
     yield from [*columns, by_rows] if table.is_constant else [by_rows, *columns]
+
+
+@cuts(Locate)
+def _locate(_: Locate, value: Value) -> Iterator[Cut]:
+    for axis in range(value.rank):
+        yield independent(value, axis, [axis])
 
 
 @cuts(Blend)

@@ -3,11 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from vkinfer.compiler.inplace import Geometry, StridedInput
 from vkinfer.compiler.rewrite import computed
-from vkinfer.core.dtypes import DType
+from vkinfer.core.dtypes import INT32, DType
 from vkinfer.core.errors import Error, UnsupportedError
 from vkinfer.core.graph import Value, digest
 from vkinfer.core.shapes import MOST_ELEMENTS
@@ -19,6 +19,15 @@ from vkinfer.ops.views import Broadcast
 
 Choices: TypeAlias = Mapping[Hashable, Any]
 """Choices of kernels, by their place in the graph. Plans of one graph for other sizes have the same places."""
+
+_RECORD_WORDS = 8
+
+
+class Check(NamedTuple):
+    """The node whose indices a kernel checks, and what its errors call them."""
+
+    origin: str
+    name: str
 
 
 def located(error: Error, origin: str) -> Error:
@@ -38,6 +47,7 @@ class Layout:
         self.tasks: list[Task] = []
         self.inputs: dict[Value, Storage] = {}
         self.detours: set[Storage] = set()
+        self.checks: dict[Storage, Check] = {}
         self._views: dict[Value, View] = {}
         self._constants: dict[bytes, Storage] = {}
         self._copies: dict[View, View] = {}
@@ -118,6 +128,12 @@ class Layout:
     def temporary(self, dtype: DType, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
         """Return new storage whose axes lie in `order`."""
         return View.dense(self._storage(dtype, math.prod(shape)), shape, order)
+
+    def fault_record(self, name: str) -> View:
+        """Return storage that the runtime places in host memory."""
+        record = self.temporary(INT32, (_RECORD_WORDS,))
+        self.checks[record.storage] = Check(self._origin, name)
+        return record
 
     def copy(self, source: View | Scalar, target: View) -> None:
         """Walk in the source's order, which lets its producer fuse, unless that would scatter the writes."""

@@ -9,7 +9,7 @@ from vkinfer.compiler.concat import elide_copies
 from vkinfer.compiler.fusion import fuse
 from vkinfer.compiler.inplace import Destination, in_turns, unsafe
 from vkinfer.compiler.launches import launches_of
-from vkinfer.compiler.layout import Choices
+from vkinfer.compiler.layout import Check, Choices
 from vkinfer.compiler.norms import recognise_norm
 from vkinfer.compiler.oversize import BoundedLayout
 from vkinfer.compiler.precision import narrow
@@ -38,6 +38,8 @@ class Plan:
     """What the planners chose where sizes decide, such as tiles."""
     borrowed: bool = False
     """Whether any of those choices came from another plan."""
+    checks: Mapping[Storage, Check] = field(default_factory=dict)
+    """The records to which launches report stray indices, in the graph's order. They are outside the arena too."""
 
     @property
     def launches(self) -> list[Launch]:
@@ -73,7 +75,7 @@ def compile_graph(
         outputs = tuple(layout.export(root, geometries[n], detour=n in detoured) for n, root in enumerate(roots))
         for cache in growing:
             layout.view(cache)
-        outside = {*layout.inputs.values(), *outputs}
+        outside = {*layout.inputs.values(), *outputs, *layout.checks}
         kept = outside | layout.detours
         jobs: Sequence[Job] = fuse(layout.tasks, kept, target)
         if target.fuse:
@@ -86,7 +88,7 @@ def compile_graph(
     if target.half:
         narrow(jobs, kept)
     waves = [wave for turn in in_turns(jobs, written) for wave in schedule(launches_of(turn, target.traits))]
-    return Plan(layout.inputs, outputs, waves, *place(waves, outside), layout.choices, layout.borrowed)
+    return Plan(layout.inputs, outputs, waves, *place(waves, outside), layout.choices, layout.borrowed, layout.checks)
 
 
 def _rewritten(roots: Sequence[Value], order: Sequence[Value], target: Target, growing: Set[Value]) -> list[Value]:

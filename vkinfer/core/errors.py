@@ -21,6 +21,10 @@ class ShapeError(InputError):
     """The operands of an operation do not fit each other."""
 
 
+class IndexingError(ShapeError, IndexError):
+    """An index is out of range, or is no index."""
+
+
 class DeviceError(Error):
     """The Vulkan loader, driver or device failed."""
 

@@ -19,7 +19,7 @@ EMBEDDING_ELEMENTS = 1 << 16
 
 @dataclass(frozen=True)
 class TakeRows(Kernel):
-    """Takes rows of a table [outer, size, inner]."""
+    """Takes rows of a table [outer, size, inner]. Given a third input, it reports a stray index there."""
 
     size: int
     inner: int
@@ -35,13 +35,13 @@ class TakeRows(Kernel):
         return self.embedding
 
     def launch(self, job: Job, traits: Traits) -> Launch:
-        table, indices = job.inputs
+        _, indices, *record = job.inputs
         threads, total = threads_for(traits, 128), job.output.size
         encoder = Encoder(job, traits)
-        encoder.read(table)
-        encoder.read(indices)
+        for view in job.inputs:
+            encoder.read(view)
         return encoder.launch(
-            "take" if self.floats else "take_wide",
+            f"{'take' if self.floats else 'take_wide'}.{'reported' if record else 'clamped'}",
             threads=threads,
             groups=ceil_div(total, threads * 4),
             constants={"WHOLE_QUADS": divides(4, self.inner)},
@@ -61,5 +61,6 @@ def plan_take(op: Take, value: Value, builder: Builder) -> View:
     embedding = table.storage.constant is not None and hint(table.size) >= EMBEDDING_ELEMENTS
     kernel = TakeRows(table.shape[axis], math.prod(table.shape[axis + 1 :]), value.dtype in SINGLE_OR_LESS, embedding)
     output = builder.temporary(value.dtype, value.shape, order)
-    builder.emit(kernel, [table, indices], output if order is None else output.transposed(order))
+    record = [builder.fault_record("index")] if op.checked else []
+    builder.emit(kernel, [table, indices, *record], output if order is None else output.transposed(order))
     return output

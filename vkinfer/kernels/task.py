@@ -176,6 +176,9 @@ class Builder(Protocol):
     def temporary(self, dtype: DType, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
         """Return new storage whose axes lie in `order`, by default row-major."""
 
+    def fault_record(self, name: str) -> View:
+        """Return an input to which one task reports a stray index. The error calls the index `name`."""
+
     def copy(self, source: View | Scalar, target: View) -> None:
         """Copy between views of one shape."""
 

@@ -5,7 +5,7 @@ from vkinfer.ops.convolution import Window, conv, conv_transpose, patches, pool
 from vkinfer.ops.creation import concat, full, pad, positions, stack
 from vkinfer.ops.fourier import dft
 from vkinfer.ops.gathering import blend, take_along_axis
-from vkinfer.ops.indexing import take
+from vkinfer.ops.indexing import locate, take
 from vkinfer.ops.linalg import matmul
 from vkinfer.ops.pointwise import (
     bitcast,
@@ -70,6 +70,7 @@ __all__ = [
     "gelu",
     "index_axis",
     "invert",
+    "locate",
     "log",
     "matmul",
     "maximum",

@@ -6,13 +6,13 @@ from typing import Literal
 
 import numpy as np
 
-from vkinfer.core.dtypes import INT32, SINGLE_OR_LESS, Array, accumulator, is_integer
+from vkinfer.core.dtypes import INT32, SINGLE_OR_LESS, Array, accumulator
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import Value, apply
 from vkinfer.core.primitive import Primitive
 from vkinfer.core.shapes import Shape, broadcast_shapes, ceil_div, dense_strides, normalize_axis
 from vkinfer.ops.creation import pad, positions
-from vkinfer.ops.indexing import take
+from vkinfer.ops.indexing import locate, take
 from vkinfer.ops.pointwise import cast, clip, where
 from vkinfer.ops.reductions import identity, reduce
 from vkinfer.ops.views import broadcast_to, reshape
@@ -70,21 +70,12 @@ def blend(
     return reshape(result, (*before, *places, *after))
 
 
-def wrap_indices(indices: Value, length: int) -> Value:
-    """Return int32 indices counted from the front. Those out of range are an error if known, and else stay outside."""
-    if not is_integer(indices.dtype):
-        raise ShapeError(f"indices have dtype {indices.dtype}, not an integer type")
-    if indices.size and length == 0:
-        raise ShapeError("cannot index an empty axis")
-    if indices.is_constant:
-        known = indices.numpy().astype(np.int64)
-        outside = known[(known < -length) | (known >= length)]
-        if outside.size:
-            raise ShapeError(f"index {outside[0]} is out of range for an axis of size {length}")
+def nearest_positions(indices: Value, length: int) -> Value:
+    """Return the int32 positions that `take` reads on an axis of `length`."""
     if indices.dtype.itemsize > 4:
-        indices = clip(indices, max(-length - 1, np.iinfo(indices.dtype).min), length)  # or narrowing could wrap
+        indices = clip(indices, max(-length, np.iinfo(indices.dtype).min), length)  # or narrowing could wrap
     indices = cast(indices, INT32)
-    return where(indices < 0, indices + length, indices)
+    return clip(where(indices < 0, indices + length, indices), 0, length - 1)
 
 
 def flat_indices(shape: Shape, coordinates: Mapping[int, Value], places: Shape) -> Value:
@@ -105,12 +96,12 @@ def check_along_axis(shape: Shape, indices: Shape, axis: int) -> None:
         raise ShapeError(f"indices of shape {list(indices)} do not fit data of shape {list(shape)} along axis {axis}")
 
 
-def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
-    """Read one element for each index, which replaces its own position along `axis`. Stray indices are clamped."""
+def take_along_axis(x: Value, indices: Value, axis: int, *, checked: bool = False) -> Value:
+    """Read one element for each index, which replaces its own position along `axis`. `checked` is as for `take`."""
     axis = normalize_axis(axis, x.rank)
     check_along_axis(x.shape, indices.shape, axis)
     length = x.shape[axis]
     if x.size == length and indices.size:
-        return take(reshape(x, (length,)), indices)
-    inside = clip(wrap_indices(indices, length), 0, length - 1)
+        return take(reshape(x, (length,)), indices, checked=checked)
+    inside = (locate if checked else nearest_positions)(indices, length)
     return take(reshape(x, (x.size,)), flat_indices(x.shape, {axis: inside}, indices.shape))

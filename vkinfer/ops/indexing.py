@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vkinfer.core.dtypes import Array, is_integer
-from vkinfer.core.errors import ShapeError
+from vkinfer.core.dtypes import INT32, Array, is_integer
+from vkinfer.core.errors import IndexingError, ShapeError
 from vkinfer.core.graph import Value, apply
 from vkinfer.core.measures import Measures
 from vkinfer.core.primitive import Primitive
@@ -14,15 +14,63 @@ from vkinfer.core.sizes import varies
 from vkinfer.ops.views import index_axis, reshape, slice_axis
 
 
+def stray_message(name: str, index: int, least: int, greatest: int) -> str:
+    """Describe an index that is out of range."""
+    return f"{name} {index} is out of range: it must be from {least} to {greatest}"
+
+
+def _require_within(indices: Array, least: int, length: int, name: str = "index") -> None:
+    outside = indices[(indices < least) | (indices >= length)]
+    if outside.size:
+        raise IndexingError(stray_message(name, outside[0], least, length - 1))
+
+
+def _require_indices(indices: Value, length: int) -> None:
+    if not is_integer(indices.dtype):
+        raise ShapeError(f"indices have dtype {indices.dtype}, not an integer type")
+    if indices.size and length == 0:
+        raise ShapeError("cannot take elements from an empty axis")
+
+
+@dataclass(frozen=True)
+class Locate(Primitive):
+    """Int32 positions below `length`. A stray index is an error, and gives -1 to whatever runs before it is raised."""
+
+    length: int
+    wraps: bool
+    name: str
+
+    @property
+    def varies(self) -> bool:
+        return varies(self.length)
+
+    def reference(self, *arrays: Array) -> Array:
+        indices = arrays[0].astype(np.int64)
+        _require_within(indices, -self.length if self.wraps else 0, self.length, self.name)
+        return indices % self.length
+
+
+def locate(indices: Value, length: int, *, wraps: bool = True, name: str = "index") -> Value:
+    """Check indices from users' data, and count them from the front. With `wraps`, negative ones count from the end."""
+    _require_indices(indices, length)
+    positions = apply(Locate(length, wraps, name), [indices], INT32, indices.shape)
+    if positions.is_constant:
+        positions.numpy()  # Raises now, while the node is known.
+    return positions
+
+
 @dataclass(frozen=True)
 class Take(Primitive):
-    """NumPy's `take`. Negative indices count from the end, and those still out of range are clamped."""
+    """NumPy's `take`. Negative indices count from the end. Stray ones are clamped, and if `checked` are an error."""
 
     axis: int
+    checked: bool = False
     takes_objects = True
 
     def reference(self, *arrays: Array) -> Array:
         table, indices = arrays[0], arrays[1].astype(np.int64)
+        if self.checked:
+            _require_within(indices, -table.shape[self.axis], table.shape[self.axis])
         return np.take(
             table,
             np.where(indices < 0, indices + table.shape[self.axis], indices),
@@ -31,15 +79,12 @@ class Take(Primitive):
         )
 
 
-def take(table: Value, indices: Value, axis: int = 0) -> Value:
-    """Replace `axis` of the table by the axes of `indices`."""
+def take(table: Value, indices: Value, axis: int = 0, *, checked: bool = False) -> Value:
+    """Replace `axis` of the table by the axes of `indices`. Those from users' data must be `checked`."""
     axis = normalize_axis(axis, table.rank)
     length = table.shape[axis]
     shape = (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
-    if not is_integer(indices.dtype):
-        raise ShapeError(f"indices have dtype {indices.dtype}, not an integer type")
-    if indices.size and length == 0:
-        raise ShapeError("cannot take elements from an empty axis")
+    _require_indices(indices, length)
     if isinstance(indices.op, Measures) and indices.size == 1:
         return reshape(index_axis(table, axis, indices.op.elements[0]), shape)
     if indices.data is not None and indices.size and varies(length):
@@ -49,10 +94,8 @@ def take(table: Value, indices: Value, axis: int = 0) -> Value:
             raise ShapeError(f"an index is out of range for an axis of size {length}")
     elif indices.data is not None and indices.size:
         known = indices.data.reshape(-1).astype(np.int64)
-        outside = known[(known < -length) | (known >= length)]
-        if outside.size:
-            raise ShapeError(f"index {outside[0]} is out of range for an axis of size {length}")
+        _require_within(known, -length, length)
         known %= length
         if (np.diff(known) == 1).all():
             return reshape(slice_axis(table, axis, int(known[0]), int(known[-1]) + 1), shape)
-    return apply(Take(axis), [table, indices], table.dtype, shape)
+    return apply(Take(axis, checked and indices.data is None), [table, indices], table.dtype, shape)

@@ -10,12 +10,27 @@ from vkinfer.core.errors import InputError, OutOfMemoryError
 from vkinfer.runtime.cache import Stage, contents_key
 from vkinfer.runtime.drafts import Precedents
 from vkinfer.runtime.engine import Engine
+from vkinfer.runtime.faults import Doubt, unsettled, verify
 from vkinfer.runtime.generaliser import Generaliser
 from vkinfer.runtime.resident import Operand, Placement, Resident
 from vkinfer.runtime.tracer import Tracer
 from vkinfer.runtime.tracing import Function, collector_paused
 
 _READ_BACK = Placement()
+
+
+def _pass_on(doubts: Sequence[Doubt], operands: Sequence[Operand], results: Sequence[Operand]) -> None:
+    """Leave a call's doubts on the results that stay on the device. If it has read any back, settle them now."""
+    fresh = unsettled(doubts)
+    if not fresh:
+        return
+    in_place = unsettled([doubt._replace(lasting=False) for doubt in fresh])
+    existing = {operand.allocation for operand in operands if isinstance(operand, Resident)}
+    kept = [result.allocation for result in results if isinstance(result, Resident)]
+    for allocation in kept:
+        allocation.doubts = in_place if allocation in existing else fresh
+    if len(kept) < len(results):
+        verify(fresh)
 
 
 class TracedFunction:
@@ -46,9 +61,14 @@ class TracedFunction:
             placement = Placement.of(arrays, len(into), keep=keep)
         with self.engine.lock:
             chain, results = self.run_stages(arrays, static, drafts=self._drafts, placement=placement)
-        ending = chain[-1].ending
+            ending, segment, last = chain[-1].ending, chain[-1].segment, results[-1]
+            verdict = None if segment is None else segment.verdict
+        doubts = [doubt for x in arrays if type(x) is Resident for doubt in x.allocation.doubts]
+        if verdict is not None:
+            doubts.append(Doubt(verdict, lasting=True))
+        if doubts:
+            _pass_on(doubts, arrays, [*into, *last])
         assert ending is not None
-        last = results[-1]
         outputs = [last[source] if isinstance(source, int) else self._fixed(source, keep) for source in ending.sources]
         return [*into, *outputs] if into else outputs, ending.extra
 

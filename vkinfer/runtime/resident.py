@@ -15,6 +15,7 @@ from vkinfer.core.errors import ShapeError
 from vkinfer.core.shapes import Shape, dense_strides
 from vkinfer.gpu import Device, Span
 from vkinfer.kernels.storage import Storage, View
+from vkinfer.runtime.faults import Doubt, verify
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 class Allocation:
     """`size` elements on a device. When the last reference goes, their buffer becomes a spare."""
 
-    __slots__ = ("buffer", "device", "dtype", "ends", "size")
+    __slots__ = ("buffer", "device", "doubts", "dtype", "ends", "size")
 
     def __init__(self, device: Device, dtype: DType, size: int) -> None:
         self.device = device
@@ -31,6 +32,8 @@ class Allocation:
         self.size = size
         self.ends: dict[Geometry, bool] = {}
         """The view that may grow in place, if there is one. Whoever pops it has the room beyond it."""
+        self.doubts: tuple[Doubt, ...] = ()
+        """Runs that did not wait, and whose faults would make the contents wrong."""
         nbytes = Storage(dtype, size).nbytes
         self.buffer = device.spares.take(nbytes) or device.allocate(nbytes)
         device.ledger.live[id(self)] = size * dtype.itemsize, self.buffer
@@ -102,6 +105,7 @@ class Resident:
         low, high = self.geometry.view().bounds
         data = self.device.download(Span(self.allocation.buffer, self.start + low * itemsize, (high - low) * itemsize))
         self.device.ledger.downloads.add(data.size)
+        verify(self.allocation.doubts)
         steps = [stride * itemsize for stride in self.strides]
         array: Array = np.ndarray(self.shape, self.dtype, data, (self.geometry.offset - low) * itemsize, steps)
         return array if array.flags.c_contiguous else array.copy()

@@ -12,6 +12,7 @@ from vkinfer.gpu import Barrier, Buffer, Command, Device, Dispatch, Recording, S
 from vkinfer.kernels.storage import Storage
 from vkinfer.kernels.task import Launch
 from vkinfer.runtime import host_memory
+from vkinfer.runtime.faults import FaultRecords, Verdict
 from vkinfer.runtime.feeding import Feeding
 from vkinfer.runtime.resident import Resident
 from vkinfer.runtime.results import Results
@@ -102,7 +103,10 @@ class Segment:
         # An earlier segment's next run would overwrite its feeds while this one still reads them.
         self._waits = bool(self.outputs or earlier)
         # With two sets, the host fills one while the device reads the other.
-        self._feedings = [Feeding(device, fed) for _ in range(2 if fed and not self._waits else 1)]
+        self._feedings = [Feeding(device, fed) for _ in range(2 if (fed or plan.checks) and not self._waits else 1)]
+        self._faults = {feeding: FaultRecords(device, plan.checks) for feeding in self._feedings if plan.checks}
+        self.verdict: Verdict | None = None
+        """On the indices of the latest run, if that did not wait."""
         self.fed = {index: self._feedings[0].buffers[storage] for storage, index in fed.values()}
         self.nbytes = arena.size + self._results.nbytes + sum(buffer.size for buffer in self.outputs)
         """The memory that this segment alone holds."""
@@ -131,13 +135,21 @@ class Segment:
         if sizes is not None:
             recording.resize(sizes)
         work = feeding.reader = recording.next_run(lent)
+        verdict = self._faults[feeding].watch(work) if self._faults else None
         recording.submit(work)
-        arrays = self._results.collect(work) if self._waits else []
+        if not self._waits:
+            self.verdict = verdict
+            return made
+        arrays = self._results.collect(work)
+        if verdict is not None:
+            verdict.require_clean()
         return made or arrays
 
     def commands(self, residents: Sequence[Resident] = ()) -> Iterator[Command]:
         """List the dispatches and their barriers, without the transfers."""
         places = {storage: (buffer, 0) for storage, buffer in self._feedings[0].buffers.items()}
+        if self._faults:
+            places.update(self._faults[self._feedings[0]].places)
         places.update(zip(self._lent, [(r.allocation.buffer, r.start) for r in residents], strict=True))
         budget = self._device.traits.compute_units * _FLOPS_PER_UNIT
         spent = 0.0

@@ -5,10 +5,6 @@ from types import TracebackType
 from vkinfer.core.errors import Error, InputError
 
 
-class IndexingError(InputError, IndexError):
-    """An index is out of range, or is no index."""
-
-
 class KindError(InputError, TypeError):
     """An operation does not apply to this type or dtype."""
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vkinfer import ops
-from vkinfer.core.dtypes import BOOL, INT32, INT64, is_integer
-from vkinfer.core.errors import InputError, ShapeError
+from vkinfer.core.dtypes import BOOL, INT64, is_integer
+from vkinfer.core.errors import IndexingError, InputError, ShapeError
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import Shape, broadcast_shapes
 from vkinfer.runtime import Resident
 from vkinfer.tensors import formulas, views
-from vkinfer.tensors.errors import IndexingError, checking_arguments
+from vkinfer.tensors.errors import checking_arguments
 from vkinfer.tensors.execution import Data, Source, compute, copied, write
 from vkinfer.tensors.traced import Traced
 
@@ -67,7 +67,7 @@ def _ends(indices: Value) -> Value:
 
 
 def _require_within(index: Source | int, axis: int, length: int) -> None:
-    """Under jit the contents are unknown. Gathers then clamp, and scatters drop."""
+    """Under jit the contents are unknown. The kernels then check them."""
     if isinstance(index, Traced) or (not isinstance(index, int) and 0 in index.shape):
         return
     ends: Any = index
@@ -127,15 +127,13 @@ def _positions(item: Source, axis: int, sizes: Shape) -> list[Source]:
     return nonzero(item)
 
 
-def _rows(x: Value, indices: Sequence[Value]) -> tuple[Value, Value, Value]:
-    """Return `x` with its indexed axes merged, the nearest row to each index, and whether it names that row."""
-    rows, inside = ops.constant(0, INT32), ops.constant(True)
-    for index, length in zip(indices, x.shape, strict=False):
-        index = ops.cast(index, INT64 if index.dtype.itemsize >= 4 and index.dtype != INT32 else INT32)
-        index = ops.where(index < 0, index + length, index)
-        nearest = ops.clip(index, 0, length - 1)
-        rows, inside = rows * length + ops.cast(nearest, INT32), inside & ops.equal(index, nearest)
-    return ops.reshape(x, (math.prod(x.shape[: len(indices)]), *x.shape[len(indices) :])), rows, inside
+def _rows(x: Value, indices: Sequence[Value]) -> tuple[Value, Value]:
+    """Return `x` with its indexed axes merged, and the row that the indices name, or -1 if one is out of range."""
+    rows = ops.locate(indices[0], x.shape[0])
+    for index, length in zip(indices[1:], x.shape[1:], strict=False):
+        position = ops.locate(index, length)
+        rows = ops.where(ops.minimum(rows, position) < 0, -1, rows * length + position)
+    return ops.reshape(x, (math.prod(x.shape[: len(indices)]), *x.shape[len(indices) :])), rows
 
 
 def _order(index_rank: int, rank: int, place: int) -> list[int]:
@@ -146,19 +144,19 @@ def _order(index_rank: int, rank: int, place: int) -> list[int]:
 def _gathered(x: Value, *items: Any) -> Value:
     *indices, place = items
     if len(indices) == 1:
-        return ops.take(ops.move_axis(x, 0, place), indices[0], place)
-    table, rows, _ = _rows(x, indices)
+        return ops.take(ops.move_axis(x, 0, place), indices[0], place, checked=True)
+    table, rows = _rows(x, indices)
     taken = ops.take(table, rows)
     return ops.transpose(taken, _order(rows.rank, taken.rank, place))
 
 
 def _scattered(x: Value, new: Value, *items: Any) -> Value:
     *indices, place = items
-    table, rows, inside = _rows(x, indices)
+    table, rows = _rows(x, indices)
     shape = (*rows.shape, *table.shape[1:])
     order = _order(rows.rank, len(shape), place)
     new = ops.transpose(formulas.filled(new, x.dtype, tuple(shape[axis] for axis in order)), np.argsort(order))
-    targets = ops.reshape(ops.where(inside, rows, -1), [rows.size])
+    targets = ops.reshape(rows, [rows.size])
     return ops.reshape(ops.scatter(table, targets, ops.reshape(new, (rows.size, *table.shape[1:]))), x.shape)
 
 

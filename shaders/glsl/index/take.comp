@@ -8,7 +8,11 @@ layout(constant_id = 1) const bool WHOLE_QUADS = false;  // `inner` is a multipl
 
 layout(binding = 0) uniform Params { uvec4 inner, taken; uint size, total; TABLE; };
 
+#ifdef FAULT_SLOT
+#define OWN_INPUTS 3
+#else
 #define OWN_INPUTS 2
+#endif
 #include "common/buffers.glsl"
 #ifndef WIDE
 #include "common/epilogue.glsl"
@@ -17,12 +21,18 @@ layout(binding = 0) uniform Params { uvec4 inner, taken; uint size, total; TABLE
 #endif
 #include "common/integers.glsl"
 #include "common/indices.glsl"
+#ifdef FAULT_SLOT
+#include "common/faults.glsl"
+#endif
 
 // The index into the table's view of the result's element number `index`.
 uint source(uint index) {
     uint column = divide(index, inner);
-    uint row = clamped_position(wrap(view_dtype(VIEW1), bits1(address(VIEW1, divide(index, taken)))), size);
-    return (index * size + row) * inner.x + column;
+    uvec2 wanted = wrap(view_dtype(VIEW1), bits1(address(VIEW1, divide(index, taken))));
+#ifdef FAULT_SLOT
+    if (position_of(wanted, size) >= size && column == 0) report_stray(wanted, -int(size), int(size) - 1);
+#endif
+    return (index * size + clamped_position(wanted, size)) * inner.x + column;
 }
 
 void main() {

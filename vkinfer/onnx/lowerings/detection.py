@@ -23,7 +23,7 @@ def _pool_regions(x: Value, images: Value, rows: Taps, columns: Taps, *, average
         Taps(ops.unsqueeze(taps.indices, [other]), ops.unsqueeze(taps.weights, [other]))
         for taps, other in ((rows, 2), (columns, 1))
     ]
-    images = ops.cast(ops.clip(images, 0, x.shape[0] - 1), INT32)
+    images = ops.maximum(ops.locate(images, x.shape[0], wraps=False, name="batch index"), 0)
     taps = cross_taps(ops.reshape(images, (-1, 1, 1)), axes, x.shape[2:])
     return ops.move_axis(sample(x, taps, "add" if average else "maximum"), -1, 1)
 
@@ -140,7 +140,8 @@ def max_roi_pool(x: Value, rois: Value, *, pooled_shape: list[int], spatial_scal
     left, top, right, bottom = ops.split(ops.unsqueeze(corners, [2]), [1] * 4, 1)
     rows = _covering_taps(top, bottom, pooled_shape[0], x.shape[2])
     columns = _covering_taps(left, right, pooled_shape[1], x.shape[3])
-    return _zero_empty_bins(_pool_regions(x, ops.index_axis(rois, 1, 0), rows, columns, average=False), rows, columns)
+    images = ops.cast(ops.index_axis(rois, 1, 0), INT32)
+    return _zero_empty_bins(_pool_regions(x, images, rows, columns, average=False), rows, columns)
 
 
 def _scalar(x: Value, name: str) -> Value:

@@ -8,7 +8,7 @@ from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import Shape, normalize_axis
 from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
-from vkinfer.ops.gathering import check_along_axis, flat_indices, wrap_indices
+from vkinfer.ops.gathering import check_along_axis, flat_indices
 from vkinfer.ops.reductions import Combiner
 
 _REDUCTIONS: dict[str, Combiner | None] = {
@@ -22,7 +22,7 @@ _REDUCTIONS: dict[str, Combiner | None] = {
 
 @lowering("GatherElements")
 def gather_elements(data: Value, indices: Value, *, axis: int = 0) -> Value:
-    return ops.take_along_axis(data, indices, axis)
+    return ops.take_along_axis(data, indices, axis, checked=True)
 
 
 def _tuples(data: Value, indices: Value, first_axis: int) -> dict[int, Value]:
@@ -30,7 +30,7 @@ def _tuples(data: Value, indices: Value, first_axis: int) -> dict[int, Value]:
     if indices.rank <= first_axis or not 0 <= first_axis <= data.rank - indices.shape[-1]:
         raise ShapeError(f"indices of shape {list(indices.shape)} cannot address data of shape {list(data.shape)}")
     return {
-        axis: wrap_indices(ops.index_axis(indices, -1, axis - first_axis), data.shape[axis])
+        axis: ops.locate(ops.index_axis(indices, -1, axis - first_axis), data.shape[axis])
         for axis in range(first_axis, first_axis + indices.shape[-1])
     }
 
@@ -46,16 +46,15 @@ def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
         raise ShapeError(
             f"indices {list(indices.shape)} do not fit data {list(data.shape)} with {batch_dims} batch axes"
         )
-    inside = {axis: ops.clip(index, 0, data.shape[axis] - 1) for axis, index in coordinates.items()}
-    axes = batch_dims + len(inside)
-    return ops.take(_as_rows(data, axes), flat_indices(data.shape[:axes], inside, indices.shape[:-1]))
+    axes = batch_dims + len(coordinates)
+    return ops.take(_as_rows(data, axes), flat_indices(data.shape[:axes], coordinates, indices.shape[:-1]))
 
 
 def _targets(shape: Shape, coordinates: dict[int, Value], places: Shape) -> Value:
     """Return a vector of offsets into `shape`, with -1 wherever a coordinate is out of range."""
     targets = flat_indices(shape, coordinates, places) if shape else ops.full(places, 0, INT32)
-    for axis, index in coordinates.items():
-        targets = ops.where((index >= 0) & (index < shape[axis]), targets, -1)
+    for index in coordinates.values() if len(shape) > 1 else ():
+        targets = ops.where(index < 0, -1, targets)
     return ops.reshape(targets, (targets.size,))
 
 
@@ -90,7 +89,7 @@ def scatter_elements(data: Value, indices: Value, updates: Value, *, axis: int =
     check_along_axis(data.shape, indices.shape, axis)
     if updates.shape != indices.shape:
         raise ShapeError(f"updates have shape {list(updates.shape)}, indices have {list(indices.shape)}")
-    targets = _targets(data.shape, {axis: wrap_indices(indices, data.shape[axis])}, indices.shape)
+    targets = _targets(data.shape, {axis: ops.locate(indices, data.shape[axis])}, indices.shape)
     result = _scatter(_as_rows(data, data.rank), targets, _as_rows(updates, updates.rank), reduction)
     return ops.reshape(result, data.shape)
 
@@ -136,7 +135,7 @@ def tensor_scatter(
         if mode == "circular":
             source = (source - ops.cast(start % places[axis], INT32)) % places[axis]
         else:
-            source = source - ops.cast(ops.clip(start, -length, places[axis]), INT32)
+            source = source - ops.locate(start, places[axis] - length + 1, wraps=False, name="write index")
     written = ops.unsqueeze((source >= 0) & (source < length), range(axis + 1, cache.rank))
     return ops.where(written, _take_rows(update, ops.clip(source, 0, length - 1), axis, places), cache)
 
@@ -147,7 +146,7 @@ def reverse_sequence(x: Value, sequence_lens: Value, *, batch_axis: int = 1, tim
         raise ShapeError(f"batch_axis and time_axis must be the first two axes of an input of shape {list(x.shape)}")
     places = x.shape[:2]
     lengths = _per_batch(sequence_lens, places, batch_axis, "sequence_lens")
-    lengths = ops.cast(ops.clip(lengths, 0, places[time_axis]), INT32)
+    lengths = ops.locate(lengths, places[time_axis] + 1, wraps=False, name="sequence length")
     time = ops.positions(places, time_axis)
     return _take_rows(x, ops.where(time < lengths, lengths - 1 - time, time), time_axis, places)
 

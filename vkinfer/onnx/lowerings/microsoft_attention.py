@@ -145,7 +145,8 @@ def _follow_beams(cache: Value, indirection: Value, filled: Value) -> Value:
     check_shape(indirection, "cache_indirection", (rows // max(beams, 1), beams, capacity))
     shape = (rows, heads, capacity)
     own, tokens = ops.positions(shape, 0), ops.positions(shape, 2)
-    ancestors = own - own % beams + ops.reshape(indirection, (rows, 1, capacity))
+    used = ops.where(ops.positions((capacity,), 0) < filled, ops.reshape(indirection, (rows, 1, capacity)), 0)
+    ancestors = own - own % beams + ops.locate(used, beams, wraps=False, name="beam")
     sources = (ops.where(tokens < filled, ancestors, own) * heads + ops.positions(shape, 1)) * capacity + tokens
     return ops.take(ops.reshape(cache, (rows * heads * capacity, width)), sources)
 

@@ -200,9 +200,10 @@ def embed_layer_norm(
         raise ShapeError("segment_ids and segment_embedding must be given together")
     if position_ids is None:
         position_ids = ops.positions(input_ids.shape, 1)
-    total = widen(ops.take(word_embedding, input_ids)) + widen(ops.take(position_embedding, position_ids))
+    total = widen(ops.take(word_embedding, input_ids, checked=True))
+    total = total + widen(ops.take(position_embedding, position_ids, checked=True))
     if segment_ids is not None and segment_embedding is not None:
-        total = total + widen(ops.take(segment_embedding, segment_ids))
+        total = total + widen(ops.take(segment_embedding, segment_ids, checked=True))
     lengths = ops.full(input_ids.shape[:1], 0, INT32)
     if mask is not None:
         check_shape(mask, "mask", input_ids.shape)

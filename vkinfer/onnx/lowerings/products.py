@@ -1,7 +1,7 @@
 """Matrix products."""
 
 from vkinfer import ops
-from vkinfer.core.dtypes import FLOAT32, INT32, is_float
+from vkinfer.core.dtypes import FLOAT32, is_float
 from vkinfer.core.errors import ShapeError
 from vkinfer.onnx.lowerings.operands import check_broadcasts, check_least_rank, check_rank, check_shape, widen
 from vkinfer.onnx.registry import lowering
@@ -60,12 +60,12 @@ def grouped_matmul(x: Value, weights: Value, indices: Value, bias: Value | None 
     width = weights.shape[1 if transB else 2]
     if indices.size <= groups:
         # Few selections, as in decoding: copy out the chosen matrices and leave the others unread.
-        chosen = ops.take(weights, indices)
+        chosen = ops.take(weights, indices, checked=True)
         rows = ops.matmul(ops.reshape(x, (tokens, 1, 1, depth)), swap_last_axes(chosen) if transB else chosen)
         result = ops.squeeze(rows, [2])
     else:
         every = ops.matmul(x, swap_last_axes(weights) if transB else weights)
-        rows = ops.cast(indices, INT32) * tokens + ops.positions(indices.shape, 0)
+        rows = ops.locate(indices, groups) * tokens + ops.positions(indices.shape, 0)
         result = ops.take(ops.reshape(every, (groups * tokens, width)), rows)
     if bias is None:
         return result

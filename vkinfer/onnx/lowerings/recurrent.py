@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from vkinfer import ops
-from vkinfer.core.dtypes import INT32, accumulator
+from vkinfer.core.dtypes import accumulator
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.onnx.registry import lowering
 from vkinfer.ops import Value
@@ -129,7 +129,8 @@ def _run(
         _expect("an initial state", part, *((batch, directions) if options.layout else (directions, batch)), hidden)
     if lengths is not None:
         complete = lengths.is_constant and (lengths.numpy() >= x.shape[0]).all()
-        lengths = None if complete else ops.unsqueeze(ops.cast(lengths, INT32), [1])
+        checked = ops.locate(lengths, x.shape[0] + 1, wraps=False, name="sequence length")
+        lengths = None if complete else ops.unsqueeze(checked, [1])
     bias = ops.full((directions, 2 * gates * hidden), 0, wide) if bias is None else ops.cast(bias, wide)
     zeros = ops.full((batch, hidden), 0, wide)
 

@@ -32,7 +32,7 @@ def angles(cos_cache: Value, sin_cache: Value, positions: Value) -> tuple[Value,
     """Look up the cosines and sines for positions [batch, tokens]."""
     check_rank(cos_cache, "cos_cache", 2)
     check_rank(positions, "position_ids", 2)
-    return ops.take(cos_cache, positions), ops.take(sin_cache, positions)
+    return ops.take(cos_cache, positions, checked=True), ops.take(sin_cache, positions, checked=True)
 
 
 @lowering("RotaryEmbedding")

@@ -15,7 +15,7 @@ from vkinfer.ops import Value
 
 @lowering("Gather")
 def gather(data: Value, indices: Value, *, axis: int = 0) -> Value:
-    return ops.take(data, selector_for(data, indices), axis)
+    return ops.take(data, selector_for(data, indices), axis, checked=True)
 
 
 @lowering("Concat")

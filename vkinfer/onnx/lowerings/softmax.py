@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, INT32, INT64
-from vkinfer.core.errors import InputError
 from vkinfer.core.shapes import normalize_axis
 from vkinfer.onnx.lowerings.operands import check_choice, check_least_rank, check_shape, widen
 from vkinfer.onnx.registry import Node, lowering
@@ -56,16 +55,10 @@ def negative_log_likelihood(
     check_least_rank(x, "input", 2)
     check_shape(target, "target", (x.shape[0], *x.shape[2:]))
     wide, classes = widen(x), x.shape[1]
-    if target.data is not None:
-        known = target.data[target.data != ignore_index]
-        if ((known < -classes) | (known >= classes)).any():
-            raise InputError(f"a target is out of range for {classes} classes")
-
     counted = ops.full(target.shape, True, BOOL)
     if ignore_index is not None:
         counted = ~ops.equal(ops.cast(target, INT64), ignore_index)
-    labels = ops.cast(ops.where(counted, target, 0), INT32)
-    labels = ops.where(labels < 0, labels + classes, labels)
+    labels = ops.locate(target if ignore_index is None else ops.where(counted, target, 0), classes, name="target")
     row_starts = ops.reshape(ops.positions([target.size], 0) * classes, target.shape)
     chosen = ops.take(ops.reshape(ops.move_axis(wide, 1, -1), [x.size]), row_starts + labels)
 

@@ -27,7 +27,7 @@ def binarizer(x: Value, *, threshold: float = 0.0) -> Value:
 
 @lowering("ArrayFeatureExtractor", domain=_DOMAIN)
 def array_feature_extractor(x: Value, indices: Value) -> Value:
-    return ops.take(ops.unsqueeze(x, [0]) if x.rank == 1 else x, ops.reshape(indices, [-1]), -1)
+    return ops.take(ops.unsqueeze(x, [0]) if x.rank == 1 else x, ops.reshape(indices, [-1]), -1, checked=True)
 
 
 @lowering("LabelEncoder", domain=_DOMAIN, since=2)

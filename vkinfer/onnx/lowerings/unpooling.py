@@ -10,7 +10,6 @@ from vkinfer.core.dtypes import BOOL, INT32, accumulator
 from vkinfer.core.errors import ShapeError
 from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value, Window
-from vkinfer.ops.gathering import wrap_indices
 
 
 def explicit_window(
@@ -43,7 +42,7 @@ def max_unpool(
     if len(shape) != x.rank or min(shape) < 0:
         raise ShapeError(f"an input of shape {list(x.shape)} cannot be unpooled to {shape}")
     size = math.prod(shape)
-    targets = wrap_indices(ops.reshape(indices, (x.size,)), size)
+    targets = ops.locate(ops.reshape(indices, (x.size,)), size)
     return ops.reshape(ops.scatter(ops.full((size,), 0, x.dtype), targets, ops.reshape(x, (x.size,))), shape)
 
 
