@@ -1,0 +1,85 @@
+"""The loop that turns tokens into more tokens."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from vkinfer.core.dtypes import FLOAT32, INT32
+from vkinfer.core.errors import Error
+from vkinfer.generation.sampling import NO_TOKEN, Method
+from vkinfer.generation.step import Step
+from vkinfer.gpu import Buffer, Copy, Device, Span, Work
+from vkinfer.runtime import Engine, Resident, TracedFunction
+from vkinfer.runtime.resident import Operand
+
+_LEAST_TEMPERATURE, _MOST_TEMPERATURE = 1e-30, 1e30
+
+
+class Sampling(NamedTuple):
+    """How tokens are drawn at random."""
+
+    temperature: float
+    top_k: int | None
+    top_p: float
+    seed: int | None
+
+
+class Choice(NamedTuple):
+    """A token, and the logits that it was chosen from."""
+
+    token: int
+    logits: Resident
+
+
+class _Queued(NamedTuple):
+    """A step that the device may still be working on, and the copy that brings its token to the host."""
+
+    logits: Resident
+    mailbox: Buffer
+    delivery: Work
+
+    def wait(self) -> Choice:
+        self.delivery.wait()
+        assert self.mailbox.mapped is not None
+        token = int(self.mailbox.mapped[: INT32.itemsize].view(INT32)[0])
+        if token == NO_TOKEN:
+            raise Error("the model's logits are not finite; if it runs in float16, its activations may need float32")
+        return Choice(token, self.logits)
+
+
+class Decoder:
+    """A decoder on a device. Each step is one plan, which ends by choosing the token that the next one reads."""
+
+    def __init__(self, step: Step, device: Device, precision: Literal["float32", "float16"]) -> None:
+        self.engine = Engine(device, precision)
+        self._step = step
+        self._function = TracedFunction(self.engine, step, general=True)
+
+    def continuation(self, prompt: Sequence[int], count: int, sampling: Sampling | None = None) -> Iterator[Choice]:
+        """Yield the `count` tokens that follow. The step after a token is queued before that token is waited for."""
+        steps = self._queue(prompt, count, sampling)
+        current = next(steps, None)
+        # The first token does not wait for the plan of the second.
+        if current is not None:
+            yield current.wait()
+        current = next(steps, None)
+        while current is not None:
+            following = next(steps, None)
+            yield current.wait()
+            current = following
+
+    def _queue(self, prompt: Sequence[int], count: int, sampling: Sampling | None) -> Iterator[_Queued]:
+        device = self.engine.device
+        mailboxes = [device.allocate_staging(INT32.itemsize, readback=True) for _ in range(2)]
+        method = None if sampling is None else Method(sampling.top_k, sampling.top_p < 1)
+        random = np.random.default_rng(None if sampling is None else sampling.seed)
+        operands: list[Operand] = [np.array([prompt], INT32), *self._step.empty_caches]
+        for number in range(count):
+            if sampling is not None:
+                temperature = min(max(sampling.temperature, _LEAST_TEMPERATURE), _MOST_TEMPERATURE)
+                operands.append(np.array([temperature, sampling.top_p, random.random(dtype=FLOAT32)], FLOAT32))
+            (token, logits, *caches), _ = self._function(operands, method, keep=True)
+            operands, mailbox = [token, *caches], mailboxes[number % 2]
+            source = Span(token.allocation.buffer, token.start, INT32.itemsize)
+            yield _Queued(logits, mailbox, device.copy([Copy(source, Span(mailbox, 0, source.size))]))
