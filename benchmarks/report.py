@@ -21,7 +21,7 @@ def markdown(results: Results) -> str:
         f"Exporter: {results.exporter}. {', '.join(dict.fromkeys(results.versions.values()))}",
         "\n".join(_notes(results)),
         *(section for table in results.tables for section in _batch_tables(table)),
-        _rows([["Target", "Measured", "Result"], ["---"] * 3, *verdicts(results)]),
+        markdown_table([["Target", "Measured", "Result"], ["---"] * 3, *verdicts(results)]),
     ]
     return "\n\n".join(section for section in sections if section)
 
@@ -44,10 +44,10 @@ def _table(table: Table, corner: str, rows: Sequence[Sequence[str]], *extra_colu
     if not rows:
         return ""
     header = [corner, *(TITLES[model] for model in table.models), *extra_columns]
-    return _rows([header, ["---", *["--:"] * (len(header) - 1)], *rows])
+    return markdown_table([header, ["---", *["--:"] * (len(header) - 1)], *rows])
 
 
-def _rows(lines: Sequence[Sequence[str]]) -> str:
+def markdown_table(lines: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -7,6 +7,12 @@ from pathlib import Path
 from typing import Literal
 
 
+def save_json(contents: object, path: Path) -> None:
+    partial = path.with_name(path.name + ".partial")
+    partial.write_text(json.dumps(contents, indent=1), encoding="utf-8")
+    partial.replace(path)
+
+
 @dataclass(frozen=True)
 class Cell:
     """One runner on one model. Only a cell whose output was right has times."""
@@ -66,9 +72,7 @@ class Results:
         return table
 
     def save(self, path: Path) -> None:
-        partial = path.with_name(path.name + ".partial")
-        partial.write_text(json.dumps(asdict(self), indent=1), encoding="utf-8")
-        partial.replace(path)
+        save_json(asdict(self), path)
 
     @classmethod
     def load(cls, path: Path) -> "Results":

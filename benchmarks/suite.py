@@ -88,9 +88,7 @@ def run_suite(
     work: Mapping[str, Sequence[Case]], probes: Sequence[Probe], settings: Settings, results: Results
 ) -> None:
     """Time each runner of `work` on its cases, and run the probes. Figures go into `results` as they come."""
-    os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())  # Dawn's adapter search wants it set
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(settings.cache / "inductor")
-    os.environ["VKINFER_CACHE_DIR"] = str(settings.cache / "vkinfer")  # so that no earlier tuning counts
+    prepare_environment(settings.cache)
     for name in dict.fromkeys([*work, *(probe.runner for probe in probes)]):
         if missing := RUNNERS[name].missing_packages():
             results.absent[name] = f"{' and '.join(missing)} not installed"
@@ -120,6 +118,12 @@ def run_suite(
             print(f"{probe.name}: {reading.failure or reading.values}", flush=True)
             _save(results, settings)
     print(f"Done after {time.perf_counter() - start:.0f} s. Logs are in {settings.cache / 'logs'}\n", flush=True)
+
+
+def prepare_environment(cache: Path) -> None:
+    os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())  # Dawn's adapter search wants it set
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
+    os.environ["VKINFER_CACHE_DIR"] = str(cache / "vkinfer")  # so that no earlier tuning counts
 
 
 def _share_out(cases: Sequence[Case], *, alone: bool) -> list[list[Case]]:

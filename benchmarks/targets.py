@@ -47,7 +47,7 @@ def verdicts(results: Results) -> Iterator[Verdict]:
     yield from _memory(results)
 
 
-def _judged(target: str, figure: str, met: bool) -> Verdict:
+def judged(target: str, figure: str, met: bool) -> Verdict:
     return Verdict(target, figure, "met" if met else "**missed**")
 
 
@@ -61,10 +61,10 @@ def _ratios(table: Table, ours: str, peers: Sequence[str], models: Sequence[str]
 
 def _over_models(target: str, figure: str, met: bool, measured: int, models: int, faults: Sequence[str]) -> Verdict:
     if faults:
-        return _judged(target, f"no right result on {', '.join(faults)}" + (f"; {figure}" if figure else ""), False)
+        return judged(target, f"no right result on {', '.join(faults)}" + (f"; {figure}" if figure else ""), False)
     if not measured:
         return Verdict(target)
-    verdict = _judged(target, figure, met)
+    verdict = judged(target, figure, met)
     coverage = f" ({measured} of {models} models compared)" if measured < models else ""
     return verdict._replace(result=verdict.result + coverage)
 
@@ -93,7 +93,7 @@ def _values(results: Results, probe: str) -> dict[str, float]:
 def _unjudged(target: str, results: Results, probe: str, figure: str = "") -> Verdict:
     """For a target that lacks a figure. Our own failure is a miss; a peer's is not."""
     if probe in results.readings and results.readings[probe].failure:
-        return _judged(target, "vkinfer failed", False)
+        return judged(target, "vkinfer failed", False)
     return Verdict(target, figure)
 
 
@@ -104,14 +104,14 @@ def _gemm(results: Results, precision: str, share: float) -> Verdict:
     if not ours or not theirs:
         return _unjudged(target, results, probe, figure)
     reached = ours["tflops"] / theirs["tflops"]
-    return _judged(target, f"{reached:.1%}: {figure} against {number(theirs['tflops'])}", reached >= share)
+    return judged(target, f"{reached:.1%}: {figure} against {number(theirs['tflops'])}", reached >= share)
 
 
 def _one_op(results: Results) -> Verdict:
     target, probe = "A one-op model, warm: at most 60 µs", "one-op/vkinfer-f32"
     if not (ours := _values(results, probe)):
         return _unjudged(target, results, probe)
-    return _judged(target, f"{number(ours['us'])} µs ({results.readings[probe].subject})", ours["us"] <= 60)
+    return judged(target, f"{number(ours['us'])} µs ({results.readings[probe].subject})", ours["us"] <= 60)
 
 
 def _chain(results: Results) -> Verdict:
@@ -122,7 +122,7 @@ def _chain(results: Results) -> Verdict:
     copy, way = max((ours["copy_gb_per_s"], results.readings[probe].subject), (cuda, "CUDA"))
     reached = ours["gb_per_s"] / copy
     figure = f"{reached:.1%}: {number(ours['gb_per_s'])} GB/s against {number(copy)} for the fastest copy, by {way}"
-    return _judged(target, figure, reached >= 0.8)
+    return judged(target, figure, reached >= 0.8)
 
 
 def _training(results: Results) -> Verdict:
@@ -133,7 +133,7 @@ def _training(results: Results) -> Verdict:
         return _unjudged(target, results, probe, figure)
     reached = theirs["eager_us"] / ours["us"]
     figure += f" against {number(theirs['eager_us'])}, and {number(theirs['graph_us'])} as a CUDA graph"
-    return _judged(target, f"{number(reached)}x: {figure}", reached >= 3)
+    return judged(target, f"{number(reached)}x: {figure}", reached >= 3)
 
 
 def _first_result(results: Results, state: str) -> Verdict:
@@ -143,7 +143,7 @@ def _first_result(results: Results, state: str) -> Verdict:
     figure = f"{number(ours)} s" if ours else ""
     if not ours or not theirs:
         return _unjudged(target, results, probe, figure)
-    return _judged(target, f"{figure} against {number(theirs)}", ours <= theirs)
+    return judged(target, f"{figure} against {number(theirs)}", ours <= theirs)
 
 
 def _new_length(results: Results, precision: str) -> Verdict:
@@ -153,7 +153,7 @@ def _new_length(results: Results, precision: str) -> Verdict:
         return _unjudged(target, results, probe)
     median, worst, built = ours["cold_median_ms"], ours["cold_worst_ms"], ours["cold_pipelines"]
     figure = f"median {number(median)} ms, worst {number(worst)} ms, {built:.0f} pipelines built"
-    return _judged(target, f"{figure} ({results.readings[probe].subject})", worst <= 15 and not built)
+    return judged(target, f"{figure} ({results.readings[probe].subject})", worst <= 15 and not built)
 
 
 def _memory(results: Results) -> Iterator[Verdict]:
@@ -167,6 +167,6 @@ def _memory(results: Results) -> Iterator[Verdict]:
             continue
         allowed = mb["weights"] + 1.2 * mb["activations"]
         figure = f"{mb['device']:.1f} MB in buffers ({mb['reserved']:.0f} reserved) against {allowed:.1f}"
-        yield _judged(device, figure, mb["device"] <= allowed)
+        yield judged(device, figure, mb["device"] <= allowed)
         figure = f"{mb['host_beyond_file']:.0f} MB beyond the file, with {mb['weights']:.0f} MB of weights"
-        yield _judged(host, figure, mb["host_beyond_file"] < mb["weights"] / 2)
+        yield judged(host, figure, mb["host_beyond_file"] < mb["weights"] / 2)

@@ -108,7 +108,9 @@ class _Writer:
         if self._variant == "int4":
             inputs, outputs = self._stored[name].shape
             codes, scales = self._weight(f"{name}.codes"), self._weight(f"{name}.scales")
-            y = self._node("MatMulNBits", x, codes, scales, domain=_MICROSOFT, K=inputs, N=outputs, bits=4, block_size=BLOCK)
+            y = self._node(
+                "MatMulNBits", x, codes, scales, domain=_MICROSOFT, K=inputs, N=outputs, bits=4, block_size=BLOCK
+            )
         else:
             y = self._node("MatMul", x, self._weight(name))
         return self._node("Add", y, self._weight(f"{name}.bias")) if f"{name}.bias" in self._stored else y

@@ -129,6 +129,12 @@ def _on_host(logits: Tensor) -> Array:
     return array
 
 
+def prepare_reference() -> None:
+    """Start the device while the weights are being written."""
+    if torch.cuda.is_available():
+        torch.cuda.init()
+
+
 @cache
 def _exact(model: Architecture, folder: Path) -> _Network:
     return _Network(model, folder, torch.float32)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.language.architectures import ARCHITECTURES
 from benchmarks.language.runners import RUNNERS
-from benchmarks.report import NOTE_LENGTH, rows
+from benchmarks.report import NOTE_LENGTH, markdown_table
 from benchmarks.results import Cell, save_json
 from benchmarks.targets import Verdict, judged, number
 
@@ -76,9 +76,9 @@ def markdown(results: Results) -> str:
             lines.append([RUNNERS[runner].title, *(_shown(cells.get(task)) for task in results.tasks)])
             reasons = dict.fromkeys(cell.note[:NOTE_LENGTH] for cell in cells.values() if cell.note)
             notes += [f"- {runner} ({model}): {reason}" for reason in reasons]
-        tables.append(rows(lines))
+        tables.append(markdown_table(lines))
     heading = f"{results.machine}. {', '.join(dict.fromkeys(results.versions.values()))}."
-    summary = rows([["Target", "Measured", "Result"], ["---"] * 3, *verdicts(results)])
+    summary = markdown_table([["Target", "Measured", "Result"], ["---"] * 3, *verdicts(results)])
     return "\n\n".join(filter(None, [heading, "\n".join(notes), *tables, summary]))
 
 

@@ -97,7 +97,9 @@ class _Worker:
 
     def _measure(self, task: Task) -> Cell:
         settings, tolerance = self._settings, self._runner.tolerance
-        done = self.child.call(timing.measure, self._model.architecture, task, settings.seconds, timeout=settings.timeout)
+        done = self.child.call(
+            timing.measure, self._model.architecture, task, settings.seconds, timeout=settings.timeout
+        )
         if settings.profile and self._name in (OURS, QUANTISED):
             print(self.child.call(timing.profile, timeout=settings.timeout))
         error = relative_error(done.logits, self._model.reference(done.tokens))

@@ -18,13 +18,18 @@ WARM_UP_RUNS = 3
 _compiled: dict[Case, Callable[..., Any]] = {}
 
 
-def check() -> str:
+def require_cuda() -> str:
     if not torch.cuda.is_available():
         raise RuntimeError("PyTorch finds no CUDA device")
+    return f"PyTorch {torch.__version__}"
+
+
+def check() -> str:
+    version = require_cuda()
     # Unpickling a model imports these, which is better done while other processes work too.
     for library in ("torchvision", "transformers.modeling_utils"):
         import_module(library)
-    return f"PyTorch {torch.__version__}"
+    return version
 
 
 class _Postponed(Exception):
@@ -42,7 +47,7 @@ def load(case: Case, *, precision: str, mode: str) -> Loaded:
         compile_ahead(case, precision=precision, mode=mode)
     forward = _compiled.pop(case, None) or _forward(case, precision)
     inputs = _device_inputs(case)
-    launch = partial(forward, *inputs) if mode == "eager" else _capture(forward, inputs)
+    launch = partial(forward, *inputs) if mode == "eager" else capture(forward, inputs)
     staged_inputs = [_pinned_like(tensor) for tensor in inputs]
     staged_output = _pinned_like(launch())
     stream = torch.cuda.current_stream()
@@ -117,7 +122,7 @@ def _compile(forward: Callable[..., Any], inputs: list[Tensor]) -> Callable[...,
     return compiled
 
 
-def _capture(forward: Callable[..., Any], inputs: list[Tensor]) -> Callable[[], Any]:
+def capture(forward: Callable[..., Any], inputs: list[Tensor]) -> Callable[[], Any]:
     side_stream = torch.cuda.Stream()
     side_stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side_stream):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,15 +26,19 @@ def _provider() -> Any:
     raise RuntimeError("the WebGPU provider offers no device")
 
 
-def load(case: Case, *, precision: str, capture: bool) -> Loaded:
+def open_session(model: Path, *, capture: bool) -> Any:
     settings = {"enableGraphCapture": str(int(capture)), "enableInt64": "1", "validationMode": "disabled"}
     options = onnxruntime.SessionOptions()
     options.add_provider_for_devices([_provider()], settings)
     options.enable_mem_pattern = False
-    model = case.file("float16.onnx" if precision == "float16" else "model.onnx")
     session = onnxruntime.InferenceSession(model, options, enable_fallback=False)
     if plugin.get_ep_name() not in session.get_providers():
         raise RuntimeError("the session fell back on the CPU provider")
+    return session
+
+
+def load(case: Case, *, precision: str, capture: bool) -> Loaded:
+    session = open_session(case.file("float16.onnx" if precision == "float16" else "model.onnx"), capture=capture)
     if capture:
         bound = _Bound(session)
         return Loaded("", bound.run, bound.resident)

@@ -73,9 +73,13 @@ class Step:
             raise UnsupportedError(
                 f'the cache "{name}" has shape {list(shape)}, not [batch, heads, any number of tokens, width]'
             )
-        heads, width = (size if isinstance(size, int) else told for size, told in zip(shape[1::2], (heads, width), strict=True))
+        heads, width = (
+            size if isinstance(size, int) else told for size, told in zip(shape[1::2], (heads, width), strict=True)
+        )
         if heads is None or width is None:
-            raise UnsupportedError(f'neither the model nor its configuration gives the sizes of "{name}": {list(shape)}')
+            raise UnsupportedError(
+                f'neither the model nor its configuration gives the sizes of "{name}": {list(shape)}'
+            )
         return np.empty((1, heads, 0, width), self._dtype(name))
 
 

@@ -66,6 +66,11 @@ class PlanCache:
     def __len__(self) -> int:
         return len(self._places)
 
+    @property
+    def latest(self) -> Stage:
+        """The first stage of the latest call."""
+        return next(reversed(self._places))
+
     def add(self, stage: Stage, siblings: dict[Hashable, Stage], key: Hashable) -> None:
         """File a stage among the roots, or among the stages that follow another."""
         siblings[key] = stage

@@ -5,8 +5,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from vkinfer.core.dtypes import Array
+from vkinfer.core.sizes import hint
+from vkinfer.runtime.engine import Engine
 from vkinfer.runtime.function import TracedFunction
 from vkinfer.runtime.segment import Segment
+
+RUNS = 9
 
 
 @dataclass(frozen=True)
@@ -29,22 +33,32 @@ def segments(function: TracedFunction, arrays: Sequence[Array], static: Hashable
 
 
 def time_kernels(
-    function: TracedFunction, arrays: Sequence[Array], static: Hashable, runs: int = 9
+    function: TracedFunction, arrays: Sequence[Array], static: Hashable, runs: int = RUNS
 ) -> list[KernelTime]:
     """Return each dispatch's median time over `runs` runs."""
     times: list[KernelTime] = []
     with function.engine.lock:
         for segment in segments(function, arrays, static):
-            recording = function.engine.device.record(segment.commands(), timestamps=True)
-            recording.run()
-            samples = []
-            for _ in range(runs):
-                recording.run()
-                samples.append(recording.timings())
-            first = times[-1].wave + 1 if times else 0
-            costs = [(number, cost) for number, wave in enumerate(segment.costs, first) for cost in wave]
-            for (number, cost), seconds in zip(costs, zip(*samples, strict=True), strict=True):
-                times.append(
-                    KernelTime(cost.name, cost.origins, number, statistics.median(seconds), cost.flops, cost.nbytes)
-                )
+            times += _timed(segment, times[-1].wave + 1 if times else 0, runs)
     return times
+
+
+def time_latest(engine: Engine) -> list[KernelTime]:
+    """Time the dispatches of an engine's latest call, which had one stage. Its plan may be general."""
+    with engine.lock:
+        segment = engine.plans.latest.segment
+        return [] if segment is None else _timed(segment, 0, RUNS)
+
+
+def _timed(segment: Segment, first_wave: int, runs: int) -> list[KernelTime]:
+    recording = segment.with_timestamps()
+    recording.run()
+    samples = []
+    for _ in range(runs):
+        recording.run()
+        samples.append(recording.timings())
+    costs = [(number, cost) for number, wave in enumerate(segment.costs, first_wave) for cost in wave]
+    return [
+        KernelTime(cost.name, cost.origins, number, statistics.median(seconds), hint(cost.flops), hint(cost.nbytes))
+        for (number, cost), seconds in zip(costs, zip(*samples, strict=True), strict=True)
+    ]

@@ -5,6 +5,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
+
 from vkinfer.compiler import Plan
 from vkinfer.compiler.inplace import StridedInput
 from vkinfer.core.graph import Value
@@ -112,6 +114,7 @@ class Segment:
         """The memory that this segment alone holds."""
         self.nbytes += sum(feeding.nbytes for feeding in self._feedings)
         self._recordings: OrderedDict[Hashable, Recording] = OrderedDict()
+        self._sizes: Mapping[int, int] | None = None
         self._recording = None if self._lent else self._record([])
         if weights.uploaded_bytes - uploaded > _WORTH_TRIMMING:
             host_memory.trim()
@@ -134,6 +137,7 @@ class Segment:
         feeding.write(operands)
         if sizes is not None:
             recording.resize(sizes)
+            self._sizes = sizes
         work = feeding.reader = recording.next_run(lent)
         verdict = self._faults[feeding].watch(work) if self._faults else None
         recording.submit(work)
@@ -144,6 +148,14 @@ class Segment:
         if verdict is not None:
             verdict.require_clean()
         return made or arrays
+
+    def with_timestamps(self) -> Recording:
+        """Record the latest run's dispatches to be timed. Zeros stand in for the residents."""
+        zeros = [Resident.upload(self._device, np.zeros(storage.nbytes, np.uint8)) for storage in self._lent]
+        recording = self._device.record(self.commands(zeros), timestamps=True)
+        if self._sizes is not None:
+            recording.resize(self._sizes)
+        return recording
 
     def commands(self, residents: Sequence[Resident] = ()) -> Iterator[Command]:
         """List the dispatches and their barriers, without the transfers."""
