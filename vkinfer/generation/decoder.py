@@ -74,12 +74,13 @@ class Decoder:
         mailboxes = [device.allocate_staging(INT32.itemsize, readback=True) for _ in range(2)]
         method = None if sampling is None else Method(sampling.top_k, sampling.top_p < 1)
         random = np.random.default_rng(None if sampling is None else sampling.seed)
-        operands: list[Operand] = [np.array([prompt], INT32), *self._step.empty_caches]
+        operands: list[Operand] = [np.array([prompt], self._step.token_dtype), *self._step.empty_caches]
         for number in range(count):
             if sampling is not None:
                 temperature = min(max(sampling.temperature, _LEAST_TEMPERATURE), _MOST_TEMPERATURE)
                 operands.append(np.array([temperature, sampling.top_p, random.random(dtype=FLOAT32)], FLOAT32))
             (token, logits, *caches), _ = self._function(operands, method, keep=True)
             operands, mailbox = [token, *caches], mailboxes[number % 2]
+            # Of an int64, the low word is enough.
             source = Span(token.allocation.buffer, token.start, INT32.itemsize)
             yield _Queued(logits, mailbox, device.copy([Copy(source, Span(mailbox, 0, source.size))]))

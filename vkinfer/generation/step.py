@@ -38,16 +38,17 @@ class Step:
             raise UnsupportedError(f"the model {fault}, and text is generated only by decoders of tokens. {_ADVICE}")
         if not self._pasts:
             raise UnsupportedError(f"the model has no cache of keys and values. {_ADVICE}")
+        self.token_dtype = self._dtype("input_ids")
         self.empty_caches = [self._empty(name, heads, width) for name in self._pasts]
 
     def __call__(self, inputs: list[Value], method: Method | None) -> tuple[list[Value], None]:
-        """From int32 tokens [1, count], the caches and the numbers of `method`, to a token, its logits and caches."""
+        """From tokens [1, count], the caches and the numbers of `method`, to a token, its logits and caches."""
         tokens, caches = inputs[0], inputs[1 : 1 + len(self._pasts)]
         given = dict(zip(self._pasts, caches, strict=True)) | self._derived(tokens, caches[0].shape[2])
         every, *presents = tensors_in(interpret(self._graph, given, self._outputs))
         logits = ops.reshape(last_row(every), (-1,))
         token = greedy(logits) if method is None else sample(logits, method, inputs[-1])
-        return [ops.reshape(token, (1, 1)), logits, *presents], None
+        return [ops.reshape(ops.cast(token, tokens.dtype), (1, 1)), logits, *presents], None
 
     def _derived(self, tokens: Value, past: int) -> dict[str, Value]:
         count = tokens.shape[1]

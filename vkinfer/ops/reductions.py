@@ -17,13 +17,16 @@ from vkinfer.core.dtypes import (
     extremes,
     is_float,
 )
+from vkinfer.core.elementwise import Map
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import Value, apply, elementwise
+from vkinfer.core.measures import SIZE_DTYPES
 from vkinfer.core.primitive import Primitive
 from vkinfer.core.shapes import Shape, normalize_axes, normalize_axis
+from vkinfer.core.sizes import varies
 from vkinfer.ops.creation import full, positions
 from vkinfer.ops.pointwise import cast, equal, exp, sqrt, where
-from vkinfer.ops.views import move_axis, reshape, squeeze
+from vkinfer.ops.views import Broadcast, broadcast_to, move_axis, reshape, squeeze
 
 Combiner = Literal["add", "multiply", "minimum", "maximum"]
 
@@ -81,8 +84,19 @@ def _accumulate(function: Combiner, x: Value, axes: Shape) -> Value:
         return full(shape, identity(function, dtype), dtype)
     if x.size == math.prod(shape):
         return cast(x, dtype)
+    if function == "add" and varies(x.size) and x.dtype in SIZE_DTYPES and (element := _repeated(x)) is not None:
+        # The sum of a mask of ones is a size, and what follows from it is shape arithmetic.
+        return broadcast_to(element * math.prod(x.shape[axis] for axis in axes), shape)
     source = cast(x, dtype) if x.dtype in NARROW_FLOATS else x
     return apply(Reduce(function, tuple(sorted(axes))), [source], dtype, shape)
+
+
+def _repeated(x: Value) -> Value | None:
+    """Return the one constant that `x` is made of, if it is."""
+    if isinstance(x.op, Map) and x.op.function == "cast":
+        element = _repeated(x.inputs[0])
+        return None if element is None else cast(element, x.dtype)
+    return x.inputs[0] if isinstance(x.op, Broadcast) and x.inputs[0].is_constant and x.inputs[0].size == 1 else None
 
 
 def _axes(x: Value, axes: Iterable[int] | None) -> Shape:

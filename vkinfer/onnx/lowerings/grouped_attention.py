@@ -3,9 +3,12 @@
 from vkinfer import ops
 from vkinfer.core.dtypes import INT32, accumulator
 from vkinfer.core.errors import ShapeError, UnsupportedError
+from vkinfer.core.measures import Measures
+from vkinfer.core.sizes import same
 from vkinfer.onnx.lowerings.dot_product import (
     additive,
     attend,
+    combined,
     distances,
     extend,
     merge_heads,
@@ -24,6 +27,12 @@ def _grown(past: Value | None, new: Value, capacity: int, start: Value) -> Value
     if past is None:
         past = ops.slice_axis(new, 2, 0, 0)
     return write_cache(ops.pad(past, [(0, 0), (0, 0), (0, capacity - past.shape[2])]), new, start)
+
+
+def _all_are(starts: Value, place: int) -> bool:
+    """Tell whether the trace knows that no sequence is padded, as when the mask is made of ones in the graph."""
+    is_known = starts.is_constant or isinstance(starts.op, Measures)
+    return is_known and all(same(start, place) for start in starts.numpy().ravel().tolist())
 
 
 @lowering("GroupQueryAttention", domain="com.microsoft")
@@ -80,7 +89,12 @@ def group_query_attention(
     total = scalar(total_sequence_length, "total_sequence_length")
     capacity = ops.maximum(total, 0 if past_key is None else past_key.shape[2]).numpy().item()
     earlier = 0 if past_key is None else past_key.shape[2]
-    if attention_bias is None and capacity == earlier + tokens and key.shape[3] % 4 == 0 and tokens <= MOST_SETTLED:
+    grows = capacity == earlier + tokens
+    if grows and _all_are(start, earlier):
+        key, value = present = list(extend(past_key, past_value, key, value))
+        ahead = distances(tokens, capacity, earlier)
+        allowed = ops.constant(True) if tokens == 1 else ahead <= 0
+    elif grows and attention_bias is None and key.shape[3] % 4 == 0 and tokens <= MOST_SETTLED:
         # The new tokens go after the past, which lets a cache grow in place, and move to `start` only at the end.
         key, value = extend(past_key, past_value, key, value)
         start, places = ops.minimum(start, earlier), ops.positions((1, capacity), 1)
@@ -93,10 +107,10 @@ def group_query_attention(
         allowed = ahead <= 0
     if local_window_size > 0:
         allowed = allowed & (ahead > -local_window_size)
-    mask = additive(allowed, accumulator(q.dtype))
+    masks = [additive(allowed, accumulator(q.dtype))] if allowed.rank else []
     if attention_bias is not None:
         check_rank(attention_bias, "attention_bias", 4)
         bias = ops.pad(attention_bias, [(0, 0)] * 3 + [(0, capacity - attention_bias.shape[3])])
-        mask = mask + ops.cast(bias, mask.dtype)
-    result = attend(query, key, value, mask, scale=scale or None, softcap=softcap)
+        masks.append(ops.cast(bias, accumulator(q.dtype)))
+    result = attend(query, key, value, combined(masks), scale=scale or None, softcap=softcap)
     return merge_heads(ops.cast(result.output, q.dtype)), present[0], present[1]

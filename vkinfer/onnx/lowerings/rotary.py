@@ -21,10 +21,11 @@ def rotate(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     turning, resting = ops.split(x, [2 * pairs, width - 2 * pairs], 3)
     # With an axis for the two members of a pair, each one's partner is a view, and the rotation is one kernel.
     member_axis = 4 if interleaved else 3
-    members = ops.reshape(widen(turning), (batch, heads, tokens, *((pairs, 2) if interleaved else (2, pairs))))
+    members = ops.reshape(turning, (batch, heads, tokens, *((pairs, 2) if interleaved else (2, pairs))))
+    members, partners = widen(members), widen(ops.flip(members, [member_axis]))
     cos, sin = (ops.unsqueeze(ops.cast(table, members.dtype), [1, member_axis]) for table in (cos, sin))
     signs = ops.constant([-1, 1] if interleaved else [[-1], [1]], members.dtype)
-    turned = members * cos + ops.flip(members, [member_axis]) * sin * signs
+    turned = members * cos + partners * sin * signs
     return ops.concat([ops.reshape(ops.cast(turned, x.dtype), turning.shape), resting], 3)
 
 
