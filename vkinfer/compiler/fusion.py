@@ -17,6 +17,8 @@ from vkinfer.kernels.task import Job, Kernel, Step, Target, Task
 
 @dataclass(eq=False)
 class _Group:
+    place: int = 0
+    """That of its last step among the tasks, which is where it runs."""
     steps: list[Task] = field(default_factory=list)
     anchor: Task | None = None
     operands: tuple[View, ...] = ()
@@ -65,34 +67,34 @@ class _Flow(NamedTuple):
     """The most kernels on any path to each storage."""
     shared: set[Storage]
     """Storages with several writers."""
-    pinned: set[Task]
-    """Tasks that cannot run later than they were listed, as fused ones do, since what they read is overwritten."""
+    deadlines: dict[Task, int]
+    """The place of the first task that overwrites what a task reads. Fusing it, which delays it, must not pass that."""
 
 
 def _flow(tasks: Sequence[Task]) -> _Flow:
     readers: dict[Storage, list[tuple[Task, View]]] = defaultdict(list)
     depths: dict[Storage, int] = {}
     shared: set[Storage] = set()
-    pinned: set[Task] = set()
-    for task in tasks:
+    deadlines: dict[Task, int] = {}
+    for place, task in enumerate(tasks):
         depth, output = 0, task.output.storage
         for view in task.views:
             readers[view.storage].append((task, view))
             if depths.get(view.storage, 0) > depth:
                 depth = depths[view.storage]
-        if output in readers:
-            pinned.update(reader for reader, _ in readers[output])
+        for reader, _ in readers.get(output, ()):
+            deadlines.setdefault(reader, place)
         depth += isinstance(task.work, Kernel)
         if output in depths:
             shared.add(output)
             depth = max(depth, depths[output])
         depths[output] = depth
-    return _Flow(readers, depths, shared, pinned)
+    return _Flow(readers, depths, shared, deadlines)
 
 
 def fuse(tasks: Sequence[Task], kept: Collection[Storage], target: Target) -> list[Job]:
     """Group tasks, given in an order in which they can run, into jobs. Storages in `kept` stay in memory."""
-    readers, depths, shared, pinned = _flow(tasks)
+    readers, depths, shared, deadlines = _flow(tasks)
     groups: dict[Task, _Group] = {}
 
     def join(task: Task) -> bool:
@@ -101,7 +103,7 @@ def fuse(tasks: Sequence[Task], kept: Collection[Storage], target: Target) -> li
         if not (target.fuse and uses) or storage in kept or storage in shared or not task.output.is_whole:
             return False
         group = groups.get(uses[0][0])
-        if group is None or group.anchor is not None or task in pinned:
+        if group is None or group.anchor is not None or deadlines.get(task, len(tasks)) <= group.place:
             return False
         for reader, view in uses:
             if groups.get(reader) is not group or not view.is_whole:
@@ -112,9 +114,9 @@ def fuse(tasks: Sequence[Task], kept: Collection[Storage], target: Target) -> li
         return True
 
     roots: dict[Task, _Group] = {}
-    for task in reversed(tasks):
+    for place, task in reversed(list(enumerate(tasks))):
         if isinstance(task.work, Step) and not join(task):
-            groups[task] = roots[task] = _Group()
+            groups[task] = roots[task] = _Group(place)
             roots[task].add(task, target)
     # Where two kernels meet in one group, the later one takes it, and the other can run beside its forerunners.
     kernels = [(task, task.work) for task in tasks if isinstance(task.work, Kernel)]
