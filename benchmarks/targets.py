@@ -5,6 +5,7 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 from benchmarks.cases import MODEL_GROUPS, TITLES
+from benchmarks.probes import int8
 from benchmarks.results import Results, Table
 from benchmarks.runners import RUNNER_GROUPS, RUNNERS
 
@@ -42,6 +43,7 @@ def verdicts(results: Results) -> Iterator[Verdict]:
     yield _one_op(results)
     yield _chain(results)
     yield _training(results)
+    yield from (_int8(results, name, network.title) for name, network in int8.NETWORKS.items())
     yield from (_first_result(results, state) for state in ("cold", "warm"))
     yield from (_new_length(results, precision) for precision in PRECISIONS)
     yield from _memory(results)
@@ -134,6 +136,16 @@ def _training(results: Results) -> Verdict:
     reached = theirs["eager_us"] / ours["us"]
     figure += f" against {number(theirs['eager_us'])}, and {number(theirs['graph_us'])} as a CUDA graph"
     return judged(target, f"{number(reached)}x: {figure}", reached >= 3)
+
+
+def _int8(results: Results, name: str, title: str) -> Verdict:
+    target, probe = f"int8, {title}: no slower than f32, in under 30% of its weight memory", f"int8/vkinfer-f32/{name}"
+    if not (ours := _values(results, probe)):
+        return _unjudged(target, results, probe)
+    slowest, largest = (max(ours[f"{form}_{unit}"] for form in int8.FORMS) for unit in ("ms", "mb"))
+    times = ", ".join(f"{form} {number(ours[f'{form}_ms'])}" for form in int8.FORMS)
+    figure = f"{times} ms against {number(ours['float_ms'])}; {number(largest)} MB against {number(ours['float_mb'])}"
+    return judged(target, figure, slowest <= ours["float_ms"] and largest < 0.3 * ours["float_mb"])
 
 
 def _first_result(results: Results, state: str) -> Verdict:

@@ -55,3 +55,8 @@ def forget_tuning(session: InferenceSession) -> None:
 def tune(session: InferenceSession, feeds: Mapping[str, Any], candidates: int | None = None) -> tuner.Tuning:
     """Tune the kernels that these feeds run."""
     return tuner.tune(session._traced, *session._bind(None, feeds), candidates or tuner.CANDIDATES)
+
+
+def weight_bytes(session: InferenceSession) -> int:
+    """Return how many bytes of constants the session has put on the device."""
+    return session._traced.engine.weights.uploaded_bytes

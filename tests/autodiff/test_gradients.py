@@ -64,7 +64,7 @@ def test_gradients_match_pytorch(name):
 def test_the_cases_use_every_rule_and_every_float_function():
     used = [value.op for case in CASES.values() for value in walk(trace(case.function, *case.arrays)[1])]
     assert {type(op) for op in used} >= set(RULES)
-    functions = {name for name in FUNCTIONS if is_defined(name, FLOAT32)} - PREDICATES - {"copy"}
+    functions = {name for name in FUNCTIONS if is_defined(name, FLOAT32)} - PREDICATES - {"copy", "quantize", "snap"}
     assert {getattr(op, "function", None) for op in used} >= functions
 
 

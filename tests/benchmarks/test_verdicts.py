@@ -7,6 +7,7 @@ from onnx.helper import make_node
 
 from benchmarks.__main__ import runners_at, vkinfer_failed
 from benchmarks.cases import TITLES, Case
+from benchmarks.probes import int8
 from benchmarks.probes.elementwise import chain
 from benchmarks.probes.memory import graph_needs
 from benchmarks.probes.throughput import our_gemm
@@ -49,6 +50,14 @@ def test_our_failure_is_a_miss_and_a_peers_is_a_gap():
     results.table(1).put("vkinfer-f32", "unet", Cell("wrong", "error"))
     assert verdict(results, "f32, batch 1: 3x")[1] == "missed"
     assert vkinfer_failed(results)
+
+
+def test_one_slow_or_large_form_misses_the_int8_target():
+    values = {f"{form}_{unit}": 1 for form in int8.FORMS for unit in ("ms", "mb")} | {"float_ms": 2, "float_mb": 4}
+    for changed, result in [({}, "met"), ({"QDQ_ms": 2.1}, "missed"), ({"dynamic_mb": 1.3}, "missed")]:
+        results = timed()
+        results.readings = {"int8/vkinfer-f32/resnet18": Reading(values | changed)}
+        assert verdict(results, "int8, ResNet-18")[1] == result
 
 
 def test_probes_are_judged():

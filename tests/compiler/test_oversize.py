@@ -15,15 +15,25 @@ from vkinfer.core.graph import digest, evaluate, placeholder, walk
 from vkinfer.core.tracing import ORIGIN
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.task import Target
+from vkinfer.ops.quantized import integer_conv, integer_matmul, quantize_dynamically
 
 LIMIT = 4096
 TINY = Traits(max_binding_bytes=LIMIT, max_storage_buffers=8)
 PADDED = ops.Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
 UNEVEN = ops.Window((3, 2), (2, 3), (2, 1), (9, -1), (1, 4))
+ZERO = ops.constant(np.int8(2))
 
 
 def weights(*shape):
     return ops.constant(whole(*shape, seed=1))
+
+
+def codes(*shape):
+    return ops.constant(whole(*shape, dtype=np.int8, seed=1))
+
+
+def product_of_codes(a, b):
+    return integer_matmul(a, ZERO, b, ZERO)
 
 
 def indices(*shape, length, dtype=np.int64):
@@ -62,6 +72,14 @@ CASES = {
     "conv by groups": (lambda x: ops.conv(x, weights(32, 8, 3, 3), PADDED, 4), whole(1, 32, 3, 3)),
     "conv by channels": (lambda x: ops.conv(x, weights(1, 128, 3, 3), PADDED), whole(1, 128, 2, 2)),
     "depthwise": (lambda x: ops.conv(x, weights(8, 1, 3, 3), PADDED, 8), whole(1, 8, 30, 10)),
+    "integer matmul with many rows": (lambda a: product_of_codes(a, codes(16, 8)), whole(200, 16, dtype=np.int8)),
+    "integer matmul with large weights": (lambda a: product_of_codes(a, codes(40, 200)), whole(3, 40, dtype=np.int8)),
+    "integer matmul with a long depth": (lambda a: product_of_codes(a, codes(5000, 1)), whole(1, 5000, dtype=np.int8)),
+    "integer conv of one image": (
+        lambda x: integer_conv(x, ZERO, codes(8, 4, 3, 3), ZERO, PADDED, 1),
+        whole(1, 4, 20, 12, dtype=np.int8),
+    ),
+    "dynamic quantisation": (quantize_dynamically, whole(90, 100)),
     "pool": (lambda x: ops.pool("maximum", x, UNEVEN), whole(1, 4, 40, 22, low=-9, high=-1)),
     "sum of all": (lambda x: ops.reduce("add", x), whole(3, 1500)),
     "maximum of rows": (lambda x: ops.reduce("maximum", x, [1]), normal(100, 32)),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from vkinfer.compiler.arena import place
 from vkinfer.compiler.attention import narrow_attention, recognise_attention
 from vkinfer.compiler.concat import elide_copies
+from vkinfer.compiler.extremes import note_extremes
 from vkinfer.compiler.fusion import fuse
 from vkinfer.compiler.inplace import Destination, in_turns, unsafe
 from vkinfer.compiler.launches import launches_of
@@ -14,6 +15,7 @@ from vkinfer.compiler.norms import recognise_norm
 from vkinfer.compiler.oversize import BoundedLayout
 from vkinfer.compiler.precision import narrow
 from vkinfer.compiler.projections import projection_rule
+from vkinfer.compiler.quantized import with_integer_products
 from vkinfer.compiler.rewrite import distinct, rewrite
 from vkinfer.compiler.rotary import recognise_half_turn
 from vkinfer.compiler.schedule import schedule
@@ -63,6 +65,8 @@ def compile_graph(
     """
     count = len(roots)
     roots, order = distinct([*roots, *growing], given)
+    if target.fuse:
+        roots, order = with_integer_products(roots, order, target)
     if target.fuse or growing:
         settled = [root.inputs[0] for root in roots[count:] if isinstance(root.op, Settle)]
         roots = _rewritten(roots, order, target, {*roots[count:], *settled})
@@ -87,6 +91,8 @@ def compile_graph(
         detoured.update(map(outputs.index, clashing))
     if target.half:
         narrow(jobs, kept)
+    if target.fuse:
+        jobs = note_extremes(jobs, kept, target.traits)
     waves = [wave for turn in in_turns(jobs, written) for wave in schedule(launches_of(turn, target.traits))]
     return Plan(layout.inputs, outputs, waves, *place(waves, outside), layout.choices, layout.borrowed, layout.checks)
 

@@ -17,9 +17,10 @@ _GROWING = frozenset({"multiply", "exp", "power", "divide"})
 def narrow(jobs: Sequence[Job], kept: Collection[Storage]) -> None:
     """Mark storages as narrowed. Those in `kept` are seen from outside, and stay as they are."""
     reduced = {job.inputs[0].storage for job in jobs if isinstance(job.kernel, ReduceAxis)}
+    exact = {view.storage for job in jobs if job.kernel.exact_inputs for view in job.inputs}
 
     def mark(storage: Storage) -> None:
-        storage.narrowed = storage.dtype == FLOAT32 and storage not in kept
+        storage.narrowed = storage.dtype == FLOAT32 and storage not in kept and storage not in exact
 
     for job in jobs:
         if job.kernel.narrow_inputs:

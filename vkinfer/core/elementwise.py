@@ -27,6 +27,10 @@ def _power(a: Array, b: Array) -> Array:
     )
 
 
+def _quantize(x: Array, scale: Array, zero: Array) -> Array:
+    return np.asarray(np.fmin(np.fmax(np.rint(x / scale) + zero, -128), 127))
+
+
 FUNCTIONS: dict[str, Callable[..., Array]] = {
     "copy": np.asarray,
     "add": np.add,
@@ -75,6 +79,9 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "not": np.invert,
     "shift_left": np.left_shift,
     "shift_right": np.right_shift,
+    # These two are for float32 alone. Written out, a quantised layer would not fit an epilogue.
+    "quantize": _quantize,  # gives int8's codes, as floats, and the lowest for NaN
+    "snap": lambda x, scale, zero: (_quantize(x, scale, zero) - zero) * scale,
 }
 
 PREDICATES = frozenset({"equal", "less", "less_equal", "isnan", "isinf"})

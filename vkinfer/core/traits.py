@@ -25,3 +25,7 @@ class Traits:
     known_fragments: bool = False
     """Those matrices lie in lanes as shaders/glsl/common/lines.glsl says. Only an open device can tell."""
     float64: bool = False
+    integer_dot: bool = False
+    """Shaders may take the dot product of two words of four bytes."""
+    integer_matrix_shape: tuple[int, int, int] | None = None
+    """As `matrix_shape`, for int8 operands and int32 sums."""

@@ -42,7 +42,12 @@ _MATRIX_FEATURES = (
     Feature("VK_KHR_shader_float16_int8", "ShaderFloat16Int8Features", ("shaderFloat16",)),
     Feature("VK_KHR_16bit_storage", "16BitStorageFeatures", ("storageBuffer16BitAccess",)),
 )
+_INTEGER_DOT = Feature(
+    "VK_KHR_shader_integer_dot_product", "ShaderIntegerDotProductFeatures", ("shaderIntegerDotProduct",)
+)
+_INT8 = Feature("VK_KHR_shader_float16_int8", "ShaderFloat16Int8Features", ("shaderFloat16", "shaderInt8"))
 _WHERE_PRESENT = (
+    _INTEGER_DOT,
     # SPIR-V 1.6 gives specialised workgroup sizes as LocalSizeId.
     Feature("VK_KHR_maintenance4", "Maintenance4Features", ("maintenance4",)),
     Feature(
@@ -71,7 +76,7 @@ def _subgroup_size(physical: PhysicalDevice, control: Handle) -> int | None:
     return int(min(max(_PREFERRED_SUBGROUP, control.minSubgroupSize), control.maxSubgroupSize))
 
 
-def _matrix_shape(physical: PhysicalDevice) -> tuple[int, int, int] | None:
+def _matrix_shape(physical: PhysicalDevice, operands: str, sums: str) -> tuple[int, int, int] | None:
     if os.environ.get("VKINFER_MATRIX_UNITS") == "0" or not all(f.is_on(physical) for f in _MATRIX_FEATURES):
         return None
     stages = physical.properties("CooperativeMatrixPropertiesKHR").cooperativeMatrixSupportedStages
@@ -82,8 +87,8 @@ def _matrix_shape(physical: PhysicalDevice) -> tuple[int, int, int] | None:
     shapes = [
         (offer.MSize, offer.NSize, offer.KSize)
         for offer in offers
-        if offer.AType == offer.BType == vk.VK_COMPONENT_TYPE_FLOAT16_KHR
-        and offer.CType == offer.ResultType == vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+        if offer.AType == offer.BType == getattr(vk, f"VK_COMPONENT_TYPE_{operands}_KHR")
+        and offer.CType == offer.ResultType == getattr(vk, f"VK_COMPONENT_TYPE_{sums}_KHR")
         and offer.scope == vk.VK_SCOPE_SUBGROUP_KHR
         and not offer.saturatingAccumulation
     ]
@@ -105,7 +110,8 @@ def choose_setup(physical: PhysicalDevice) -> Setup:
     control = physical.properties("SubgroupSizeControlProperties", _SIZE_CONTROL)
     subgroup_size = _subgroup_size(physical, control)
     subgroups_vary = control.minSubgroupSize != control.maxSubgroupSize
-    matrix_shape = _matrix_shape(physical) if subgroup_size else None
+    matrix_shape = _matrix_shape(physical, "FLOAT16", "FLOAT32") if subgroup_size else None
+    integer_shape = _matrix_shape(physical, "SINT8", "SINT32") if matrix_shape and _INT8.is_on(physical) else None
     core = struct("VkPhysicalDeviceFeatures")
     vk.vkGetPhysicalDeviceFeatures(physical.handle, core)
 
@@ -116,7 +122,7 @@ def choose_setup(physical: PhysicalDevice) -> Setup:
         if subgroups_vary:
             max_invocations = min(max_invocations, control.maxComputeWorkgroupSubgroups * subgroup_size)
     if matrix_shape:
-        features.extend(_MATRIX_FEATURES)
+        features.extend(_INT8 if integer_shape and f.struct == _INT8.struct else f for f in _MATRIX_FEATURES)
 
     traits = Traits(
         name=physical.name,
@@ -132,6 +138,8 @@ def choose_setup(physical: PhysicalDevice) -> Setup:
         subgroup_size=subgroup_size,
         matrix_shape=matrix_shape,
         float64=bool(core.shaderFloat64),
+        integer_dot=_INTEGER_DOT in features,
+        integer_matrix_shape=integer_shape,
     )
     return Setup(traits, tuple(features), subgroups_vary)
 

@@ -21,6 +21,7 @@ _CORE_SINCE = {
     "VK_KHR_vulkan_memory_model": (1, 2),
     "VK_EXT_subgroup_size_control": (1, 3),
     "VK_KHR_maintenance4": (1, 3),
+    "VK_KHR_shader_integer_dot_product": (1, 3),
 }
 
 _REPORTED_LIMITS = (

@@ -47,6 +47,10 @@ def _capabilities(traits: Traits) -> set[str]:
         capabilities |= _SUBGROUP_CAPABILITIES
     if traits.matrix_shape:
         capabilities |= _MATRIX_CAPABILITIES
+    if traits.integer_dot:
+        capabilities |= {"DotProduct", "DotProductInput4x8BitPacked"}
+    if traits.integer_matrix_shape:
+        capabilities.add("Int8")
     return capabilities
 
 

@@ -26,11 +26,11 @@ TILE_LINES, TILE_QUADS = 16, 4
 
 _FLOAT_FUNCTIONS = frozenset(
     {"copy", "add", "subtract", "multiply", "divide", "minimum", "maximum", "negative", "absolute", "sqrt", "exp"}
-    | {"tanh", "sigmoid", "erf", "equal", "less", "less_equal", "where"}
+    | {"tanh", "sigmoid", "erf", "equal", "less", "less_equal", "where", "quantize", "snap"}
 )
 _BOOL_FUNCTIONS = frozenset({"copy", "and", "or", "not", "equal", "where", "minimum", "maximum"})
-_FLOAT_PROGRAM_WRITES = dtypes.SINGLE_OR_LESS | {dtypes.BOOL}
-_FLOAT_PROGRAM_READS = _FLOAT_PROGRAM_WRITES | {dtypes.UINT8, dtypes.UINT16}
+_FLOAT_PROGRAM_WRITES = dtypes.SINGLE_OR_LESS | {dtypes.BOOL, dtypes.INT8, dtypes.UINT8}
+_FLOAT_PROGRAM_READS = _FLOAT_PROGRAM_WRITES | {dtypes.UINT16}
 
 
 def is_float_step(step: Step) -> bool:

@@ -120,7 +120,7 @@ class Encoder:
         self._constants: dict[str, int] = {}
         self._table: list[int] = []
         self._bindings: list[Binding] = []
-        self._steps = 0
+        self._steps = self._scalars = 0
         self._nbytes = 0
         if job.steps:
             self._encode_program(wide)
@@ -155,7 +155,7 @@ class Encoder:
             self.read(operand, aligned=self._aligned)
         name = name or shader.partition(".")[0]
         if program:
-            small = len(self._bindings) - 1 <= SMALL_INPUTS and self._steps <= SMALL_STEPS
+            small = len(self._bindings) - 1 <= SMALL_INPUTS and max(self._steps, self._scalars) <= SMALL_STEPS
             shader += ".small" if small else ".large"
         if shader.partition(".")[0] in WIDE_SHADERS:
             shader += f".{precision_variant(job, self._traits)}"
@@ -194,8 +194,9 @@ class Encoder:
         def register(operand: View | Scalar, dtype: DType) -> int:
             if not isinstance(operand, Scalar):
                 return slots[operand] if operand in slots else registers[operand.storage]
-            is_float_true = not wide and dtype == dtypes.BOOL and operand.bits
-            scalars.append(scalar(np.ones(1, np.float32)).bits if is_float_true else operand.bits)
+            if not wide and not dtypes.is_float(dtype):  # A float program holds booleans and integers as floats.
+                operand = scalar(np.array(operand.bits, np.uint64).astype(dtype).astype(np.float32))
+            scalars.append(operand.bits)
             return FIRST_SCALAR + len(scalars) - 1
 
         for task in job.steps:
@@ -213,5 +214,6 @@ class Encoder:
             registers[task.output.storage] = FIRST_STEP + self._steps
             self._steps += 1
         self._constants["OUTPUT_REGISTER"] = registers[job.output.storage]
+        self._scalars = len(scalars)
         for bits in scalars + [0] * (len(scalars) % 2):
             self._table += (bits % (1 << 32), bits // (1 << 32))

@@ -103,6 +103,11 @@ class Kernel:
         return False
 
     @property
+    def exact_inputs(self) -> bool:
+        """Whether its float32 inputs must be stored as such in any precision."""
+        return False
+
+    @property
     def narrow_output(self) -> Literal["always", "never", "like inputs"]:
         """When its output should be stored as float16 where the target allows."""
         return "like inputs"

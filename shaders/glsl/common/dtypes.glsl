@@ -46,27 +46,29 @@ uvec2 pack_halves(vec4 x) {
 #endif
 }
 
-// The types that the float kernels read: float32, float16, bfloat16, bool, uint8 and uint16.
+// The types that the float kernels read: float32, float16, bfloat16, bool, int8, uint8 and uint16.
 float decode_float(uint dtype, uint bits) {
     if (dtype == FLOAT32) return uintBitsToFloat(bits);
     if (dtype == FLOAT16) return unpackHalf2x16(bits).x;
     if (dtype == BFLOAT16) return uintBitsToFloat(bits << 16);
-    return float(bits);
+    return dtype == INT8 ? float(int(bits << 24) >> 24) : float(bits);
 }
 
 // Four consecutive elements, from the one, two or four words that hold them.
 vec4 decode_quad(uint dtype, uvec4 words) {
     if (dtype == FLOAT32) return uintBitsToFloat(words);
     if (dtype == FLOAT16) return vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y));
+    if (dtype == INT8) return vec4(ivec4(words.xxxx << uvec4(24, 16, 8, 0)) >> 24);
     if (dtype_bytes(dtype) == 1) return vec4((words.xxxx >> uvec4(0, 8, 16, 24)) & 0xffu);
     uvec4 bits = (words.xxyy >> uvec4(0, 16, 0, 16)) & 0xffffu;
     return dtype == BFLOAT16 ? uintBitsToFloat(bits << 16) : vec4(bits);
 }
 
-// The types that the float kernels write: float32, float16, bfloat16 and bool.
+// The types that the float kernels write: float32, float16, bfloat16, bool, int8 and uint8.
 uint encode_float(uint dtype, float x) {
     if (dtype == FLOAT32) return floatBitsToUint(x);
     if (dtype == FLOAT16) return half_bits(x);
     if (dtype == BFLOAT16) return bfloat_bits(x);
+    if (dtype != BOOL) return abs(x) < 2147483648.0 ? uint(int(x)) & 0xffu : 0;  // larger floats are multiples of 256
     return uint(floatBitsToUint(x) << 1 != 0);  // a comparison of floats may flush subnormals
 }

@@ -25,6 +25,7 @@ const bool ROUGH = view_saturates(OUTPUT_VIEW);
         else if (step_op(step) == OP_MULTIPLY) result = a * b; \
         else if (step_op(step) == OP_MAXIMUM) result = greater(a, b); \
         else if (step_op(step) == OP_CAST) result = decode_float(step_b(step), encode_float(step_b(step), a)); \
+        else if (step_op(step) >= OP_QUANTIZE) result = quantized(step_op(step), a, b, r[step_c(step)]); \
         else if (step_op(step) == OP_DIVIDE && ROUGH) result = a / b; \
         else if (step_op(step) == OP_ERF && ROUGH) result = rough_error_function(a); \
         else result = apply_float(step_op(step), a, b, r[step_c(step)]); \

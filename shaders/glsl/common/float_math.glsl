@@ -46,6 +46,13 @@ float rough_error_function(float x) {
     return 1.0 - 2.0 / (1.0 + exp2(x * (3.2556429 + square * (0.29889537 - square * 0.0045517972))));
 }
 
+// Gives the int8 code of `x`, or with OP_SNAP the number for which that code stands.
+float quantized(uint op, float x, float scale, float zero) {
+    float steps = roundEven(quotient(x, scale)) + zero, code = steps > -128.0 ? min(steps, 127.0) : -128.0;
+    precise float snapped = (code - zero) * scale;
+    return op == OP_SNAP ? snapped : code;
+}
+
 // Booleans are 0.0 and 1.0 here.
 float apply_float(uint op, float a, float b, float c) {
     switch (op) {

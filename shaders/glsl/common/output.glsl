@@ -40,7 +40,16 @@ void store_quad_bits(uint index, uint count, uvec4 low, uvec4 high) {
     }
 }
 
+// As signed integers, the bits of the greatest float are the greatest. As unsigned ones, those of the most negative are.
+void note_extremes(uint index, uint count, vec4 values) {
+    ivec4 bits = floatBitsToInt(mix(vec4(0), values, lessThan(uvec4(0, 1, 2, 3), uvec4(count))));
+    uint at = table[view_start(OUTPUT_VIEW)].z + index / 4 % 256;
+    atomicMax(output_words[at], uint(max(max(max(bits.x, bits.y), max(bits.z, bits.w)), 0)));
+    atomicMax(output_words[at + 256], max(max(uint(bits.x), uint(bits.y)), max(uint(bits.z), uint(bits.w))));
+}
+
 void store_floats(uint index, uint count, vec4 values) {
+    if (view_notes_extremes(OUTPUT_VIEW)) note_extremes(index, count, values);
     if (view_saturates(OUTPUT_VIEW)) {
         values = saturate(values);
         if (view_mode(OUTPUT_VIEW) == CONTIGUOUS) {

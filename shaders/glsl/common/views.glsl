@@ -1,7 +1,7 @@
 // Strided views. A view maps a linear index to an element of a buffer. Its form is a specialisation constant,
 // and its sizes and strides are entries of `table`, which ends the parameter block of every kernel:
 //
-//   table[start]        offset, zero, zero, stride of the outermost axis
+//   table[start]        offset, zero, where extremes are noted, stride of the outermost axis
 //   table[start + d]    a divisor (size, multiplier, shift) and the stride, of the d-th axis from the innermost
 //
 // vkinfer/kernels/encoding.py writes both.
@@ -20,6 +20,7 @@ const uint REPEATED = 2;    // on one element
 #define view_rank(view) (((view) >> 7) & 15u)  // zero marks an unused slot
 #define view_start(view) (((view) >> 11) & 255u)
 #define view_saturates(view) ((((view) >> 19) & 1u) != 0)  // float32 values that are stored as float16
+#define view_notes_extremes(view) ((((view) >> 20) & 1u) != 0)  // see vkinfer/compiler/extremes.py
 
 // Divides `n`, which is below 2^31, in place, and returns the remainder.
 uint divide(inout uint n, uvec4 divisor) {

@@ -13,6 +13,10 @@ layout(binding = 0) uniform Params { uint total; TABLE; };
 uvec2 run_step(uint step, uvec2 a, uvec2 b, uvec2 c) {
     uint op = step_op(step), dtype = step_dtype(step);
     if (op == OP_WHERE) return a.x != 0 ? b : c;
+    if (op >= OP_QUANTIZE) {
+        vec3 operands = uintBitsToFloat(uvec3(a.x, b.x, c.x));
+        return uvec2(floatBitsToUint(quantized(op, operands.x, operands.y, operands.z)), 0);
+    }
     if (op > OP_BITCAST && !is_integer(dtype)) return apply_floating(op, dtype, a, b);
     uvec2 bits = op == OP_CAST ? convert(dtype, step_b(step), a)
                : op == OP_BITCAST ? encode(dtype, a) : apply_integer(op, dtype, a, b);

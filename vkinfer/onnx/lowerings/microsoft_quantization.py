@@ -80,7 +80,7 @@ def _real(x: Value, scale: Value, zero_point: Value | None) -> Value:
 def _like(x: Value, y: Value, scale: Value, zero_point: Value | None) -> Value:
     """Quantise `y` to the dtype of `x`."""
     zero_point = None if zero_point is None else scalar(zero_point, "a zero point")
-    return quantized(y / scalar(scale, "a scale"), zero_point, x.dtype)
+    return quantized(y, scalar(scale, "a scale"), zero_point, x.dtype)
 
 
 @lowering("QLinearAdd", "QLinearMul", domain=MICROSOFT)

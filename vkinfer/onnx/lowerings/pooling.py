@@ -7,13 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from vkinfer import ops
-from vkinfer.core.dtypes import INT32, INT64, DType, is_float
+from vkinfer.core.dtypes import FLOAT32, INT32, INT64, DType, is_float
 from vkinfer.core.errors import ModelError
 from vkinfer.core.shapes import ceil_div, dense_strides
 from vkinfer.onnx.lowerings.convolution import sliding_window
 from vkinfer.onnx.lowerings.operands import check_choice, check_least_rank, widen
 from vkinfer.onnx.registry import Node, lowering
 from vkinfer.ops import Value, Window
+from vkinfer.ops.quantized import CODES
 
 
 def _rounded_up(window: Window, space: Sequence[int]) -> Window:
@@ -67,7 +68,8 @@ def max_pool(
     window = sliding_window(x, kernel_shape, strides, dilations, pads, auto_pad)
     if ceil_mode:
         window = _rounded_up(window, x.shape[2:])
-    peaks = ops.pool("maximum", x, window)
+    # Floats hold 8-bit codes exactly, and have the fast kernel. The casts fuse.
+    peaks = ops.cast(ops.pool("maximum", ops.cast(x, FLOAT32) if x.dtype in CODES else x, window), x.dtype)
     return (peaks,) if node.outputs == 1 else (peaks, _winner_indices(x, peaks, window, bool(storage_order)))
 
 

@@ -8,10 +8,11 @@ from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import ceil_div, normalize_axis
 from vkinfer.onnx.dtypes import from_onnx
 from vkinfer.onnx.lowerings.casts import convert
-from vkinfer.onnx.lowerings.convolution import conv
+from vkinfer.onnx.lowerings.convolution import sliding_window
 from vkinfer.onnx.lowerings.operands import check_broadcasts, check_least_rank, check_shape, per_channel, scalar
 from vkinfer.onnx.registry import lowering
 from vkinfer.ops import Value
+from vkinfer.ops.quantized import CODES, integer_conv, integer_matmul, quantize_dynamically, to_codes
 
 
 def _spread(parameter: Value, name: str, x: Value, axis: int, block_size: int = 0) -> Value:
@@ -35,8 +36,12 @@ def _is_zero(zero_point: Value) -> bool:
     return zero_point.data is not None and not zero_point.data.astype(FLOAT32).any()
 
 
-def quantized(steps: Value, zero_point: Value | None, dtype: DType, saturate: int = 1) -> Value:
-    """Round a float32 number of steps half to even, add the zero point, and saturate to `dtype`."""
+def quantized(x: Value, scale: Value | None, zero_point: Value | None, dtype: DType, saturate: int = 1) -> Value:
+    """Divide float32 `x` by any scale, round half to even, add the zero point, and saturate to `dtype`."""
+    if dtype in CODES:
+        zero = ops.constant(0, dtype) if zero_point is None else zero_point
+        return to_codes(x, ops.constant(1, FLOAT32) if scale is None else scale, zero)
+    steps = x if scale is None else x / scale
     if not is_float(dtype):
         steps = ops.elementwise("round", steps)
     if zero_point is not None and not _is_zero(zero_point):
@@ -46,14 +51,18 @@ def quantized(steps: Value, zero_point: Value | None, dtype: DType, saturate: in
     return ops.cast(ops.clip(steps, *extremes(dtype)), dtype)
 
 
-def centered(x: Value, zero_point: Value | None, dtype: DType | None = None) -> Value:
-    """Subtract the zero point in `dtype`, which by default is one that makes sums of products exact."""
-    if dtype is None:
-        dtype = FLOAT32 if is_float(x.dtype) else INT32
-    if zero_point is not None and zero_point.dtype != x.dtype:
-        raise ShapeError(f"the zero point has dtype {zero_point.dtype}, but the tensor has {x.dtype}")
+def _zero_point(x: Value, given: Value | None) -> Value:
+    if given is not None and given.dtype != x.dtype:
+        raise ShapeError(f"the zero point has dtype {given.dtype}, but the tensor has {x.dtype}")
+    return ops.constant(0, x.dtype) if given is None else given
+
+
+def centered(x: Value, zero_point: Value | None, dtype: DType = FLOAT32) -> Value:
+    """Subtract the zero point in `dtype`."""
     wide = ops.cast(x, dtype)
-    return wide if zero_point is None or _is_zero(zero_point) else wide - ops.cast(zero_point, dtype)
+    if zero_point is None or _is_zero(_zero_point(x, zero_point)):
+        return wide
+    return wide - ops.cast(zero_point, dtype)
 
 
 @lowering("QuantizeLinear")
@@ -75,8 +84,10 @@ def quantize(
             raise ModelError(f"output_dtype is {dtype}, but the zero point has dtype {zero_point.dtype}")
         zero_point = _spread(zero_point, "the zero point", x, axis, block_size)
     working = from_onnx(precision) if precision else scale.dtype if scale.dtype in SINGLE_OR_LESS else FLOAT32
-    steps = ops.cast(x, working) / _spread(ops.cast(scale, working), "the scale", x, axis, block_size)
-    return quantized(ops.cast(steps, FLOAT32), zero_point, dtype, saturate)
+    x, scale = ops.cast(x, working), _spread(ops.cast(scale, working), "the scale", x, axis, block_size)
+    if working == FLOAT32:
+        return quantized(x, scale, zero_point, dtype, saturate)
+    return quantized(ops.cast(x / scale, FLOAT32), None, zero_point, dtype, saturate)
 
 
 @lowering("DequantizeLinear")
@@ -99,10 +110,7 @@ def dequantize(
 
 @lowering("DynamicQuantizeLinear")
 def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
-    low, high = ops.minimum(ops.reduce("minimum", x), 0), ops.maximum(ops.reduce("maximum", x), 0)
-    scale = ops.where(ops.equal(low, high), 1, (high - low) / 255)
-    zero_point = quantized(-low / scale, None, UINT8)
-    return quantized(x / scale, zero_point, UINT8), scale, zero_point
+    return quantize_dynamically(ops.cast(x, FLOAT32))
 
 
 def _per_row(parameter: Value, name: str, a: Value) -> Value:
@@ -122,10 +130,11 @@ def _per_column(parameter: Value, name: str, b: Value) -> Value:
 
 @lowering("MatMulInteger")
 def matmul_integer(a: Value, b: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None) -> Value:
-    return ops.matmul(
-        centered(a, None if a_zero_point is None else _per_row(a_zero_point, "a_zero_point", a)),
-        centered(b, None if b_zero_point is None else _per_column(b_zero_point, "b_zero_point", b)),
-    )
+    a_zero = _per_row(_zero_point(a, a_zero_point), "a_zero_point", a)
+    b_zero = _per_column(_zero_point(b, b_zero_point), "b_zero_point", b)
+    if is_float(a.dtype):
+        return ops.matmul(centered(a, a_zero), centered(b, b_zero))
+    return integer_matmul(a, a_zero, b, b_zero)
 
 
 def product_scale(a: Value, a_scale: Value, b: Value, b_scale: Value) -> Value:
@@ -137,7 +146,7 @@ def product_scale(a: Value, a_scale: Value, b: Value, b_scale: Value) -> Value:
 def requantized(sums: Value, scale: Value, y_scale: Value, y_zero_point: Value) -> Value:
     """Turn sums of products, whose step is `scale`, into the output's quantisation."""
     ratio = scale / ops.cast(scalar(y_scale, "y_scale"), FLOAT32)
-    return quantized(ops.cast(sums, FLOAT32) * ratio, scalar(y_zero_point, "y_zero_point"), y_zero_point.dtype)
+    return quantized(ops.cast(sums, FLOAT32) * ratio, None, scalar(y_zero_point, "y_zero_point"), y_zero_point.dtype)
 
 
 @lowering("QLinearMatMul")
@@ -172,16 +181,10 @@ def conv_integer(
     strides: Sequence[int] = (),
 ) -> Value:
     check_least_rank(w, "w", 3)
-    return conv(
-        centered(x, None if x_zero_point is None else scalar(x_zero_point, "x_zero_point")),
-        centered(w, None if w_zero_point is None else _spread(w_zero_point, "w_zero_point", w, 0)),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    x_zero = scalar(_zero_point(x, x_zero_point), "x_zero_point")
+    w_zeros = _spread(_zero_point(w, w_zero_point), "w_zero_point", w, 0)
+    window = sliding_window(x, kernel_shape or w.shape[2:], strides, dilations, pads, auto_pad)
+    return integer_conv(x, x_zero, w, w_zeros, window, group)
 
 
 @lowering("QLinearConv")

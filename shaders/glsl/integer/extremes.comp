@@ -1,0 +1,16 @@
+#version 450
+// Each workgroup finds the least and the greatest of zero and of its share of the floats, and writes the pair.
+
+#include "common/prelude.glsl"
+
+layout(binding = 0) uniform Params { uint total, groups; TABLE; };
+
+#include "common/buffers.glsl"
+#define FETCH_RANGED fetch0
+#include "integer/reach.glsl"
+
+void main() {
+    uint group = gl_WorkGroupID.x;
+    vec2 reach = reach_of((group * THREADS + THREAD) * 4, groups * THREADS * 4, total);
+    if (THREAD < 2) output_words[address(OUTPUT_VIEW, group * 2 + THREAD)] = floatBitsToUint(THREAD == 0 ? reach.x : -reach.y);
+}

@@ -1,0 +1,148 @@
+"""How the work of a product of 8-bit codes is shared out."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from vkinfer.core.shapes import ceil_div, next_power_of_two
+from vkinfer.core.traits import Traits
+from vkinfer.kernels.encoding import threads_for
+
+CHUNK = 16
+"""Codes in one load."""
+TILES = ((128, 64), (64, 64), (32, 64), (64, 32), (32, 32), (16, 32), (16, 16))
+FEW_ROWS = 4
+_SUBGROUPS = 8
+_MOST_LOADS, _MOST_SLOW_LOADS = 6, 2
+"""Chunks that a thread has in flight, and how many of them may be floats or be gathered in pieces."""
+
+
+class Sizes(NamedTuple):
+    """Of one product. A size that varies is given by its hint."""
+
+    batches: int
+    rows: int
+    columns: int
+    chunks: int
+    slow_loads: bool
+
+
+def arithmetic(traits: Traits) -> str:
+    """Name the variant of a shader that multiplies without matrix units."""
+    return "dot" if traits.integer_dot and traits.subgroup_size else "plain"
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """The constants of integer/tiled.comp. `unit` is what one worker multiplies at once."""
+
+    variant: str
+    threads: int
+    m: int
+    n: int
+    chunks: int
+    teams: tuple[int, int, int]
+    unit: tuple[int, int, int]
+
+    @property
+    def shader(self) -> str:
+        return f"integer_tiled.{self.variant}"
+
+    @property
+    def constants(self) -> dict[str, int]:
+        names = ("TILE_M", "TILE_N", "TILE_CHUNKS", "TEAMS_M", "TEAMS_N", "TEAMS_K", "UNIT_M", "UNIT_N", "UNIT_K")
+        return dict(zip(names, (self.m, self.n, self.chunks, *self.teams, *self.unit), strict=True))
+
+    @property
+    def shared_bytes(self) -> int:
+        operands = (self.m + self.n) * (self.chunks * (2 if self.unit[2] < CHUNK else 1) + 1)
+        return 16 * (max(operands, self.teams[2] * self.m * (self.n // 4 + 1)) + self.threads) + 4 * (self.m + self.n)
+
+
+@dataclass(frozen=True)
+class Lines:
+    """The constants of integer/lines.comp, which makes `m` rows at a time."""
+
+    variant: str
+    threads: int
+    m: int
+    team: int
+    most_chunks: int
+
+    @property
+    def n(self) -> int:
+        return self.threads // self.team * 4
+
+    @property
+    def shader(self) -> str:
+        return f"integer_lines.{self.variant}"
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"ROWS": self.m, "TEAM": self.team, "MOST_CHUNKS": self.most_chunks}
+
+    @property
+    def shared_bytes(self) -> int:
+        partials = self.threads // self.team * (self.team + 1)
+        return 16 * (self.m * (self.most_chunks + partials) + self.threads) + 4 * self.m * self.team
+
+
+def tiles_of(m: int, n: int, sizes: Sizes, traits: Traits) -> Tiles | None:
+    """Return the deepest tiles of m x n that suit the product, if any fit the device."""
+    lanes, unit = traits.subgroup_size or 1, traits.integer_matrix_shape
+    # A software driver emulates matrix units more slowly than it runs dot products.
+    if unit and traits.integer_dot and not traits.software and threads_for(traits, 1024) >= _SUBGROUPS * lanes:
+        variant, workers, threads, least = "units", _SUBGROUPS, _SUBGROUPS * lanes, unit
+    else:
+        threads = workers = threads_for(traits, 64 if traits.software else 256)
+        variant, unit, least = arithmetic(traits), (1, 4, CHUNK), (4, 4, CHUNK)
+    if m < least[0] or n < least[1] or m > threads or m * n > 64 * threads:
+        return None
+    down = across = 1
+    while down * across < workers and (m // down > least[0] or n // across > least[1]):
+        if m // down // least[0] > n // across // least[1]:
+            down *= 2
+        else:
+            across *= 2
+    deep = workers // (down * across)
+    fewest = ceil_div(deep * unit[2], CHUNK)
+    chunks = min(max(next_power_of_two(sizes.chunks), fewest), 32)
+    while chunks >= fewest:
+        tiles = Tiles(variant, threads, m, n, chunks, (down, across, deep), unit)
+        light = (
+            m + n
+        ) * chunks <= _MOST_LOADS * threads and m * chunks * sizes.slow_loads <= _MOST_SLOW_LOADS * threads
+        if (light or chunks == fewest) and tiles.shared_bytes <= traits.max_shared_bytes:
+            return tiles
+        chunks //= 2
+    return None
+
+
+def lines_of(sizes: Sizes, traits: Traits) -> Lines | None:
+    """Return the streaming kernel's constants, if its rows fit shared memory."""
+    threads = threads_for(traits, 64 if traits.software else 256)
+    filling = traits.compute_units * 1024 // (sizes.batches * ceil_div(sizes.columns, 4))
+    team = max(min(next_power_of_two(max(filling, 8)), next_power_of_two(sizes.chunks), 64), FEW_ROWS)
+    rows = 1 if sizes.rows == 1 else FEW_ROWS
+    lines = Lines(arithmetic(traits), threads, rows, team, next_power_of_two(sizes.chunks))
+    return lines if lines.shared_bytes <= traits.max_shared_bytes else None
+
+
+def choose(sizes: Sizes, traits: Traits, *, packed: bool) -> Tiles | Lines:
+    """Stream packed weights past few rows, and else take the tiles that should be done soonest."""
+    if packed and sizes.rows <= FEW_ROWS and (lines := lines_of(sizes, traits)):
+        return lines
+    # A software driver gains little from larger tiles, and takes seconds to compile them.
+    if traits.software and (plain := tiles_of(32, 32, sizes._replace(chunks=2), traits)):
+        return plain
+    fitting = [tiles for m, n in TILES if (tiles := tiles_of(m, n, sizes, traits))]
+    return min(fitting, key=lambda tiles: _time(tiles, sizes, traits))
+
+
+def _time(tiles: Tiles, sizes: Sizes, traits: Traits) -> float:
+    """Estimate microseconds: the latency of each step, and the traffic through the busiest compute unit."""
+    groups = sizes.batches * ceil_div(sizes.rows, tiles.m) * ceil_div(sizes.columns, tiles.n)
+    steps, each = ceil_div(sizes.chunks, tiles.chunks), ceil_div(groups, traits.compute_units)
+    loads = (tiles.m * (5 if sizes.slow_loads else 1) + tiles.n) * tiles.chunks * steps
+    products = tiles.m * tiles.n * tiles.chunks * steps / (80 if tiles.variant == "units" else 6)
+    work = (loads + products + tiles.m * tiles.n) / 4000
+    return ceil_div(each, 2) * (1 + 0.4 * steps) + each * work

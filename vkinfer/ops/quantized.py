@@ -1,0 +1,174 @@
+"""Exact products of 8-bit codes, and the quantisation of a tensor by its own range."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from vkinfer.core.dtypes import FLOAT32, INT8, INT32, UINT8, Array, DType
+from vkinfer.core.graph import Value, apply, constant, elementwise, evaluate
+from vkinfer.core.primitive import Primitive
+from vkinfer.core.shapes import broadcast_shapes
+from vkinfer.core.sizes import most
+from vkinfer.ops.convolution import Window, conv, patches
+from vkinfer.ops.linalg import matmul
+from vkinfer.ops.pointwise import cast, equal, maximum, minimum, where
+from vkinfer.ops.reductions import reduce
+from vkinfer.ops.views import broadcast_to, move_axis, reshape, unsqueeze
+
+CODES = frozenset({INT8, UINT8})
+
+EXTREMES = 512
+SCANNED = 8192
+"""A tensor up to this size serves as its own extremes: scanning it in every workgroup costs less than a launch."""
+
+Role = Literal["codes", "scale", "zero point"]
+ROLES: tuple[Role, ...] = ("codes", "scale", "zero point")
+
+
+def to_codes(x: Value, scale: Value, zero: Value) -> Value:
+    """Quantise float32 `x` to the dtype of its zero point, one of `CODES`."""
+    if zero.dtype == INT8:
+        return cast(elementwise("quantize", x, scale, cast(zero, FLOAT32)), INT8)
+    return cast(elementwise("quantize", x, scale, cast(zero, FLOAT32) - 128) + 128, UINT8)
+
+
+@dataclass(frozen=True)
+class Extremes(Primitive):
+    """`EXTREMES` floats that, together with zero, span the same range as the operand does together with zero."""
+
+    def reference(self, *arrays: Array) -> Array:
+        return np.repeat([arrays[0].min(), arrays[0].max()], EXTREMES // 2)
+
+
+@dataclass(frozen=True)
+class Dynamic(Primitive):
+    """One result of quantising a float32 tensor to uint8 by its own range. The operands are it and its extremes."""
+
+    role: Role
+
+    def formula(self, x: Value, extremes: Value) -> Value:
+        """Return the result in other primitives."""
+        low, high = minimum(reduce("minimum", extremes), 0), maximum(reduce("maximum", extremes), 0)
+        scale = where(equal(low, high), 1, (high - low) / 255)
+        if self.role == "scale":
+            return scale
+        zero = to_codes(-low, scale, constant(0, UINT8))
+        return to_codes(x, scale, zero) if self.role == "codes" else zero
+
+    def reference(self, *arrays: Array) -> Array:
+        return evaluate([self.formula(*map(constant, arrays))])[0]
+
+
+class Factors(NamedTuple):
+    """The operands of `IntegerProduct`. Each of the last three is a scalar, or has the shape [groups, filters]."""
+
+    x: Value
+    """[batch, *space, groups, channels]: codes, or floats that are quantised as `Dynamic` says."""
+    x_zero: Value
+    """The zero point of the codes, or the extremes of the floats."""
+    weights: Value
+    """Codes of [groups, filters, *window, channels]."""
+    weight_zeros: Value
+    bias: Value
+    """Added to the sums if it is int32, and after the scale if it is float32."""
+    scale: Value
+
+    @property
+    def notes(self) -> tuple[Value, ...]:
+        """The last three, each as [groups, filters]."""
+        return tuple(broadcast_to(note, self.weights.shape[:2]) for note in self[3:])
+
+
+@dataclass(frozen=True)
+class IntegerProduct(Primitive):
+    """A grouped convolution of `Factors`, into [batch, *space, groups, filters]. With no space it is a matrix product.
+
+    Zero points are subtracted first, and the sums are exact in int32. A float32 result is their product with the
+    scale, which for a float `x` is first multiplied by that of its codes. An int32 result ignores the scale.
+    """
+
+    window: Window
+    dtype: DType
+
+    def formula(self, *operands: Value) -> Value:
+        """Return the result in other primitives, which hold the weights in int32."""
+        x, x_zero, weights, weight_zeros, bias, scale = operands
+        if x.dtype == FLOAT32:
+            x, x_scale, x_zero = (Dynamic(role).formula(x, x_zero) for role in ROLES)
+            scale = x_scale * scale
+        groups, filters = weights.shape[:2]
+        depth, leading = math.prod(weights.shape[2:]), (x.shape[0], *self.window.output(x.shape[1:-2]))
+        taps = patches(_centered(x, x_zero), self.window, first_axis=1)
+        rows = reshape(move_axis(taps, x.rank - 1, -1), (math.prod(leading), groups, depth))
+        lines = _centered(reshape(weights, (groups, filters, depth)), unsqueeze(weight_zeros, [-1]))
+        sums = move_axis(matmul(move_axis(rows, 1, 0), move_axis(lines, 1, 2)), 0, 1)
+        sums = reshape(sums, (*leading, groups, filters))
+        if bias.dtype == FLOAT32:
+            return cast(sums, FLOAT32) * scale + bias
+        return sums + bias if self.dtype == INT32 else cast(sums + bias, FLOAT32) * scale
+
+    def reference(self, *arrays: Array) -> Array:
+        return evaluate([self.formula(*map(constant, arrays))])[0]
+
+    def of(self, factors: Factors) -> Value:
+        """Apply the primitive."""
+        x = factors.x
+        shape = (x.shape[0], *self.window.output(x.shape[1:-2]), *factors.weights.shape[:2])
+        return apply(self, factors, self.dtype, shape)
+
+
+def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
+    """Return uint8 codes that span the range of a float32 tensor and zero, with their scale and their zero point."""
+    operands = (x, x if most(x.size) <= SCANNED else apply(Extremes(), [x], FLOAT32, (EXTREMES,)))
+    return (
+        apply(Dynamic("codes"), operands, UINT8, x.shape),
+        apply(Dynamic("scale"), operands, FLOAT32, ()),
+        apply(Dynamic("zero point"), operands, UINT8, ()),
+    )
+
+
+def _centered(x: Value, zero: Value) -> Value:
+    return cast(x, INT32) - cast(zero, INT32)
+
+
+def _unquantized(x: Value, zero: Value) -> tuple[Value, ...]:
+    """Return the floats and extremes that codes and their zero point come from, or else those themselves."""
+    dynamic = (x.op, zero.op) == (Dynamic("codes"), Dynamic("zero point")) and x.inputs == zero.inputs
+    return x.inputs if dynamic else (x, zero)
+
+
+def _sums(x: Value, x_zero: Value, weights: Value, weight_zeros: Value, window: Window) -> Value:
+    factors = Factors(x, x_zero, weights, weight_zeros, constant(0, INT32), constant(1, FLOAT32))
+    return IntegerProduct(window, INT32).of(factors)
+
+
+def integer_matmul(a: Value, a_zero: Value, b: Value, b_zero: Value) -> Value:
+    """Return `(a - a_zero) @ (b - b_zero)` in int32. `b_zero` may differ from column to column."""
+    plain = matmul(_centered(a, a_zero), _centered(b, b_zero))
+    if plain.is_constant or not a.size or b.rank < 2 or a_zero.rank or not {a.dtype, b.dtype} <= CODES:
+        return plain
+    (a, a_zero), (depth, columns) = _unquantized(a, a_zero), b.shape[-2:]
+    batch = () if b.rank == 2 else broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    groups = math.prod(batch)
+    if batch:
+        a, b = (broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
+    rows = move_axis(reshape(a, (groups, plain.size // (groups * columns), depth)), 0, 1)
+    lines = move_axis(reshape(b, (groups, depth, columns)), 1, 2)
+    zeros = reshape(broadcast_to(b_zero, (*batch, 1, columns)), (groups, columns)) if b_zero.rank else b_zero
+    sums = _sums(rows, a_zero, lines, zeros, Window((), (), (), (), ()))
+    return reshape(sums if b.rank == 2 else move_axis(sums, 1, 0), plain.shape)
+
+
+def integer_conv(x: Value, x_zero: Value, weights: Value, weight_zeros: Value, window: Window, groups: int) -> Value:
+    """Convolve `x - x_zero` with `weights - weight_zeros` in int32. Those are a scalar, or one for each filter."""
+    plain = conv(_centered(x, x_zero), _centered(weights, weight_zeros), window, groups)
+    if plain.is_constant or not x.size or len(window.size) > 3 or not {x.dtype, weights.dtype} <= CODES:
+        return plain
+    (x, x_zero), (filters, channels) = _unquantized(x, x_zero), weights.shape[:2]
+    pixels = reshape(move_axis(x, 1, -1), (x.shape[0], *x.shape[2:], groups, channels))
+    lines = reshape(move_axis(weights, 1, -1), (groups, filters // groups, *window.size, channels))
+    zeros = reshape(weight_zeros, lines.shape[:2]) if weight_zeros.rank else weight_zeros
+    sums = _sums(pixels, x_zero, lines, zeros, window)
+    return move_axis(reshape(sums, (*sums.shape[:-2], filters)), -1, 1)
