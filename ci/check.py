@@ -12,6 +12,7 @@ CHECKS = {
     "format": ["ruff", "format", "--check", "."],
     "types": ["mypy"],
     "imports": ["lint-imports"],
+    "packages": [sys.executable, "ci/dev.py", "python", "ci/packages.py"],
     "tests": [sys.executable, "ci/dev.py", "pytest", "--device-tests", "--numprocesses=2", "--durations=10"],
 }
 
