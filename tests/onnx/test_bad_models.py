@@ -4,11 +4,12 @@ import pickle
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper
+from onnx import AttributeProto, TensorProto, helper
 from onnx.helper import make_node
 
 from tests.support.models import make_graph, make_model, single_node
 from vkinfer import Error, InputError, ModelError, ShapeError, UnsupportedError
+from vkinfer.onnx import loader
 from vkinfer.onnx.loader import load
 from vkinfer.onnx.lowerings import control_flow
 from vkinfer.onnx.reference import run_reference
@@ -139,9 +140,46 @@ def test_any_other_failure_of_a_lowering_becomes_a_model_error():
         run_reference(*single_node("SequenceLength", [X]))
 
 
-def test_a_result_past_the_size_limit_is_refused_before_it_is_made():
-    with pytest.raises(UnsupportedError, match='Expand "node": .*past the limit'):
-        run_reference(*single_node("Expand", [np.float32(1), np.int64([2**20, 2**20])]))
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "attributes"),
+    [
+        ("Expand", [np.float32(1), np.int64([2**20, 2**20])], {}),
+        ("ConstantOfShape", [np.int64([2**40])], {}),
+        ("Tile", [X, np.int64([2**20, 2**20])], {}),
+        ("Resize", [X, None, None, np.int64([2, 2**40])], {}),
+        ("Pad", [X, np.int64([0, 0, 0, 2**40])], {"mode": "wrap"}),
+        ("HannWindow", [np.int64(2**40)], {}),
+        ("AveragePool", [X[None]], {"kernel_shape": [2], "pads": [0, 2**40]}),
+    ],
+)
+def test_a_result_past_the_size_limit_is_refused_before_it_is_made(op_type, inputs, attributes):
+    with pytest.raises(UnsupportedError, match=f'{op_type} "node": .*past the limit'):
+        run_reference(*single_node(op_type, inputs, **attributes))
+
+
+def test_too_many_nodes_are_refused_before_any_is_converted(monkeypatch):
+    monkeypatch.setattr(loader, "MOST_NODES", 100)
+    monkeypatch.setattr(loader, "_Loader", None)
+    branch = make_graph([make_node("Abs", ["x"], ["z"])] * 50, outputs=["z"])
+    model = make_model([make_node("If", ["x"], ["y"], then_branch=branch, else_branch=branch)], {"x": X})
+    with pytest.raises(UnsupportedError, match="more than 100 nodes"):
+        load(model)
+
+
+@pytest.mark.parametrize("as_bytes", [False, True])
+def test_deep_subgraphs_are_refused_as_such(as_bytes):
+    model = make_model([], {"x": X})
+    graph = model.graph
+    for _ in range(40):
+        graph = graph.node.add(op_type="If").attribute.add(name="then_branch", type=AttributeProto.GRAPH).g
+    graph.name = "innermost"
+    with pytest.raises(UnsupportedError, match="nested .* 32"):
+        load(model.SerializeToString() if as_bytes else model)
+
+
+def test_an_input_past_the_rank_limit_is_refused_at_load():
+    with pytest.raises(UnsupportedError, match='"x" has rank 33'):
+        load(make_model([make_node("Abs", ["x"], ["y"])], [helper.make_tensor_value_info("x", 1, [1] * 33)]))
 
 
 def test_damaged_bytes_give_a_result_or_an_error(monkeypatch):

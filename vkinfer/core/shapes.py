@@ -1,16 +1,23 @@
 """Arithmetic on shapes and axes."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import TypeAlias
 
-from vkinfer.core.errors import ShapeError
+from vkinfer.core.errors import ShapeError, UnsupportedError
 from vkinfer.core.sizes import as_size, same
 
 Shape: TypeAlias = tuple[int, ...]
 
 MOST_ELEMENTS = 2**31 - 1
 """Shaders number elements with 31 bits."""
+
+
+def check_size(shape: Sequence[int]) -> None:
+    """Refuse a shape with too many elements. Call it before making a table whose length a model sets."""
+    if math.prod(size or 1 for size in shape) > MOST_ELEMENTS:
+        raise UnsupportedError(f"shape {list(shape)} is past the limit of {MOST_ELEMENTS} elements")
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -7,9 +7,9 @@ from typing import TypeAlias
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
-from vkinfer.core.errors import InputError, ModelError
+from vkinfer.core.errors import InputError, ModelError, UnsupportedError
 from vkinfer.onnx.datafile import DataFile
-from vkinfer.onnx.limits import MOST_FILE_BYTES, OLDEST_OPSET
+from vkinfer.onnx.limits import MOST_FILE_BYTES, MOST_NESTING, OLDEST_OPSET
 from vkinfer.onnx.opsets import canonical_domain
 from vkinfer.onnx.outline import outline
 
@@ -90,7 +90,11 @@ def _parse(contents: bytes, subject: str) -> ModelProto:
     model = ModelProto()
     try:
         model.ParseFromString(contents)
-    except (DecodeError, UnicodeDecodeError):
+    except (DecodeError, UnicodeDecodeError) as error:
+        if "depth" in str(error).lower() and not recognise(contents[:512]):
+            raise UnsupportedError(
+                f"{subject} is nested deeper than protobuf can read, which is about {MOST_NESTING} levels of subgraphs"
+            ) from None
         fault = "it is truncated, damaged or in another format"
     else:
         if model.HasField("graph"):

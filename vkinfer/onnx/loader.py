@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 
 from vkinfer.core.errors import ModelError, UnsupportedError
 from vkinfer.core.graph import Value, weight
@@ -32,6 +32,7 @@ def load(source: Source) -> Graph:
     model, file = read_proto(source)
     external = ExternalData(file)
     try:
+        _check_extent(model)
         model = upgraded(model)
         loader = _Loader(model.functions, external)
         graph = loader.graph(model.graph, _Context(imported_opsets(model.opset_import)))
@@ -85,7 +86,6 @@ class _Loader:
             )
 
     def graph(self, proto: GraphProto, context: _Context) -> Graph:
-        _check_size(len(proto.node))
         constants: dict[str, Value] = {}
         name = ""
         try:
@@ -98,6 +98,9 @@ class _Loader:
         except Exception as error:  # noqa: BLE001
             raise_at(f'initializer "{name}"', error)
         types = {info.name: declared_type(info.type) for info in (*proto.output, *proto.input)}
+        for name, declared in types.items():
+            if len(declared.shape or ()) > MOST_AXES:
+                raise UnsupportedError(f'"{name}" has rank {len(declared.shape or ())}, and the limit is {MOST_AXES}')
         inputs, outputs = [info.name for info in proto.input], [info.name for info in proto.output]
         return self._assemble(proto.node, inputs, outputs, types, constants, context)
 
@@ -232,6 +235,17 @@ def _without_trailing_blanks(names: Iterable[str]) -> tuple[str, ...]:
     while kept and not kept[-1]:
         kept.pop()
     return tuple(kept)
+
+
+def _check_extent(model: ModelProto) -> None:
+    """Apply the limits to the model as it is written. Counting a node takes a fiftieth of the time to convert it."""
+    level, depth, total = [model.graph.node, *(function.node for function in model.functions)], 0, 0
+    while level:
+        total += sum(map(len, level))
+        _check_size(total)
+        _check_nesting(depth)
+        attributes = (attribute for nodes in level for node in nodes for attribute in node.attribute)
+        level, depth = [attribute.g.node for attribute in attributes if attribute.HasField("g")], depth + 1
 
 
 def _check_size(nodes: int) -> None:

@@ -25,6 +25,8 @@ _INSIDE: dict[type, dict[int, type]] = {
     AttributeProto: {AttributeProto.T_FIELD_NUMBER: TensorProto, AttributeProto.G_FIELD_NUMBER: GraphProto},
 }
 _DEEPEST = 100
+_MOST_FIELDS = 200_000
+"""Of one message. The rest is copied unread, so that a graph past the limit on nodes is refused soon."""
 _MOST_TENSOR_FIELDS = 100
 """A tensor with more lists its elements one by one."""
 
@@ -52,7 +54,7 @@ def _message(file: BinaryIO, kind: type, start: int, stop: int, depth: int) -> b
         raise ValueError("messages are nested too deep")
     parts: list[bytes] = []
     copied = start
-    for field in _fields(file, start, stop):
+    for field in islice(_fields(file, start, stop), _MOST_FIELDS):
         if field.stop - field.payload >= LARGE_BYTES and field.number in _INSIDE[kind]:
             inner = _message(file, _INSIDE[kind][field.number], field.payload, field.stop, depth + 1)
             parts += _read(file, copied, field.start), _varint(field.number << 3 | _LENGTH), _varint(len(inner)), inner

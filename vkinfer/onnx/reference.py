@@ -8,6 +8,7 @@ import numpy as np
 from vkinfer.core.dtypes import Array
 from vkinfer.core.graph import Value, constant, evaluate
 from vkinfer.core.tracing import TRACER
+from vkinfer.onnx.blame import raise_at
 from vkinfer.onnx.calls import regroup, trace
 from vkinfer.onnx.feeds import FeedBinder
 from vkinfer.onnx.files import Source
@@ -32,7 +33,10 @@ class Reference:
             values, layouts = trace(self._graph, [constant(array) for array in arrays], call)
         finally:
             TRACER.reset(token)
-        return regroup([np.array(array) for array in evaluate(values)], layouts)
+        try:
+            return regroup([np.array(array) for array in evaluate(values)], layouts)
+        except Exception as error:  # noqa: BLE001
+            raise_at("the reference", error)
 
     def read(self, value: Value) -> Array:
         return evaluate([value])[0]

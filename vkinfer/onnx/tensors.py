@@ -9,11 +9,11 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 from vkinfer.core.dtypes import BOOL, INT32, INT64, STRING, Array, DType, is_integer
 from vkinfer.core.errors import ModelError, UnsupportedError
 from vkinfer.core.graph import Value, weight
-from vkinfer.core.shapes import Shape, ceil_div
+from vkinfer.core.shapes import Shape, ceil_div, check_size
 from vkinfer.core.stored import stored
 from vkinfer.onnx.dtypes import from_onnx
 from vkinfer.onnx.external import ExternalData
-from vkinfer.onnx.limits import MOST_AXES, MOST_ELEMENTS
+from vkinfer.onnx.limits import MOST_AXES
 from vkinfer.onnx.outline import LARGE_BYTES
 
 _PACKED_BITS = {
@@ -35,8 +35,7 @@ def check_shape(shape: Shape) -> None:
         raise UnsupportedError(f"a tensor has rank {len(shape)}, and the limit is {MOST_AXES}")
     if any(size < 0 for size in shape):
         raise ModelError(f"shape {list(shape)} has a negative size")
-    if math.prod(size or 1 for size in shape) > MOST_ELEMENTS:
-        raise UnsupportedError(f"shape {list(shape)} is past the limit of {MOST_ELEMENTS} elements")
+    check_size(shape)
 
 
 def _measure(tensor: TensorProto) -> tuple[Shape, DType, int]:

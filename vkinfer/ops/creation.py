@@ -9,7 +9,7 @@ from vkinfer.core.dtypes import INT32, Array, DType
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import Value, apply, constant
 from vkinfer.core.primitive import Primitive
-from vkinfer.core.shapes import next_power_of_two, normalize_axis
+from vkinfer.core.shapes import check_size, next_power_of_two, normalize_axis
 from vkinfer.core.sizes import most, varies
 from vkinfer.ops.views import broadcast_to, reshape, slice_axis, unsqueeze
 
@@ -42,6 +42,7 @@ def positions(shape: Sequence[int], axis: int, dtype: DType = INT32) -> Value:
     if varies(shape[axis]):
         enough = positions([next_power_of_two(most(shape[axis]))], 0, dtype)
         return reshape(slice_axis(enough, 0, 0, shape[axis]), sizes)
+    check_size(sizes)
     return constant(np.arange(shape[axis]).astype(dtype).reshape(sizes))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, STRING
 from vkinfer.core.errors import ModelError, ShapeError
+from vkinfer.core.shapes import check_size
 from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
 
@@ -39,7 +40,9 @@ def tf_idf_vectorizer(
 
     rows = np.atleast_2d(x).tolist()
     lengths = range(max(min_gram_length, 1), min(max_gram_length, len(ngram_counts)) + 1)
-    counts = np.zeros((len(rows), max(ngram_indexes) + 1), FLOAT32)
+    shape = len(rows), max(ngram_indexes) + 1
+    check_size(shape)
+    counts = np.zeros(shape, FLOAT32)
     for tally, row in zip(counts, rows, strict=True):
         for gram in _grams_of(row, lengths, max_skip_count):
             if gram in column:

@@ -9,7 +9,7 @@ import numpy as np
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT32, INT64, DType, is_float
 from vkinfer.core.errors import ModelError
-from vkinfer.core.shapes import ceil_div, dense_strides
+from vkinfer.core.shapes import ceil_div, check_size, dense_strides
 from vkinfer.onnx.lowerings.convolution import sliding_window
 from vkinfer.onnx.lowerings.operands import check_choice, check_least_rank, widen
 from vkinfer.onnx.registry import Node, lowering
@@ -77,6 +77,7 @@ def _reciprocal_counts(space: Sequence[int], window: Window, counted: Window | N
     """Return one over the number of taps in each window that meet the input or the pads of `counted`."""
     counts = ops.constant(1, dtype)
     for axis, length in enumerate(window.output(space)):
+        check_size([length, window.size[axis]])
         starts = np.arange(length) * window.strides[axis] - window.before[axis]
         taps = starts[:, None] + np.arange(window.size[axis]) * window.dilations[axis]
         head, tail = (0, 0) if counted is None else (counted.before[axis], counted.after[axis])

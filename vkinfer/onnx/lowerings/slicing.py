@@ -7,7 +7,7 @@ import numpy as np
 from vkinfer import ops
 from vkinfer.core.dtypes import INT32
 from vkinfer.core.errors import ModelError, ShapeError
-from vkinfer.core.shapes import ceil_div, normalize_axes, normalize_axis
+from vkinfer.core.shapes import ceil_div, check_size, normalize_axes, normalize_axis
 from vkinfer.onnx.lowerings.operands import blank, check_choice, integers, scalar, selector_for
 from vkinfer.onnx.registry import Host, Node, lowering
 from vkinfer.ops import Value
@@ -101,6 +101,7 @@ def _pad_sources(length: int, before: int, after: int, mode: str) -> Value:
     """Return which element each position of a padded axis repeats."""
     if length == 0:
         raise ShapeError(f"an empty axis cannot be padded in mode {mode!r}")
+    check_size([before + length + after])
     positions = np.arange(-before, length + after)
     if mode == "wrap":
         return ops.constant(positions % length, INT32)

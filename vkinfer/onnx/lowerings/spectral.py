@@ -5,7 +5,7 @@ import numpy as np
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, FLOAT64, accumulator
 from vkinfer.core.errors import ShapeError
-from vkinfer.core.shapes import normalize_axis
+from vkinfer.core.shapes import check_size, normalize_axis
 from vkinfer.onnx.dtypes import from_onnx
 from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
@@ -82,6 +82,7 @@ def stft(
 
 def _cosine_window(size: Host, coefficients: list[float], periodic: int, datatype: int) -> Value:
     length = _count(size, "size", 0)
+    check_size([length, len(coefficients)])
     angles = 2 * np.pi * np.arange(length) / max(length if periodic else length - 1, 1)
     window = np.cos(np.outer(angles, np.arange(len(coefficients)))) @ coefficients
     return ops.constant(window.astype(from_onnx(datatype)))
