@@ -46,6 +46,7 @@ def verdicts(results: Results) -> Iterator[Verdict]:
     yield from (_int8(results, name, network.title) for name, network in int8.NETWORKS.items())
     yield from (_first_result(results, state) for state in ("cold", "warm"))
     yield from (_new_length(results, precision) for precision in PRECISIONS)
+    yield _loading(results)
     yield from _memory(results)
 
 
@@ -166,6 +167,15 @@ def _new_length(results: Results, precision: str) -> Verdict:
     median, worst, built = ours["cold_median_ms"], ours["cold_worst_ms"], ours["cold_pipelines"]
     figure = f"median {number(median)} ms, worst {number(worst)} ms, {built:.0f} pipelines built"
     return judged(target, f"{figure} ({results.readings[probe].subject})", worst <= 15 and not built)
+
+
+def _loading(results: Results) -> Verdict:
+    target, probe = "Load time linear to 100,000 nodes (within 1.5x), and too many refused in 1 s", "load/vkinfer-f32"
+    if not (ours := _values(results, probe)):
+        return _unjudged(target, results, probe)
+    few, many, refusal = ours["few_us_per_node"], ours["many_us_per_node"], ours["refusal_s"]
+    figure = f"{number(few)} µs a node at 10,000 and {number(many)} at 100,000; refused in {number(refusal)} s"
+    return judged(target, figure, many <= 1.5 * few and refusal <= 1)
 
 
 def _memory(results: Results) -> Iterator[Verdict]:

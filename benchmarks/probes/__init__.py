@@ -10,12 +10,12 @@ from pathlib import Path
 from benchmarks.cases import Case
 from benchmarks.export import export_minilm
 from benchmarks.prepare import Product, products
-from benchmarks.probes import elementwise, int8, latency, memory, throughput, training
+from benchmarks.probes import elementwise, int8, latency, loading, memory, throughput, training
 from benchmarks.process import Child
 from benchmarks.results import Reading
 from benchmarks.runners import RUNNERS
 
-KINDS = ("gemm", "one-op", "chain", "train", "int8", "first-result", "new-length", "memory")
+KINDS = ("gemm", "one-op", "chain", "train", "int8", "first-result", "new-length", "load", "memory")
 CACHE_VARIABLES = ("VKINFER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "MESA_SHADER_CACHE_DIR")
 
 
@@ -56,6 +56,7 @@ def list_probes(cache: Path, exporter: str, models: Collection[str], seconds: fl
         gemm = throughput.our_gemm if RUNNERS[runner].family == "vkinfer" else throughput.cublas_gemm
         yield Probe("gemm", runner, partial(gemm, RUNNERS[runner], seconds))
     yield Probe("one-op", "vkinfer-f32", partial(latency.one_op, seconds))
+    yield Probe("load", "vkinfer-f32", loading.long_graphs)
     yield Probe("chain", "vkinfer-f32", partial(elementwise.chain, seconds))
     yield Probe("chain", "torch-graph-f32", partial(elementwise.cuda_copy, seconds))
     yield Probe("train", "vkinfer-f32", partial(training.our_step, seconds))

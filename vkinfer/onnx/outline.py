@@ -25,8 +25,8 @@ _INSIDE: dict[type, dict[int, type]] = {
     AttributeProto: {AttributeProto.T_FIELD_NUMBER: TensorProto, AttributeProto.G_FIELD_NUMBER: GraphProto},
 }
 _DEEPEST = 100
-_MOST_FIELDS = 200_000
-"""Of one message. The rest is copied unread, so that a graph past the limit on nodes is refused soon."""
+_MOST_FIELDS = 100_000
+"""In all. The rest is copied unread, so that a graph past the limit on nodes is refused soon."""
 _MOST_TENSOR_FIELDS = 100
 """A tensor with more lists its elements one by one."""
 
@@ -42,21 +42,21 @@ class _Field(NamedTuple):
 def outline(file: BinaryIO, size: int) -> bytes | None:
     """Return the serialised copy, or None if the file is not well formed."""
     try:
-        return _message(file, ModelProto, 0, size, 0)
+        return _message(file, ModelProto, 0, size, 0, iter(range(_MOST_FIELDS)))
     except ValueError:
         return None
 
 
-def _message(file: BinaryIO, kind: type, start: int, stop: int, depth: int) -> bytes:
+def _message(file: BinaryIO, kind: type, start: int, stop: int, depth: int, budget: Iterator[int]) -> bytes:
     if kind is TensorProto:
         return _tensor(file, start, stop)
     if depth > _DEEPEST:
         raise ValueError("messages are nested too deep")
     parts: list[bytes] = []
     copied = start
-    for field in islice(_fields(file, start, stop), _MOST_FIELDS):
+    for _, field in zip(budget, _fields(file, start, stop), strict=False):
         if field.stop - field.payload >= LARGE_BYTES and field.number in _INSIDE[kind]:
-            inner = _message(file, _INSIDE[kind][field.number], field.payload, field.stop, depth + 1)
+            inner = _message(file, _INSIDE[kind][field.number], field.payload, field.stop, depth + 1, budget)
             parts += _read(file, copied, field.start), _varint(field.number << 3 | _LENGTH), _varint(len(inner)), inner
             copied = field.stop
     return b"".join([*parts, _read(file, copied, stop)])
