@@ -20,7 +20,28 @@ from vkinfer.core.errors import (
 
 if TYPE_CHECKING:
     from vkinfer import backend, nn
+    from vkinfer.dropin import (
+        ExecutionMode,
+        ExecutionOrder,
+        GraphOptimizationLevel,
+        IOBinding,
+        ModelMetadata,
+        OrtValue,
+        RunOptions,
+        SessionOptions,
+        disable_telemetry_events,
+        enable_telemetry_events,
+        get_all_providers,
+        get_available_providers,
+        get_device,
+        preload_dlls,
+        set_default_logger_severity,
+        set_default_logger_verbosity,
+        set_global_thread_pool_sizes,
+        set_seed,
+    )
     from vkinfer.gpu import devices
+    from vkinfer.onnx.declarations import NodeArg
     from vkinfer.session import InferenceSession
     from vkinfer.tensors import Tensor, arange, from_dlpack, full, grad, jit, memory, ones, tensor, zeros
 
@@ -31,13 +52,22 @@ __all__ = [
     "DeviceLostError",
     "DeviceTimeoutError",
     "Error",
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "InputError",
     "LaunchError",
     "ModelError",
+    "ModelMetadata",
     "NoDeviceError",
+    "NodeArg",
+    "OrtValue",
     "OutOfMemoryError",
     "PerformanceWarning",
+    "RunOptions",
+    "SessionOptions",
     "ShapeError",
     "Tensor",
     "UnsupportedError",
@@ -45,19 +75,29 @@ __all__ = [
     "arange",
     "backend",
     "devices",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
     "from_dlpack",
     "full",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
     "grad",
     "jit",
     "memory",
     "nn",
     "ones",
+    "preload_dlls",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
+    "set_seed",
     "tensor",
     "zeros",
 ]
 
 # Imported on first use, so that a program that only lists devices does not wait for onnx to load.
-_HOMES = {"InferenceSession": "vkinfer.session", "devices": "vkinfer.gpu"}
+_HOMES = {"InferenceSession": "vkinfer.session", "devices": "vkinfer.gpu", "NodeArg": "vkinfer.onnx.declarations"}
 _HOMES |= dict.fromkeys(
     ["Tensor", "arange", "from_dlpack", "full", "grad", "jit", "memory", "ones", "tensor", "zeros"], "vkinfer.tensors"
 )
@@ -67,8 +107,8 @@ if not TYPE_CHECKING:  # Type checkers would accept any misspelt name.
     def __getattr__(name: str) -> Any:
         if name in ("backend", "nn"):
             return importlib.import_module(f"vkinfer.{name}")
-        if name in _HOMES:
-            return getattr(importlib.import_module(_HOMES[name]), name)
+        if name in __all__:
+            return getattr(importlib.import_module(_HOMES.get(name, "vkinfer.dropin")), name)
         raise AttributeError(f"module 'vkinfer' has no attribute {name!r}")
 
 

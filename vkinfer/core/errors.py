@@ -17,6 +17,14 @@ class InputError(Error, ValueError):
     """An argument or a feed has the wrong name, dtype, shape or value."""
 
 
+class KindError(InputError, TypeError):
+    """An operation does not apply to this type or dtype."""
+
+
+class StateError(InputError, RuntimeError):
+    """A request does not fit what a value, a binding or some options hold. onnxruntime raises RuntimeError."""
+
+
 class ShapeError(InputError):
     """The operands of an operation do not fit each other."""
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
-from vkinfer.core.errors import InputError, ModelError, UnsupportedError
+from vkinfer.core.errors import KindError, ModelError, UnsupportedError
 from vkinfer.onnx.datafile import DataFile
 from vkinfer.onnx.limits import MOST_FILE_BYTES, MOST_NESTING, OLDEST_OPSET
 from vkinfer.onnx.opsets import canonical_domain
@@ -43,7 +43,7 @@ def read_proto(source: Source) -> tuple[ModelProto, DataFile | None]:
     if isinstance(source, bytes | bytearray | memoryview):
         return _parse(bytes(source), "the data"), None
     if not isinstance(source, str | os.PathLike):
-        raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+        raise KindError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     path = Path(os.fsdecode(source)).absolute()
     try:
         with path.open("rb") as file:

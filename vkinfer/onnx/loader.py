@@ -27,9 +27,10 @@ _FunctionKey = tuple[str, str, str]
 _INTEGERS = (AttributeProto.INT, AttributeProto.INTS)
 
 
-def load(source: Source) -> Graph:
+def load(source: Source, adapt: Callable[[ModelProto], ModelProto] = lambda model: model) -> Graph:
     """Read a model. The result shares nothing with a `ModelProto` that was passed, and leaves it unchanged."""
     model, file = read_proto(source)
+    model = adapt(model)
     external = ExternalData(file)
     try:
         _check_extent(model)

@@ -7,13 +7,14 @@ that the trace asked for, and those contents choose the next stage.
 from __future__ import annotations
 
 from collections import OrderedDict
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from vkinfer.runtime.resident import Operand, on_host
 
 if TYPE_CHECKING:
-    from collections.abc import Hashable, Sequence
+    from collections.abc import Callable, Hashable, Sequence
 
     from vkinfer.core.dtypes import Array
     from vkinfer.runtime.drafts import Draft
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
 MOST_STAGES = 128
 MOST_BYTES = 1 << 30
 """Neither limit evicts the stages of the latest call."""
+
+CHECKPOINT: ContextVar[Callable[[], None] | None] = ContextVar("checkpoint", default=None)
+"""Called before each stage. It may raise, to end a long call."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Stage:
 
     def run(self, arrays: Sequence[Operand]) -> list[Any]:
         """Return the stage's results."""
+        if (checkpoint := CHECKPOINT.get()) is not None:
+            checkpoint()
         if self.segment is not None:
             return self.segment.run(arrays)
         return [] if self.feed is None else [on_host(arrays[self.feed])]

@@ -1,6 +1,6 @@
 """Brings a call's arrays to the device."""
 
-import os
+import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +16,7 @@ from vkinfer.runtime.results import typed
 
 SEED = -1
 """In place of a feed's index: random words, drawn for each run."""
+SEEDS = random.Random()
 
 
 class Feeding:
@@ -51,7 +52,7 @@ class Feeding:
         if self.reader is not None:
             self.reader.wait()
         for index, staging in self._writes:
-            copy_into(staging, arrays[index] if index != SEED else np.frombuffer(os.urandom(8), staging.dtype))
+            copy_into(staging, arrays[index] if index != SEED else np.frombuffer(SEEDS.randbytes(8), staging.dtype))
         nbytes = self._fed_bytes
         for index, buffer, memory in self._varying:
             array = arrays[index]

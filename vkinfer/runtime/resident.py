@@ -101,14 +101,22 @@ class Resident:
         """Return a row-major copy, as all earlier calls leave it. The gaps between the elements are read too."""
         if not self.size:
             return np.empty(self.shape, self.dtype)
-        itemsize = self.dtype.itemsize
-        low, high = self.geometry.view().bounds
-        data = self.device.download(Span(self.allocation.buffer, self.start + low * itemsize, (high - low) * itemsize))
+        data = self.device.download(self.span)
         self.device.ledger.downloads.add(data.size)
         verify(self.allocation.doubts)
-        steps = [stride * itemsize for stride in self.strides]
-        array: Array = np.ndarray(self.shape, self.dtype, data, (self.geometry.offset - low) * itemsize, steps)
+        array = self.within(data)
         return array if array.flags.c_contiguous else array.copy()
+
+    @property
+    def span(self) -> Span:
+        """The bytes from its lowest element to its highest."""
+        low, high = (bound * self.dtype.itemsize for bound in self.geometry.view().bounds)
+        return Span(self.allocation.buffer, self.start + low, high - low)
+
+    def within(self, data: Array) -> Array:
+        """View the elements in a copy of the `span`."""
+        itemsize, first = self.dtype.itemsize, self.geometry.offset - self.geometry.view().bounds[0]
+        return np.ndarray(self.shape, self.dtype, data, first * itemsize, [step * itemsize for step in self.strides])
 
 
 Operand: TypeAlias = Array | Resident

@@ -6,8 +6,8 @@ from typing import Any
 
 from vkinfer.autodiff import gradients
 from vkinfer.autodiff.backward import watched
+from vkinfer.core.errors import KindError
 from vkinfer.tensors.array import Tensor, source_of
-from vkinfer.tensors.errors import KindError
 from vkinfer.tensors.execution import values_of
 from vkinfer.tensors.jitting import flatten, jit, rebuild
 from vkinfer.tensors.traced import TRACE

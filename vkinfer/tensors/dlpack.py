@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from vkinfer.core.dtypes import BFLOAT16, UINT16, Array
-from vkinfer.core.errors import InputError
-from vkinfer.tensors.errors import KindError
+from vkinfer.core.errors import InputError, KindError
 
 HOST = (1, 0)
 """kDLCPU, and its only device."""

@@ -2,11 +2,7 @@
 
 from types import TracebackType
 
-from vkinfer.core.errors import Error, InputError
-
-
-class KindError(InputError, TypeError):
-    """An operation does not apply to this type or dtype."""
+from vkinfer.core.errors import Error, InputError, KindError
 
 
 class RangeError(InputError, OverflowError):

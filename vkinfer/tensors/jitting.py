@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from vkinfer.core.errors import InputError
+from vkinfer.core.errors import InputError, KindError
 from vkinfer.core.graph import Value, walk
 from vkinfer.runtime import Engine, Resident, TracedFunction
 from vkinfer.tensors.array import Tensor, resident_of, source_of
-from vkinfer.tensors.errors import KindError
 from vkinfer.tensors.execution import device_for, require_writable, values_of
 from vkinfer.tensors.host import as_array
 from vkinfer.tensors.traced import TRACE, Trace

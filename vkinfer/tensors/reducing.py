@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from vkinfer.core.dtypes import DType, is_float
+from vkinfer.core.errors import KindError
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import Shape
 from vkinfer.tensors import formulas
-from vkinfer.tensors.errors import KindError, checking_arguments
+from vkinfer.tensors.errors import checking_arguments
 from vkinfer.tensors.host import as_dtype, integers
 
 T = TypeVar("T")

@@ -10,9 +10,9 @@ import numpy as np
 
 from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, FLOAT32, UINT64, DType, accumulator, extremes, is_float, is_integer
-from vkinfer.core.errors import InputError, ShapeError, UnsupportedError
+from vkinfer.core.errors import InputError, KindError, ShapeError, UnsupportedError
 from vkinfer.core.graph import Value, elementwise
-from vkinfer.tensors.errors import KindError, RangeError, checking_arguments
+from vkinfer.tensors.errors import RangeError, checking_arguments
 from vkinfer.tensors.execution import Data, Source, compute, write
 
 Argument: TypeAlias = Source | int | float

@@ -1,0 +1,123 @@
+"""`IOBinding`: a run's inputs and outputs, named ahead of it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vkinfer.core.errors import InputError, StateError
+from vkinfer.dropin.values import OrtValue, is_on_device, require_value, value_at
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from vkinfer.core.dtypes import Array
+    from vkinfer.dropin.methods import OnnxRuntimeMethods
+    from vkinfer.dropin.options import RunOptions
+
+
+def _on_host(result: Any) -> Any:
+    if isinstance(result, list):
+        return list(map(_on_host, result))
+    return None if result is None else np.asarray(result)
+
+
+class IOBinding:
+    """Bound memory is read and written at each run, not when it is bound. One thread may use a binding at a time."""
+
+    def __init__(self, session: OnnxRuntimeMethods) -> None:
+        self._session = session
+        self._inputs: dict[str, Any] = {}
+        self._targets: dict[str, OrtValue | bool] = {}
+        """For each output, the value to fill, or else whether a new one is to be on the device."""
+        self._results: dict[str, OrtValue] = {}
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
+        session = self._session
+        _require_among(name, "input", [*session.get_inputs(), *session.get_overridable_initializers()])
+        self._inputs[name] = arr_on_cpu
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self.bind_cpu_input(name, require_value(ortvalue)._contents)
+
+    def bind_input(
+        self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
+    ) -> None:
+        """Bind an address on the host, or the `data_ptr()` of an `OrtValue` on the device."""
+        self.bind_ortvalue_input(name, value_at(buffer_ptr, device_type, element_type, shape))
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        """Without `buffer_ptr`, each run makes a new value, on the host or on the session's device."""
+        if buffer_ptr is None:
+            self._bind_target(name, is_on_device(device_type))
+        elif element_type is None or shape is None:
+            raise InputError("with a buffer_ptr, bind_output needs element_type and shape too")
+        else:
+            self._bind_target(name, value_at(buffer_ptr, device_type, element_type, shape))
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        self._bind_target(name, require_value(ortvalue))
+
+    def get_outputs(self) -> list[OrtValue]:
+        """Return the outputs in the order in which they were bound."""
+        return list(self._results.values())
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        return [
+            _on_host(value._contents) if value._on_device or not value.is_tensor() else value.numpy().copy()
+            for value in self._results.values()
+        ]
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self._targets.clear()
+        self._results.clear()
+
+    def synchronize_inputs(self) -> None:
+        """Wait for the device."""
+        self._session._synchronize()
+
+    synchronize_outputs = synchronize_inputs
+
+    def _bind_target(self, name: str, target: OrtValue | bool) -> None:
+        _require_among(name, "output", self._session.get_outputs())
+        self._targets[name] = target
+        self._results[name] = target if isinstance(target, OrtValue) else OrtValue(None)
+
+    def _run(self, options: RunOptions | None) -> None:
+        targets = self._targets
+        if not targets:
+            raise StateError("no output is bound: call bind_output first")
+        keep = any(target._on_device if isinstance(target, OrtValue) else target for target in targets.values())
+        results = dict(
+            zip(targets, self._session.run(list(targets), self._inputs, options, as_tensors=keep), strict=True)
+        )
+        for name, target in targets.items():  # All are checked before any is written.
+            if isinstance(target, OrtValue):
+                made, room = OrtValue(results[name]), target._tensor
+                if not made.is_tensor() or (made._tensor.dtype, made._tensor.shape) != (room.dtype, room.shape):
+                    raise StateError(f'the output "{name}" is {made!r}, but is bound to {target!r}')
+        for name, target in targets.items():
+            if isinstance(target, OrtValue):
+                target.update_inplace(OrtValue(results[name]))
+            else:
+                self._results[name] = OrtValue(results[name] if target else _on_host(results[name]))
+        if keep and not (options and options._entries.get("disable_synchronize_execution_providers") == "1"):
+            self.synchronize_outputs()
+
+
+def _require_among(name: str, kind: str, arguments: Sequence[Any]) -> None:
+    names = [argument.name for argument in arguments]
+    if name not in names:
+        raise StateError(f"the model has no {kind} {name!r}; its {kind}s are {names}")

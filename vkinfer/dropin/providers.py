@@ -1,0 +1,79 @@
+"""Execution providers. There is one, and asking for any other gets it too."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from vkinfer import gpu
+from vkinfer.core.errors import InputError, NoDeviceError
+
+Providers: TypeAlias = Sequence[str | tuple[str, Mapping[Any, Any]]] | None
+ProviderOptions: TypeAlias = Sequence[Mapping[Any, Any]] | None
+
+VULKAN = "VulkanExecutionProvider"
+_CPU = "CPUExecutionProvider"
+_NUMBERING_GPUS = [
+    f"{name}ExecutionProvider" for name in ("Vulkan", "Tensorrt", "NvTensorRTRTX", "CUDA", "MIGraphX", "ROCM", "Dml")
+]
+_OTHERS = "OpenVINO Dnnl VitisAI QNN Nnapi VSINPU Js CoreML ACL Rknpu WebNN WebGpu Xnnpack CANN Azure CPU"
+
+
+def get_all_providers() -> list[str]:
+    """The names that a session accepts without a warning."""
+    return _NUMBERING_GPUS + [f"{name}ExecutionProvider" for name in _OTHERS.split()]
+
+
+def get_available_providers() -> list[str]:
+    """Programs rely on finding the CPU's provider here. Choosing it still runs the model on the Vulkan device."""
+    return [VULKAN, _CPU]
+
+
+def get_device() -> str:
+    """The kind of device that this package is made for."""
+    return "GPU"
+
+
+def device_numbered(device_id: object, *, vulkan: bool) -> int | None:
+    """Return the `device=` for an id. In another API's numbering, 0 is the default device and the rest are GPUs."""
+    if not str(device_id).isdecimal():
+        raise InputError(f"device_id must be an index from vkinfer.devices(), not {device_id!r}")
+    index = int(str(device_id))
+    if vulkan or not index:
+        return index if vulkan else None
+    gpus = [info for info in gpu.devices() if not info.software]
+    if index >= len(gpus):
+        listing = "; ".join(f"{info.index}: {info.name}" for info in gpus) or "none"
+        raise NoDeviceError(f"No GPU has the device_id {index}. The GPUs are: {listing}.")
+    return index
+
+
+def requested_device(providers: Providers, provider_options: ProviderOptions) -> int | None:
+    """Check the two arguments, and return the device that the first `device_id` among them names."""
+    requests = _paired(providers, provider_options)
+    for name, _ in requests:
+        if name not in get_all_providers():
+            warnings.warn(f"There is no provider {name!r}. The model runs on {VULKAN}.", stacklevel=3)
+    for name, options in requests:
+        if name in _NUMBERING_GPUS and "device_id" in options:
+            return device_numbered(options["device_id"], vulkan=name == VULKAN)
+    return None
+
+
+def _paired(providers: Providers, provider_options: ProviderOptions) -> list[tuple[str, Mapping[Any, Any]]]:
+    if providers is None:
+        return []
+    if not isinstance(providers, Sequence):
+        raise InputError(f"providers must be a list, not {providers!r}")
+    if isinstance(providers, str):  # A common slip, which onnxruntime survives.
+        providers = [providers]
+    pairs: list[Any] = [(entry, {}) if isinstance(entry, str) else entry for entry in providers]
+    if provider_options is not None:
+        if not isinstance(provider_options, Sequence) or len(provider_options) != len(providers):
+            raise InputError("provider_options must be a list with one dict for each provider")
+        pairs = list(zip(providers, provider_options, strict=True))
+    for pair in pairs:
+        if not (
+            isinstance(pair, tuple) and len(pair) == 2 and isinstance(pair[0], str) and isinstance(pair[1], Mapping)
+        ):
+            raise InputError(f"a provider is a name, or a name and one dict of options, not {pair!r}")
+    return pairs

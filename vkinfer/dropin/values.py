@@ -1,0 +1,228 @@
+"""`OrtValue`: an array on the host or a tensor on a device, in onnxruntime's wrapping."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import math
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vkinfer.core.errors import InputError, KindError, StateError, UnsupportedError
+from vkinfer.dropin.providers import device_numbered
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from vkinfer.core.dtypes import Array, DType
+    from vkinfer.tensors import Tensor
+
+_DEVICE_TYPES = ("vulkan", "cuda", "gpu", "dml", "webgpu", "cann", "npu")
+# Above every real address, and so far apart that an offset from one is never another.
+_handles = itertools.count(1 << 62, 1 << 36)
+_by_handle: weakref.WeakValueDictionary[int, OrtValue] = weakref.WeakValueDictionary()
+
+
+def is_on_device(device_type: str) -> bool:
+    """Every kind of accelerator stands for the Vulkan device."""
+    if device_type != "cpu" and device_type not in _DEVICE_TYPES:
+        raise InputError(f"device_type must be one of cpu, {', '.join(_DEVICE_TYPES)}; not {device_type!r}")
+    return device_type != "cpu"
+
+
+def _dtype(element_type: Any) -> DType:
+    from vkinfer.onnx.dtypes import from_onnx
+    from vkinfer.tensors.host import as_dtype
+
+    if isinstance(element_type, int):
+        element_type = from_onnx(element_type)
+    return as_dtype(element_type)
+
+
+class OrtValue:
+    """Wraps an array or a `Tensor` without copying it. A run's results may also be sequences and empty optionals."""
+
+    def __init__(self, contents: Array | Tensor | list[Any] | None) -> None:
+        from vkinfer.tensors import Tensor
+
+        if not isinstance(contents, np.ndarray | Tensor | list | None):
+            raise KindError(f"an OrtValue holds an array or a vkinfer.Tensor, not a {type(contents).__name__}")
+        self._contents: Any = contents
+        self._on_device = isinstance(contents[0] if isinstance(contents, list) and contents else contents, Tensor)
+        self._handle: int | None = None
+
+    @classmethod
+    def ortvalue_from_numpy(
+        cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
+        """Share a row-major array's memory on the host, or copy it to a device."""
+        from vkinfer.tensors import tensor
+
+        if not isinstance(numpy_obj, np.ndarray):
+            raise KindError(f"ortvalue_from_numpy takes an array, not a {type(numpy_obj).__name__}")
+        if not is_on_device(device_type):
+            return cls(np.asarray(numpy_obj, order="C"))
+        device = device_numbered(device_id, vulkan=device_type == "vulkan")
+        return cls(tensor(numpy_obj, numpy_obj.dtype.newbyteorder("="), device=device))
+
+    @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> OrtValue:
+        """Take an array's bits as elements of another type of the same width, such as bfloat16."""
+        array, dtype = cls.ortvalue_from_numpy(data).numpy(), _dtype(onnx_element_type)
+        if dtype.itemsize != array.itemsize:
+            raise StateError(f"elements of {array.dtype} cannot be taken as {dtype}, which has another width")
+        return cls(array.view(dtype))
+
+    @classmethod
+    def ortvalue_from_shape_and_type(
+        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
+        """Return zeros. `element_type` is NumPy's, or one of ONNX's numbers."""
+        from vkinfer.tensors import zeros
+        from vkinfer.tensors.host import as_shape
+
+        if not is_on_device(device_type):
+            return cls(np.zeros(as_shape(shape), _dtype(element_type)))
+        device = device_numbered(device_id, vulkan=device_type == "vulkan")
+        return cls(zeros(shape, _dtype(element_type), device=device))
+
+    @classmethod
+    def from_dlpack(cls, data: Any, /) -> OrtValue:
+        """Share the memory of another library's tensor on the host, or wrap a `Tensor`."""
+        from vkinfer.tensors import Tensor, dlpack
+
+        return cls(data if isinstance(data, Tensor | np.ndarray) else dlpack.receive(data))
+
+    def has_value(self) -> bool:
+        return self._contents is not None
+
+    def is_tensor(self) -> bool:
+        return self.has_value() and not self.is_tensor_sequence()
+
+    def is_tensor_sequence(self) -> bool:
+        return isinstance(self._contents, list)
+
+    def is_sparse_tensor(self) -> bool:
+        return False
+
+    def device_name(self) -> str:
+        return "vulkan" if self._on_device else "cpu"
+
+    def shape(self) -> list[int]:
+        return list(self._tensor.shape)
+
+    def element_type(self) -> int:
+        """ONNX's number for the type of the elements."""
+        from vkinfer.onnx.dtypes import to_onnx
+
+        return to_onnx((self._contents[0] if self.is_tensor_sequence() and self._contents else self._tensor).dtype)
+
+    def data_type(self) -> str:
+        from vkinfer.onnx.dtypes import type_name
+
+        text = f"tensor({type_name(self.element_type())})"
+        return f"seq({text})" if self.is_tensor_sequence() else text
+
+    def tensor_size_in_bytes(self) -> int:
+        return int(self._tensor.nbytes)
+
+    def data_ptr(self) -> int:
+        """The address on the host. On a device it is a handle, which only an `IOBinding` can follow."""
+        if not self._on_device:
+            if not self._tensor.flags.c_contiguous:
+                raise StateError("this OrtValue's array is not row-major, so no address describes it")
+            return int(self._tensor.ctypes.data)
+        if self._handle is None:
+            self._handle = next(_handles)
+            _by_handle[self._handle] = self
+        return self._handle
+
+    def numpy(self) -> Array:
+        """Return the array itself on the host, and a copy from a device."""
+        return np.asarray(self._tensor)
+
+    def update_inplace(self, data: Array | OrtValue) -> None:
+        """Overwrite the elements with as many others of the same type."""
+        if not isinstance(data, np.ndarray | OrtValue):
+            raise KindError(f"update_inplace takes an array or an OrtValue, not a {type(data).__name__}")
+        source, target = data._tensor if isinstance(data, OrtValue) else data, self._tensor
+        if (source.dtype, source.size) != (target.dtype, target.size):
+            raise StateError(f"cannot write {_described(source)} to an OrtValue of {_described(target)}")
+        if self._on_device:
+            target.copy_from(source.reshape(target.shape))
+        elif target.flags.writeable:
+            target[...] = np.asarray(source).reshape(target.shape)
+        else:
+            raise StateError("cannot write to an OrtValue whose array is read-only")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self._tensor, dtype) if copy is None else np.array(self._tensor, dtype, copy=copy)
+
+    def __dlpack__(self, *, stream: Any = None, max_version: Any = None, **options: Any) -> Any:
+        from vkinfer.tensors import dlpack
+
+        if self._on_device:
+            return self._tensor.__dlpack__(stream=stream, max_version=max_version, **options)
+        return dlpack.send(self._tensor.copy() if options.get("copy") else self._tensor, max_version)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        from vkinfer.tensors import dlpack
+
+        return dlpack.HOST
+
+    def __repr__(self) -> str:
+        held = _described(self._contents) if self.is_tensor() else "a sequence" if self.has_value() else "nothing"
+        return f"<OrtValue of {held} on {self.device_name()}>"
+
+    @property
+    def _tensor(self) -> Any:
+        if not self.is_tensor():
+            raise StateError(f"{self!r} is not a tensor")
+        return self._contents
+
+
+def _described(tensor: Any) -> str:
+    return f"{tensor.dtype}{list(tensor.shape)}"
+
+
+def require_value(value: object) -> OrtValue:
+    if not isinstance(value, OrtValue):
+        raise KindError(f"expected an OrtValue, not a {type(value).__name__}: use OrtValue.ortvalue_from_numpy")
+    return value
+
+
+def unwrapped(feeds: Any) -> Any:
+    """Replace the OrtValues among a run's feeds by what they hold."""
+    if (type(feeds) is dict or isinstance(feeds, Mapping)) and OrtValue in map(type, feeds.values()):
+        return {name: feed._contents if type(feed) is OrtValue else feed for name, feed in feeds.items()}
+    return feeds
+
+
+def value_at(pointer: int, device_type: str, element_type: Any, shape: Sequence[int]) -> OrtValue:
+    """View the memory at an address on the host, which the caller vouches for, or the start of a device's value."""
+    from vkinfer.tensors.host import as_shape
+
+    dtype, sizes = _dtype(element_type), as_shape(shape)
+    count, on_device = math.prod(sizes), is_on_device(device_type)
+    if not isinstance(pointer, int | np.integer):
+        raise KindError(f"buffer_ptr must be an integer, not a {type(pointer).__name__}")
+    if not count:
+        return OrtValue(np.empty(sizes, dtype))
+    if not on_device:
+        if not 0 < pointer < 1 << 62:
+            raise StateError(f"buffer_ptr {pointer:#x} is not an address on the host")
+        memory = (ctypes.c_uint8 * (count * dtype.itemsize)).from_address(int(pointer))
+        return OrtValue(np.frombuffer(memoryview(memory), dtype).reshape(sizes))
+    owner = _by_handle.get(pointer)
+    if owner is None:
+        raise UnsupportedError(
+            f"buffer_ptr {pointer:#x} is not the data_ptr() of a living OrtValue on a device. "
+            "Vulkan cannot reach the memory of CUDA or another library: copy it with OrtValue.ortvalue_from_numpy."
+        )
+    whole = owner._tensor
+    if whole.dtype != dtype or whole.size < count:
+        raise StateError(f"buffer_ptr leads to {_described(whole)}, which cannot hold {dtype}{list(sizes)}")
+    return owner if whole.shape == sizes else OrtValue(whole.reshape(-1)[:count].reshape(sizes))
