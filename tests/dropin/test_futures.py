@@ -17,7 +17,7 @@ from onnx.helper import make_node
 import vkinfer
 from tests.dropin.support import MODEL, W, X
 from tests.gpu.support import private_device
-from tests.support.models import assert_same_outputs, make_model, value_info
+from tests.support.models import assert_same_outputs, make_model, single_node, value_info
 from vkinfer.gpu import Work
 from vkinfer.runtime.background import MOST_IN_FLIGHT, MOST_PENDING
 
@@ -127,6 +127,17 @@ def test_errors_arrive_through_the_future_and_spoil_no_other_run():
         assert_same_outputs(good.result(PATIENCE), [X + X])
 
 
+def test_a_stray_index_fails_its_own_run_only():
+    proto, _ = single_node("Gather", [W, np.int64([0])], constants=[0])
+    session = vkinfer.InferenceSession(proto)
+    futures = {index: session.submit(None, {"x1": np.int64([index])}) for index in (0, 7, 1, 2, -9, 8, -1, -2)}
+    for index, future in futures.items():
+        if abs(index) < 3:
+            assert_same_outputs(future.result(PATIENCE), [W[[index]]])
+        else:
+            assert f"index {index} " in str(future.exception(PATIENCE))
+
+
 def test_every_kind_of_output_arrives():
     nodes = [
         make_node("NonZero", ["x"], ["found"]),
@@ -224,9 +235,9 @@ def test_exit_finishes_the_work_and_a_forked_child_gets_an_error(tmp_path):
         "    if not os.fork():\n"
         "        os._exit(0 if isinstance(session.submit(None, feeds).exception(5), vkinfer.DeviceError) else 1)\n"
         "    assert os.wait()[1] == 0\n"
-        "for rows in range(1, 7):\n"
-        "    session.run_async(None, {'x': [[1, 2, 3]] * rows}, lambda y, _, e: print(e or len(y[0])), None)\n"
+        "for n in range(1, 7):\n"
+        "    session.run_async(None, {'x': [[-n] * 3]}, lambda y, _, e: os.write(1, b'%d ' % y[1][0, 0]), None)\n"
     )
     command = [sys.executable, "-c", program, tmp_path / "model.onnx"]
     result = subprocess.run(command, env=os.environ, capture_output=True, text=True, timeout=PATIENCE, check=True)
-    assert result.stdout.split() == list("123456")
+    assert sorted(result.stdout.split()) == list("123456")

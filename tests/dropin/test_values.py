@@ -134,6 +134,21 @@ def test_a_binding_follows_pointers(both, place, rows):
     both(program)
 
 
+def test_a_stray_index_fails_a_bound_run(both, place):
+    proto, _ = single_node("Gather", [W, np.int64([0])], constants=[0])
+
+    def program(ort):
+        session = ort.InferenceSession(proto.SerializeToString())
+        binding = session.io_binding()
+        binding.bind_ortvalue_output("y0", ort.OrtValue.ortvalue_from_shape_and_type([1], np.float32, place(ort)))
+        for index in (7, 1):
+            binding.bind_cpu_input("x1", np.int64([index]))
+            yield raises(Exception, session.run_with_iobinding, binding)
+        yield binding.copy_outputs_to_cpu()
+
+    both(program)
+
+
 def test_bound_values_never_cross_the_bus(device):
     session = vkinfer.InferenceSession(MODEL)
     tensor, binding = vkinfer.tensor(X), session.io_binding()

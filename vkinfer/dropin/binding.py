@@ -10,7 +10,7 @@ from vkinfer.core.errors import InputError, StateError
 from vkinfer.dropin.values import OrtValue, is_on_device, require_value, value_at
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Iterable, Sequence
 
     from vkinfer.core.dtypes import Array
     from vkinfer.dropin.methods import OnnxRuntimeMethods
@@ -21,6 +21,18 @@ def _on_host(result: Any) -> Any:
     if isinstance(result, list):
         return list(map(_on_host, result))
     return None if result is None else np.asarray(result)
+
+
+def _raise_faults(results: Iterable[Any]) -> None:
+    """Report stray indices now, and not when the results are read."""
+    from vkinfer.runtime.faults import verify
+    from vkinfer.tensors import Tensor, resident_of
+
+    for result in results:
+        if isinstance(result, list):
+            _raise_faults(result)
+        elif isinstance(result, Tensor):
+            verify(resident_of(result).allocation.doubts)
 
 
 class IOBinding:
@@ -103,6 +115,9 @@ class IOBinding:
         results = dict(
             zip(targets, self._session.run(list(targets), self._inputs, options, as_tensors=keep), strict=True)
         )
+        waits = keep and not (options and options._entries.get("disable_synchronize_execution_providers") == "1")
+        if waits:
+            _raise_faults(results.values())
         for name, target in targets.items():  # All are checked before any is written.
             if isinstance(target, OrtValue):
                 made, room = OrtValue(results[name]), target._tensor
@@ -113,7 +128,7 @@ class IOBinding:
                 target.update_inplace(OrtValue(results[name]))
             else:
                 self._results[name] = OrtValue(results[name] if target else _on_host(results[name]))
-        if keep and not (options and options._entries.get("disable_synchronize_execution_providers") == "1"):
+        if waits:
             self.synchronize_outputs()
 
 

@@ -20,6 +20,7 @@ from vkinfer.core.errors import Error
 from vkinfer.core.shapes import round_up
 from vkinfer.gpu import Buffer, Copy, Device, Span
 from vkinfer.runtime.copying import copy_into
+from vkinfer.runtime.faults import verify
 from vkinfer.runtime.resident import Operand, Resident
 
 MOST_IN_FLIGHT = 3
@@ -62,9 +63,11 @@ class _Readback:
                 arrays.append(output.within(memory[offset:]))
                 offset += round_up(spans[place].size, ALIGNMENT)
         work = self._device.copy(copies)
+        doubts = [doubt for x in outputs if isinstance(x, Resident) for doubt in x.allocation.doubts]
 
         def collect() -> list[Array]:
             work.wait()
+            verify(doubts)
             self._device.ledger.downloads.add(offset, len(copies))
             return [copy_into(np.empty(x.shape, x.dtype), x) if place in spans else x for place, x in enumerate(arrays)]
 
