@@ -159,7 +159,7 @@ def test_plans_for_all_lengths_share_the_parts_of_the_weights():
         bound = [storage.constant for launch in plan.launches for storage, _, _ in launch.bindings]
         return {digest(constant) for constant in bound if constant is not None}
 
-    assert len(parts(1)) == 4
+    assert len(parts(1)) == 2
     assert parts(1) == parts(77) == parts(2048)
 
 

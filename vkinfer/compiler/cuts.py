@@ -12,8 +12,10 @@ from vkinfer.core.shapes import Shape
 from vkinfer.ops import cast, concat, full, invert, locate, matmul, reshape, slice_axis, where
 from vkinfer.ops.convolution import Conv, Pool
 from vkinfer.ops.gathering import Blend, nearest_positions
-from vkinfer.ops.indexing import Locate, Take
+from vkinfer.ops.indexing import Locate, Take, TakeWeights
 from vkinfer.ops.linalg import Attention, FewQueries, MatMul
+from vkinfer.ops.packed import PackedMatMul
+from vkinfer.ops.prepared import PreparedProduct
 from vkinfer.ops.reductions import Normalize, Reduce, Softmax, identity
 from vkinfer.ops.scanning import Scan
 from vkinfer.ops.scattering import Invert
@@ -129,6 +131,28 @@ def _matmul(_: MatMul, value: Value) -> Iterator[Cut]:
     yield _combined(value, "add", a.shape[-1], [a, b], part)
 
 
+@cuts(PackedMatMul)
+def _packed(op: PackedMatMul, value: Value) -> Iterator[Cut]:
+    x, packed, scales = value.inputs
+    for axis in range(value.rank - 1):
+        yield independent(value, axis, [axis, None, None])
+    yield independent(value, value.rank - 1, [None, 0, 0])
+
+    def part(start: int, stop: int) -> Value:
+        lengths = (op.block, op.block * op.bits // 8, 1)
+        shares = zip((x, packed, scales), (-1, 1, 1), lengths, strict=True)
+        rows, *weights = (slice_axis(whole, axis, start * n, stop * n) for whole, axis, n in shares)
+        return op.of(_widened(rows), *weights)
+
+    yield _combined(value, "add", scales.shape[1], value.inputs, part)
+
+
+@cuts(PreparedProduct)
+def _prepared(op: PreparedProduct, value: Value) -> Iterator[Cut]:
+    """Leave it to the plain product, which then cuts its weights as it does for many rows."""
+    yield Cut(2, value.inputs, lambda _: op.formula(*value.inputs))
+
+
 @cuts(Attention, FewQueries)
 def _attention(_: Attention, value: Value) -> Iterator[Cut]:
     q, masks = value.inputs[0], value.inputs[3:]
@@ -191,7 +215,7 @@ def _conv(op: Conv, value: Value) -> Iterator[Cut]:
         yield _combined(value, "add", channels, [x, weights], some_channels)
 
 
-@cuts(Take)
+@cuts(Take, TakeWeights)
 def _take(op: Take, value: Value) -> Iterator[Cut]:
     table, indices = value.inputs
     length = table.shape[op.axis]
@@ -200,14 +224,15 @@ def _take(op: Take, value: Value) -> Iterator[Cut]:
         rows = (locate if op.checked else nearest_positions)(indices, length)
         chosen = reshape(rows, (*indices.shape, *[1] * (table.rank - op.axis - 1)))
         result, *later = (
-            apply(Take(op.axis), [slice_axis(table, op.axis, start, stop), rows - start], value.dtype, value.shape)
+            apply(type(op)(op.axis), [slice_axis(table, op.axis, start, stop), rows - start], value.dtype, value.shape)
             for start, stop in parts
         )
         for (start, _), taken in zip(parts[1:], later, strict=True):
             result = where(chosen >= start, taken, result)
         return result
 
-    for axis in range(op.axis):
+    # A product's weights are cut between their columns, and the same parts serve here.
+    for axis in range(0 if isinstance(op, TakeWeights) else op.axis):
         yield independent(value, axis, [axis, None])
     for axis in range(indices.rank):
         yield independent(value, op.axis + axis, [None, axis])

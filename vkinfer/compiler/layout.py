@@ -15,7 +15,7 @@ from vkinfer.core.sizes import most
 from vkinfer.kernels.elementwise import operand
 from vkinfer.kernels.storage import Storage, View
 from vkinfer.kernels.task import PLANNERS, Kernel, Option, Scalar, Step, Target, Task
-from vkinfer.ops.views import Broadcast
+from vkinfer.ops.views import Broadcast, Reshape
 
 Choices: TypeAlias = Mapping[Hashable, Any]
 """Choices of kernels, by their place in the graph. Plans of one graph for other sizes have the same places."""
@@ -100,7 +100,8 @@ class Layout:
         if value.size > MOST_ELEMENTS:
             raise located(UnsupportedError(f"{list(value.shape)} is past the limit of 2^31 elements"), value.origin)
         if value.is_constant and not isinstance(value.op, Broadcast):
-            storage = self._constants.setdefault(digest(value), self._storage(value.dtype, value.size, value))
+            flat = value.inputs[0] if isinstance(value.op, Reshape) else value  # All its shapes share one upload.
+            storage = self._constants.setdefault(digest(flat), self._storage(value.dtype, value.size, flat))
             return View.dense(storage, value.shape)
         if value.op is None:
             view = (
@@ -154,6 +155,14 @@ class Layout:
             self._copies[view] = self.temporary(view.storage.dtype, view.shape)
             self.copy(view, self._copies[view])
         return self._copies[view]
+
+    def aligned(self, view: View, width: int) -> View:
+        """Return a view of the same elements whose last axis has chunks of `width`, which divides its size."""
+        if view.has_chunks(-1, width):
+            return view
+        copy = self.temporary(view.storage.dtype, view.shape)
+        self.copy(view, copy)
+        return copy
 
     def emit(self, work: Kernel | Step, inputs: Sequence[View | Scalar], output: View) -> View:
         """Add a task."""

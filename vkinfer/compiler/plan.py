@@ -15,16 +15,20 @@ from vkinfer.compiler.norms import recognise_norm
 from vkinfer.compiler.oversize import BoundedLayout
 from vkinfer.compiler.precision import narrow
 from vkinfer.compiler.projections import projection_rule
+from vkinfer.compiler.prologues import with_prologues
 from vkinfer.compiler.quantized import with_integer_products
 from vkinfer.compiler.rewrite import distinct, rewrite
 from vkinfer.compiler.rotary import recognise_half_turn
 from vkinfer.compiler.schedule import schedule
+from vkinfer.compiler.tied import tied_rule
+from vkinfer.compiler.weight_only import with_packed_weights
 from vkinfer.core.elementwise import Map
 from vkinfer.core.graph import Value
 from vkinfer.kernels.storage import Storage
 from vkinfer.kernels.task import Job, Launch, Target
 from vkinfer.ops.caches import Settle
 from vkinfer.ops.creation import Append, Concat
+from vkinfer.ops.indexing import Take
 
 
 @dataclass(frozen=True)
@@ -67,9 +71,12 @@ def compile_graph(
     roots, order = distinct([*roots, *growing], given)
     if target.fuse:
         roots, order = with_integer_products(roots, order, target)
+    roots, order = with_packed_weights(roots, order)
     if target.fuse or growing:
         settled = [root.inputs[0] for root in roots[count:] if isinstance(root.op, Settle)]
         roots = _rewritten(roots, order, target, {*roots[count:], *settled})
+    if target.fuse:
+        roots = with_prologues(roots, order, target, like or {})
     roots, growing = roots[:count], roots[count:]
     own = len(roots) - len(into)
     geometries = [*[None] * own, *[destination.geometry for destination in into]]
@@ -98,7 +105,7 @@ def compile_graph(
 
 
 def _rewritten(roots: Sequence[Value], order: Sequence[Value], target: Target, growing: Set[Value]) -> list[Value]:
-    merge = projection_rule(order, target)
+    merge, untie = projection_rule(order, target), tied_rule(order)
 
     def rule(value: Value, old: Value) -> Value | None:
         if old in growing:
@@ -107,7 +114,7 @@ def _rewritten(roots: Sequence[Value], order: Sequence[Value], target: Target, g
             return Value(value.dtype, value.shape, op, value.inputs)
         if not target.fuse:
             return None
-        part = merge(value, old)
+        part = untie(value, old) if isinstance(value.op, Take) else merge(value, old)
         return _recognise(value, target) if part is None else part
 
     return rewrite(roots, order, rule)

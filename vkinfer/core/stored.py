@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from vkinfer.core.dtypes import Array, DType
+from vkinfer.core.dtypes import NARROW_INTEGERS, Array, DType
 from vkinfer.core.graph import Value, walk
 from vkinfer.core.primitive import Primitive
 from vkinfer.core.shapes import Shape
@@ -42,5 +42,6 @@ def release(uploaded: Iterable[Value]) -> None:
         for source in walk([constant]):
             taken[source] += constant.size
     for source, count in taken.items():
-        if isinstance(source.op, Stored) and count >= source.size:
+        packed = 2 if source.dtype in NARROW_INTEGERS else 1
+        if isinstance(source.op, Stored) and count * packed >= source.size:
             source.op.held = None

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 from vkinfer.core.traits import Traits
-from vkinfer.kernels import blocking, tiling
+from vkinfer.kernels import blocking, sweeps, tiling
 
 
 def options(problem: Hashable, traits: Traits) -> Sequence[Hashable]:
@@ -12,4 +12,6 @@ def options(problem: Hashable, traits: Traits) -> Sequence[Hashable]:
         return tiling.options(problem, traits)
     if isinstance(problem, blocking.AttentionProblem):
         return blocking.options(problem, traits)
+    if isinstance(problem, sweeps.VectorProblem):
+        return sweeps.options(problem, traits)
     return ()

@@ -74,14 +74,6 @@ class Decode(Kernel):
         )
 
 
-def _in_quads(view: View, builder: Builder) -> View:
-    if view.has_chunks(-1, 4):
-        return view
-    aligned = builder.temporary(view.storage.dtype, view.shape)
-    builder.copy(view, aligned)
-    return aligned
-
-
 def _for_each_query(view: View, rows: tuple[int, ...]) -> View:
     spread = view._replace(
         shape=(*view.shape[:-2], 1, *view.shape[-2:]), strides=(*view.strides[:-2], 0, *view.strides[-2:])
@@ -93,7 +85,7 @@ def _for_each_query(view: View, rows: tuple[int, ...]) -> View:
 def plan_few_queries(op: FewQueries, value: Value, builder: Builder) -> View:
     """Give each query a workgroup, and several if the keys are many and the device would be idle."""
     traits, rows = builder.target.traits, value.shape[:-1]
-    q, k, v = (_in_quads(builder.view(source), builder) for source in value.inputs[:3])
+    q, k, v = (builder.aligned(builder.view(source), 4) for source in value.inputs[:3])
     keys, values, count = k.shape[-2], v.shape[-1], math.prod(rows)
     views = [q.broadcast(rows + q.shape[-1:]), _for_each_query(k, rows), _for_each_query(v, rows)]
     views += [builder.view(mask).broadcast((*rows, keys)) for mask in value.inputs[3:]]

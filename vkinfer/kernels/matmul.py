@@ -1,4 +1,4 @@
-"""The planner of `MatMul`, and its kernel for the dtypes that the tiled product does not take."""
+"""The planners of matrix products, and the kernel for the dtypes that the tiled product does not take."""
 
 import math
 from dataclasses import dataclass
@@ -7,12 +7,17 @@ from vkinfer.core.dtypes import SINGLE_OR_LESS
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import ceil_div
 from vkinfer.core.traits import Traits
+from vkinfer.kernels.codes import packed_operands
 from vkinfer.kernels.encoding import Encoder, divisor, threads_for
 from vkinfer.kernels.matrix import multiply, right_operand
 from vkinfer.kernels.reduce import ReduceAxis
 from vkinfer.kernels.storage import View
 from vkinfer.kernels.task import Builder, Job, Kernel, Launch, planner
+from vkinfer.kernels.vector import multiply_thin
+from vkinfer.ops import reshape
 from vkinfer.ops.linalg import MatMul
+from vkinfer.ops.packed import PackedMatMul
+from vkinfer.ops.prepared import PreparedProduct
 
 WIDE_SPLIT_DEPTH = 8192
 """Bounds a thread's loop, which old drivers cut short."""
@@ -67,9 +72,34 @@ def plan_matmul(_: MatMul, value: Value, builder: Builder) -> View:
         a, b = (view.broadcast(value.shape[:-2] + view.shape[-2:]) for view in (a, b))
     output = builder.temporary(value.dtype, value.shape)
     if tiled:
-        return multiply(a, b, output, builder)
+        return (stacked and multiply_thin(a, [b], output, builder)) or multiply(a, b, output, builder)
     splits = ceil_div(a.shape[-1], WIDE_SPLIT_DEPTH)
     if splits == 1:
         return builder.emit(WideProduct(), [a, b], output)
     partials = builder.emit(WideProduct(), [a, b], builder.temporary(value.dtype, (splits, value.size)))
     return builder.emit(ReduceAxis("add", splits, value.size, splits, floats=False), [partials], output)
+
+
+@planner(PackedMatMul)
+def plan_packed(op: PackedMatMul, value: Value, builder: Builder) -> View:
+    """Read the codes as they are, with any number of rows."""
+    x, packed, scales = value.inputs
+    a = builder.view(reshape(x, (x.size // x.shape[-1], x.shape[-1])))
+    b, own_scales = packed_operands(op, packed, scales, builder)
+    output = builder.temporary(value.dtype, value.shape)
+    thin = multiply_thin(a, [b, own_scales], output, builder, op)
+    return thin or multiply(a, b, output, builder, packed=(op, own_scales))
+
+
+@planner(PreparedProduct)
+def plan_prepared(op: PreparedProduct, value: Value, builder: Builder) -> View:
+    """Fall back on the formula if the weights do not lie in chunks."""
+    x, *factors = map(builder.view, value.inputs[: 1 + op.scaled])
+    packing = op.product if isinstance(op.product, PackedMatMul) else None
+    if packing:
+        weights = packed_operands(packing, value.inputs[-2], value.inputs[-1], builder)
+    else:
+        weights = [right_operand(value.inputs[-1], builder)]
+    output = builder.temporary(value.dtype, value.shape)
+    thin = multiply_thin(x, weights, output, builder, packing, op.norm, factors)
+    return thin or builder.view(op.formula(*value.inputs))

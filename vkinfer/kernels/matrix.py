@@ -10,6 +10,7 @@ from vkinfer.core.shapes import Shape, ceil_div
 from vkinfer.core.sizes import divides, varies
 from vkinfer.core.traits import Traits
 from vkinfer.kernels import tiling, winograd
+from vkinfer.kernels.codes import code_constants, product_name
 from vkinfer.kernels.costs import borrowable, hinted
 from vkinfer.kernels.encoding import Encoder, divisor
 from vkinfer.kernels.reduce import ReduceAxis
@@ -18,6 +19,7 @@ from vkinfer.kernels.task import Builder, Choice, Job, Kernel, Launch, Target
 from vkinfer.kernels.window import geometry, innermost_first
 from vkinfer.ops import move_axis, pad
 from vkinfer.ops.convolution import Window
+from vkinfer.ops.packed import PackedMatMul
 
 STREAMED_WEIGHTS = 128
 """The least depth and columns of weights that are laid out for the streamed kernel."""
@@ -48,6 +50,8 @@ class Product(Kernel):
     tiles: tiling.Tiling
     window: Window | None
     interleaved: bool
+    packing: PackedMatMul | None = None
+    """If set, B is codes [bytes, columns], and their scales follow."""
 
     @property
     def choice(self) -> Choice:
@@ -67,7 +71,7 @@ class Product(Kernel):
         return "always" if self.tiles.splits == 1 and divides(4, self.problem.columns) else "never"
 
     def launch(self, job: Job, traits: Traits) -> Launch:
-        a, b = job.inputs
+        a, b, *scales = job.inputs
         problem, tiles = self.problem, self.tiles
         by_depth = problem.by_depth
         b_has_chunks = _has_chunks(b, -2, problem.units) if by_depth else b.has_chunks(-1, chunk_width(problem.units))
@@ -78,13 +82,19 @@ class Product(Kernel):
         constants |= {"SPATIAL": max(len(self.window.size), 2) if self.window else 0, "B_BY_DEPTH": by_depth}
         # Where the depth varies, a split may have none of it.
         constants |= {"WHOLE_TILES": not varies(problem.depth) and problem.depth % tiles.k == 0}
+        params = {**self._matrix_params(a, b), **self._window_params(a)}
+        if self.packing:
+            encoder.read_batches(scales[0], 0, chunks=True)
+            constants |= code_constants(self.packing, scales[0])
+            params["scale_pitch"] = scales[0].strides[0]
+        kind = "conv" if self.window else "matmul"
         return encoder.launch(
             tiles.shader(problem.units),
-            name=f"{'conv' if self.window else 'matmul'} {problem.rows}x{problem.columns}x{problem.depth}",
+            name=product_name(kind, problem.rows, problem.columns, problem.depth, self.packing),
             threads=tiles.threads(problem.units, traits),
             groups=tiles.groups(problem),
             constants=constants | self._team_constants(traits),
-            params={**self._matrix_params(a, b), **self._window_params(a)},
+            params=params,
             flops=2 * problem.batches * problem.rows * problem.columns * problem.depth,
             program=True,
         )
@@ -149,14 +159,28 @@ def right_operand(b: Value, builder: Builder) -> View:
     return builder.view(padded).sliced(last, 0, columns)
 
 
-def multiply(a: View, b: View, output: View, builder: Builder, window: Window | None = None, groups: int = 1) -> View:
-    """Emit a product of views that have the same batch axes, and the sum of its splits if it has any."""
+def multiply(
+    a: View,
+    b: View,
+    output: View,
+    builder: Builder,
+    window: Window | None = None,
+    groups: int = 1,
+    packed: tuple[PackedMatMul, View] | None = None,
+) -> View:
+    """Emit a product of views that have the same batch axes, and the sum of its splits if it has any.
+
+    With `packed`, B is codes, and that says how they are packed and where their scales are.
+    """
     target = builder.target
     units = uses_units(output.storage.dtype, target)
     batches, (depth, columns) = math.prod(b.shape[:-2]), b.shape[-2:]
     rows = output.size // (batches * columns)
     gathered, by_depth = not _has_chunks(a, -1, units), units and b.strides[-2] == 1 and b.strides[-1] != 1
     whole = not gathered and _has_chunks(b, -2, units)
+    operands, packing = [a, b], None
+    if packed:
+        operands, packing, depth, by_depth, whole = [a, b, packed[1]], packed[0], a.shape[-1], True, not gathered
     problem = tiling.Problem(
         batches,
         rows,
@@ -169,6 +193,7 @@ def multiply(a: View, b: View, output: View, builder: Builder, window: Window | 
         streamable=target.traits.known_fragments and by_depth and whole and not varies(depth),
         taps=math.prod(window.size) if window else 1,
         patches=winograd.patches(a, b, window) if window and not (units or gathered) else 0,
+        bits=packing.bits if packing else 0,
     )
     tiles = target.tuned.get(problem) or builder.choose(
         ("tiling", units, depth),
@@ -179,9 +204,9 @@ def multiply(a: View, b: View, output: View, builder: Builder, window: Window | 
         assert window is not None
         return builder.emit(winograd.Winograd(problem, tiles, window), [a, b], output)
     tiles = tiles.covering(depth, target.traits) if varies(depth) else tiles.filled(depth)
-    kernel = Product(problem, tiles, window, interleaved=groups > 1)
+    kernel = Product(problem, tiles, window, groups > 1, packing)
     if tiles.splits == 1:
-        return builder.emit(kernel, [a, b], output)
-    partials = builder.emit(kernel, [a, b], builder.temporary(FLOAT32, (tiles.splits, output.size)))
+        return builder.emit(kernel, operands, output)
+    partials = builder.emit(kernel, operands, builder.temporary(FLOAT32, (tiles.splits, output.size)))
     total = ReduceAxis("add", tiles.splits, output.size, tiles.splits, floats=True, product=kernel.choice)
     return builder.emit(total, [partials], output)

@@ -9,9 +9,10 @@ from vkinfer.core.shapes import ceil_div
 from vkinfer.core.sizes import divides, hint
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.encoding import Encoder, divisor, threads_for
+from vkinfer.kernels.matrix import right_operand
 from vkinfer.kernels.storage import View
 from vkinfer.kernels.task import Builder, Job, Kernel, Launch, planner
-from vkinfer.ops.indexing import Take
+from vkinfer.ops.indexing import Take, TakeWeights
 
 EMBEDDING_ELEMENTS = 1 << 16
 """A constant table from this size on counts as weights, which float16 precision narrows."""
@@ -64,3 +65,13 @@ def plan_take(op: Take, value: Value, builder: Builder) -> View:
     record = [builder.fault_record("index")] if op.checked else []
     builder.emit(kernel, [table, indices, *record], output if order is None else output.transposed(order))
     return output
+
+
+@planner(TakeWeights)
+def plan_take_weights(op: TakeWeights, value: Value, builder: Builder) -> View:
+    """Read the weights as the product lays them out, and write each column as a row."""
+    table, indices = right_operand(value.inputs[0], builder).transposed([1, 0]), builder.view(value.inputs[1])
+    kernel = TakeRows(table.shape[0], table.shape[1], floats=True, embedding=True)
+    output = builder.temporary(value.dtype, value.shape[::-1])
+    record = [builder.fault_record("index")] if op.checked else []
+    return builder.emit(kernel, [table, indices, *record], output).transposed([1, 0])

@@ -190,6 +190,9 @@ class Builder(Protocol):
     def dense(self, view: View) -> View:
         """Return a row-major view of the same elements, copying them if they lie otherwise."""
 
+    def aligned(self, view: View, width: int) -> View:
+        """Return a view whose last axis can be loaded `width` elements at a time, copying if it lies otherwise."""
+
     def emit(self, work: Kernel | Step, inputs: Sequence[View | Scalar], output: View) -> View:
         """Add a task, and return `output`. Tasks that touch the same storage run in the order they were added."""
 

@@ -35,6 +35,8 @@ class Problem:
     """The size of a window, and so about how often each element of A is read."""
     patches: int = 0
     """The 2 x 2 patches of the output, if Winograd's transforms can make them."""
+    bits: int = 0
+    """Of B's codes, if it is packed."""
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,17 @@ back from the device on every run.
 | Iterations of one Loop or Scan, which are unrolled | {limits.MOST_ITERATIONS:,} |
 
 Complex numbers, maps and sequences of sequences are not supported.
+
+## Weights that stay quantised
+
+These keep their codes in device memory, and dequantise them in registers. Activations stay floats, whatever
+`accuracy_level` allows. Other forms of these operators run too, on weights that are expanded to floats at load.
+
+| Form | Stays packed with |
+|---|---|
+| MatMulNBits | 2, 4 or 8 bits, with or without zero points, in blocks of a multiple of 8 (of 16, for 2 bits) |
+| DequantizeLinear into MatMul or Gemm | 4 or 8 bits, scaled per tensor, per column, or in such blocks of the depth |
+| GatherBlockQuantized | Any table, but int4 takes a byte an element if the last axis is odd or is gathered |
 """
 
 

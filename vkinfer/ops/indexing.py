@@ -79,6 +79,11 @@ class Take(Primitive):
         )
 
 
+@dataclass(frozen=True)
+class TakeWeights(Take):
+    """Takes columns, by a vector of indices, from a constant matrix that is also the right operand of a product."""
+
+
 def take(table: Value, indices: Value, axis: int = 0, *, checked: bool = False) -> Value:
     """Replace `axis` of the table by the axes of `indices`. Those from users' data must be `checked`."""
     axis = normalize_axis(axis, table.rank)

@@ -22,6 +22,16 @@ shared vec4 tile[OPERAND_SIZE > SUM_SIZE ? OPERAND_SIZE : SUM_SIZE];
 
 vec4 sums[THREAD_ROWS * THREAD_QUADS];
 
+// Only codes run along the depth, and are transposed here.
+void stash_b(uint i) {
+    if (!PACKED) {
+        tile[B_BASE + THREAD + i * THREADS] = chunk_values(VIEW1, b_chunks[i]);
+        return;
+    }
+    vec4 weights = weights_of_codes(b_chunks[i], 0);
+    [[unroll]] for (uint e = 0; e < 4; e++) tile[B_BASE + (b_k(i) + e) * ROW_QUADS + b_line(i) / 4][b_line(i) % 4] = weights[e];
+}
+
 void multiply(uint a_at, uint b_at) {
     vec4 a[THREAD_ROWS];
     [[unroll]] for (uint i = 0; i < THREAD_ROWS; i++) a[i] = tile[a_at + i * DOWN * A_PITCH];
@@ -59,7 +69,7 @@ void main() {
     uint tile_k = first_k;
     [[dont_unroll]] do {
         [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
-            if (has_b_line(i)) tile[B_BASE + THREAD + i * THREADS] = chunk_values(VIEW1, b_chunks[i]);
+            if (has_b_line(i)) stash_b(i);
         }
         [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
             if (has_a_line(i)) tile[a_line(i) * A_PITCH + THREAD % A_CHUNKS] = chunk_values(VIEW0, a_chunks[i]);

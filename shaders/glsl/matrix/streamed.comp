@@ -46,7 +46,8 @@ uint step_after(uint tile_k, uint steps) { return min(tile_k + steps * TILE_K, l
 void load_slab(uint tile_k, uint slab) {
     [[unroll]] for (uint i = 0; i < 4; i++) {
         uvec4 chunk = uvec4(0);
-        if (within_depth(tile_k + (2 * LANE_PART + slab) * CHUNK)) chunk = CHUNK_NUMBER(1, b_columns[i] + (tile_k / CHUNK + slab));
+        uint k = tile_k + (2 * LANE_PART + slab) * CHUNK;
+        if (within_depth(k)) chunk = PACKED ? load_codes(b_columns[i], k) : CHUNK_NUMBER(1, b_columns[i] + (tile_k / CHUNK + slab));
         b_ahead[slab % SLABS_AHEAD * 4 + i] = chunk;
     }
 }
@@ -57,7 +58,8 @@ void multiply(uint tile_k, uint current, uint next) {
         uint slab = turn / BANDS, band = turn % BANDS;
         if (band == 0) {
             [[unroll]] for (uint j = 0; j < 2; j++) {
-                uvec4 upper = b_ahead[slab % SLABS_AHEAD * 4 + 2 * j], lower = b_ahead[slab % SLABS_AHEAD * 4 + 2 * j + 1];
+                uvec4 upper = b_halves(b_ahead[slab % SLABS_AHEAD * 4 + 2 * j]);
+                uvec4 lower = b_halves(b_ahead[slab % SLABS_AHEAD * 4 + 2 * j + 1]);
                 FragmentA first, second;
                 FILL(first, upper.xy, lower.xy)
                 FILL(second, upper.zw, lower.zw)
@@ -106,7 +108,7 @@ void main() {
     load_a(first_k);
     [[unroll]] for (uint i = 0; i < 4; i++) {
         uint column = min(first_column + own_column + i, columns - 1);
-        b_columns[i] = in_chunks(address(VIEW1, batch) + column * b_column_pitch) + 2 * LANE_PART;
+        b_columns[i] = PACKED ? column : in_chunks(address(VIEW1, batch) + column * b_column_pitch) + 2 * LANE_PART;
     }
     [[unroll]] for (uint slab = 0; slab < SLABS_AHEAD; slab++) load_slab(first_k, slab);
     [[unroll]] for (uint i = 0; i < BANDS * 2; i++) sums[i] = Sums(0.0);

@@ -4,6 +4,8 @@
 // batch. In a convolution (SPATIAL axes) a row of A is an output pixel and its depth runs over the window and the
 // channels; the batches are its groups. A split of the depth writes partial sums, `split_pitch` apart.
 //
+// B may be the codes of codes.glsl. Then there is one batch, B's pitches count bytes, and its chunks run along the depth.
+//
 // Operands move in chunks of CHUNK elements, through registers, so that the next tile's loads overlap this tile's
 // arithmetic. The kernel defines CHUNK, and is told by a CONTIGUOUS view that its chunks are whole and aligned.
 
@@ -19,14 +21,15 @@ layout(binding = 0) uniform Params {
     uvec4 tiles_n, tiles_m, splits;  // divisors
     uint rows, columns, depth, split_depth;
     uint a_row_pitch, a_pitch, b_depth_pitch, b_column_pitch;
-    uint output_batch_pitch, output_row_pitch, split_pitch, groups;
+    uint output_batch_pitch, output_row_pitch, split_pitch, groups, scale_pitch;
     uvec4 widths, heights, depths, channels, window_widths, window_heights;  // divisors
     uvec4 space, pitches, strides, dilations, pads;                          // width, height, depth
     TABLE;
 };
 
-#define OWN_INPUTS 2
 #include "common/buffers.glsl"
+#include "matrix/codes.glsl"
+#define OWN_INPUTS (PACKED ? 3 : 2)
 #include "common/epilogue.glsl"
 #include "common/chunks.glsl"
 
@@ -132,12 +135,31 @@ void load_a(uint tile_k) {
     }
 }
 
+// A chunk of codes travels as the words that hold it, and then those of its scale.
+uvec4 load_codes(uint column, uint k) {
+    uint at = address(VIEW1, 0) + column * b_column_pitch + k * BITS / 8;
+    uvec2 codes = CHUNK * BITS == 64 ? pairs1[at / 8] : uvec2(words1[at / 4], at % 4 * 8);
+    return uvec4(codes, scale_words(address(VIEW2, 0) + column * scale_pitch + scale_offset(k)));
+}
+
+vec4 weights_of_codes(uvec4 chunk, uint quad) {
+    return dequantised(CHUNK * BITS < 32 ? chunk >> chunk.y : chunk, quad, scale_and_offset(chunk.zw));
+}
+
+#if CHUNK == 8
+uvec4 b_halves(uvec4 chunk) {
+    return PACKED ? uvec4(pack_halves(weights_of_codes(chunk, 0)), pack_halves(weights_of_codes(chunk, 1))) : chunk;
+}
+#endif
+
 void load_b(uint tile_k) {
     uint offset = tile_k * b_depth_pitch;
     [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
         uint k = tile_k + b_k(i);
         uvec4 whole = uvec4(0);
-        if (B_WHOLE) {
+        if (PACKED) {
+            if (within_depth(k) && has_b_line(i)) whole = load_codes(min(b_column(i), columns - 1), k);
+        } else if (B_WHOLE) {
             if (within_depth(k) && has_b_line(i)) whole = CHUNK_NUMBER(1, b_starts[i] + in_chunks(offset));
         } else {
             float chunk[CHUNK];

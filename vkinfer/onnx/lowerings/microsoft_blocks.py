@@ -1,7 +1,7 @@
 """Weights that onnxruntime's quantisers store in blocks of a few bits, each block with a scale of its own."""
 
 from vkinfer import ops
-from vkinfer.core.dtypes import FLOAT32, UINT8
+from vkinfer.core.dtypes import FLOAT32, SINGLE_OR_LESS, UINT8, extremes
 from vkinfer.core.errors import ModelError, ShapeError, UnsupportedError
 from vkinfer.core.shapes import ceil_div, normalize_axis
 from vkinfer.onnx.lowerings.operands import check_choice, check_rank
@@ -9,6 +9,7 @@ from vkinfer.onnx.lowerings.packing import bit_fields
 from vkinfer.onnx.lowerings.products import swap_last_axes
 from vkinfer.onnx.registry import lowering
 from vkinfer.ops import Value
+from vkinfer.ops.packed import PackedMatMul, to_bytes, with_offsets
 
 MICROSOFT = "com.microsoft"
 
@@ -48,16 +49,25 @@ def matmul_n_bits(
     if g_idx is not None:
         raise UnsupportedError("g_idx is not supported; quantise without reordering")
     blocks, per_byte = ceil_div(K, block_size), 8 // bits
-    codes = bit_fields(_rows_of(b, "B", N, blocks * block_size // per_byte), bits, per_byte)
-    if zero_points is None:
-        zero_points = ops.full((N, blocks), 1 << (bits - 1), UINT8)
-    elif zero_points.dtype == UINT8:
-        packed = _rows_of(zero_points, "zero_points", N, ceil_div(blocks, per_byte))
-        zero_points = ops.slice_axis(bit_fields(packed, bits, per_byte), 1, 0, blocks)
-    offsets = ops.unsqueeze(ops.cast(_rows_of(zero_points, "zero_points", N, blocks), a.dtype), [2])
-    steps = ops.cast(ops.reshape(codes, (N, blocks, block_size)), a.dtype) - offsets
-    weights = steps * ops.unsqueeze(_rows_of(scales, "scales", N, blocks), [2])
-    y = ops.matmul(a, swap_last_axes(ops.slice_axis(ops.reshape(weights, (N, blocks * block_size)), 1, 0, K)))
+    packed, scales = _rows_of(b, "B", N, blocks * block_size // per_byte), _rows_of(scales, "scales", N, blocks)
+    offsets = None
+    if zero_points is not None:
+        if zero_points.dtype == UINT8:
+            fields = bit_fields(_rows_of(zero_points, "zero_points", N, ceil_div(blocks, per_byte)), bits, per_byte)
+            zero_points = ops.slice_axis(fields, 1, 0, blocks)
+        else:
+            scales = ops.cast(scales, FLOAT32)  # A narrower float would round the offsets, which lie beside them.
+        offsets = ops.cast(_rows_of(zero_points, "zero_points", N, blocks), FLOAT32) - (1 << bits - 1)
+    if a.shape[-1:] != (K,):
+        raise ShapeError(f"A has shape {list(a.shape)}, but K is {K}")
+    op = PackedMatMul(bits, block_size)
+    if op.takes(a) and b.dtype == UINT8 and scales.dtype in SINGLE_OR_LESS:
+        y = op.of(a, packed, with_offsets(scales, offsets))
+    else:
+        codes = ops.cast(ops.reshape(bit_fields(packed, bits, per_byte), (N, blocks, block_size)), FLOAT32)
+        steps = codes - (1 << bits - 1) - (0 if offsets is None else ops.unsqueeze(offsets, [2]))
+        weights = ops.cast(steps, a.dtype) * ops.cast(ops.unsqueeze(scales, [2]), a.dtype)
+        y = ops.matmul(a, swap_last_axes(ops.slice_axis(ops.reshape(weights, (N, blocks * block_size)), 1, 0, K)))
     return y if bias is None else y + bias
 
 
@@ -131,7 +141,12 @@ def gather_blocks(
         axis = quantize_axis + (indices.rank - 1 if quantize_axis > gather_axis else 0)
         return _per_element(picked, axis, block_size, shape[quantize_axis])
 
-    steps = ops.cast(unpacked(ops.take(data, indices, gather_axis)), FLOAT32)
+    if data.is_constant and data.dtype.name in ("int4", "uint4") and gather_axis < data.rank - 1 and shape[-1] % 2 == 0:
+        # Such a tensor would take a byte an element on the device.
+        pairs = bit_fields(ops.take(to_bytes(data, 4), indices, gather_axis), 4, 2)
+        steps = ops.cast(pairs, FLOAT32) + extremes(data.dtype)[0]
+    else:
+        steps = ops.cast(unpacked(ops.take(data, indices, gather_axis)), FLOAT32)
     if zero_points is not None:
         offsets = ops.slice_axis(unpacked(zero_points), -1, 0, scales.shape[-1])
         steps = steps - ops.cast(chosen(offsets), FLOAT32)

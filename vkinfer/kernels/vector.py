@@ -1,0 +1,135 @@
+"""The product of a few rows and a matrix."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from vkinfer.core.dtypes import FLOAT32
+from vkinfer.core.shapes import next_power_of_two
+from vkinfer.core.sizes import divides, most, same, varies
+from vkinfer.core.traits import Traits
+from vkinfer.kernels import sweeps
+from vkinfer.kernels.codes import code_constants, product_name
+from vkinfer.kernels.encoding import Encoder
+from vkinfer.kernels.reduce import team_variant
+from vkinfer.kernels.storage import View
+from vkinfer.kernels.task import Builder, Choice, Job, Kernel, Launch, Target
+from vkinfer.ops.packed import PackedMatMul
+from vkinfer.ops.reductions import Normalize
+
+FEW_ROWS = 8
+LEAST_DEPTH, MOST_DEPTH = 64, 1 << 15
+"""A shallower product would leave most of a team idle, and a deeper one is worth splitting."""
+
+_Way: TypeAlias = tuple[sweeps.VectorProblem, sweeps.Sweep] | tuple[()]
+CHOICE = "vector"
+TILES: _Way = ()
+"""The choice to leave a product to the tiled kernels. Other sizes may borrow it, like any other."""
+
+
+def is_thin(rows: int, depth: int, columns: int) -> bool:
+    """Tell whether a product's sizes suit this kernel."""
+    fixed = not (varies(depth) or varies(columns))
+    return most(rows) <= FEW_ROWS and fixed and depth % 4 == 0 and LEAST_DEPTH <= depth <= MOST_DEPTH
+
+
+@dataclass(frozen=True)
+class VectorProduct(Kernel):
+    """A [rows, depth] times B [depth, columns], with B's scales if it is packed, and then perhaps A's factors."""
+
+    problem: sweeps.VectorProblem
+    sweep: sweeps.Sweep
+    packing: PackedMatMul | None
+    norm: Normalize | None
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(self.problem, self.sweep)
+
+    @property
+    def has_epilogue(self) -> bool:
+        return True
+
+    @property
+    def narrow_inputs(self) -> bool:
+        return True
+
+    @property
+    def narrow_output(self) -> Literal["always", "never"]:
+        return "always" if divides(4, self.problem.columns) else "never"
+
+    def launch(self, job: Job, traits: Traits) -> Launch:
+        a, b, *others = job.inputs
+        problem, sweep, rows = self.problem, self.sweep, a.shape[0]
+        encoder = Encoder(job, traits, aligned=same(rows, 1) or divides(4, problem.columns))
+        for view in job.inputs:
+            encoder.read_batches(view, 0, chunks=True)
+        shader, constants = team_variant("matmul_vector", traits)
+        constants |= {"ROWS": problem.rows, "COLUMNS": sweep.columns, "TEAM": sweep.team, "LOADS": sweep.loads}
+        constants |= {"CHUNK": sweep.chunk, "BY_DEPTH": problem.by_depth, "LONG": problem.depth > sweep.step(problem)}
+        sizes = {"groups": sweep.groups(problem), "rows": rows, "columns": problem.columns, "depth": problem.depth}
+        sizes |= {"a_pitch": a.strides[0], "b_pitch": b.strides[problem.by_depth]}
+        if self.packing:
+            scales = others.pop(0)
+            constants |= code_constants(self.packing, scales)
+            sizes["scale_pitch"] = scales.strides[0]
+        for factors in others:
+            constants["FACTORS"] = factors.shape[1]
+            sizes |= {"factor_pitch": factors.strides[0], "shift_offset": factors.strides[1]}
+        return encoder.launch(
+            shader,
+            name=product_name("matmul", rows, problem.columns, problem.depth, self.packing),
+            threads=sweep.threads,
+            groups=sweep.groups(problem),
+            constants={**constants, "NORM": 1 + self.norm.center if self.norm else 0},
+            params={**sizes, "epsilon": self.norm.epsilon if self.norm else 0.0},
+            flops=2 * rows * problem.columns * problem.depth,
+            program=True,
+        )
+
+
+def _problem(a: View, b: View, packing: PackedMatMul | None, target: Target) -> sweeps.VectorProblem | None:
+    """Describe the product, if its weights can be read in chunks."""
+    (rows, depth), columns, storage = a.shape, b.shape[1], b.storage
+    sizes = next_power_of_two(most(rows)), columns, depth
+    if packing:
+        return sweeps.VectorProblem(*sizes, packing.bits, math.gcd(packing.block, 128 // packing.bits), by_depth=True)
+    narrowed = target.half and storage.constant is not None and storage.dtype == FLOAT32
+    bits = 16 if narrowed else 8 * storage.dtype.itemsize
+    for chunk in (128 // bits, 4) if min(b.strides) >= 0 else ():
+        if depth % chunk == 0 and b.has_chunks(0, chunk):
+            return sweeps.VectorProblem(*sizes, bits, chunk, by_depth=True)
+        if b.has_chunks(1, chunk):
+            return sweeps.VectorProblem(*sizes, bits, chunk, by_depth=False)
+    return None
+
+
+def multiply_thin(
+    a: View,
+    weights: Sequence[View],
+    output: View,
+    builder: Builder,
+    packing: PackedMatMul | None = None,
+    norm: Normalize | None = None,
+    factors: Sequence[View] = (),
+) -> View | None:
+    """Emit the product of two matrices if this kernel suits it. `weights` are B, and its scales if it is packed."""
+    target = builder.target
+    problem = _problem(a, weights[0], packing, target) if is_thin(a.shape[0], a.shape[1], weights[0].shape[1]) else None
+
+    def best() -> _Way:
+        return TILES if problem is None else (problem, sweeps.choose(problem, target.traits))
+
+    def usable(earlier: _Way) -> bool:
+        if not earlier or problem is None:
+            return not earlier
+        return earlier[0] == replace(problem, rows=max(problem.rows, earlier[0].rows))
+
+    tuned = problem and target.tuned.get(problem)
+    way = (problem, tuned) if problem and isinstance(tuned, sweeps.Sweep) else builder.choose(CHOICE, best, usable)
+    if not way:
+        return None
+    a, *factors = (builder.aligned(view, 4) for view in (a, *factors))
+    factors = [view.broadcast(a.shape[:1] + view.shape[1:]) for view in factors]
+    return builder.emit(VectorProduct(*way, packing, norm), [a, *weights, *factors], output)

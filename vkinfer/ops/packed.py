@@ -1,0 +1,57 @@
+"""Products with weights that stay packed, as codes of a few bits in blocks that each have a scale."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from vkinfer.core.dtypes import INT8, SINGLE_OR_LESS, UINT8, Array, extremes
+from vkinfer.core.errors import ShapeError
+from vkinfer.core.graph import Value, apply
+from vkinfer.core.primitive import Primitive
+from vkinfer.core.sizes import varies
+from vkinfer.ops.creation import stack
+from vkinfer.ops.pointwise import cast
+from vkinfer.ops.views import slice_axis, unsqueeze
+
+
+@dataclass(frozen=True)
+class PackedMatMul(Primitive):
+    """[..., K] times weights of [K, N], given as uint8 [N, bytes] and float scales [N, blocks, 1 or 2].
+
+    Each row of bytes holds whole blocks of unsigned codes, from the lowest bits up, and at least K. A weight is
+    `(code - middle - offset) * scale`, where the middle is 2 ** (bits - 1) and the offset follows the scale, or is 0.
+    """
+
+    bits: int
+    block: int
+
+    def reference(self, *arrays: Array) -> Array:
+        x, packed, scales = arrays
+        codes = (packed[..., None] >> np.arange(0, 8, self.bits, dtype=np.uint8)) & ((1 << self.bits) - 1)
+        scales = scales.astype(np.float64)
+        zeros = (1 << self.bits - 1) + scales[..., 1:].sum(-1, keepdims=True)
+        weights = (codes.reshape(len(packed), -1, self.block) - zeros) * scales[..., :1]
+        return np.asarray(x.astype(np.float64) @ weights.reshape(len(packed), -1)[:, : x.shape[-1]].T)
+
+    def takes(self, x: Value) -> bool:
+        """Tell whether the kernels can do it. They read codes in words, and eight of one block at a time."""
+        whole = self.block % 8 == self.block * self.bits % 32 == 0
+        return whole and x.dtype in SINGLE_OR_LESS and x.rank > 0 and not varies(x.shape[-1]) and x.shape[-1] > 0
+
+    def of(self, x: Value, packed: Value, scales: Value) -> Value:
+        """Apply the primitive."""
+        columns, blocks, _ = scales.shape
+        if not (blocks - 1) * self.block < x.shape[-1] <= blocks * self.block:
+            raise ShapeError(f"cannot multiply {list(x.shape)} by {blocks} blocks of {self.block} weights")
+        return apply(self, [x, packed, scales], x.dtype, (*x.shape[:-1], columns))
+
+
+def to_bytes(codes: Value, bits: int) -> Value:
+    """Pack integers of 4 or 8 bits along the last axis. Signed ones are first raised by the middle code."""
+    raised = cast(cast(codes, INT8), UINT8) + (1 << bits - 1) if extremes(codes.dtype)[0] else cast(codes, UINT8)
+    return raised if bits == 8 else slice_axis(raised, -1, 0, None, 2) + slice_axis(raised, -1, 1, None, 2) * 16
+
+
+def with_offsets(scales: Value, offsets: Value | None) -> Value:
+    """Return the scales [N, blocks] as the primitive takes them."""
+    return unsqueeze(scales, [2]) if offsets is None else stack([scales, cast(offsets, scales.dtype)], 2)
