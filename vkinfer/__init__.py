@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from vkinfer.core import workers as _workers  # noqa: F401 - thread pools cannot be imported once the main thread ends
 from vkinfer.core.errors import (
     DeviceError,
     DeviceLostError,

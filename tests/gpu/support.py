@@ -82,10 +82,10 @@ def spy(monkeypatch, function):
     return calls
 
 
-def python(source, **environment):
-    """Run a program in a new process, and return what it printed."""
-    result = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(source)],
+def process(*arguments, **environment):
+    """Run Python in a new process, to its end."""
+    return subprocess.run(
+        [sys.executable, *arguments],
         cwd=ROOT,
         env={**os.environ, **environment},
         capture_output=True,
@@ -93,5 +93,10 @@ def python(source, **environment):
         timeout=120,
         check=False,
     )
+
+
+def python(source, **environment):
+    """Run a program in a new process, and return what it printed."""
+    result = process("-c", textwrap.dedent(source), **environment)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout

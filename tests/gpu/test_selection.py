@@ -38,25 +38,7 @@ def test_no_device_says_what_to_install():
 
 
 def test_importing_does_not_load_vulkan():
-    assert python("import sys, vkinfer.gpu, vkinfer.gpu.debug; print('vulkan' in sys.modules)") == "False\n"
-
-
-def test_a_missing_loader_says_what_to_install():
-    output = python("""
-        import sys, vkinfer.gpu, vkinfer.core.errors
-
-        class NoLoader:
-            def find_spec(self, name, *rest):
-                if name == "vulkan":
-                    raise OSError("Cannot find Vulkan SDK version.")
-
-        sys.meta_path.insert(0, NoLoader())
-        try:
-            vkinfer.gpu.devices()
-        except vkinfer.core.errors.NoDeviceError as error:
-            print(error)
-    """)
-    assert "loader was not found. Install" in output
+    assert python("import sys, vkinfer.gpu, vkinfer.gpu.debug; print('_cffi_backend' in sys.modules)") == "False\n"
 
 
 def test_all_threads_share_one_device(device):

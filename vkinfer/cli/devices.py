@@ -2,11 +2,15 @@
 
 import argparse
 import json
+import os
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from vkinfer.core.errors import DeviceError
+from vkinfer.core.errors import DeviceError, NoDeviceError
+from vkinfer.core.text import printable
 from vkinfer.gpu import DeviceInfo, devices, open_device
+from vkinfer.gpu.drivers import choosing, survey
 from vkinfer.gpu.heaps import Property
 from vkinfer.gpu.memory import format_bytes
 from vkinfer.gpu.report import device_report
@@ -20,12 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    healthy = _leave_out_broken_drivers(compute=not (args.json or args.no_check))
     available = devices()
     choose_device(available, None)  # Having no device is an error, with advice.
     if args.json:
         print(json.dumps([device_report(info) for info in available], indent=2))
-        return 0
-    healthy = True
+        return 0 if healthy else 1
     for info in available:
         # Flushed first, so that a driver that hangs or crashes in the check has been named.
         print("\n".join(_describe(device_report(info))), flush=True)
@@ -35,6 +39,24 @@ def run(args: argparse.Namespace) -> int:
     selected = choose_device(available, requested_device())
     print(f"Models run on device {selected.index}, {selected.name}. Choose with device= or VKINFER_DEVICE.")
     return 0 if healthy else 1
+
+
+def _leave_out_broken_drivers(*, compute: bool) -> bool:
+    """Name the drivers that hang or crash, and hide them from this process. Return whether there were none."""
+    drivers = survey(compute=compute)
+    working = [driver for driver in drivers if driver.problem is None]
+    if working == drivers:
+        return True
+    for manifest, library, problem in drivers:
+        if problem is not None:
+            print(printable(f"Driver FAILED: {library}, from {manifest}, {problem}."), file=sys.stderr)
+    if not working:
+        raise NoDeviceError("No other Vulkan driver is installed. Update or reinstall your graphics driver.")
+    settings = choosing(working)
+    os.environ.update(settings)
+    advice = f"Update or remove it, or use only the others: VK_DRIVER_FILES={settings['VK_DRIVER_FILES']}"
+    print(printable(advice), file=sys.stderr)
+    return False
 
 
 def _check(info: DeviceInfo) -> bool:

@@ -2,25 +2,21 @@
 
 import functools
 import os
-import sys
+import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from vkinfer.core.errors import DeviceError, DeviceLostError, NoDeviceError, OutOfMemoryError
+from vkinfer.core.errors import DeviceError, DeviceLostError, OutOfMemoryError
+from vkinfer.gpu.loader import open_loader
 
 Handle: TypeAlias = Any
 """A Vulkan object, struct or array, as cffi holds it."""
 
-_LOADER_ADVICE = {
-    "win32": "Install or update your graphics driver, which includes vulkan-1.dll.",
-    "darwin": "Install MoltenVK and the loader (`brew install molten-vk vulkan-loader`), "
-    "and put the folder that holds libvulkan.dylib on DYLD_LIBRARY_PATH.",
-    "linux": "Install it (libvulkan1 on Debian and Ubuntu, vulkan-loader on Fedora) and your GPU's Vulkan driver.",
-}
+_loading = threading.Lock()
 
 
 class _Library:
-    """`vulkan.lib` and `vulkan.ffi`. The package's own wrappers are slow and free structs that are still in use."""
+    """Vulkan's names, and `ffi`. The `vulkan` package's wrappers are slow and free structs that are still in use."""
 
     forked = False
     """True in a child whose parent had loaded Vulkan: the driver's threads and locks did not survive the fork."""
@@ -28,8 +24,9 @@ class _Library:
     def __getattr__(self, name: str) -> Any:
         if not name.startswith(("vk", "VK_", "ffi")):
             raise AttributeError(name)
-        module = _load()
-        value = module.ffi if name == "ffi" else getattr(module.lib, name)
+        with _loading:  # Types from two loads would not mix.
+            ffi, library = _load()
+        value = ffi if name == "ffi" else getattr(library, name)
         setattr(self, name, value)
         return value
 
@@ -38,15 +35,11 @@ vk = _Library()
 
 
 @functools.cache
-def _load() -> Any:
-    try:
-        import vulkan
-    except OSError as error:
-        advice = _LOADER_ADVICE.get(sys.platform, _LOADER_ADVICE["linux"])
-        raise NoDeviceError(f"The Vulkan loader was not found. {advice}") from error
+def _load() -> tuple[Any, Any]:
+    loaded = open_loader()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: setattr(vk, "forked", True))
-    return vulkan
+    return loaded
 
 
 def refuse_forked_child() -> None:

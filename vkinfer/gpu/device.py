@@ -5,7 +5,6 @@ import contextlib
 import math
 import mmap
 import operator
-import os
 from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from vkinfer.gpu.memory import Allocator, Buffer, MemoryUse, Role
 from vkinfer.gpu.physical import DeviceInfo, PhysicalDevice
 from vkinfer.gpu.pipelines import Pipelines
 from vkinfer.gpu.recording import Recording
+from vkinfer.gpu.settings import positive_setting
 from vkinfer.gpu.spares import Spares
 from vkinfer.gpu.transfer import Transfers
 from vkinfer.gpu.validation import check_copy, span_problem
@@ -44,22 +44,12 @@ class Options:
     features: tuple[Feature, ...] = ()
 
 
-def _timeout(software: bool) -> float:
-    setting = os.environ.get("VKINFER_TIMEOUT")
-    if not setting:
-        return math.inf if software else _HARDWARE_TIMEOUT_SECONDS
-    with contextlib.suppress(ValueError):
-        if float(setting) > 0:
-            return float(setting)
-    raise InputError(f"VKINFER_TIMEOUT is {setting!r}; it must be a positive number of seconds.")
-
-
 class Device:
     """Get one from `open_device`. It stays open until the process ends."""
 
     def __init__(self, physical: PhysicalDevice, info: DeviceInfo, options: Options | None = None) -> None:
         options = options or Options()
-        timeout = _timeout(info.software)
+        timeout = positive_setting("VKINFER_TIMEOUT", math.inf if info.software else _HARDWARE_TIMEOUT_SECONDS)
         setup = choose_setup(physical)
         family, self.timestamp_bits = physical.compute_family() or (0, 0)
         handle = create_device(physical, setup, family, options.features)

@@ -5,9 +5,10 @@ import os
 import threading
 import time
 from collections.abc import Hashable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 
+from vkinfer.core.workers import Workers
 from vkinfer.gpu.api import Handle, chain, check, create, struct, vk
 from vkinfer.gpu.cache import CacheFile
 from vkinfer.gpu.commands import Dispatch
@@ -37,12 +38,12 @@ class Pipelines:
         self.built = 0
         self._device = device
         self._setup = setup
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._save_lock = threading.Lock()
         self._by_spelling: dict[Hashable, Pipeline] = {}
         self._by_meaning: dict[Hashable, Pipeline] = {}
         self._layouts: dict[int, tuple[Handle, Handle]] = {}
-        self._threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS), "vkinfer-pipeline")
+        self._threads = Workers(min(os.cpu_count() or 1, _MAX_THREADS), "vkinfer-pipeline")
         self._file = CacheFile("pipelines", identity)
         self._saved_count = 0
         self._saved_at = time.monotonic()

@@ -4,7 +4,6 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from vkinfer.core.errors import InputError, NoDeviceError, PerformanceWarning
@@ -13,6 +12,7 @@ from vkinfer.gpu.device import Device
 from vkinfer.gpu.instance import DRIVER_ADVICE
 from vkinfer.gpu.physical import DeviceInfo, physical_devices
 from vkinfer.gpu.selfcheck import has_known_fragments
+from vkinfer.gpu.starting import Starting
 
 _lock = threading.Lock()
 _opened: dict[int, Device] = {}
@@ -20,6 +20,10 @@ _opened: dict[int, Device] = {}
 
 def devices() -> list[DeviceInfo]:
     """The Vulkan devices that can run models: discrete GPUs first, software devices last."""
+    return Starting(_devices).result()
+
+
+def _devices() -> list[DeviceInfo]:
     return [physical.info(index) for index, physical in enumerate(physical_devices())]
 
 
@@ -56,9 +60,7 @@ def open_device(selector: int | str | None = None) -> Device:
 def start_opening(selector: int | str | None = None) -> Callable[[], Device]:
     """Open a device in the background. Return a function that waits for it, and warns in its caller's thread."""
     wanted = requested_device() if selector is None else selector
-    opener = ThreadPoolExecutor(1, "vkinfer-open")
-    opening = opener.submit(_open, wanted)
-    opener.shutdown(wait=False)
+    opening = Starting(lambda: _open(wanted))
 
     def finish() -> Device:
         device = opening.result()
@@ -75,7 +77,7 @@ def start_opening(selector: int | str | None = None) -> Callable[[], Device]:
 
 
 def _open(selector: int | str | None) -> Device:
-    info = choose_device(devices(), selector)
+    info = choose_device(_devices(), selector)
     with _lock:
         if info.index not in _opened or _opened[info.index].lost:
             kind = logged.LoggedDevice if logged.is_requested() else Device

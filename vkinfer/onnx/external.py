@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path, PureWindowsPath
 
@@ -11,6 +10,7 @@ from onnx import TensorProto
 
 from vkinfer.core.errors import ModelError
 from vkinfer.core.graph import Value
+from vkinfer.core.workers import Workers
 from vkinfer.onnx.datafile import DataFile
 from vkinfer.onnx.outline import OWN_FILE
 
@@ -33,7 +33,7 @@ class ExternalData:
         """Read the weights in `unread`, so that the first run neither waits for their files nor depends on them."""
         totals = accumulate(value.size * value.dtype.itemsize for value in self.unread)
         first = [value for value, total in zip(self.unread, totals, strict=True) if total <= MOST_READ_AHEAD]
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4), "vkinfer-read") as pool:
+        with Workers(min(os.cpu_count() or 1, 4), "vkinfer-read") as pool:
             list(pool.map(Value.numpy, first))
         self.unread.clear()
 

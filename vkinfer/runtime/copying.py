@@ -1,17 +1,18 @@
 """Copies arrays to and from mapped memory. One core moves a third of what the bus does, so large ones use several."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 
 import numpy as np
 
 from vkinfer.core.dtypes import Array
 from vkinfer.core.shapes import ceil_div
+from vkinfer.core.workers import Workers
 
 _BYTES_PER_THREAD = 4 << 20
 """Waking an idle core can take as long as copying half of this."""
 _MOST_THREADS = min(os.cpu_count() or 1, 4)
-_HELPERS = ThreadPoolExecutor(max(_MOST_THREADS - 1, 1), "vkinfer-copy")
+_HELPERS = Workers(max(_MOST_THREADS - 1, 1), "vkinfer-copy")
 
 
 def copy_into(target: Array, source: Array) -> Array:

@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from vkinfer.core.dtypes import FLOAT16, Array, DType
 from vkinfer.core.graph import digest
 from vkinfer.core.stored import release
+from vkinfer.core.workers import Workers
 from vkinfer.gpu import Buffer, Device, Span
 from vkinfer.kernels.storage import Storage
 
@@ -45,7 +46,7 @@ def _all_contents(storages: Sequence[Storage]) -> Iterator[tuple[Storage, Array]
         yield from ((storage, _contents(storage)) for storage in storages)
         return
     pending: deque[tuple[Storage, Future[Array]]] = deque()
-    with ThreadPoolExecutor(_WORKERS, "vkinfer-weights") as pool:
+    with Workers(_WORKERS, "vkinfer-weights") as pool:
         for storage in sorted(storages, key=lambda storage: -storage.size):
             if storage.size < _WORTH_A_THREAD:
                 yield storage, _contents(storage)

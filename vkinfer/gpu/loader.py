@@ -1,0 +1,50 @@
+"""Finds the Vulkan loader, and opens it with the `vulkan` package's declarations."""
+
+import importlib.util
+import os
+import sys
+from importlib.machinery import PathFinder
+from typing import Any
+
+from vkinfer.core.errors import NoDeviceError
+
+_ADVICE = {
+    "win32": "Install or update your graphics driver, which includes vulkan-1.dll.",
+    "darwin": "Install MoltenVK and the loader (`brew install molten-vk vulkan-loader`), or the Vulkan SDK.",
+    "linux": "Install it (libvulkan1 on Debian and Ubuntu, vulkan-loader on Fedora) and your GPU's Vulkan driver.",
+}
+
+
+def library_names() -> list[str]:
+    """What to try, in order. macOS does not search the folders where Homebrew and the SDK put libraries."""
+    if sys.platform == "win32":
+        return ["vulkan-1.dll"]
+    if sys.platform != "darwin":
+        return ["libvulkan.so.1"]
+    sdk = os.environ.get("VULKAN_SDK")
+    folders = ["", *([f"{sdk}/lib/"] if sdk else []), "/opt/homebrew/lib/", "/usr/local/lib/"]
+    # MoltenVK exports Vulkan's functions itself, so it serves without a loader.
+    return [folder + name for name in ("libvulkan.1.dylib", "libMoltenVK.dylib") for folder in folders]
+
+
+def _declarations() -> Any:
+    """Importing the package itself would insist on its own names for the loader, and spend 40 ms on wrappers."""
+    package = importlib.util.find_spec("vulkan")
+    spec = package and PathFinder.find_spec("_vulkancache", package.submodule_search_locations)
+    if spec is None or spec.loader is None:
+        raise NoDeviceError("The Python package `vulkan` is missing or damaged. Install vkinfer again.")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.ffi
+
+
+def open_loader() -> tuple[Any, Any]:
+    """Return cffi's types and the library."""
+    ffi, names, first = _declarations(), library_names(), None
+    for name in names:
+        try:
+            return ffi, ffi.dlopen(name)
+        except OSError as error:
+            first = first or error
+    advice = _ADVICE.get(sys.platform, _ADVICE["linux"])
+    raise NoDeviceError(f"The Vulkan loader, {names[0]}, was not found. {advice}") from first

@@ -1,0 +1,16 @@
+"""Numbers that the environment may set."""
+
+import contextlib
+import os
+
+from vkinfer.core.errors import InputError
+
+
+def positive_setting(name: str, default: float, unit: str = "seconds") -> float:
+    setting = os.environ.get(name)
+    if not setting:
+        return default
+    with contextlib.suppress(ValueError):
+        if float(setting) > 0:
+            return float(setting)
+    raise InputError(f"{name} is {setting!r}; it must be a positive number of {unit}.")
