@@ -41,6 +41,7 @@ if TYPE_CHECKING:
         set_global_thread_pool_sizes,
         set_seed,
     )
+    from vkinfer.generation.model import LanguageModel, generate
     from vkinfer.gpu import devices
     from vkinfer.onnx.declarations import NodeArg
     from vkinfer.session import InferenceSession
@@ -59,6 +60,7 @@ __all__ = [
     "IOBinding",
     "InferenceSession",
     "InputError",
+    "LanguageModel",
     "LaunchError",
     "ModelError",
     "ModelMetadata",
@@ -80,6 +82,7 @@ __all__ = [
     "enable_telemetry_events",
     "from_dlpack",
     "full",
+    "generate",
     "get_all_providers",
     "get_available_providers",
     "get_device",
@@ -99,6 +102,7 @@ __all__ = [
 
 # Imported on first use, so that a program that only lists devices does not wait for onnx to load.
 _HOMES = {"InferenceSession": "vkinfer.session", "devices": "vkinfer.gpu", "NodeArg": "vkinfer.onnx.declarations"}
+_HOMES |= dict.fromkeys(["LanguageModel", "generate"], "vkinfer.generation.model")
 _HOMES |= dict.fromkeys(
     ["Tensor", "arange", "from_dlpack", "full", "grad", "jit", "memory", "ones", "tensor", "zeros"], "vkinfer.tensors"
 )

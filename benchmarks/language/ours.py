@@ -10,7 +10,8 @@ import vkinfer
 from benchmarks.language.architectures import Architecture
 from benchmarks.language.graphs import Variant, cache_names
 from benchmarks.language.runners import Chosen, Loaded
-from vkinfer.generation.decoder import Decoder, Sampling
+from vkinfer.generation.decoder import Decoder
+from vkinfer.generation.sampling import Sampling
 from vkinfer.generation.step import Step
 from vkinfer.gpu import open_device
 from vkinfer.onnx.loader import load as load_graph

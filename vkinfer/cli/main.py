@@ -13,6 +13,7 @@ from vkinfer.core.text import printable
 SUBCOMMANDS = {
     "devices": "show each Vulkan device, its memory and limits, and check that it computes",
     "run": "run a model on arrays or images, and summarise its outputs",
+    "generate": "stream the text with which a language model answers or continues a prompt",
     "check": "say whether a model runs on this device, and which nodes the host takes care of",
     "bench": "time a model with and without transfers, and measure float16's error",
     "profile": "time each kernel of a model, as a table and a trace",

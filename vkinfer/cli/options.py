@@ -22,6 +22,13 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def add_device_arguments(parser: argparse.ArgumentParser, precision: str | None = "float32") -> None:
+    parser.add_argument("--device", help="an index or a part of a name from `vkinfer devices`")
+    parser.add_argument(
+        "--precision", choices=["float32", "float16"], default=precision, help=f"default: {precision or 'both'}"
+    )
+
+
 def add_model_arguments(
     parser: argparse.ArgumentParser, *, makes_up_inputs: bool = True, precision: str | None = "float32"
 ) -> None:
@@ -33,10 +40,7 @@ def add_model_arguments(
         help="a .npy file, a .npz file of arrays by input name, or an image, which is stretched to the model's size; "
         "those without a name fill the model's inputs in order" + (" (default: made up)" if makes_up_inputs else ""),
     )
-    parser.add_argument("--device", help="an index or a part of a name from `vkinfer devices`")
-    parser.add_argument(
-        "--precision", choices=["float32", "float16"], default=precision, help=f"default: {precision or 'both'}"
-    )
+    add_device_arguments(parser, precision)
     parser.add_argument("--no-fuse", action="store_true", help="give every operation a kernel of its own")
     parser.add_argument(
         "--normalize",

@@ -7,22 +7,15 @@ import numpy as np
 
 from vkinfer.core.dtypes import FLOAT32, INT32
 from vkinfer.core.errors import Error
-from vkinfer.generation.sampling import NO_TOKEN, Method
+from vkinfer.core.shapes import Shape
+from vkinfer.generation.sampling import NO_TOKEN, Method, Sampling
 from vkinfer.generation.step import Step
 from vkinfer.gpu import Buffer, Copy, Device, Span, Work
 from vkinfer.runtime import Engine, Resident, TracedFunction
+from vkinfer.runtime.faults import verify
 from vkinfer.runtime.resident import Operand
 
 _LEAST_TEMPERATURE, _MOST_TEMPERATURE = 1e-30, 1e30
-
-
-class Sampling(NamedTuple):
-    """How tokens are drawn at random."""
-
-    temperature: float
-    top_k: int | None
-    top_p: float
-    seed: int | None
 
 
 class Choice(NamedTuple):
@@ -41,6 +34,7 @@ class _Queued(NamedTuple):
 
     def wait(self) -> Choice:
         self.delivery.wait()
+        verify(self.logits.allocation.doubts)
         assert self.mailbox.mapped is not None
         token = int(self.mailbox.mapped[: INT32.itemsize].view(INT32)[0])
         if token == NO_TOKEN:
@@ -55,6 +49,12 @@ class Decoder:
         self.engine = Engine(device, precision)
         self._step = step
         self._function = TracedFunction(self.engine, step, general=True)
+        self._closed = False
+
+    def close(self) -> None:
+        with self.engine.lock:
+            self._closed = True
+            self.engine.close()
 
     def continuation(self, prompt: Sequence[int], count: int, sampling: Sampling | None = None) -> Iterator[Choice]:
         """Yield the `count` tokens that follow. The step after a token is queued before that token is waited for."""
@@ -79,8 +79,18 @@ class Decoder:
             if sampling is not None:
                 temperature = min(max(sampling.temperature, _LEAST_TEMPERATURE), _MOST_TEMPERATURE)
                 operands.append(np.array([temperature, sampling.top_p, random.random(dtype=FLOAT32)], FLOAT32))
-            (token, logits, *caches), _ = self._function(operands, method, keep=True)
+            with self.engine.lock:
+                if self._closed:
+                    raise Error("the model is closed")
+                if number == 1:
+                    self._function.foresee(operands, method, _next_shapes(operands), keep=True)
+                (token, logits, *caches), _ = self._function(operands, method, keep=True)
             operands, mailbox = [token, *caches], mailboxes[number % 2]
             # Of an int64, the low word is enough.
             source = Span(token.allocation.buffer, token.start, INT32.itemsize)
             yield _Queued(logits, mailbox, device.copy([Copy(source, Span(mailbox, 0, source.size))]))
+
+
+def _next_shapes(operands: Sequence[Operand]) -> list[Shape]:
+    """Return the shapes of the step that follows, whose caches are one token longer."""
+    return [(*x.shape[:2], x.shape[2] + 1, x.shape[3]) if len(x.shape) == 4 else x.shape for x in operands]

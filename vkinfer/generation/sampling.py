@@ -11,6 +11,15 @@ NO_TOKEN = -1
 """Chosen where the logits hold a NaN, or their greatest is infinite."""
 
 
+class Sampling(NamedTuple):
+    """How tokens are drawn at random."""
+
+    temperature: float
+    top_k: int | None
+    top_p: float
+    seed: int | None
+
+
 class Method(NamedTuple):
     """What decides the kernels of a random choice. Its numbers arrive at run time."""
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import InputError, OutOfMemoryError
+from vkinfer.core.shapes import Shape
 from vkinfer.runtime.cache import Stage, contents_key
 from vkinfer.runtime.drafts import Precedents
 from vkinfer.runtime.engine import Engine
@@ -71,6 +72,12 @@ class TracedFunction:
         assert ending is not None
         outputs = [last[source] if isinstance(source, int) else self._fixed(source, keep) for source in ending.sources]
         return [*into, *outputs] if into else outputs, ending.extra
+
+    def foresee(self, arrays: Sequence[Operand], static: Hashable, shapes: list[Shape], *, keep: bool) -> None:
+        """Say that a call like this will come with other shapes, so that the first already gets a general plan."""
+        if self._generaliser is not None:
+            with self.engine.lock:
+                self._generaliser.foresee(arrays, static, shapes, keep=keep)
 
     def _fixed(self, array: Array, keep: bool) -> Operand:
         """Return an output that no kernel computes. Of those that are kept, that leaves empty ones and strings."""

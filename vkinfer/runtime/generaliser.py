@@ -80,6 +80,10 @@ class Generaliser:
                 return stage, sized
         return self._trace(operands, static, common, keep=keep)
 
+    def foresee(self, operands: Sequence[Operand], static: Hashable, shapes: list[Shape], *, keep: bool) -> None:
+        """Count a call with these shapes among those of the operands' form."""
+        self._form(operands, (static, keep, len(operands))).calls.append(shapes)
+
     def _form(self, operands: Sequence[Operand], common: Hashable) -> _Form:
         outlines = [(x.dtype, isinstance(x, Resident), *[min(size, LEAST) for size in x.shape]) for x in operands]
         key = (common, *outlines)

@@ -1,0 +1,113 @@
+"""What a model's folder says about it, in the layouts of Optimum, onnxruntime-genai and the Hugging Face hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from vkinfer.core.errors import InputError, ModelError, UnsupportedError
+
+_USUAL_FILES = ("decoder_model_merged.onnx", "model.onnx")
+_CONTEXT = ("context_length", "max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
+_HEADS = ("num_attention_heads", "n_head", "num_heads")
+
+
+class Folder:
+    """`path` is the folder, or one of the ONNX files in it or in its subfolder `onnx`."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        given = Path(path).expanduser()
+        if not os.path.exists(given):
+            raise ModelError(f"there is no {given}: name the folder of a model that has been exported or downloaded")
+        self.path = given if given.is_dir() else given.parent
+        if self.path.absolute().name == "onnx" and not (self.path / "tokenizer.json").exists():
+            self.path = self.path.absolute().parent
+        config, genai = self.settings("config.json"), _section(self.settings("genai_config.json"), "model")
+        if config.get("is_encoder_decoder") is True or "encoder" in genai:
+            raise UnsupportedError(
+                f"{self.path} holds an encoder and a decoder, and text is generated only by decoders. "
+                "Run its files with InferenceSession."
+            )
+        decoder = _section(genai, "decoder")
+        # The first to give a setting wins.
+        self._sections = [decoder, genai, self.settings("generation_config.json"), _section(config, "text_config"), config]
+        self.model = self._find_model(given, decoder.get("filename")) if given.is_dir() else given
+
+    @property
+    def context_length(self) -> int | None:
+        return self._size(*_CONTEXT)
+
+    @property
+    def vocabulary_size(self) -> int | None:
+        return self._size("vocab_size")
+
+    @property
+    def cache_heads(self) -> int | None:
+        return self._size("num_key_value_heads") or self._size(*_HEADS)
+
+    @property
+    def head_width(self) -> int | None:
+        hidden, heads = self._size("hidden_size", "n_embd"), self._size(*_HEADS)
+        return self._size("head_size", "head_dim") or (hidden // heads if hidden and heads else None)
+
+    @property
+    def stop_tokens(self) -> set[int]:
+        """Those that any of the files names. A chat model's end of turn is often in only one."""
+        tokens = set()
+        for section in self._sections:
+            named = section.get("eos_token_id")
+            for token in named if isinstance(named, list) else [] if named is None else [named]:
+                if type(token) is not int:
+                    raise ModelError(f"the eos_token_id in {self.path} is {named!r}, not a token's number")
+                tokens.add(token)
+        return tokens
+
+    def text(self, name: str) -> str | None:
+        """Return a file's contents, or None if there is none."""
+        try:
+            return (self.path / name).read_text(encoding="utf-8-sig")
+        except FileNotFoundError:
+            return None
+        except (OSError, UnicodeDecodeError) as error:
+            raise ModelError(f"cannot read {self.path / name}: {error}") from None
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """Return a JSON file's object, which is empty if there is no such file."""
+        text = self.text(name)
+        try:
+            contents = {} if text is None else json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ModelError(f"{self.path / name} is not JSON: {error}") from None
+        if not isinstance(contents, dict):
+            raise ModelError(f"{self.path / name} holds a {type(contents).__name__}, not an object of settings")
+        return contents
+
+    def _size(self, *names: str) -> int | None:
+        for section in self._sections:
+            for name in names:
+                if (size := section.get(name)) is not None:
+                    if type(size) is not int or size < 1:
+                        raise ModelError(f"the {name} in {self.path} is {size!r}, not a whole number above 0")
+                    return size
+        return None
+
+    def _find_model(self, folder: Path, named: object) -> Path:
+        files = sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")], key=lambda file: (len(file.parts), file))
+        for name in (named, *_USUAL_FILES):
+            for file in files:
+                if name in (file.name, file.relative_to(folder).as_posix()):
+                    return file
+        if len(files) == 1:
+            return files[0]
+        if not files:
+            raise ModelError(
+                f"{folder} holds no ONNX file. To make one: "
+                "optimum-cli export onnx --model MODEL --task text-generation-with-past FOLDER"
+            )
+        listed = ", ".join(file.relative_to(folder).as_posix() for file in files)
+        raise InputError(f"{folder} holds several models: name one of {listed}")
+
+
+def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    section = settings.get(name)
+    return section if isinstance(section, dict) else {}

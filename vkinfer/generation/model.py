@@ -1,0 +1,145 @@
+"""`generate`, and the `LanguageModel` that it runs."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any, Literal
+
+from vkinfer import gpu
+from vkinfer.core.errors import InputError, ModelError, UnsupportedError
+from vkinfer.generation.decoder import Decoder
+from vkinfer.generation.folder import Folder
+from vkinfer.generation.options import check_prompt, sampling_of, whole_number
+from vkinfer.generation.step import Step
+from vkinfer.onnx.loader import load
+
+if TYPE_CHECKING:
+    from collections.abc import Container, Iterator, Mapping, Sequence
+
+    from typing_extensions import Self
+
+    from vkinfer.generation.sampling import Sampling
+
+MAX_TOKENS = 256
+
+
+class LanguageModel:
+    """A decoder and its tokenizer, kept loaded for any number of calls to `generate`, from any threads.
+
+    `path` is the model's folder, or one of its ONNX files. `device` and `precision` are those of `InferenceSession`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        device: int | str | None = None,
+        precision: Literal["float32", "float16"] = "float32",
+    ) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"a language model is the path of its folder, not a {type(path).__name__}")
+        if precision not in ("float32", "float16"):
+            raise InputError(f'precision must be "float32" or "float16", not {precision!r}')
+        try:
+            from vkinfer.generation.chat import Chat
+            from vkinfer.generation.vocabulary import Vocabulary
+        except ModuleNotFoundError as error:
+            raise UnsupportedError(f'generating text needs {error.name}: pip install "vkinfer[text]"') from None
+        folder = Folder(path)
+        finish_opening = gpu.start_opening(device)
+        self._vocabulary, self._chat = Vocabulary(folder), Chat(folder)
+        self._context_length, self._vocabulary_size = folder.context_length, folder.vocabulary_size
+        end = self._chat.special_tokens.get("eos_token")
+        self._stop_tokens = {*folder.stop_tokens, end and self._vocabulary.number_of(end)}
+        step = Step(load(folder.model), folder.cache_heads, folder.head_width)
+        self._decoder = Decoder(step, finish_opening(), precision)
+
+    def close(self) -> None:
+        """Release the weights and plans. The model cannot generate afterwards."""
+        self._decoder.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start(
+        self, prompt: str | Sequence[Mapping[str, Any]], raw: bool, max_tokens: int, sampling: Sampling | None
+    ) -> Generation:
+        is_plain = isinstance(prompt, str) and (raw or not self._chat.has_template)
+        if not is_plain:
+            prompt = self._chat.write([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        # A template writes the special tokens itself.
+        tokens = self._vocabulary.encode(str(prompt), self._context_length, add_special_tokens=is_plain)
+        if not tokens:
+            raise InputError("the prompt is empty")
+        if self._vocabulary_size is not None and max(tokens) >= self._vocabulary_size:
+            raise ModelError(f"the tokenizer gives token {max(tokens)}, but the model has {self._vocabulary_size}")
+        if self._context_length is not None:
+            max_tokens = min(max_tokens, self._context_length - len(tokens))
+        choices = self._decoder.continuation(tokens, max_tokens, sampling)
+        return Generation(self, (choice.token for choice in choices), tokens if is_plain else ())
+
+
+class Generation:
+    """An iterator of pieces of text, which generates as it is read."""
+
+    def __init__(self, model: LanguageModel, tokens: Iterator[int], before: Sequence[int]) -> None:
+        self._progress = progress = _Progress()
+        self._pieces = model._vocabulary.stream(progress.until_stop(tokens, model._stop_tokens), before)
+
+    @property
+    def tokens(self) -> list[int]:
+        """The tokens so far, without the one that stopped them."""
+        return list(self._progress.tokens)
+
+    @property
+    def finish_reason(self) -> Literal["stop", "length"] | None:
+        """Whether a stop token or a limit ended the text, once it has been read to its end."""
+        return self._progress.finish_reason
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+
+class _Progress:
+    """Apart from its `Generation`, so that no cycle keeps the caches of one that is dropped."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.finish_reason: Literal["stop", "length"] | None = None
+
+    def until_stop(self, tokens: Iterator[int], stops: Container[int]) -> Iterator[int]:
+        for token in tokens:
+            if token in stops:
+                self.finish_reason = "stop"
+                return
+            self.tokens.append(token)
+            yield token
+        self.finish_reason = "length"
+
+
+def generate(
+    model: LanguageModel | str | os.PathLike[str],
+    prompt: str | Sequence[Mapping[str, Any]],
+    *,
+    max_tokens: int = MAX_TOKENS,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    raw: bool = False,
+) -> Generation:
+    """Return an iterator of the text that follows a prompt. `model` is a `LanguageModel`, or a path to load one from.
+
+    Where the model has a chat template, text is sent as a user's message unless it is `raw`, and the prompt may be a
+    list of messages. Tokens are the likeliest, unless `temperature`, `top_k` or `top_p` asks for random ones.
+    """
+    check_prompt(prompt, raw)
+    max_tokens, sampling = whole_number("max_tokens", max_tokens, 1), sampling_of(temperature, top_k, top_p, seed)
+    loaded = model if isinstance(model, LanguageModel) else LanguageModel(model)
+    return loaded._start(prompt, raw, max_tokens, sampling)
