@@ -37,7 +37,7 @@ class Generating:
 
     def generate(self, prompt: Sequence[int], count: int) -> Iterator[Chosen]:
         for token, logits in self._decoder.continuation(prompt, count, self._sampling):
-            yield Chosen(token, logits.numpy)
+            yield Chosen(token, None if logits is None else logits.numpy)
 
     def facts(self) -> dict[str, float]:
         return {"weights_mb": self._decoder.engine.weights.uploaded_bytes / 1e6}

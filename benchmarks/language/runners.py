@@ -9,10 +9,10 @@ from benchmarks.runners import Runner
 
 
 class Chosen(NamedTuple):
-    """A token on the host, and a way to fetch its logits that holds until the next token is asked for."""
+    """A token on the host, and at least for the last one a way to fetch its logits."""
 
     token: int
-    logits: Callable[[], Array]
+    logits: Callable[[], Array] | None
 
 
 class Loaded(Protocol):

@@ -86,4 +86,5 @@ def _round(model: Architecture, task: Task) -> Round:
         times.append(time.perf_counter())
         tokens.append(chosen.token)
     seconds = (times[-2] - times[SETTLING]) / task.steps if task.steps else times[1] - times[0]
+    assert chosen.logits is not None
     return Round(1e3 * seconds, tokens[:-1], chosen.logits().astype(np.float32).ravel())

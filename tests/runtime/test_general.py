@@ -10,7 +10,7 @@ from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT16, FLOAT32, INT64
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.sizes import same
-from vkinfer.runtime import Resident, TracedFunction, drafts, general_tracer, generaliser
+from vkinfer.runtime import Resident, TracedFunction, drafts, general, general_tracer, generaliser, growing
 from vkinfer.runtime.templates import generalise
 
 TABLE = whole(300, 8)
@@ -230,6 +230,27 @@ def test_a_cache_moves_when_it_outgrows_its_room(engine, monkeypatch):
     resident, array = decoding.step(decoding.start(4), count=100)
     assert_close(resident.numpy(), array)
     assert 3 < decoding.run.traces < 12
+
+
+def test_an_encoders_cache_is_handed_on_and_copied_only_when_it_changes(engine, monkeypatch):
+    def step(past, memory):
+        return memory, ops.concat([past, ops.reduce("add", memory, [1], keepdims=True)], 1)
+
+    run, double = Counted(engine, step), TracedFunction(engine, lambda values, _: ([values[0] * 2], None))
+    copied = []
+    monkeypatch.setattr(general, "copies_of", lambda x, *rest: copied.append(x) or growing.copies_of(x, *rest))
+    for length in (7, 11, 9, 9):
+        array = whole(3, length, 8, seed=len(copied))
+        past, memory = (Resident.upload(engine.device, x) for x in (whole(3, 2, 8), array))
+        for number in range(6):
+            if number == 4:
+                double([memory], into=[memory])
+                array = array * 2
+            given, (memory, past) = memory, run(past, memory, keep=True)
+            assert_close(past.numpy()[:, -1], array.sum(1))
+            assert_close(memory.numpy(), array)
+        assert memory.allocation is given.allocation
+    assert [x.shape[1] for x in copied] == [11, 11, 9, 9, 9, 9]
 
 
 def test_a_closed_engine_keeps_no_general_plan(engine):

@@ -9,7 +9,7 @@ import numpy as np
 import vkinfer
 from vkinfer.gpu import Device
 from vkinfer.gpu.pipelines import Pipelines
-from vkinfer.runtime import growing
+from vkinfer.runtime import general, growing
 from vkinfer.runtime.tracing import Tracing
 
 
@@ -44,7 +44,8 @@ def counting_work():
     watched = {
         "traces": (Tracing, "_call"),
         "recordings": (Device, "record"),
-        "pipelines": (Pipelines, "build"),
+        "pipelines": (Pipelines, "_build"),
+        "copied operands": (general, "copies_of"),
         "copied caches": (growing, "copies_of"),
     }
     counts = Counter()

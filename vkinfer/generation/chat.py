@@ -45,7 +45,9 @@ class Chat:
         named = {name: token for name, token in settings.items() if name.endswith("_token")}
         contents = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
         self.special_tokens = {name: token for name, token in contents.items() if isinstance(token, str)}
-        source = folder.text("chat_template.jinja") or (settings | folder.settings("chat_template.json")).get("chat_template")
+        source = folder.text("chat_template.jinja") or (settings | folder.settings("chat_template.json")).get(
+            "chat_template"
+        )
         if isinstance(source, list):
             defaults = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
             source = next(defaults, {}).get("template")

@@ -12,29 +12,30 @@ from vkinfer.generation.sampling import NO_TOKEN, Method, Sampling
 from vkinfer.generation.step import Step
 from vkinfer.gpu import Buffer, Copy, Device, Span, Work
 from vkinfer.runtime import Engine, Resident, TracedFunction
-from vkinfer.runtime.faults import verify
+from vkinfer.runtime.faults import Doubt, verify
 from vkinfer.runtime.resident import Operand
 
 _LEAST_TEMPERATURE, _MOST_TEMPERATURE = 1e-30, 1e30
 
 
 class Choice(NamedTuple):
-    """A token, and the logits that it was chosen from."""
+    """A token, and for the last one its logits. Holding earlier ones would make the steps cycle through more buffers."""
 
     token: int
-    logits: Resident
+    logits: Resident | None
 
 
 class _Queued(NamedTuple):
     """A step that the device may still be working on, and the copy that brings its token to the host."""
 
-    logits: Resident
+    logits: Resident | None
+    doubts: Sequence[Doubt]
     mailbox: Buffer
     delivery: Work
 
     def wait(self) -> Choice:
         self.delivery.wait()
-        verify(self.logits.allocation.doubts)
+        verify(self.doubts)
         assert self.mailbox.mapped is not None
         token = int(self.mailbox.mapped[: INT32.itemsize].view(INT32)[0])
         if token == NO_TOKEN:
@@ -88,7 +89,9 @@ class Decoder:
             operands, mailbox = [token, *caches], mailboxes[number % 2]
             # Of an int64, the low word is enough.
             source = Span(token.allocation.buffer, token.start, INT32.itemsize)
-            yield _Queued(logits, mailbox, device.copy([Copy(source, Span(mailbox, 0, source.size))]))
+            device.ledger.downloads.add(source.size)
+            delivery = device.copy([Copy(source, Span(mailbox, 0, source.size))])
+            yield _Queued(logits if number == count - 1 else None, token.allocation.doubts, mailbox, delivery)
 
 
 def _next_shapes(operands: Sequence[Operand]) -> list[Shape]:

@@ -30,7 +30,13 @@ class Folder:
             )
         decoder = _section(genai, "decoder")
         # The first to give a setting wins.
-        self._sections = [decoder, genai, self.settings("generation_config.json"), _section(config, "text_config"), config]
+        self._sections = [
+            decoder,
+            genai,
+            self.settings("generation_config.json"),
+            _section(config, "text_config"),
+            config,
+        ]
         self.model = self._find_model(given, decoder.get("filename")) if given.is_dir() else given
 
     @property

@@ -61,6 +61,8 @@ class TracedFunction:
             arrays = [*arrays, *into]
             placement = Placement.of(arrays, len(into), keep=keep)
         with self.engine.lock:
+            for target in into:
+                target.allocation.edition = object()
             chain, results = self.run_stages(arrays, static, drafts=self._drafts, placement=placement)
             ending, segment, last = chain[-1].ending, chain[-1].segment, results[-1]
             verdict = None if segment is None else segment.verdict

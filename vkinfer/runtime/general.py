@@ -32,6 +32,8 @@ class Interface(NamedTuple):
     buffers: Sequence[Buffer]
     """Where the other outputs that vary lie."""
     keep: bool
+    passed: Mapping[int, int]
+    """The results that are operands as they came, and not among `outputs`: the place of each, and its operand's."""
 
 
 class Sized(NamedTuple):
@@ -70,6 +72,8 @@ class GeneralStage(Stage):
         self.grows = bool(interface.caches)
         self._device = device
         self._pinned, self._copied, self._keep = interface.pinned, interface.copied, interface.keep
+        self._held: Mapping[int, Hashable] = {}
+        self._passed = interface.passed
         self._sources = templates.sources
         self._hints = [operands[place].shape[axis] for place, axis in self._sources]
 
@@ -122,8 +126,12 @@ class GeneralStage(Stage):
         """Run a call that `match` has accepted, and return the outputs that the device computes."""
         self.runs += 1
         copies: list[Copy] = []
+        # A decoder reads its encoder's keys and values in every step, and they are copied only for the first.
+        held, self._held = self._held, {}
+        given = {p: (operands[p].allocation.edition, operands[p].start, operands[p].geometry) for p in self._copied}
         for place, buffer in self._copied.items():
-            copies += copies_of(operands[place], buffer, dense_strides(operands[place].shape))
+            if held.get(place) != given[place]:
+                copies += copies_of(operands[place], buffer, dense_strides(operands[place].shape))
         bound = list(operands)
         grown: dict[int, Resident] = {}
         for _, shape, cache in self._outputs:
@@ -131,15 +139,19 @@ class GeneralStage(Stage):
                 bound[cache.place], grown[cache.place] = cache.claim(operands[cache.place], sized.shapes[shape], copies)
         if copies:
             self._device.copy(copies)
+        self._held = given
         fixed = iter(self.segment.run(bound, sized.sizes))
         for present in grown.values():
             present.allocation.ends[present.geometry] = True
         wanted = [(x.dtype, sized.shapes[x.shape]) for x in self._outputs if x.shape is not None and x.cache is None]
         varying = iter(() if not wanted else self._kept(wanted) if self._keep else self._read(wanted))
-        return [
+        results = [
             next(fixed) if shape is None else next(varying) if cache is None else grown[cache.place]
             for _, shape, cache in self._outputs
         ]
+        for number, place in self._passed.items():
+            results.insert(number, operands[place])
+        return results
 
     def _kept(self, wanted: Sequence[tuple[DType, Shape]]) -> list[Resident]:
         """Copy to storage of their own size, which the caller may hold for long."""

@@ -38,6 +38,11 @@ class GeneralTracer(Tracing):
         inputs = [self._input(index) for index in range(len(self._operands))]
         computed, ending = ending_of(*self._call(function, inputs, static), keep=keep)
         pasts = self._pasts(computed) if keep else {}
+        # Beside caches that grow, those that are only handed on share their storage too.
+        passed = {
+            n: self._feeds[x] for n, x in enumerate(computed) if pasts and x in self._feeds and self._is_resident(x)
+        }
+        computed = [value for number, value in enumerate(computed) if number not in passed]
         self._make_room(computed, [value for value in inputs if value not in pasts])
 
         # Residents that vary cannot be bound where they lie, since a binding has room for the largest size.
@@ -64,6 +69,7 @@ class GeneralTracer(Tracing):
             caches,
             segment.outputs[len(segment.outputs) - len(varying) :],
             keep,
+            passed,
         )
         return GeneralStage(device, segment, ending, self._operands, self._templates, interface, varying_sizes(plan))
 

@@ -35,6 +35,7 @@ class Cache(NamedTuple):
         if not (fits and allocation.ends.pop(past.geometry, False)):
             allocation = Allocation(past.device, past.dtype, self.whole.size)
             copies += copies_of(past, allocation.buffer, strides)
+        allocation.edition = object()
         return Resident(allocation, self.whole.shape, strides), Resident(allocation, shape, strides)
 
 

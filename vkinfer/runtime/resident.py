@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Allocation:
     """`size` elements on a device. When the last reference goes, their buffer becomes a spare."""
 
-    __slots__ = ("buffer", "device", "doubts", "dtype", "ends", "size")
+    __slots__ = ("buffer", "device", "doubts", "dtype", "edition", "ends", "size")
 
     def __init__(self, device: Device, dtype: DType, size: int) -> None:
         self.device = device
@@ -32,6 +32,8 @@ class Allocation:
         self.size = size
         self.ends: dict[Geometry, bool] = {}
         """The view that may grow in place, if there is one. Whoever pops it has the room beyond it."""
+        self.edition = object()
+        """Replaced by whoever writes in place, so that a copy of the contents is known to be current."""
         self.doubts: tuple[Doubt, ...] = ()
         """Runs that did not wait, and whose faults would make the contents wrong."""
         nbytes = Storage(dtype, size).nbytes
