@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +36,8 @@ class _Model:
 
     def __init__(self, name: str, settings: Settings, pool: ThreadPoolExecutor) -> None:
         self.name, self.architecture, self.folder = name, ARCHITECTURES[name], settings.cache / "language" / name
-        self.child = Child(settings.cache / "logs" / f"reference-{name}.log", {})
+        self.label = f"reference-{name}"
+        self.child = Child(settings.cache / "logs" / f"{self.label}.log", {})
         self._timeout = settings.prepare_timeout
         self.written: Future[None] = pool.submit(write_model, self.architecture, self.folder)
 
@@ -58,7 +59,8 @@ class _Worker:
         self._name, self._runner, self._model = name, RUNNERS[name], model
         self._settings, self._results = settings, results
         self._failure = ""
-        self.child = Child(settings.cache / "logs" / f"{name}-{model.name}.log", self._runner.environment)
+        self.label = f"{name}-{model.name}"
+        self.child = Child(settings.cache / "logs" / f"{self.label}.log", self._runner.environment)
 
     def get_ready(self) -> None:
         model, results, timeout = self._model, self._results, self._settings.prepare_timeout
@@ -93,7 +95,6 @@ class _Worker:
             print(f"{self._model.name}, {self._name}, {task.name}: {outcome}", flush=True)
             if self._settings.json:
                 self._results.save(self._settings.json)
-        self.child.close()
 
     def _measure(self, task: Task) -> Cell:
         settings, tolerance = self._settings, self._runner.tolerance
@@ -123,9 +124,10 @@ def run_suite(names: Sequence[str], runners: Sequence[str], settings: Settings, 
         everyone: list[_Model | _Worker] = [*models, *workers]
         for party in everyone:
             stack.enter_context(closing(party.child))
-        for ready in [pool.submit(party.get_ready) for party in everyone]:
+        waiting = {pool.submit(party.get_ready): party.label for party in everyone}
+        for ready in as_completed(waiting):
             ready.result()
-        print(f"Ready to time after {time.perf_counter() - start:.0f} s", flush=True)
+            print(f"{waiting[ready]}: prepared after {time.perf_counter() - start:.0f} s", flush=True)
         for worker in workers:
             worker.time_tasks()
     print(f"Done after {time.perf_counter() - start:.0f} s. Logs are in {settings.cache / 'logs'}\n", flush=True)

@@ -19,7 +19,7 @@ _LEAST_TEMPERATURE, _MOST_TEMPERATURE = 1e-30, 1e30
 
 
 class Choice(NamedTuple):
-    """A token, and for the last one its logits. Holding earlier ones would make the steps cycle through more buffers."""
+    """A token, and for the last one its logits. Holding others would make the steps cycle through more buffers."""
 
     token: int
     logits: Resident | None

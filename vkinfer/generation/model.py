@@ -49,8 +49,9 @@ class LanguageModel:
         finish_opening = gpu.start_opening(device)
         self._vocabulary, self._chat = Vocabulary(folder), Chat(folder)
         self._context_length, self._vocabulary_size = folder.context_length, folder.vocabulary_size
-        end = self._chat.special_tokens.get("eos_token")
-        self._stop_tokens = {*folder.stop_tokens, end and self._vocabulary.number_of(end)}
+        self._stop_tokens = folder.stop_tokens
+        if (end := self._vocabulary.number_of(self._chat.special_tokens.get("eos_token", ""))) is not None:
+            self._stop_tokens.add(end)
         step = Step(load(folder.model), folder.cache_heads, folder.head_width)
         self._decoder = Decoder(step, finish_opening(), precision)
 
