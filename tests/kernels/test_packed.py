@@ -44,12 +44,20 @@ def test_the_reference_reads_the_low_bits_first():
 
 
 @pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize("rows", [1, 3])
-def test_few_rows(engine, form, rows):
-    for depth, columns in [(68, 5), (1200, 70)]:
-        product, x = linear(depth, columns, *form), whole(rows, depth)
-        assert shaders(plan_of(product, x, target=engine.target)) == ["matmul_vector"]
-        check(engine, product, x)
+@pytest.mark.parametrize(
+    ("profile", "rows", "depth", "columns"), [("native", 1, 1200, 70), ("minimal", 3, 68, 5), ("wide", 1, 1200, 70)]
+)
+def test_few_rows(device, form, profile, rows, depth, columns):
+    engine, product, x = make_engine(device, profile), linear(depth, columns, *form), whole(rows, depth)
+    assert shaders(plan_of(product, x, target=engine.target)) == ["matmul_vector"]
+    check(engine, product, x)
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_float16_precision_keeps_the_small_scales_of_8_bits(device, rows):
+    op, codes, scales = weights(64, 8, 8)
+    small = ops.constant(codes), ops.constant(scales * np.float32(1.3e-6))
+    check(make_engine(device, half=True), lambda x: op.of(x, *small), whole(rows, 64) * 64, tolerance=5e-3)
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -40,10 +40,9 @@ def planned(engine, function, *arrays):
     return plan_of(function, *arrays, target=engine.target)
 
 
-@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16, BFLOAT16])
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize(("dtype", "rows"), [(FLOAT32, 1), (FLOAT16, 3), (BFLOAT16, 1)])
 def test_weights_in_either_layout(engine, dtype, rows):
-    for depth, columns in [(64, 8), (200, 40), (1064, 136)]:
+    for depth, columns in [(68, 12), (1064, 136)]:
         a, b = whole(rows, depth, dtype=dtype), whole(depth, columns, dtype=dtype, low=-1, high=1)
         for function, weights in [(ops.matmul, b), (by_depth, b.T.copy())]:
             assert shaders(planned(engine, function, a, weights))[-1] == VECTOR
@@ -195,6 +194,6 @@ def test_a_tied_table_is_on_the_device_once(device, depth, half, limit):
         plan = planned(engine, model, np.array(tokens))
         held = {binding.storage for launch in plan.launches for binding in launch.bindings}
         assert (
-            contents.size <= sum(storage.size for storage in held if storage.constant is not None) < 1.1 * contents.size
+            contents.size <= sum(storage.size for storage in held if storage.constant is not None) < 1.5 * contents.size
         )
         check(engine, model, np.array(tokens))

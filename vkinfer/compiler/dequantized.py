@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vkinfer import ops
-from vkinfer.compiler.matching import is_map, number, with_number
+from vkinfer.compiler.matching import applies, is_map, number, with_number
 from vkinfer.compiler.rewrite import Rule
 from vkinfer.core.dtypes import FLOAT32, UINT8, extremes
-from vkinfer.core.elementwise import Map
 from vkinfer.core.graph import Value, apply
 from vkinfer.core.shapes import same_shape
 from vkinfer.ops.convolution import Conv
@@ -48,11 +47,6 @@ class Dequantized(NamedTuple):
         return all(not x.rank or (axis is not None and x.size == x.shape[axis]) for x in (self.zero, self.scale))
 
 
-def _applies(value: Value, function: str) -> bool:
-    """Unlike `is_map`, this also sees into constants."""
-    return isinstance(value.op, Map) and value.op.function == function
-
-
 def _carried(parameter: Value, rank: int, views: Sequence[Value]) -> Value | None:
     if parameter.size == 1:
         return ops.reshape(parameter, ())
@@ -66,11 +60,11 @@ def _carried(parameter: Value, rank: int, views: Sequence[Value]) -> Value | Non
 
 def _dequantized(value: Value) -> Dequantized | None:
     inner, views = under_views(value)
-    if value.dtype != FLOAT32 or not _applies(inner, "multiply"):
+    if value.dtype != FLOAT32 or not applies(inner, "multiply"):
         return None
     steps, scale = inner.inputs
-    wide, zero = steps.inputs if _applies(steps, "subtract") else (steps, ops.constant(0, FLOAT32))
-    if not (_applies(wide, "cast") and zero.is_constant and scale.is_constant and same_shape(wide.shape, inner.shape)):
+    wide, zero = steps.inputs if applies(steps, "subtract") else (steps, ops.constant(0, FLOAT32))
+    if not (applies(wide, "cast") and zero.is_constant and scale.is_constant and same_shape(wide.shape, inner.shape)):
         return None
     codes = wide.inputs[0]
     if codes.dtype not in CODES or any(x.size > max(x.shape, default=1) for x in (zero, scale)):

@@ -10,6 +10,11 @@ def is_map(value: Value, function: str) -> bool:
     return isinstance(value.op, Map) and value.op.function == function and not value.is_constant
 
 
+def applies(value: Value, function: str) -> bool:
+    """Unlike `is_map`, this also sees into constants."""
+    return isinstance(value.op, Map) and value.op.function == function
+
+
 def number(value: Value) -> float | None:
     """Return the contents of a constant that has one element."""
     return float(value.numpy().item()) if value.is_constant and value.size == 1 else None

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from vkinfer import ops
+from vkinfer.compiler.matching import applies
 from vkinfer.compiler.rewrite import distinct, rewrite
 from vkinfer.core.dtypes import FLOAT32, SINGLE_OR_LESS, extremes
-from vkinfer.core.elementwise import Map
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import ceil_div, round_up
 from vkinfer.ops.linalg import MatMul
@@ -32,12 +32,8 @@ def with_packed_weights(roots: Sequence[Value], order: Sequence[Value]) -> tuple
     return distinct(rewrite(roots, order, rule))
 
 
-def _applies(value: Value, function: str) -> bool:
-    return isinstance(value.op, Map) and value.op.function == function
-
-
 def _before_widening(value: Value) -> Value:
-    while _applies(value, "cast") and value.dtype == FLOAT32 and value.inputs[0].dtype in SINGLE_OR_LESS:
+    while applies(value, "cast") and value.dtype == FLOAT32 and value.inputs[0].dtype in SINGLE_OR_LESS:
         value = value.inputs[0]
     return value
 
@@ -68,18 +64,18 @@ def _packed(x: Value, weights: Value) -> tuple[PackedMatMul, Value, Value] | Non
     if not (weights.is_constant and weights.rank == 2):
         return None
     axis = 0
-    while isinstance(weights.op, Transpose) or (_applies(weights, "cast") and weights.dtype in SINGLE_OR_LESS):
+    while isinstance(weights.op, Transpose) or (applies(weights, "cast") and weights.dtype in SINGLE_OR_LESS):
         axis ^= isinstance(weights.op, Transpose)
         weights = weights.inputs[0]
-    if weights.dtype != FLOAT32 or not _applies(weights, "multiply"):
+    if weights.dtype != FLOAT32 or not applies(weights, "multiply"):
         return None
     steps, scale = weights.inputs
-    wide, zero = steps.inputs if _applies(steps, "subtract") else (steps, None)
-    if not _applies(wide, "cast") or wide.shape != weights.shape or wide.inputs[0].dtype.name not in _BITS:
+    wide, zero = steps.inputs if applies(steps, "subtract") else (steps, None)
+    if not applies(wide, "cast") or wide.shape != weights.shape or wide.inputs[0].dtype.name not in _BITS:
         return None
     codes = ops.move_axis(wide.inputs[0], axis, 1)
     bits, signed = _BITS[codes.dtype.name], extremes(codes.dtype)[0] < 0
-    if zero is not None and _applies(zero, "cast") and zero.inputs[0].dtype == codes.dtype:
+    if zero is not None and applies(zero, "cast") and zero.inputs[0].dtype == codes.dtype:
         zero = zero.inputs[0]
     per_block = _per_block(scale, weights.shape, axis)
     zeros = _per_block(ops.constant(0, codes.dtype) if zero is None else zero, weights.shape, axis)

@@ -19,6 +19,11 @@ def code_constants(op: PackedMatMul, scales: View) -> dict[str, int]:
     return {"BITS": op.bits, "BLOCK": op.block if scales.shape[1] > 1 else 0, "ZEROS": scales.shape[2] == 2}
 
 
+def may_narrow(packing: PackedMatMul | None) -> bool:
+    """Scales of 8-bit codes are so much smaller than their weights that float16 would lose more of them."""
+    return packing is None or packing.bits < 8
+
+
 def product_name(kind: str, rows: int, columns: int, depth: int, packing: PackedMatMul | None) -> str:
     """Name a product for the profile."""
     return f"{kind} {rows}x{columns}x{depth}" + (f" {packing.bits}-bit" if packing else "")

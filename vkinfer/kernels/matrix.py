@@ -10,7 +10,7 @@ from vkinfer.core.shapes import Shape, ceil_div
 from vkinfer.core.sizes import divides, varies
 from vkinfer.core.traits import Traits
 from vkinfer.kernels import tiling, winograd
-from vkinfer.kernels.codes import code_constants, product_name
+from vkinfer.kernels.codes import code_constants, may_narrow, product_name
 from vkinfer.kernels.costs import borrowable, hinted
 from vkinfer.kernels.encoding import Encoder, divisor
 from vkinfer.kernels.reduce import ReduceAxis
@@ -63,7 +63,7 @@ class Product(Kernel):
 
     @property
     def narrow_inputs(self) -> bool:
-        return True
+        return may_narrow(self.packing)
 
     @property
     def narrow_output(self) -> Literal["always", "never"]:

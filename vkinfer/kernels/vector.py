@@ -10,7 +10,7 @@ from vkinfer.core.shapes import next_power_of_two
 from vkinfer.core.sizes import divides, most, same, varies
 from vkinfer.core.traits import Traits
 from vkinfer.kernels import sweeps
-from vkinfer.kernels.codes import code_constants, product_name
+from vkinfer.kernels.codes import code_constants, may_narrow, product_name
 from vkinfer.kernels.encoding import Encoder
 from vkinfer.kernels.reduce import team_variant
 from vkinfer.kernels.storage import View
@@ -18,6 +18,7 @@ from vkinfer.kernels.task import Builder, Choice, Job, Kernel, Launch, Target
 from vkinfer.ops.packed import PackedMatMul
 from vkinfer.ops.reductions import Normalize
 
+SHADER = "matmul_vector"
 FEW_ROWS = 8
 LEAST_DEPTH, MOST_DEPTH = 64, 1 << 15
 """A shallower product would leave most of a team idle, and a deeper one is worth splitting."""
@@ -53,7 +54,7 @@ class VectorProduct(Kernel):
 
     @property
     def narrow_inputs(self) -> bool:
-        return True
+        return may_narrow(self.packing)
 
     @property
     def narrow_output(self) -> Literal["always", "never"]:
@@ -65,7 +66,7 @@ class VectorProduct(Kernel):
         encoder = Encoder(job, traits, aligned=same(rows, 1) or divides(4, problem.columns))
         for view in job.inputs:
             encoder.read_batches(view, 0, chunks=True)
-        shader, constants = team_variant("matmul_vector", traits)
+        shader, constants = team_variant(SHADER, traits)
         constants |= {"ROWS": problem.rows, "COLUMNS": sweep.columns, "TEAM": sweep.team, "LOADS": sweep.loads}
         constants |= {"CHUNK": sweep.chunk, "BY_DEPTH": problem.by_depth, "LONG": problem.depth > sweep.step(problem)}
         sizes = {"groups": sweep.groups(problem), "rows": rows, "columns": problem.columns, "depth": problem.depth}

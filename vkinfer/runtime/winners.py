@@ -8,6 +8,7 @@ from collections.abc import Hashable, Mapping
 from vkinfer.core.traits import Traits
 from vkinfer.gpu.cache import CacheFile
 from vkinfer.gpu.manifest import load_shader, shader_names
+from vkinfer.kernels import vector
 from vkinfer.kernels.choices import options
 from vkinfer.kernels.costs import fitted
 
@@ -19,7 +20,7 @@ _DEFAULT = ""
 @functools.cache
 def shaders_digest() -> str:
     """Differs between any two versions of the shaders that can be tuned."""
-    names = sorted(name for name in shader_names() if name.partition(".")[0] in fitted())
+    names = sorted(name for name in shader_names() if name.partition(".")[0] in {*fitted(), vector.SHADER})
     return hashlib.sha256(b"".join(load_shader(name).code for name in names)).hexdigest()
 
 
