@@ -7,7 +7,7 @@ import numpy as np
 from tests.gpu.support import spy
 from tests.support.graphs import assert_close, check, traced, whole
 from vkinfer import ops
-from vkinfer.runtime import TracedFunction, segment
+from vkinfer.runtime import TracedFunction
 
 
 def test_a_plan_is_traced_once_for_each_shape_and_dtype(engine):
@@ -78,15 +78,6 @@ def test_feeds_may_be_strided_read_only_empty_or_unused(engine):
 def test_a_scalar_comes_back_as_an_array(engine):
     (result,) = check(engine, lambda x: x * 2, np.array(3, np.float32))
     assert isinstance(result, np.ndarray)
-
-
-def test_long_work_is_submitted_in_parts(engine, monkeypatch):
-    monkeypatch.setattr(segment, "_FLOPS_PER_UNIT", 1e-3)
-    run, x = traced(engine, lambda x: ops.softmax(ops.softmax(ops.softmax(x)))), np.zeros((2, 4), np.float32)
-    run(x)
-    submissions = spy(monkeypatch, "vkQueueSubmit")
-    np.testing.assert_allclose(*run(x), 0.25, rtol=1e-6)
-    assert len(submissions) == 3
 
 
 def test_threads_share_an_engine(engine):

@@ -58,7 +58,10 @@ def check(result: int, action: str) -> None:
     name = vk.ffi.typeof("VkResult").elements.get(result, f"VkResult {result}")
     message = f"Could not {action}: {name}."
     if result == vk.VK_ERROR_DEVICE_LOST:
-        raise DeviceLostError(f"{message} The driver dropped the device; create a new session to open it again.")
+        raise DeviceLostError(
+            f"{message} The driver dropped the device; create a new session to open it again. "
+            "If it happens with large inputs, lower VKINFER_SUBMISSION_MS (100 by default)."
+        )
     if result in (vk.VK_ERROR_OUT_OF_DEVICE_MEMORY, vk.VK_ERROR_OUT_OF_HOST_MEMORY):
         raise OutOfMemoryError(f"{message} Close other sessions or programs, or use smaller inputs.")
     raise DeviceError(message)

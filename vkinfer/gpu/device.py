@@ -30,6 +30,11 @@ from vkinfer.gpu.validation import check_copy, span_problem
 
 _HARDWARE_TIMEOUT_SECONDS = 120.0
 _MOST_SPARE_BYTES = 1 << 30
+_SUBMISSION_MS = 100.0
+"""Watchdogs reset a device whose submission takes half a second or more."""
+_FLOPS_PER_UNIT = {"DISCRETE_GPU": 50e9, "CPU": 50e9}
+_FLOPS_PER_WEAK_UNIT = 5e9
+"""What slow members of each kind do in a second. Software devices are slower, but have no watchdog."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,10 @@ class Device:
         self.info = info
         self.identity = physical.cache_identity()
         self.traits = setup.traits
+        seconds = positive_setting("VKINFER_SUBMISSION_MS", _SUBMISSION_MS, "milliseconds") / 1e3
+        self.submission_flops = (
+            seconds * self.traits.compute_units * _FLOPS_PER_UNIT.get(info.type, _FLOPS_PER_WEAK_UNIT)
+        )
         self.tick_seconds: float = physical.limits.timestampPeriod * 1e-9
         self.uniform_alignment: int = max(BINDING_GRANULE, physical.limits.minUniformBufferOffsetAlignment)
         poll = not info.software if options.poll is None else options.poll

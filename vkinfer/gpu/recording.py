@@ -13,7 +13,7 @@ from vkinfer.gpu.frames import Frame, Work
 from vkinfer.gpu.memory import Buffer
 from vkinfer.gpu.parameters import Parameters
 from vkinfer.gpu.pipelines import Pipeline
-from vkinfer.gpu.schedule import Step, arrange, has_copy
+from vkinfer.gpu.schedule import Part, Step, arrange, has_copy
 from vkinfer.gpu.validation import check_copy, check_dispatch, launch_error
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ class Recording:
         buffers.difference_update(lent)
         self._frame.holds = buffers
         self._query_count = 2 * len(dispatches) if timestamps else 0
+        self._firsts = [n for n, x in enumerate(dispatches) if timestamps and not (type(x) is Part and any(x.base))]
         self._queries: Handle = None
         if self._query_count:
             kind = vk.VK_QUERY_TYPE_TIMESTAMP
@@ -112,7 +113,7 @@ class Recording:
         result = vk.vkGetQueryPoolResults(device, self._queries, 0, ticks.size, ticks.nbytes, data, 8, flags)
         self._queue.check(result, "read timestamps")
         elapsed = (ticks[1::2] - ticks[::2]) & np.uint64((1 << self._device.timestamp_bits) - 1)
-        return [int(count) * self._device.tick_seconds for count in elapsed]
+        return [int(count) * self._device.tick_seconds for count in np.add.reduceat(elapsed, self._firsts)]
 
     def _check(self, launches: list[tuple[Dispatch, Pipeline]], copies: list[Copy]) -> set[Buffer]:
         """Validate every command, and return the buffers they use."""
@@ -157,6 +158,8 @@ class Recording:
                 if index in self._parameters.grids:
                     offset = self._own.start + self._parameters.grids[index]
                     vk.vkCmdDispatchIndirect(command_buffer, self._own.block.handle, offset)
+                elif type(command) is Part:
+                    vk.vkCmdDispatchBase(command_buffer, *command.base, *command.grid)
                 elif 0 not in command.grid:
                     vk.vkCmdDispatch(command_buffer, *command.grid)
                 if timed:

@@ -14,6 +14,8 @@ from vkinfer.gpu.physical import DeviceInfo, physical_devices
 from vkinfer.gpu.selfcheck import has_known_fragments
 from vkinfer.gpu.starting import Starting
 
+_CAUTION_AFTER_LOSS = 8
+
 _lock = threading.Lock()
 _opened: dict[int, Device] = {}
 
@@ -83,5 +85,7 @@ def _open(selector: int | str | None) -> Device:
             kind = logged.LoggedDevice if logged.is_requested() else Device
             device = kind(physical_devices()[info.index], info)
             device.traits = replace(device.traits, known_fragments=has_known_fragments(device))
+            if info.index in _opened:  # The usual cause of a loss is the watchdog.
+                device.submission_flops /= _CAUTION_AFTER_LOSS
             _opened[info.index] = device
         return _opened[info.index]

@@ -166,7 +166,7 @@ class Encoder:
             {**params, "table": self._table},
             tuple(self._bindings),
             (ceil_div(groups, height), height, 1),
-            Cost(name, job.origins, hint(flops + self._steps * job.output.size), self._nbytes, job.kernel.choice),
+            Cost(name, job.origins, flops + self._steps * job.output.size, self._nbytes, job.kernel.choice),
         )
 
     def _bind(self, constant: str, touched: View, flat: View, mode: Mode) -> None:
@@ -177,7 +177,7 @@ class Encoder:
         low, high = touched.bounds
         binding = binding_of(touched, self._traits)
         self._bindings.append(binding)
-        self._nbytes += min(hint(high - low), hint(touched.size)) * itemsize
+        self._nbytes += min(high - low, touched.size, key=hint) * itemsize
         form = mode << 5 | len(flat.shape) << 7 | len(self._table) // 4 << 11
         saturates = storage.narrowed and constant == "OUTPUT_VIEW"
         self._constants[constant] = dtype_code(storage.stored_dtype) | form | saturates << 19

@@ -63,7 +63,7 @@ class Choice(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """What a launch does, for errors and profiles. `origins` names the model's nodes behind it."""
+    """What a launch does, for errors, profiles and pacing. `origins` names the model's nodes. The counts may vary."""
 
     name: str
     origins: tuple[str, ...]

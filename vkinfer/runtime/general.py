@@ -88,7 +88,8 @@ class GeneralStage(Stage):
         ]
         self._outputs = [_Output(x.dtype, place_of(x.shape), interface.caches.get(x)) for x in interface.outputs]
         self._shapes = list(shapes)
-        self._sizes = list(dict.fromkeys([*sizes, *(size for shape in shapes for size in shape if varies(size))]))
+        extents = [size for shape in shapes for size in shape if varies(size)]
+        self._sizes = list(dict.fromkeys([*sizes, *extents, *segment.pacing.varying]))
         self._evaluate = templates.family.evaluator(self._sizes)
 
         self._buffers = interface.buffers
@@ -108,6 +109,8 @@ class GeneralStage(Stage):
         if numbers is None:
             return None
         sizes = dict(zip(self._sizes, numbers, strict=True))
+        if self.segment.pacing.varying and not self.segment.pacing.allows(sizes):
+            return None
         shapes = [tuple([sizes[size] if varies(size) else size for size in shape]) for shape in self._shapes]
         for operand, (resident, dtype, place, kind) in zip(operands, self._operands, strict=True):
             if place is None:

@@ -10,12 +10,13 @@ import numpy as np
 from vkinfer.compiler import Plan
 from vkinfer.compiler.inplace import StridedInput
 from vkinfer.core.graph import Value
-from vkinfer.gpu import Barrier, Buffer, Command, Device, Dispatch, Recording, Span, Split, sizes_in
+from vkinfer.gpu import Barrier, Buffer, Command, Device, Dispatch, Recording, Span, sizes_in
 from vkinfer.kernels.storage import Storage
 from vkinfer.kernels.task import Launch
 from vkinfer.runtime import host_memory
 from vkinfer.runtime.faults import FaultRecords, Verdict
 from vkinfer.runtime.feeding import Feeding
+from vkinfer.runtime.pacing import Pacing
 from vkinfer.runtime.resident import Resident
 from vkinfer.runtime.results import Results
 from vkinfer.runtime.weights import Weights
@@ -23,9 +24,6 @@ from vkinfer.runtime.weights import Weights
 MOST_RECORDINGS = 64
 """For each segment. A recording holds for one choice of the residents' places in memory."""
 
-# One submission should stay well under a desktop watchdog's half second, even on slow compute units.
-_FLOPS_PER_UNIT = 2e9
-_WAVES_PER_SUBMISSION = 4096
 _WORTH_TRIMMING = 16 << 20
 
 
@@ -83,6 +81,7 @@ class Segment:
         self._device = device
         self.costs = [[launch.cost for launch in wave] for wave in plan.waves]
         """What each dispatch computes, wave by wave."""
+        self.pacing = Pacing(self.costs, device.submission_flops)
 
         buffers.update({storage: earlier[value] for value, storage in plan.inputs.items() if value in earlier})
         given = {value: (storage, feeds[value]) for value, storage in plan.inputs.items() if value not in earlier}
@@ -115,7 +114,7 @@ class Segment:
         self.nbytes += sum(feeding.nbytes for feeding in self._feedings)
         self._recordings: OrderedDict[Hashable, Recording] = OrderedDict()
         self._sizes: Mapping[int, int] | None = None
-        self._recording = None if self._lent else self._record([])
+        self._recording = None if self._lent or self.pacing.varying else self._record([])
         if weights.uploaded_bytes - uploaded > _WORTH_TRIMMING:
             host_memory.trim()
 
@@ -124,7 +123,7 @@ class Segment:
 
         `sizes` has this call's value for each of the plan's sizes that vary.
         """
-        recording = self._recording
+        recording, self._sizes = self._recording, sizes
         made: list[Resident] = []
         lent: list[Buffer] = []
         if recording is None:
@@ -137,7 +136,6 @@ class Segment:
         feeding.write(operands)
         if sizes is not None:
             recording.resize(sizes)
-            self._sizes = sizes
         work = feeding.reader = recording.next_run(lent)
         verdict = self._faults[feeding].watch(work) if self._faults else None
         recording.submit(work)
@@ -163,23 +161,14 @@ class Segment:
         if self._faults:
             places.update(self._faults[self._feedings[0]].places)
         places.update(zip(self._lent, [(r.allocation.buffer, r.start) for r in residents], strict=True))
-        budget = self._device.traits.compute_units * _FLOPS_PER_UNIT
-        spent = 0.0
-        for number, (wave, costs) in enumerate(zip(self._waves, self.costs, strict=True)):
-            flops = sum(cost.flops for cost in costs)
-            spent += flops + budget / _WAVES_PER_SUBMISSION
-            if number and spent > budget:
-                yield Split()
-                spent = flops
-            elif number:
-                yield Barrier()
-            for dispatch in wave:
-                yield dispatch._replace(bindings=_placed(dispatch.bindings, places))
+        waves = ([x._replace(bindings=_placed(x.bindings, places)) for x in wave] for wave in self._waves)
+        return self.pacing.arrange(waves, self._sizes)
 
     def _recording_for(self, residents: Sequence[Resident], buffers: Sequence[Buffer]) -> Recording:
         """Recordings are known by places and not by buffers, so that none keeps a buffer alive."""
         starts = [buffer.start + resident.start for buffer, resident in zip(buffers, residents, strict=True)]
-        key = (self._feedings[0], *starts, *[buffer.block for buffer in buffers])
+        level = self.pacing.level(self._sizes) if self._sizes and self.pacing.varying else 0
+        key = (self._feedings[0], level, *starts, *[buffer.block for buffer in buffers])
         recording = self._recordings.get(key)
         if recording is None:
             recording = self._recordings[key] = self._record(residents)
@@ -190,5 +179,5 @@ class Segment:
         return recording
 
     def _record(self, residents: Sequence[Resident]) -> Recording:
-        commands = [*self._feedings[0].copies, Barrier(), *self.commands(residents), Barrier(), *self._results.copies]
+        commands = [*self._feedings[0].copies, *self.commands(residents), Barrier(), *self._results.copies]
         return self._device.record(commands, lent=[resident.allocation.buffer for resident in residents])

@@ -1,0 +1,99 @@
+"""Long work goes to the device in short submissions."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import vkinfer
+from tests.gpu.support import private_device, spy
+from tests.support.graphs import check, make_engine, normal, whole
+from tests.support.models import make_model
+from vkinfer import ops
+from vkinfer.gpu import Barrier, Dispatch, Split
+from vkinfer.kernels.task import Cost
+from vkinfer.runtime.pacing import Pacing
+
+WIDTH = 64
+ROW_FLOPS = 2 * WIDTH * WIDTH
+
+
+def arranged(*waves):
+    """Spell out the commands for waves of (flops, bytes), with a budget of 1000."""
+    costs = [[Cost("", (), *cost) for cost in wave] for wave in waves]
+    dispatch = Dispatch("", "", {}, {}, (), (1, 1, 1))
+    commands = Pacing(costs, 1000).arrange([[dispatch] * len(wave) for wave in waves], None)
+    return "".join({Barrier: "", Split: "|"}.get(type(x), str(getattr(x, "parts", ""))) for x in commands).strip("|")
+
+
+def test_arithmetic_traffic_and_wide_waves_all_count():
+    assert arranged(*[[(400, 0)]] * 5) == "11|11|1"
+    assert arranged(*[[(0, 40)]] * 5) == "11|11|1"
+    assert arranged([(400, 0)] * 5) == "11|11|1"
+    assert arranged([(4000, 0)], [(6500, 0)], [(1, 0)]) == "1|7|1"
+    assert arranged(*[[(0, 0)]] * 10_000).count("|") == 2
+
+
+def chain(layers):
+    names = ["x", *(f"h{n}" for n in range(layers - 1)), "y"]
+    nodes = [helper.make_node("MatMul", [a, "w"], [b]) for a, b in pairwise(names)]
+    shift = np.roll(np.eye(WIDTH, dtype=np.float32), 1, 1)
+    return vkinfer.InferenceSession(make_model(nodes, {"x": shift}, constants={"w": shift}))
+
+
+def submissions_of(session, rows, layers, monkeypatch):
+    x = whole(rows, WIDTH)
+    session.run(None, {"x": x})
+    with monkeypatch.context() as patch:
+        submissions = spy(patch, "vkQueueSubmit")
+        np.testing.assert_array_equal(session.run(None, {"x": x})[0], np.roll(x, layers, 1))
+    return len(submissions)
+
+
+def test_a_plan_for_many_sizes_is_parted_by_each_calls_own(device, monkeypatch):
+    monkeypatch.setattr(device, "submission_flops", 1000 * ROW_FLOPS)
+    session = chain(16)
+    for rows in range(8, 14):
+        session.run(None, {"x": whole(rows, WIDTH)})
+    plans = len(session._engine.plans)
+    short = submissions_of(session, 9, 16, monkeypatch)
+    assert short <= 2  # With an upload of the parameters.
+    assert submissions_of(session, 250, 16, monkeypatch) >= short + 4
+    assert submissions_of(session, 1000, 16, monkeypatch) >= 16
+    assert submissions_of(session, 10, 16, monkeypatch) == short
+    assert len(session._engine.plans) == plans
+    # These launches must be cut, which takes a plan of their own.
+    assert submissions_of(session, 4000, 16, monkeypatch) >= 16 * 5
+
+
+@pytest.mark.parametrize("max_groups", [65535, 4])
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (ops.matmul, [(300, 40), (40, 200)]),
+        (lambda x: ops.relu(x) * 2, [(50_001,)]),
+        (lambda x: ops.reduce("maximum", x, [1]), [(3000, 7)]),
+    ],
+)
+def test_one_long_launch_runs_in_parts(device, monkeypatch, function, shapes, max_groups):
+    monkeypatch.setattr(device, "submission_flops", 20_000)
+    engine = make_engine(device, max_groups=(max_groups, 65535, 65535))
+    parts = spy(monkeypatch, "vkCmdDispatchBase")
+    check(engine, function, *(whole(*shape) for shape in shapes))
+    assert len(parts) >= 2
+
+
+def test_a_profile_adds_up_a_launchs_parts(device, monkeypatch):
+    monkeypatch.setattr(device, "submission_flops", 20_000)
+    x = normal(50_000)
+    session = vkinfer.InferenceSession(make_model([helper.make_node("Neg", ["x"], ["y"])], {"x": x}), profile=True)
+    session.run(None, {"x": x})
+    (kernel,) = session.profile().kernels
+    assert kernel.seconds > 0
+
+
+def test_the_length_of_a_submission_can_be_set(device, monkeypatch):
+    usual = private_device(device).submission_flops
+    monkeypatch.setenv("VKINFER_SUBMISSION_MS", "10")
+    assert private_device(device).submission_flops == pytest.approx(usual / 10)

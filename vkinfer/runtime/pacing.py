@@ -1,0 +1,50 @@
+"""Parts a plan's work into submissions that a desktop's watchdog will let finish."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from vkinfer.core.sizes import hint, most, varies
+from vkinfer.gpu import Barrier, Command, Dispatch, Split
+from vkinfer.kernels.task import Cost
+
+_FLOPS_PER_BYTE = 10
+_WAVES_PER_SUBMISSION = 4096
+_LONGEST_LAUNCH = 5
+"""In submissions. Parts of a launch leave the device idle as they end, so only a longer one is cut."""
+
+
+class Pacing:
+    """`budget` is the effort of one submission. A launch's effort counts its arithmetic and its traffic, in flops."""
+
+    def __init__(self, costs: Sequence[Sequence[Cost]], budget: float) -> None:
+        self._budget = budget
+        self._efforts = [[cost.flops + _FLOPS_PER_BYTE * cost.nbytes for cost in wave] for wave in costs]
+        every = [effort for wave in self._efforts for effort in wave]
+        may_be_long = sum(map(most, every)) > budget
+        self.varying = Counter(filter(varies, every) if may_be_long else ())
+        """The efforts whose values each call must give, with the number of launches that have them."""
+
+    def allows(self, sizes: Mapping[int, int]) -> bool:
+        """Tell whether a plan for many sizes may serve a call. Its grids are indirect, and those cannot be cut."""
+        return all(sizes[effort] <= _LONGEST_LAUNCH * self._budget for effort in self.varying)
+
+    def level(self, sizes: Mapping[int, int]) -> int:
+        """Calls of one level are within twice each other's effort, and can be parted alike. The shortest have 0."""
+        total = sum([sizes[effort] * count for effort, count in self.varying.items()])
+        return int(2 * total / self._budget).bit_length()
+
+    def arrange(self, waves: Iterable[Iterable[Dispatch]], sizes: Mapping[int, int] | None) -> Iterator[Command]:
+        """List the dispatches with barriers and splits, for calls of the level of `sizes`, or else of the trace."""
+        budget, spent = self._budget, 0.0
+        for wave, efforts in zip(waves, self._efforts, strict=True):
+            yield Barrier()
+            spent += budget / _WAVES_PER_SUBMISSION
+            for dispatch, planned in zip(wave, efforts, strict=True):
+                effort = 2 * sizes[planned] if sizes and planned in self.varying else hint(planned)
+                spent += effort
+                if spent > budget:
+                    yield Split()
+                    spent = effort
+                is_long = not varies(planned) and effort > _LONGEST_LAUNCH * budget
+                yield dispatch._replace(parts=math.ceil(effort / budget)) if is_long else dispatch
