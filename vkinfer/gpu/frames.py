@@ -172,18 +172,20 @@ class Work:
 
     def release_if_done(self) -> int | None:
         """Return the fence's status, if it was asked for."""
-        if not self._lock.acquire(blocking=False):
-            return None  # Another thread is waiting for the frame, and will release it.
         try:
             queue = self._queue
-            if not self.pending or queue.lost:
+            # Another thread that holds the lock is waiting for the frame, and will release it.
+            if not self._lock.acquire(blocking=False) or not self.pending or queue.lost:
                 return None
             status: int = vk.vkGetFenceStatus(queue.device, self._fences[0])
             if status == vk.VK_SUCCESS:
                 self._finish()
             return status
         finally:
-            self._lock.release()
+            try:  # noqa: SIM105 - Ctrl-C may strike as a lock is taken, or as any function is entered
+                self._lock.release()
+            except RuntimeError:
+                pass
 
 
 class Frame(Work):

@@ -26,8 +26,12 @@ class Spares:
         with self._lock:
             while self.returned:
                 buffer = self.returned.popleft()
-                self._by_size[buffer.size] = alike = self._by_size.pop(buffer.size, [])
+                # In this order, Ctrl-C cannot leave an empty list, or count a buffer that is not there.
+                alike = self._by_size.get(buffer.size, [])
                 bisect.insort(alike, buffer, key=_position)
+                if buffer.size in self._by_size:
+                    del self._by_size[buffer.size]
+                self._by_size[buffer.size] = alike
                 self._nbytes += buffer.size
             found = self._remove(size) if size in self._by_size else None
             while self._nbytes > self._most_bytes:
@@ -38,12 +42,12 @@ class Spares:
         """Free all spares."""
         with self._lock:
             self.returned.clear()
-            self._by_size.clear()
-            self._nbytes = 0
+            self._by_size, self._nbytes = {}, 0
 
     def _remove(self, size: int) -> Buffer:
         alike = self._by_size[size]
-        buffer = alike.pop(0)
+        buffer = alike[0]
+        del alike[0]
         if not alike:
             del self._by_size[size]
         self._nbytes -= size

@@ -123,13 +123,16 @@ class Transfers:
 
     def release_finished(self) -> None:
         """Let go of the buffers that finished frames copied to or from."""
-        if self._lock.acquire(blocking=False):
-            try:
+        try:
+            if self._lock.acquire(blocking=False):
                 for frame in (*self._copiers, *(slot.frame for slot in self._ring)):
                     if not frame.pending:
                         frame.holds = ()
-            finally:
+        finally:
+            try:  # noqa: SIM105 - as in Work.release_if_done
                 self._lock.release()
+            except RuntimeError:
+                pass
 
     def _next_slot(self) -> _Slot:
         """The slot that was used longest ago, once the device has finished with it."""

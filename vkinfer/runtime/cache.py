@@ -62,7 +62,7 @@ def contents_key(array: Array) -> Hashable:
 
 
 class PlanCache:
-    """Evicts the stages that ran longest ago."""
+    """Evicts the stages that ran longest ago. Wherever Ctrl-C strikes, a stage that a call can find has a place."""
 
     def __init__(self) -> None:
         self.roots: dict[Hashable, Stage] = {}
@@ -79,20 +79,20 @@ class PlanCache:
 
     def add(self, stage: Stage, siblings: dict[Hashable, Stage], key: Hashable) -> None:
         """File a stage among the roots, or among the stages that follow another."""
-        siblings[key] = stage
         self._places[stage] = siblings, key
         self._nbytes += stage.segment.nbytes if stage.segment else 0
+        siblings[key] = stage
 
     def replace_segment(self, stage: Stage, segment: Segment) -> None:
         """Give a stage another segment. The stages after it go, since they read the old one's buffers."""
         assert stage.segment is not None
-        self._nbytes += segment.nbytes - stage.segment.nbytes
-        stage.segment = segment
         later = list(stage.following.values())
         while later:
             dropped = later.pop()
             later += dropped.following.values()
             self._drop(dropped)
+        self._nbytes += segment.nbytes - stage.segment.nbytes
+        stage.segment = segment
 
     def touch(self, chain: Sequence[Stage]) -> None:
         """Mark a call's stages as the latest, the first of them most of all, so that eviction starts at the leaves."""
@@ -105,6 +105,8 @@ class PlanCache:
             self._drop(next(iter(self._places)))
 
     def _drop(self, stage: Stage) -> None:
-        siblings, key = self._places.pop(stage)
-        del siblings[key]
+        siblings, key = self._places[stage]
+        if siblings.get(key) is stage:
+            del siblings[key]
+        del self._places[stage]
         self._nbytes -= stage.segment.nbytes if stage.segment else 0

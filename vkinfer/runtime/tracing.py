@@ -26,8 +26,8 @@ SHAPE_ELEMENTS = 64
 def collector_paused() -> Iterator[None]:
     """Tracing makes thousands of objects and no cycles. They would set off collections that cost more than it does."""
     enabled = gc.isenabled()
-    gc.disable()
     try:
+        gc.disable()
         yield
     finally:
         if enabled:

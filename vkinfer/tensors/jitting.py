@@ -83,15 +83,16 @@ class _Graph:
 
 def _trace(function: Callable[..., Any], form: Any, operands: Sequence[Any], device: Device) -> _Graph:
     trace = Trace(device)
-    token = TRACE.set(trace)
+    outer = TRACE.get()
     try:
+        TRACE.set(trace)  # In here, or Ctrl-C could leave all later calls tracing.
         leaves = [Tensor(trace.new_input(operand.dtype, operand.shape)) for operand in operands]
         arguments, options = rebuild(form, iter(leaves))
         results: list[Any] = []
         result_form = flatten(function(*arguments, **options), results)
         sources = [source_of(result) for result in results]
     finally:
-        TRACE.reset(token)
+        TRACE.set(outer)
     changed = {
         place: variable.value for place, (first, variable) in enumerate(trace.inputs) if variable.value is not first
     }

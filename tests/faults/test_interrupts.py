@@ -1,0 +1,99 @@
+"""Ctrl-C, wherever Python may deliver it: on entering a function, and on returning from C."""
+
+import contextlib
+import gc
+import inspect
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import vkinfer
+from tests.faults.support import answers, embedder
+from vkinfer.gpu.api import vk
+from vkinfer.runtime import cache
+
+STRIDE = int(os.environ.get("VKINFER_TEST_STRIDE", "12"))
+"""1 interrupts at every place."""
+STATEFUL = tuple(
+    str(Path(vkinfer.__file__).parent / part) for part in ("gpu", "runtime", "session.py", "tensors/jitting.py")
+)
+
+
+@contextlib.contextmanager
+def interrupted_at(wanted, seen):
+    """Raise KeyboardInterrupt on first reaching the place `wanted`, and note all places in `seen`."""
+
+    def profile(frame, event, argument):
+        code = frame.f_code
+        if event == "return" and code.co_name == "vulkan_call":
+            frame, event = frame.f_back, "c_return"
+            code = frame.f_code
+        # Python swallows an exception in a finaliser, or in a generator that is being closed.
+        swallowed = code.co_name == "__del__" or (event == "call" and code.co_flags & inspect.CO_GENERATOR)
+        if event in ("call", "c_return") and code.co_filename.startswith(STATEFUL) and not swallowed:
+            place = (Path(code.co_filename).name, frame.f_lineno, frame.f_lasti)
+            seen[place] = None
+            if place == wanted:
+                raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def through_python(function):
+    """The profiler does not see calls through cffi."""
+
+    def vulkan_call(*arguments):
+        return function(*arguments)
+
+    return vulkan_call
+
+
+def use(sessions, seed):
+    """Plan for exact and for general sizes, replay, evict, and compute on tensors."""
+    plain, cut = sessions
+    for count in (3, 4, 3, 1):
+        answers(plain, count, seed)
+    for _ in range(2):
+        answers(plain, 3, seed, as_tensors=True)
+    answers(cut, 3, seed)
+    answers(cut, 2, seed)
+    x = vkinfer.tensor(np.float32([seed, 2, 3]))
+    x += x * 2
+    assert vkinfer.jit(lambda x: x + 1)(x).tolist() == [3 * seed + 1, 7, 10]
+
+
+def test_after_ctrl_c_anywhere_the_session_gives_right_answers(own_device, monkeypatch):
+    models = embedder(), embedder(cut=True)
+    monkeypatch.setattr(cache, "MOST_BYTES", 4000)
+    use([vkinfer.InferenceSession(model) for model in models], 0)
+    for name, function in list(vars(vk).items()):
+        if name.startswith("vk"):
+            monkeypatch.setattr(vk, name, through_python(function))
+    places, interruptions = {}, 0
+    sessions = [vkinfer.InferenceSession(model) for model in models]
+    with interrupted_at(None, places):
+        use(sessions, 1)
+    with ThreadPoolExecutor(1) as other_thread:
+        for place in list(places)[::STRIDE]:
+            sessions = [vkinfer.InferenceSession(model) for model in models]
+            try:
+                with interrupted_at(place, {}):
+                    use(sessions, 2)
+            except KeyboardInterrupt:
+                interruptions += 1
+            try:
+                # Another thread, since this one could enter any lock that it still held.
+                other_thread.submit(use, sessions, 3).result(timeout=60)
+            except Exception as error:  # noqa: BLE001
+                pytest.fail(f"after Ctrl-C at {place}: {error!r}")
+            assert gc.isenabled(), place
+            assert vkinfer.arange(2).tolist() == [0, 1], place
+    assert interruptions > 500 / STRIDE
