@@ -69,7 +69,8 @@ def test_keys_are_split_only_where_the_queries_leave_the_device_idle():
         operands = (placeholder(FLOAT32, (batches, length, 64)) for length in (queries, 2048, 2048))
         return shaders(plan_of(attend, *operands, target=Target(LARGE)))
 
-    assert plan(8, 1) == ["attention_registers", "attention_join"]
+    assert plan(8, 1) == ["attention_decode", "attention_join"]
+    assert plan(8, 8) == ["attention_registers", "attention_join"]
     assert plan(64, 2048) == ["attention_registers"]
 
 

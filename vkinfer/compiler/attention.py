@@ -124,7 +124,8 @@ def recognise_attention(value: Value, target: Target) -> Value | None:
     (q, q_scale), (k, k_scale) = (_unscaled(operand) for operand in product.inputs)
     k, v, batch = ops.move_axis(k, -1, -2), value.inputs[1], masked.shape[:-2]
     scale *= q_scale * k_scale
-    few = most(value.shape[-2]) <= FEW_QUERIES
+    # A very short sentence keeps the kernel of longer ones, so that it needs no pipeline of its own.
+    few = most(value.shape[-2]) <= (FEW_QUERIES if most(k.shape[-2]) > FEW_QUERIES else 1)
     if (
         product.dtype != value.dtype
         or not math.isfinite(scale)
