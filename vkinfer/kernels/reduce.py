@@ -62,6 +62,9 @@ class ReduceAxis(Kernel):
         threads = threads_for(traits)
         if along:
             team = team_size(ceil_div(self.chunk, 4), teams, threads, traits, least=32)
+        elif self.product:
+            # Only few results are split many ways, so their number is left out, and other sizes share the pipeline.
+            team = team_size(ceil_div(self.chunk, 4), 1, threads // 8, traits)
         else:
             # Eight neighbouring quads fill a cache line. With few results, more threads for each matter more.
             beside = min(next_power_of_two(most(across)), 8 if hint(teams) >= 2 * traits.compute_units else 2)
