@@ -62,7 +62,7 @@ def check(result: int, action: str) -> None:
             f"{message} The driver dropped the device; create a new session to open it again. "
             "If it happens with large inputs, lower VKINFER_SUBMISSION_MS (100 by default)."
         )
-    if result in (vk.VK_ERROR_OUT_OF_DEVICE_MEMORY, vk.VK_ERROR_OUT_OF_HOST_MEMORY):
+    if result in (vk.VK_ERROR_OUT_OF_DEVICE_MEMORY, vk.VK_ERROR_OUT_OF_HOST_MEMORY, vk.VK_ERROR_MEMORY_MAP_FAILED):
         raise OutOfMemoryError(f"{message} Close other sessions or programs, or use smaller inputs.")
     raise DeviceError(message)
 

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkinfer.core.errors import DeviceError, InputError, OutOfMemoryError
+from vkinfer.gpu.api import vk
 from vkinfer.gpu.commands import Command, Copy, Dispatch, Span
 from vkinfer.gpu.features import BINDING_GRANULE, Feature, choose_setup, create_device
 from vkinfer.gpu.frames import Queue, Work
@@ -84,6 +85,10 @@ class Device:
     @property
     def lost(self) -> bool:
         return self.queue.lost
+
+    @property
+    def forked(self) -> bool:
+        return vk.forked
 
     @property
     def pipelines_built(self) -> int:

@@ -239,6 +239,8 @@ class Allocator:
             check(vk.vkBindBufferMemory(self._device, handle, memory[0], 0), "bind memory")
             if mapped:
                 check(vk.vkMapMemory(self._device, memory[0], 0, size, 0, pointer), "map memory")
+                if int(vk.ffi.cast("intptr_t", pointer[0])) in (0, -1):  # Lavapipe hands on mmap's failure as success.
+                    raise OutOfMemoryError
         except BaseException as error:
             vk.vkDestroyBuffer(self._device, handle, vk.ffi.NULL)
             if allocated:

@@ -34,6 +34,8 @@ class Engine:
         return engine
 
     def close(self) -> None:
-        """Drop every plan, and with them the weights."""
+        """Drop every plan, and with them the weights. In a forked child they are the parent's."""
+        if self.device.forked:
+            return
         with self.lock:
             self.plans.trim(keep=0, most_stages=0)

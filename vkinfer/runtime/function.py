@@ -56,6 +56,8 @@ class TracedFunction:
         The first outputs are written `into` those residents, as if after all reading, and are returned as them. The
         others are new arrays, or with `keep` new residents. A call that reads nothing back does not wait.
         """
+        # A forked child must neither wait for the lock nor write feeds to memory that it shares with its parent.
+        self.engine.device.queue.require_usable()
         placement = _READ_BACK
         if keep or into:
             arrays = [*arrays, *into]

@@ -82,6 +82,7 @@ class Resident:
     @staticmethod
     def upload(device: Device, array: Array) -> Resident:
         """Return a row-major copy of an array."""
+        device.queue.require_usable()
         resident = Resident.empty(device, array.dtype, array.shape)
         device.upload(Span(resident.allocation.buffer, 0, array.nbytes), array)
         device.ledger.uploads.add(array.nbytes)
