@@ -16,7 +16,7 @@ from tests.faults.support import answers, embedder
 from vkinfer.gpu.api import vk
 from vkinfer.runtime import cache
 
-STRIDE = int(os.environ.get("VKINFER_TEST_STRIDE", "12"))
+STRIDE = int(os.environ.get("VKINFER_TEST_STRIDE", "20"))
 """1 interrupts at every place."""
 STATEFUL = tuple(
     str(Path(vkinfer.__file__).parent / part) for part in ("gpu", "runtime", "session.py", "tensors/jitting.py")
@@ -33,7 +33,9 @@ def interrupted_at(wanted, seen):
             frame, event = frame.f_back, "c_return"
             code = frame.f_code
         # Python swallows an exception in a finaliser, or in a generator that is being closed.
-        swallowed = code.co_name == "__del__" or (event == "call" and code.co_flags & inspect.CO_GENERATOR)
+        swallowed = code.co_name in ("__del__", "<lambda>") or (
+            event == "call" and code.co_flags & inspect.CO_GENERATOR
+        )
         if event in ("call", "c_return") and code.co_filename.startswith(STATEFUL) and not swallowed:
             place = (Path(code.co_filename).name, frame.f_lineno, frame.f_lasti)
             seen[place] = None

@@ -1,6 +1,7 @@
 """Faults of the device and of the process, as a program meets them."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -119,13 +120,12 @@ def test_after_the_driver_drops_a_device_new_sessions_and_tensors_work(device):
     "ending",
     [
         "kept = [session.run(None, {'ids': ids_of(200_000)}, as_tensors=True) for _ in range(4)]",
-        "threading.Thread(target=lambda: [answers(session, 50_000) for _ in range(10**6)], daemon=True).start()\n"
-        "time.sleep(1)",
+        "threading.Thread(target=lambda: list(map(answers, [session] * 999, [50_000] * 999)), daemon=True).start()",
     ],
     ids=["tensors", "daemon thread"],
 )
 def test_a_program_may_end_with_work_in_flight(ending):
-    result = process("-c", program(f"{ending}\nsys.exit(3)"))
+    result = process("-c", program(f"answers(session, 50_000)\n{ending}\ntime.sleep(0.05); sys.exit(3)"))
     assert (result.returncode, result.stderr) == (3, "")
 
 
@@ -208,8 +208,6 @@ def test_a_cache_that_cannot_be_made_is_no_error(tmp_path, folder):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 def test_ctrl_c_ends_a_command_quietly(tmp_path):
-    import signal
-
     path = tmp_path / "model.onnx"
     path.write_bytes(embedder().SerializeToString())
     start = (
