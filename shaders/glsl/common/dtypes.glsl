@@ -69,6 +69,6 @@ uint encode_float(uint dtype, float x) {
     if (dtype == FLOAT32) return floatBitsToUint(x);
     if (dtype == FLOAT16) return half_bits(x);
     if (dtype == BFLOAT16) return bfloat_bits(x);
-    if (dtype != BOOL) return abs(x) < 2147483648.0 ? uint(int(x)) & 0xffu : 0;  // larger floats are multiples of 256
+    if (dtype != BOOL) return uint(int(mix(0.0, x, abs(x) < 2147483648.0))) & 0xffu;  // larger floats are multiples of 256
     return uint(floatBitsToUint(x) << 1 != 0);  // a comparison of floats may flush subnormals
 }

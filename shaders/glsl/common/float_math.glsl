@@ -47,8 +47,9 @@ float rough_error_function(float x) {
 }
 
 // Gives the int8 code of `x`, or with OP_SNAP the number for which that code stands.
+// It has no branch, since SwiftShader takes minutes to compile a long row of those.
 float quantized(uint op, float x, float scale, float zero) {
-    float steps = roundEven(quotient(x, scale)) + zero, code = steps > -128.0 ? min(steps, 127.0) : -128.0;
+    float steps = roundEven(quotient(x, scale)) + zero, code = mix(-128.0, min(steps, 127.0), steps > -128.0);
     precise float snapped = (code - zero) * scale;
     return op == OP_SNAP ? snapped : code;
 }
