@@ -20,7 +20,8 @@ FORMATS = [
     (4, 24, False, FLOAT16),
     (8, 64, True, FLOAT32),
     (8, 256, False, BFLOAT16),
-    (2, 16, True, FLOAT32),
+    (8, 16, False, FLOAT16),
+    (2, 16, True, FLOAT16),
 ]
 
 
@@ -68,8 +69,10 @@ def test_many_rows(device, form, dtype):
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16])
-@pytest.mark.parametrize("form", [FORMATS[1], FORMATS[3]])
+@pytest.mark.parametrize("form", FORMATS)
 def test_the_tiles_of_a_gpu(device, dtype, form):
+    if device.traits.software and form not in (FORMATS[1], FORMATS[3]):
+        pytest.skip("a software driver takes seconds to compile each")
     traits, product, x = device.traits, linear(520, 136, *form), whole(70, 520, dtype=dtype)
     problem = plan_of(product, x, target=Target(traits)).launches[0].cost.choice.problem
     ways = [way for way in tiling.options(problem, traits) if not traits.software or way.m * way.n <= 1024]

@@ -193,7 +193,6 @@ def test_a_tied_table_is_on_the_device_once(device, depth, half, limit):
     for tokens in ([[100]], [[0, -1, 5, 99, -101, 64], [7, 7, 50, 31, 32, 33]]):
         plan = planned(engine, model, np.array(tokens))
         held = {binding.storage for launch in plan.launches for binding in launch.bindings}
-        assert (
-            contents.size <= sum(storage.size for storage in held if storage.constant is not None) < 1.5 * contents.size
-        )
+        elements = sum(storage.size for storage in held if storage.constant is not None)
+        assert contents.size <= elements < 1.5 * contents.size  # Each part may be padded to whole loads.
         check(engine, model, np.array(tokens))

@@ -82,6 +82,16 @@ def test_rows_are_gathered_from_int4(gather_axis, quantize_axis):
     )
 
 
+@pytest.mark.parametrize("gather_axis", range(3))
+@pytest.mark.parametrize("quantize_axis", range(3))
+def test_whole_blocks_are_gathered_along_any_axis(gather_axis, quantize_axis):
+    shape, blocks = ([size if axis == quantize_axis else 4 for axis in range(3)] for size in (32, 2))
+    data, offsets = (integers(0, 16, *sizes).astype(ml_dtypes.uint4) for sizes in (shape, blocks))
+    options = {"block_size": 16, "gather_axis": gather_axis, "quantize_axis": quantize_axis, "constants": [0, 2, 3]}
+    inputs = [data, i64(3, -4, 0, 1, 2, -1).reshape(2, 3), scales(*blocks), offsets]
+    agrees(run_reference, "GatherBlockQuantized", inputs, **options, **MICROSOFT)
+
+
 def test_a_gathered_row_that_does_not_exist_is_zero():
     inputs = [codes(5, 8), i64(5, -6), scales(5, 1)]
     assert not result(run_reference, "GatherBlockQuantized", inputs, block_size=16, **MICROSOFT).any()

@@ -180,7 +180,8 @@ def multiply(
     whole = not gathered and _has_chunks(b, -2, units)
     operands, packing = [a, b], None
     if packed:
-        operands, packing, depth, by_depth, whole = [a, b, packed[1]], packed[0], a.shape[-1], True, not gathered
+        operands, packing, depth, by_depth = [a, b, packed[1]], packed[0], a.shape[-1], True
+        whole = not gathered and packing.block % (2 * chunk_width(units)) == 0
     problem = tiling.Problem(
         batches,
         rows,

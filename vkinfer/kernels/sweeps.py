@@ -92,10 +92,15 @@ def estimate(sweep: Sweep, problem: VectorProblem, traits: Traits) -> float:
     resident = max(1, min(65536 // (sweep.threads * (sweep.registers(problem) + 32)), 2048 // sweep.threads))
     width = teams * sweep.columns
     line = (sweep.team * sweep.chunk if problem.by_depth else width) * problem.bits / 8
-    moving = problem.depth * width * problem.bits / 8 * (1 + 16 / line) / 40000
-    summing = sweep.threads * problem.rows * sweep.columns * 16
-    working = (steps * step * (width * (2 + problem.rows) + 16 * problem.rows) + summing) / 200000
-    return math.hypot(ceil_div(queued, resident) * (0.5 + 0.6 * steps), queued * math.hypot(moving, working))
+    moving = problem.depth * width * problem.bits / 8 * (1 + 12 / line) / 40000
+    each = problem.rows + (3.7 if problem.bits < 16 else 2.7)
+    summing = sweep.threads * (13 + 23 * problem.rows * sweep.columns)
+    working = (steps * step * (width * each + 5.5 * problem.rows) + summing) / 160000
+    alone = 0.26 + 0.45 * steps + working * 100 / sweep.threads
+    busy = queued * math.hypot(moving, working) * (1 + sweep.threads / 4096)
+    # The other kernels of a layer push this one's code out of the caches, so each unrolled weight is fetched anew.
+    fetching = sweep.loads * sweep.run(problem) * sweep.columns * each * (0.003 if problem.bits < 16 else 0.001)
+    return fetching + math.hypot(ceil_div(queued, resident) * alone, busy)
 
 
 def options(problem: VectorProblem, traits: Traits) -> list[Sweep]:

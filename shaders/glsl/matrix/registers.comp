@@ -28,7 +28,7 @@ void stash_b(uint i) {
         tile[B_BASE + THREAD + i * THREADS] = chunk_values(VIEW1, b_chunks[i]);
         return;
     }
-    vec4 weights = weights_of_codes(b_chunks[i], 0);
+    vec4 weights = dequantised(codes_of(b_chunks[i]).xyxy, 0, scale_and_offset(b_chunks[i].zw));
     [[unroll]] for (uint e = 0; e < 4; e++) tile[B_BASE + (b_k(i) + e) * ROW_QUADS + b_line(i) / 4][b_line(i) % 4] = weights[e];
 }
 

@@ -30,7 +30,7 @@ uint own_column, b_columns[4], last_step;
 void stash(uint buffer_base) {
     uint chunk = THREAD % A_CHUNKS, at = buffer_base + chunk % 2 * SLAB_PITCH + a_line(0) * 4 + chunk / 2;
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
-        if (has_a_line(i)) tile[at + i * A_STEP * 4] = a_chunks[i];
+        if (has_a_line(i)) tile[at + i * A_STEP * 4] = in_pairs_order(a_chunks[i]);
     }
 }
 
@@ -46,27 +46,53 @@ uint step_after(uint tile_k, uint steps) { return min(tile_k + steps * TILE_K, l
 void load_slab(uint tile_k, uint slab) {
     [[unroll]] for (uint i = 0; i < 4; i++) {
         uvec4 chunk = uvec4(0);
-        uint k = tile_k + (2 * LANE_PART + slab) * CHUNK;
-        if (within_depth(k)) chunk = PACKED ? load_codes(b_columns[i], k) : CHUNK_NUMBER(1, b_columns[i] + (tile_k / CHUNK + slab));
+        if (within_depth(tile_k + (2 * LANE_PART + slab) * CHUNK)) chunk = CHUNK_NUMBER(1, b_columns[i] + (tile_k / CHUNK + slab));
         b_ahead[slab % SLABS_AHEAD * 4 + i] = chunk;
     }
 }
 
+// A lane's codes for both slabs lie together, in one block. They take few registers, and are loaded a step ahead.
+uvec4 codes[4], next_codes[4];
+uvec2 scales[4], next_scales[4];
+uint scale_columns[4];
+
+void load_step_of_codes(uint tile_k) {
+    uint k = tile_k + 2 * LANE_PART * CHUNK;
+    [[unroll]] for (uint i = 0; i < 4; i++) {
+        uint at = b_columns[i] + tile_k / (2 * CHUNK);
+        next_codes[i] = uvec4(0);
+        next_scales[i] = uvec2(0);
+        if (!within_depth(k)) continue;
+        next_codes[i] = BITS == 8 ? quads1[at] : BITS == 4 ? pairs1[at].xyxy : uvec4(words1[at]);
+        next_scales[i] = scale_words(scale_columns[i] + scale_offset(k));
+    }
+}
+
+uvec4 b_halves(uint slab, uint i) {
+    if (!PACKED) return b_ahead[slab % SLABS_AHEAD * 4 + i];
+    uvec2 second = BITS == 8 ? codes[i].zw : BITS == 4 ? codes[i].yy : codes[i].xx >> 16;
+    return dequantised_halves(slab == 0 ? codes[i].xy : second, scales[i]);
+}
+
 void multiply(uint tile_k, uint current, uint next) {
     FragmentA b[4];
+    if (PACKED) {
+        codes = next_codes;
+        scales = next_scales;
+        load_step_of_codes(step_after(tile_k, 1));
+    }
     [[unroll]] for (uint turn = 0; turn < TURNS; turn++) {
         uint slab = turn / BANDS, band = turn % BANDS;
         if (band == 0) {
             [[unroll]] for (uint j = 0; j < 2; j++) {
-                uvec4 upper = b_halves(b_ahead[slab % SLABS_AHEAD * 4 + 2 * j]);
-                uvec4 lower = b_halves(b_ahead[slab % SLABS_AHEAD * 4 + 2 * j + 1]);
+                uvec4 upper = b_halves(slab, 2 * j), lower = b_halves(slab, 2 * j + 1);
                 FragmentA first, second;
                 FILL(first, upper.xy, lower.xy)
                 FILL(second, upper.zw, lower.zw)
                 b[j] = first;
                 b[2 + j] = second;
             }
-            load_slab(step_after(tile_k, (slab + SLABS_AHEAD) / 2), (slab + SLABS_AHEAD) % 2);
+            if (!PACKED) load_slab(step_after(tile_k, (slab + SLABS_AHEAD) / 2), (slab + SLABS_AHEAD) % 2);
         }
         if (turn == STASH_TURN) {
             stash(next);
@@ -108,9 +134,12 @@ void main() {
     load_a(first_k);
     [[unroll]] for (uint i = 0; i < 4; i++) {
         uint column = min(first_column + own_column + i, columns - 1);
-        b_columns[i] = PACKED ? column : in_chunks(address(VIEW1, batch) + column * b_column_pitch) + 2 * LANE_PART;
+        uint start = address(VIEW1, batch) + column * b_column_pitch;
+        b_columns[i] = PACKED ? start / max(2 * BITS, 1) + LANE_PART : in_chunks(start) + 2 * LANE_PART;
+        if (PACKED) scale_columns[i] = address(VIEW2, 0) + column * scale_pitch;
     }
-    [[unroll]] for (uint slab = 0; slab < SLABS_AHEAD; slab++) load_slab(first_k, slab);
+    if (PACKED) load_step_of_codes(first_k);
+    else [[unroll]] for (uint slab = 0; slab < SLABS_AHEAD; slab++) load_slab(first_k, slab);
     [[unroll]] for (uint i = 0; i < BANDS * 2; i++) sums[i] = Sums(0.0);
     stash(0);
     load_a(step_after(first_k, 1));

@@ -142,15 +142,7 @@ uvec4 load_codes(uint column, uint k) {
     return uvec4(codes, scale_words(address(VIEW2, 0) + column * scale_pitch + scale_offset(k)));
 }
 
-vec4 weights_of_codes(uvec4 chunk, uint quad) {
-    return dequantised(CHUNK * BITS < 32 ? chunk >> chunk.y : chunk, quad, scale_and_offset(chunk.zw));
-}
-
-#if CHUNK == 8
-uvec4 b_halves(uvec4 chunk) {
-    return PACKED ? uvec4(pack_halves(weights_of_codes(chunk, 0)), pack_halves(weights_of_codes(chunk, 1))) : chunk;
-}
-#endif
+uvec2 codes_of(uvec4 chunk) { return CHUNK * BITS < 32 ? chunk.xx >> chunk.y : chunk.xy; }
 
 void load_b(uint tile_k) {
     uint offset = tile_k * b_depth_pitch;

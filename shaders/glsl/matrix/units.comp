@@ -57,10 +57,11 @@ Sums sums[FRAGMENTS_M * FRAGMENTS_N];
 void stash() {
     uint a_at = a_line(0) * A_PITCH + THREAD % A_CHUNKS, b_at = B_BASE + b_line(0) * B_PITCH + THREAD % B_CHUNKS;
     [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
-        if (has_b_line(i)) tile[b_at + i * B_STEP * B_PITCH] = b_halves(b_chunks[i]);
+        uvec4 halves = PACKED ? dequantised_halves(codes_of(b_chunks[i]), b_chunks[i].zw) : b_chunks[i];
+        if (has_b_line(i)) tile[b_at + i * B_STEP * B_PITCH] = halves;
     }
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
-        if (has_a_line(i)) tile[a_at + i * A_STEP * A_PITCH] = a_chunks[i];
+        if (has_a_line(i)) tile[a_at + i * A_STEP * A_PITCH] = in_pairs_order(a_chunks[i]);
     }
 }
 

@@ -132,24 +132,39 @@ def gather_blocks(
     rows = shape[gather_axis]
     block_size = block_size or max(shape[quantize_axis], 1)
     inside = ops.reshape((indices >= -rows) & (indices < rows), (*indices.shape, *[1] * (data.rank - gather_axis - 1)))
-    indices = ops.clip(ops.where(indices < 0, indices + rows, indices), 0, rows - 1)
+    axis = quantize_axis + (indices.rank - 1 if quantize_axis > gather_axis else 0)
+    if indices.is_constant or gather_axis == quantize_axis:
+        indices = ops.clip(ops.where(indices < 0, indices + rows, indices), 0, rows - 1)
+
+    if data.is_constant and data.dtype.name in ("int4", "uint4") and gather_axis < data.rank - 1 and shape[-1] % 2 == 0:
+        # Such a tensor would take a byte an element on the device.
+        steps = _float_fields(ops.take(to_bytes(data, 4), indices, gather_axis), 4) + extremes(data.dtype)[0]
+    else:
+        codes = ops.take(data, indices, gather_axis)
+        steps = _float_fields(codes, bits) if in_bytes and bits < 8 else ops.cast(codes, FLOAT32)
+    whole = steps.shape
+    # With an axis for the members of a block, its scale is a view, and needs no kernel to spread it.
+    in_blocks = gather_axis != quantize_axis and scales.shape[quantize_axis] * block_size == shape[quantize_axis]
+    if in_blocks:
+        steps = ops.reshape(steps, (*whole[:axis], scales.shape[quantize_axis], block_size, *whole[axis + 1 :]))
+        inside = ops.unsqueeze(inside, [max(axis + 1 - len(whole) + inside.rank, 0)])
 
     def chosen(per_block: Value) -> Value:
         if gather_axis == quantize_axis:
             return ops.take(per_block, indices / block_size, gather_axis)
-        picked = ops.take(per_block, indices * int(per_block.shape[gather_axis] > 1), gather_axis)
-        axis = quantize_axis + (indices.rank - 1 if quantize_axis > gather_axis else 0)
-        return _per_element(picked, axis, block_size, shape[quantize_axis])
+        picked = ops.take(per_block, indices if per_block.shape[gather_axis] > 1 else indices * 0, gather_axis)
+        spread = _per_element(picked, axis, block_size, shape[quantize_axis])
+        return ops.unsqueeze(picked, [axis + 1]) if in_blocks else spread
 
-    if data.is_constant and data.dtype.name in ("int4", "uint4") and gather_axis < data.rank - 1 and shape[-1] % 2 == 0:
-        # Such a tensor would take a byte an element on the device.
-        pairs = bit_fields(ops.take(to_bytes(data, 4), indices, gather_axis), 4, 2)
-        steps = ops.cast(pairs, FLOAT32) + extremes(data.dtype)[0]
-    else:
-        steps = ops.cast(unpacked(ops.take(data, indices, gather_axis)), FLOAT32)
     if zero_points is not None:
         offsets = ops.slice_axis(unpacked(zero_points), -1, 0, scales.shape[-1])
         steps = steps - ops.cast(chosen(offsets), FLOAT32)
     elif in_bytes:
         steps = steps - (1 << (bits - 1))
-    return ops.cast(ops.where(inside, steps * ops.cast(chosen(scales), FLOAT32), 0), scales.dtype)
+    return ops.reshape(ops.cast(ops.where(inside, steps * ops.cast(chosen(scales), FLOAT32), 0), scales.dtype), whole)
+
+
+def _float_fields(octets: Value, bits: int) -> Value:
+    """Unpack bytes by looking them up, which unlike shifting them can have an epilogue of floats."""
+    fields = bit_fields(ops.positions((256, 1), 0, UINT8), bits, 8 // bits)
+    return ops.reshape(ops.take(ops.cast(fields, FLOAT32), octets), (*octets.shape[:-1], octets.shape[-1] * 8 // bits))
