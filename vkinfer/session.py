@@ -208,6 +208,8 @@ class InferenceSession(OnnxRuntimeMethods):
         else:
             with stoppable_by(options):
                 result = self._traced(operands, call, keep=keep)
+        if self._function is None:  # Another thread has closed the session, and this run may have made a plan since.
+            self._engine.close()
         if profiler:
             profiler.add_run(start)
         if profiler or self._keeps_feeds:

@@ -27,12 +27,12 @@ def footprint(runner: Runner, case: Case) -> Reading:
     device = open_device(session.device.index)
     device.synchronize()
     device.memory_in_use()
-    before = _resident_bytes()
+    before = resident_bytes()
 
     session = vkinfer.InferenceSession(case.file("model.onnx"), precision=runner.precision)
     require_right(case_error(session.run(None, feeds)[0], case), runner.tolerance)
     gc.collect()
-    use, growth = device.memory_in_use(), _resident_bytes() - before
+    use, growth = device.memory_in_use(), resident_bytes() - before
     if device.info.software:
         growth -= use.storage_bytes  # Its memory is the process's.
     weights, activations = graph_needs(onnx.load(case.file("model.onnx")), feeds)
@@ -65,6 +65,6 @@ def graph_needs(model: Any, feeds: dict[str, Any]) -> tuple[int, int]:
     return sum(onnx.numpy_helper.to_array(tensor).nbytes for tensor in graph.initializer), peak
 
 
-def _resident_bytes() -> int:
+def resident_bytes() -> int:
     """Linux only."""
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
