@@ -62,7 +62,7 @@ def main() -> int:
     if sys.version_info < (3, 10):  # noqa: UP036 - this is the first thing that a new user runs.
         parser.error(f"vkinfer needs Python 3.10 or later, and this is {sys.version.split()[0]}")
 
-    environment = dict(os.environ, VIRTUAL_ENV=str(VENV))
+    environment = dict(os.environ, VIRTUAL_ENV=str(VENV), ORT_DISABLE_TELEMETRY="1")
     environment["PATH"] = os.pathsep.join([str(SCRIPTS), *os.get_exec_path()])
     try:
         install_project(arguments.extra)

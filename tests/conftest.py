@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Otherwise importing onnxruntime reports to its maker.
+
 pytest_plugins = ["pytester"]
 
 settings.register_profile(

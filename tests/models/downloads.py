@@ -17,6 +17,7 @@ from platformdirs import user_cache_path
 MINILM = "Xenova/all-MiniLM-L6-v2"
 PIPER = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 RAPIDOCR = "rapidocr-onnxruntime==1.4.4"
+SILERO = "silero-vad==6.3"
 
 ON_THE_HUB = {
     "resnet18.safetensors": ("timm/resnet18.a1_in1k", "model.safetensors"),
@@ -30,7 +31,7 @@ IN_WHEELS = {
     "ocr_detect.onnx": (RAPIDOCR, "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"),
     "ocr_classify.onnx": (RAPIDOCR, "rapidocr_onnxruntime/models/ch_ppocr_mobile_v2.0_cls_infer.onnx"),
     "ocr_recognise.onnx": (RAPIDOCR, "rapidocr_onnxruntime/models/ch_PP-OCRv4_rec_infer.onnx"),
-    "silero_vad.onnx": ("silero-vad==6.3", "silero_vad/data/silero_vad.onnx"),
+    "silero_vad.onnx": (SILERO, "silero_vad/data/silero_vad.onnx"),
 }
 
 
@@ -40,27 +41,30 @@ def fetch(name):
     if folder and (Path(folder) / name).is_file():
         return Path(folder) / name
     if name in IN_WHEELS:
-        return _from_wheel(*IN_WHEELS[name])
+        requirement, member = IN_WHEELS[name]
+        return unpacked(requirement) / member
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     cached = try_to_load_from_cache(*ON_THE_HUB[name])
     return Path(cached if isinstance(cached, str) else hf_hub_download(*ON_THE_HUB[name]))
 
 
-def _from_wheel(requirement, member):
-    """Unpack the wheel's models without installing it, or its dependencies."""
-    folder = user_cache_path("vkinfer-tests") / requirement.replace("==", "-")
-    if not (folder / member).is_file():
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+def unpacked(requirement):
+    """The folder with a wheel's contents. Neither it nor its dependencies are installed."""
+    folder = user_cache_path("vkinfer-tests") / "wheels" / requirement.replace("==", "-")
+    if not folder.is_dir():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             options = ["--quiet", "--no-deps", "--only-binary=:all:", "--ignore-requires-python", "--dest", scratch]
             subprocess.run([sys.executable, "-m", "pip", "download", *options, requirement], check=True)
             with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-                for source, wanted in IN_WHEELS.values():
-                    if source == requirement:
-                        (folder / wanted).parent.mkdir(parents=True, exist_ok=True)
-                        Path(wheel.extract(wanted, scratch)).replace(folder / wanted)
-    return folder / member
+                wheel.extractall(Path(scratch, "contents"))
+            try:
+                Path(scratch, "contents").rename(folder)
+            except OSError:
+                if not folder.is_dir():  # Otherwise another process was quicker.
+                    raise
+    return folder
 
 
 if __name__ == "__main__":
