@@ -8,7 +8,7 @@ import pytest
 from tests.support.graphs import assert_close, check, make_engine, normal, plan_of, reference, traced, whole
 from tests.support.plans import assert_no_hazards, assert_within_limits, names
 from vkinfer import ops
-from vkinfer.core.dtypes import FLOAT32, INT32
+from vkinfer.core.dtypes import FLOAT32, INT8, INT32
 from vkinfer.core.graph import placeholder
 from vkinfer.core.traits import Traits
 from vkinfer.kernels import integer_tiling
@@ -123,6 +123,21 @@ def test_convolutions_pad_with_the_zero_point(engine, name):
     check_conv(engine, window, groups, codes(u8, *shape), u8(90), weights, zeros)
 
 
+@pytest.mark.parametrize(
+    "window",
+    [
+        ops.Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1)),
+        ops.Window((3, 3), (2, 2), (2, 1), (0, 1), (1, 1)),
+        ops.Window((3, 3), (1, 1), (1, 2), (1, 1), (1, 1)),
+        ops.Window((2, 2, 2), (1, 1, 1), (1, 1, 1), (1, 0, 1), (0, 1, 0)),
+    ],
+)
+def test_depthwise_threads_that_make_several_pixels(device, monkeypatch, window):
+    monkeypatch.setattr(integer_tiling, "_RESULTS_PER_UNIT", 1)
+    x, weights = codes(u8, 2, 8, *(3, 9, 11)[-len(window.size) :]), codes(u8, 8, 1, *window.size)
+    check_conv(make_engine(device, "wide"), window, 8, x, u8(90), weights, u8(17))
+
+
 @pytest.mark.parametrize("name", ["whole chunks", "depthwise"])
 def test_convolutions_with_weights_that_are_fed(either_precision, name):
     window, groups, shape, filters = CONVOLUTIONS[name]
@@ -155,10 +170,18 @@ def test_convolutions_quantise_floats_too(engine, name):
 
 
 POOL = ops.Window((2,), (1,), (1,), (0,), (1,))
+ZERO = ops.constant(i8(1))
 PRODUCERS = {
     "map": lambda x: x + 1,
     "ragged map": lambda x: ops.slice_axis(x, -1, 0, 61) + 1,
     "matmul": lambda x: ops.matmul(x, ops.constant(whole(64, 64))),
+    "codes": lambda x: (
+        ops.cast(integer_matmul(ops.cast(x, INT8), ZERO, ops.constant(codes(i8, 64, 62)), ZERO), FLOAT32) * 2
+    ),
+    "depthwise": lambda x: (
+        ops.cast(integer_conv(ops.cast(x, INT8), ZERO, ops.constant(codes(i8, 150, 1, 2)), ZERO, POOL, 150), FLOAT32)
+        * 2
+    ),
     "reduce": lambda x: ops.reduce("add", ops.concat([ops.unsqueeze(x, [0])] * 2, 0), [0]),
     "pool": lambda x: ops.pool("maximum", x, POOL),
     "take": lambda x: ops.take(x, ops.constant(np.arange(149, -1, -1)), 1),

@@ -14,12 +14,13 @@ from vkinfer.core.sizes import hint, most, same
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.elementwise import Program
 from vkinfer.kernels.extremes import FindExtremes, NotingExtremes
+from vkinfer.kernels.integer import CodeProduct
 from vkinfer.kernels.storage import Storage, View
 from vkinfer.kernels.task import Job, Scalar, Step, Task
 from vkinfer.ops.quantized import EXTREMES
 
 MOST_NOTED = 1 << 18
-"""Past this many elements, a pair of atomics for each quad costs more than a launch."""
+"""Past this many elements, a pair of atomics for each quad costs more than a launch. `CodeProduct` needs far fewer."""
 
 
 def note_extremes(jobs: Sequence[Job], kept: Collection[Storage], traits: Traits) -> Sequence[Job]:
@@ -62,8 +63,8 @@ def _can_note(writers: Sequence[Job]) -> bool:
         return False
     kernel, output = writers[0].kernel, writers[0].output
     storage = output.storage
-    whole = same(output.size, storage.size) and hint(storage.size) <= MOST_NOTED
-    return whole and (kernel.has_epilogue or kernel == Program(wide=False))
+    cheap = isinstance(kernel, CodeProduct) or hint(storage.size) <= MOST_NOTED
+    return cheap and same(output.size, storage.size) and (kernel.has_epilogue or kernel == Program(wide=False))
 
 
 def _moved(view: View, home: View | None) -> View:

@@ -204,7 +204,9 @@ class Encoder:
             assert isinstance(step, Step)
             kinds = [dtypes.BOOL if step.function == "where" else step.dtype, step.dtype, step.dtype]
             fields = [register(operand, kind) for operand, kind in zip(task.inputs, kinds, strict=False)]
-            if step.function == "copy":
+            # Storing a float as a byte converts it too.
+            stores_byte = not wide and task is job.steps[-1] and step.result in (dtypes.INT8, dtypes.UINT8)
+            if step.function == "copy" or stores_byte:
                 registers[task.output.storage] = fields[0]
                 continue
             if step.function in ("cast", "bitcast"):

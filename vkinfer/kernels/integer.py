@@ -7,11 +7,11 @@ from typing import Literal
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT8, INT32, UINT8, UINT32
 from vkinfer.core.graph import Value
-from vkinfer.core.shapes import Shape, ceil_div
+from vkinfer.core.shapes import Shape, ceil_div, round_up
 from vkinfer.core.sizes import divides, hint, most
 from vkinfer.core.traits import Traits
-from vkinfer.kernels.encoding import Encoder, divisor, threads_for
-from vkinfer.kernels.integer_tiling import CHUNK, Lines, Sizes, Tiles, arithmetic, choose
+from vkinfer.kernels.encoding import Encoder, divisor
+from vkinfer.kernels.integer_tiling import CHUNK, Lines, Pixels, Sizes, Tiles, choose, pixels_of
 from vkinfer.kernels.storage import View
 from vkinfer.kernels.task import Builder, Job, Kernel, Launch, planner
 from vkinfer.kernels.window import geometry, innermost_first
@@ -30,8 +30,8 @@ def _piece(x: View) -> int:
 class CodeProduct(Kernel):
     """Multiplies A [groups, batch, *space, channels] by packed weights. A third input replaces `given_zero`."""
 
-    work: Tiles | Lines | None
-    """None is a depthwise convolution, whose A has one group, with the real groups as its channels."""
+    work: Tiles | Lines | Pixels
+    """With `Pixels` it is a depthwise convolution, whose A has one group, with the real groups as its channels."""
     window: Window
     columns: int
     asymmetric: bool
@@ -54,42 +54,42 @@ class CodeProduct(Kernel):
 
     def launch(self, job: Job, traits: Traits) -> Launch:
         (a, weights, *zero), work, columns = job.inputs, self.work, self.columns
-        batches, channels, taps = a.shape[0], a.shape[-1] if work else 1, math.prod(self.window.size)
-        rows, depth = job.output.size // (batches * columns), taps * channels
+        batches, channels = a.shape[0], 1 if isinstance(work, Pixels) else a.shape[-1]
+        rows, depth = job.output.size // (batches * columns), math.prod(self.window.size) * channels
         encoder = Encoder(job, traits, aligned=divides(4, columns))
         encoder.read_batches(a, 1, chunks=False)
         encoder.read_batches(weights, 1 if self.note else 0, chunks=False)
         for view in zero:
             encoder.read(view)
-        if work:
-            shader, threads, constants = work.shader, work.threads, work.constants
-            across, down = ceil_div(columns, work.n), ceil_div(rows, work.m)
-            groups = batches * across * down
+        if isinstance(work, Pixels):
+            width = self.window.output(a.shape[2:-1])[-1]
+            across, down = ceil_div(columns, 4), ceil_div(width, work.m)
+            kind, groups = "depthwise", ceil_div(rows // width * across * down, work.threads)
         else:
-            shader, threads, constants = (
-                f"integer_depthwise.{arithmetic(traits)}",
-                threads_for(traits, 128),
-                {"TAPS": taps},
-            )
-            across, down = ceil_div(columns, 4), 1
-            groups = ceil_div(rows * across, threads)
-        if not shader.endswith(".plain"):
-            constants["LANES"] = traits.subgroup_size or 1
+            across, down = ceil_div(columns, work.n), ceil_div(rows, work.m)
+            kind, groups = "conv" if self.window.size else "matmul", batches * across * down
+        constants = work.constants | ({} if work.variant == "plain" else {"LANES": traits.subgroup_size or 1})
         constants |= {"SPATIAL": max(len(self.window.size), 2) if self.window.size else 0, "PIECE": _piece(a)}
         constants |= {"ASYMMETRIC": self.asymmetric, "OWN_SLOTS": len(job.inputs), "RESULT": RESULTS.index(self.result)}
-        chunks = ceil_div(depth, CHUNK)
         params: dict[str, int | Shape] = {"tiles_n": divisor(across), "tiles_m": divisor(down), "groups": groups}
-        params |= {"batches": batches, "rows": rows, "columns": columns, "depth": depth, "chunks": chunks}
-        params |= {"a_row_pitch": a.strides[1], "a_pitch": a.strides[-1], "notes": batches * columns * chunks}
+        params |= {
+            "batches": batches,
+            "rows": rows,
+            "columns": columns,
+            "depth": depth,
+            "chunks": ceil_div(depth, CHUNK),
+        }
+        params |= {"a_row_pitch": a.strides[1], "a_pitch": a.strides[-1]}
         params |= {"extremes": zero[0].size if zero else 0, "given_zero": self.given_zero}
         if self.note:
             constants["B_PIECE"] = CHUNK if _piece(weights) == CHUNK else 1
             params |= {"note": self.note, "b_column_pitch": weights.strides[1], "b_pitch": weights.strides[2]}
-        kind = "matmul" if not self.window.size else "conv" if work else "depthwise"
+        else:
+            params["notes"] = weights.size // CHUNK - batches * round_up(columns, 4)
         return encoder.launch(
-            shader,
+            work.shader,
             name=f"int8 {kind} {hint(rows)}x{hint(columns)}x{hint(depth)}",
-            threads=threads,
+            threads=work.threads,
             groups=groups,
             constants=constants,
             params=params | self._window_params(a, channels),
@@ -114,23 +114,30 @@ def _note_words(zeros: Value, sums: Value, bias: Value, scale: Value) -> list[Va
     return [ops.bitcast(note, UINT32) for note in (ops.cast(_signed(zeros), INT32), sums, bias, scale)]
 
 
-def _packed(factors: Factors) -> Value:
+def _padded(x: Value, multiple: int) -> Value:
+    """Pad the last axis with zeros, and flatten."""
+    padded = ops.pad(x, [(0, 0)] * (x.rank - 1) + [(0, -x.shape[-1] % multiple)])
+    return ops.reshape(padded, (padded.size,))
+
+
+def _packed(factors: Factors, *, depthwise: bool) -> Value:
     """Return the weights as integer/operands.glsl reads them: signed, in whole chunks, and followed by notes."""
     zeros, bias, scale = factors.notes
-    count = scale.size
-    lines = ops.reshape(_signed(factors.weights), (count, factors.weights.size // count))
-    words = _note_words(zeros, ops.reduce("add", ops.cast(lines, INT32), [1]), bias, scale)
-    joined = ops.concat([ops.reshape(word, (count, 1, 1)) for word in words], 1)
+    shape = (1, scale.size) if depthwise else scale.shape
+    lines = ops.reshape(_signed(factors.weights), (*shape, factors.weights.size // scale.size))
+    words = _note_words(zeros, ops.reduce("add", ops.cast(lines, INT32), [2]), bias, scale)
+    joined = ops.unsqueeze(_padded(ops.concat([ops.reshape(word, shape) for word in words], 0), 4), [1])
     notes = ops.cast(ops.elementwise("shift_right", joined, ops.constant([0, 8, 16, 24], UINT32)), INT8)
-    padded = ops.pad(lines, [(0, 0), (0, -lines.shape[1] % CHUNK)])
-    return ops.concat([ops.reshape(part, (part.size,)) for part in (padded, notes)], 0)
+    if depthwise:
+        lines = _padded(ops.move_axis(lines, 1, 2), 4)
+    return ops.concat([_padded(lines, CHUNK), ops.reshape(notes, (notes.size,))], 0)
 
 
 def _weights(factors: Factors, builder: Builder, *, depthwise: bool) -> tuple[View, tuple[int, ...]]:
     """Return B, and its note if it is read where it lies. Packing what a run computes would take several launches."""
     _, _, weights, zeros, bias, scale = factors
     if depthwise or weights.is_constant or any(note.rank or not note.is_constant for note in (zeros, bias, scale)):
-        return builder.view(_packed(factors)), ()
+        return builder.view(_packed(factors, depthwise=depthwise)), ()
     words = _note_words(zeros, ops.constant(0, INT32), bias, scale)
     lines = ops.reshape(weights, (*weights.shape[:2], math.prod(weights.shape[2:])))
     return builder.view(lines), tuple(word.numpy().item() for word in words)
@@ -163,14 +170,17 @@ def plan_integer_product(op: IntegerProduct, value: Value, builder: Builder) -> 
     else:
         inputs.append(builder.view(factors.x_zero))
 
-    work = None
-    if not depthwise:
+    work: Tiles | Lines | Pixels
+    traits = builder.target.traits
+    if depthwise:
+        work = builder.choose(("integer pixels", window), lambda: pixels_of(window, hint(value.size), traits), bool)
+    else:
         chunks, slow_loads = ceil_div(taps * x.shape[-1], CHUNK), x.dtype == FLOAT32 or _piece(a) < CHUNK
         rows = value.size // (groups * filters)
         sizes = Sizes(hint(groups), hint(rows), hint(filters), hint(chunks) if note else most(chunks), slow_loads)
         work = builder.choose(
             ("integer tiling", None if note else sizes.chunks),
-            lambda: choose(sizes, builder.target.traits, packed=not note),
+            lambda: choose(sizes, traits, packed=not note),
             lambda earlier: isinstance(earlier, Tiles) or sizes.rows <= earlier.m,
         )
     zeros = factors.weight_zeros

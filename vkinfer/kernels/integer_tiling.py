@@ -1,17 +1,21 @@
 """How the work of a product of 8-bit codes is shared out."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from vkinfer.core.shapes import ceil_div, next_power_of_two
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.encoding import threads_for
+from vkinfer.kernels.window import innermost_first
+from vkinfer.ops.convolution import Window
 
 CHUNK = 16
 """Codes in one load."""
-TILES = ((128, 64), (64, 64), (32, 64), (64, 32), (32, 32), (16, 32), (16, 16))
+TILES = ((128, 32), (64, 64), (32, 64), (64, 32), (32, 32), (16, 32), (16, 16))
 FEW_ROWS = 4
 _SUBGROUPS = 8
+_RESULTS_PER_UNIT = 2048
 _MOST_LOADS, _MOST_SLOW_LOADS = 6, 2
 """Chunks that a thread has in flight, and how many of them may be floats or be gathered in pieces."""
 
@@ -55,7 +59,7 @@ class Tiles:
     @property
     def shared_bytes(self) -> int:
         operands = (self.m + self.n) * (self.chunks * (2 if self.unit[2] < CHUNK else 1) + 1)
-        return 16 * (max(operands, self.teams[2] * self.m * (self.n // 4 + 1)) + self.threads) + 4 * (self.m + self.n)
+        return 16 * max(operands, self.teams[2] * self.m * (self.n // 4 + 1)) + 8 * self.threads + 4 * (self.m + self.n)
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,35 @@ class Lines:
     @property
     def shared_bytes(self) -> int:
         partials = self.threads // self.team * (self.team + 1)
-        return 16 * (self.m * (self.most_chunks + partials) + self.threads) + 4 * self.m * self.team
+        return 16 * self.m * (self.most_chunks + partials) + 8 * self.threads + 4 * self.m * self.team
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """The constants of integer/depthwise.comp, in which a thread makes `m` pixels."""
+
+    variant: str
+    threads: int
+    m: int
+    window: Window
+
+    @property
+    def shader(self) -> str:
+        return f"integer_depthwise.{self.variant}"
+
+    @property
+    def constants(self) -> dict[str, int]:
+        width, height, depth = innermost_first(self.window.size, 1)
+        along = {"STRIDE": self.window.strides[-1], "SPACING": self.window.dilations[-1]}
+        return {"PIXELS": self.m, "WIDTH": width, "HEIGHT": height, "LINES": height * depth, **along}
+
+
+def pixels_of(window: Window, results: int, traits: Traits) -> Pixels:
+    """Give a thread several pixels if their windows overlap, and the device still has threads enough."""
+    overlap = window.dilations[-1] == 1 and window.strides[-1] < window.size[-1] and math.prod(window.size) <= 25
+    spare = results // (traits.compute_units * _RESULTS_PER_UNIT) if overlap and not traits.software else 0
+    pixels = 4 if spare >= 2 and window.strides[-1] == 1 else 2 if spare else 1
+    return Pixels(arithmetic(traits), threads_for(traits, 128), pixels, window)
 
 
 def tiles_of(m: int, n: int, sizes: Sizes, traits: Traits) -> Tiles | None:

@@ -46,11 +46,23 @@ float rough_error_function(float x) {
     return 1.0 - 2.0 / (1.0 + exp2(x * (3.2556429 + square * (0.29889537 - square * 0.0045517972))));
 }
 
+// Adding this to a float below 2^22 rounds it, and leaves the integer in the low bits. GPUs convert far more slowly.
+const float ROUNDER = 12582912.0;
+
+// `x / scale`, where that is within some thousands, for less than `quotient` costs.
+float steps_in(float x, float scale) {
+    if (SOFTWARE) return x / scale;
+    precise float reciprocal = 1.0 / scale, rough = clamp(x * reciprocal, -4096.0, 4096.0);
+    precise float refined = fma(fma(-rough, scale, x), reciprocal, rough);
+    return refined;
+}
+
 // Gives the int8 code of `x`, or with OP_SNAP the number for which that code stands.
 // It has no branch, since SwiftShader takes minutes to compile a long row of those.
 float quantized(uint op, float x, float scale, float zero) {
-    float steps = roundEven(quotient(x, scale)) + zero, code = mix(-128.0, min(steps, 127.0), steps > -128.0);
-    precise float snapped = (code - zero) * scale;
+    float steps = steps_in(x, scale), lowest = -128.0 - zero;
+    precise float rounded = mix(lowest, min(steps, 127.0 - zero), steps > lowest) + ROUNDER;
+    precise float code = rounded - (ROUNDER - zero), snapped = (rounded - ROUNDER) * scale;
     return op == OP_SNAP ? snapped : code;
 }
 

@@ -40,16 +40,31 @@ void store_quad_bits(uint index, uint count, uvec4 low, uvec4 high) {
     }
 }
 
-// As signed integers, the bits of the greatest float are the greatest. As unsigned ones, those of the most negative are.
-void note_extremes(uint index, uint count, vec4 values) {
+const uvec2 NO_REACH = uvec2(0, 0x80000000u);
+
+// The bits of the greatest and of the least of `count` floats and zero. Both grow with their distance from zero.
+uvec2 reach_bits(vec4 values, uint count) {
     ivec4 bits = floatBitsToInt(mix(vec4(0), values, lessThan(uvec4(0, 1, 2, 3), uvec4(count))));
-    uint at = table[view_start(OUTPUT_VIEW)].z + index / 4 % 256;
-    atomicMax(output_words[at], uint(max(max(max(bits.x, bits.y), max(bits.z, bits.w)), 0)));
-    atomicMax(output_words[at + 256], max(max(uint(bits.x), uint(bits.y)), max(uint(bits.z), uint(bits.w))));
+    int high = max(max(max(bits.x, bits.y), max(bits.z, bits.w)), 0);
+    return uvec2(high, max(max(max(uint(bits.x), uint(bits.y)), max(uint(bits.z), uint(bits.w))), NO_REACH.y));
 }
 
+// Raises one of the pairs of extremes that follow the output. See vkinfer/compiler/extremes.py.
+void note_reach(uint pair, uvec2 reach) {
+    uint at = table[view_start(OUTPUT_VIEW)].z + pair % 256;
+    atomicMax(output_words[at], reach.x);
+    if (reach.y != NO_REACH.y) atomicMax(output_words[at + 256], reach.y);
+}
+
+#ifdef NOTES_AT_THE_END
+uvec2 own_reach = NO_REACH;
+#define NOTE(pair, reach) own_reach = max(own_reach, reach)
+#else
+#define NOTE note_reach
+#endif
+
 void store_floats(uint index, uint count, vec4 values) {
-    if (view_notes_extremes(OUTPUT_VIEW)) note_extremes(index, count, values);
+    if (view_notes_extremes(OUTPUT_VIEW)) NOTE(index / 4, reach_bits(values, count));
     if (view_saturates(OUTPUT_VIEW)) {
         values = saturate(values);
         if (view_mode(OUTPUT_VIEW) == CONTIGUOUS) {

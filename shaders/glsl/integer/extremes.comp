@@ -11,6 +11,6 @@ layout(binding = 0) uniform Params { uint total, groups; TABLE; };
 
 void main() {
     uint group = gl_WorkGroupID.x;
-    vec2 reach = reach_of((group * THREADS + THREAD) * 4, groups * THREADS * 4, total);
-    if (THREAD < 2) output_words[address(OUTPUT_VIEW, group * 2 + THREAD)] = floatBitsToUint(THREAD == 0 ? reach.x : -reach.y);
+    vec2 found = extremes_of((group * THREADS + THREAD) * 4, groups * THREADS * 4, total);
+    if (THREAD < 2) output_words[address(OUTPUT_VIEW, group * 2 + THREAD)] = floatBitsToUint(found[THREAD]);
 }

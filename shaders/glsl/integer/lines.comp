@@ -74,5 +74,5 @@ void main() {
         total += partials[(team * ROWS + member) * PITCH + other];
         if (ASYMMETRIC) row_total += row_partials[member * TEAM + other];
     }
-    finish_sums(place, total, ivec4(row_total), chunks * 16, own_notes, operands);
+    finish_sums(place, corrected(total, row_total, chunks * 16, own_notes), own_notes, operands);
 }

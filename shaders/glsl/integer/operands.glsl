@@ -6,7 +6,7 @@
 // point `given_zero`, or the one in slot 2.
 //
 // Codes move in chunks of 16 signed bytes: unsigned ones and their zero points are shifted by 128. Each line of B is
-// padded with zeros to whole chunks. From `notes` on, B has a chunk about each column: see `Notes`.
+// padded with zeros to whole chunks. From chunk `notes` on, B holds `Notes`, as [fields, batches, whole quads].
 // tiled.comp also takes a B that is not packed so, but has any strides, and one `note` for all its columns.
 // The kernels multiply raw codes, and correct for the zero points once, by the sums of rows and of columns.
 
@@ -57,7 +57,7 @@ int dot_bytes(uint a, uint b) {
 #define ADD_DOT(sum, a, b) sum = sum + dot_bytes(a.x, b.x) + dot_bytes(a.y, b.y) + dot_bytes(a.z, b.z) + dot_bytes(a.w, b.w)
 
 int a_zero;
-float a_scale = 1.0, a_reciprocal;
+float a_scale = 1.0;
 
 // Finds A's zero point and scale. Every thread of the workgroup must call it.
 void start_codes() {
@@ -66,18 +66,20 @@ void start_codes() {
         if (DTYPE0 == UINT8) a_zero -= 128;
         return;
     }
-    vec2 reach = reach_of(THREAD * 4, THREADS * 4, extremes);
-    a_scale = reach.x + reach.y == 0.0 ? 1.0 : quotient(reach.x + reach.y, 255.0);
-    a_reciprocal = quotient(1.0, a_scale);
-    a_zero = int(clamp(roundEven(quotient(reach.y, a_scale)), 0.0, 255.0)) - 128;
+    vec2 range = extremes_of(THREAD * 4, THREADS * 4, extremes);
+    a_scale = range.x == range.y ? 1.0 : quotient(range.x - range.y, 255.0);
+    a_zero = int(quantized(OP_QUANTIZE, -range.y, a_scale, -128.0));
+}
+
+// The codes of floats less their zero point, added to the bits of ROUNDER.
+uvec4 rounded_steps(vec4 x) {
+    [[unroll]] for (uint e = 0; e < 4; e++) x[e] = steps_in(x[e], a_scale);
+    precise vec4 rounded = clamp(x, float(-128 - a_zero), float(127 - a_zero)) + ROUNDER;
+    return floatBitsToUint(rounded);
 }
 
 uint quantize(vec4 x) {
-    precise vec4 steps = SOFTWARE ? x / a_scale : x * a_reciprocal;
-    if (!SOFTWARE) steps = fma(fma(-steps, vec4(a_scale), x), vec4(a_reciprocal), steps);
-    // Adding 1.5 * 2^23 rounds, and leaves the integer in the low bits. GPUs convert at a fraction of that rate.
-    precise vec4 rounded = clamp(steps, float(-128 - a_zero), float(127 - a_zero)) + 12582912.0;
-    uvec4 codes = floatBitsToUint(rounded) + uint(a_zero);
+    uvec4 codes = rounded_steps(x) + uint(a_zero);
     return bitfieldInsert(bitfieldInsert(codes.x, codes.y, 8, 8), bitfieldInsert(codes.z, codes.w, 8, 8), 16, 16);
 }
 
@@ -175,16 +177,11 @@ uvec4 b_chunk(uint number) { return quads1[address(VIEW1, 0) / 16 + number]; }
 // Of four columns. The bias holds the bits of an integer or of a float, as RESULT says.
 struct Notes { ivec4 zeros, sums; uvec4 bias; vec4 scales; };
 
+// `column` is a multiple of four.
 Notes notes_of(uint batch, uint column) {
-    Notes found;
-    [[unroll]] for (uint i = 0; i < 4; i++) {
-        uvec4 own = B_PIECE != 0 ? note : b_chunk(notes + line_of(batch, column + i));
-        found.zeros[i] = int(own.x);
-        found.sums[i] = int(own.y);
-        found.bias[i] = own.z;
-        found.scales[i] = uintBitsToFloat(own.w);
-    }
-    return found;
+    uint quads = (columns + 3) / 4, first = notes + batch * quads + min(column / 4, quads - 1);
+#define FIELD(n) (B_PIECE != 0 ? uvec4(note[n]) : b_chunk(first + n * batches * quads))
+    return Notes(ASYMMETRIC ? ivec4(FIELD(0)) : ivec4(0), ivec4(FIELD(1)), FIELD(2), uintBitsToFloat(FIELD(3)));
 }
 
 // A quad of the result. One outside it has a count of zero.
@@ -197,11 +194,14 @@ Place place_of(uint batch, uint row, uint column) {
 
 Operands operands_at(Place place) { return fetch_operands(place.index, max(place.count, 1)); }
 
-// `row_sums` adds up the `walked` codes of the row that were loaded. Those past the depth are the zero point.
-void finish_sums(Place place, ivec4 sums, ivec4 row_sums, uint walked, Notes of, Operands operands) {
+// Turns sums of raw codes into those of codes less their zero points. `row_sum` adds up the `walked` codes of the row
+// that were loaded, of which those past the depth are the zero point.
+ivec4 corrected(ivec4 sums, int row_sum, uint walked, Notes of) {
+    return sums - a_zero * of.sums - of.zeros * (row_sum - int(walked) * a_zero);
+}
+
+void finish_sums(Place place, ivec4 sums, Notes of, Operands operands) {
     if (place.count == 0) return;
-    sums -= a_zero * of.sums;
-    if (ASYMMETRIC) sums -= of.zeros * (row_sums - int(walked) * a_zero);
     if (RESULT != SCALED_THEN_BIASED) sums += ivec4(of.bias);
     if (RESULT == SUMS) {
         store_quad_bits(place.index, place.count, uvec4(sums), uvec4(0));

@@ -9,6 +9,7 @@
 #ifdef MATRIX_UNITS
 #extension GL_EXT_shader_explicit_arithmetic_types_int8 : require
 #endif
+#define NOTES_AT_THE_END
 #include "integer/operands.glsl"
 
 layout(constant_id = 10) const uint TILE_M = 32;
@@ -187,6 +188,8 @@ void main() {
         }
         uvec4 total = uvec4(0);
         [[unroll]] for (uint other = 0; other < TEAMS_K; other++) total += tile[other * TEAM_SUMS + row * SUM_PITCH + quad];
-        finish_sums(done, ivec4(total), ivec4(ASYMMETRIC ? row_sums[row] : 0), walked * 16, own_notes, fetched);
+        ivec4 exact = corrected(ivec4(total), ASYMMETRIC ? row_sums[row] : 0, walked * 16, own_notes);
+        finish_sums(done, exact, own_notes, fetched);
     }
+    publish_extremes();
 }
