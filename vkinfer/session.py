@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from vkinfer import gpu
 from vkinfer.core.errors import Error, InputError, KindError
@@ -78,7 +78,7 @@ class InferenceSession(OnnxRuntimeMethods):
             raise KindError("a session needs one model: a path, bytes or an onnx.ModelProto")
         super().__init__(sess_options, ignored)
         options = self._options
-        if not providers:
+        if providers is None or (isinstance(providers, list | tuple) and not providers):
             providers, provider_options = list(options._providers.items()), None
         numbered = requested_device(providers, provider_options)
         # A driver takes about as long to start as a model to read. The model's faults are reported first.
@@ -184,6 +184,9 @@ class InferenceSession(OnnxRuntimeMethods):
         self._background.close()
         self._function = self._function_on = self._latest = None
         self._engine.close()
+
+    def __getstate__(self) -> NoReturn:
+        raise KindError("a session cannot be pickled or copied: make one in each process, from the model's path")
 
     def __enter__(self) -> Self:
         return self

@@ -127,6 +127,21 @@ def test_errors_arrive_through_the_future_and_spoil_no_other_run():
         assert_same_outputs(good.result(PATIENCE), [X + X])
 
 
+def test_a_device_that_times_out_fails_the_futures_and_takes_more(session, monkeypatch):
+    wait = Work.wait
+
+    def late(work):
+        if threading.current_thread().name.startswith("vkinfer-finish"):
+            raise vkinfer.DeviceTimeoutError("late")
+        wait(work)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Work, "wait", late)
+        futures = [session.submit(None, {"x": X}) for _ in range(2 * MOST_PENDING)]
+        assert {type(future.exception(PATIENCE)) for future in futures} == {vkinfer.DeviceTimeoutError}
+    check(session.submit(None, {"x": -X}).result(PATIENCE), -X)
+
+
 def test_a_stray_index_fails_its_own_run_only():
     proto, _ = single_node("Gather", [W, np.int64([0])], constants=[0])
     session = vkinfer.InferenceSession(proto)
@@ -236,7 +251,7 @@ def test_exit_finishes_the_work_and_a_forked_child_gets_an_error(tmp_path):
         "        os._exit(0 if isinstance(session.submit(None, feeds).exception(5), vkinfer.DeviceError) else 1)\n"
         "    assert os.wait()[1] == 0\n"
         "for n in range(1, 7):\n"
-        "    session.run_async(None, {'x': [[-n] * 3]}, lambda y, _, e: os.write(1, b'%d ' % y[1][0, 0]), None)\n"
+        "    session.run_async(None, {'x': [[-n] * 3] * n}, lambda y, _, e: os.write(1, b'%d ' % y[1][0, 0]), None)\n"
     )
     command = [sys.executable, "-c", program, tmp_path / "model.onnx"]
     result = subprocess.run(command, env=os.environ, capture_output=True, text=True, timeout=PATIENCE, check=True)

@@ -3,6 +3,7 @@
 import inspect
 import json
 import logging
+import pickle
 import queue
 import threading
 import warnings
@@ -88,7 +89,7 @@ def test_a_session_is_made_and_run_in_every_usual_way(both, tmp_path):
             yield session.get_session_options().execution_mode.name
             yield raises(ValueError, session.run, None, {})
         yield isinstance(session.get_inputs()[0], ort.NodeArg), cpu in ort.get_available_providers()
-        yield raises(TypeError, ort.InferenceSession, 3)
+        yield raises(TypeError, ort.InferenceSession, 3), raises(TypeError, pickle.dumps, session)
         for providers, provider_options in (([3], None), ([cpu], []), ([(cpu, {})], [{}]), ({cpu}, None), ([cpu], [1])):
             yield raises(ValueError, session.set_providers, providers, provider_options)
             session = ort.InferenceSession(MODEL)

@@ -1,5 +1,7 @@
 """`OrtValue` and IO binding. Where vkinfer is given a device, onnxruntime runs the same program on its CPU."""
 
+import pickle
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -33,7 +35,7 @@ def test_values_describe_themselves(both, place):
             value.update_inplace(X.astype(np.int32))
             yield facts(value)
         value.update_inplace(ort.OrtValue.ortvalue_from_numpy(X.T.astype(np.int32, order="C"), place(ort)))
-        yield value.numpy(), np.from_dlpack(value) if ort is vkinfer else value.numpy()
+        yield value.numpy()
         yield raises(RuntimeError, value.update_inplace, np.int32([1])), raises(TypeError, value.update_inplace, [1])
 
     both(program)
@@ -47,6 +49,7 @@ def test_values_on_the_host_share_memory(both):
             yield value.numpy(), value.device_name(), value.data_ptr() == array.ctypes.data
             value.update_inplace(X)
             yield array
+        yield ort.OrtValue.from_dlpack(array.__dlpack__()).numpy()
         bits = X.astype(ml_dtypes.bfloat16).view(np.uint16)
         value = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, TensorProto.BFLOAT16)
         yield value.data_type(), value.shape(), value.data_ptr() == bits.ctypes.data
@@ -166,6 +169,12 @@ def test_bound_values_never_cross_the_bus(device):
     np.testing.assert_array_equal(result.numpy(), X + 1 + W)
 
 
+def test_values_are_exported_and_copied(place):
+    value = vkinfer.OrtValue.ortvalue_from_numpy(X, place(vkinfer))
+    np.testing.assert_array_equal(np.from_dlpack(value), X)
+    assert value.data_ptr() != pickle.loads(pickle.dumps(value)).data_ptr()
+
+
 def test_strings_pass_through_a_binding():
     proto, feeds = single_node("StringConcat", [np.array(["a"], object), np.array(["é"], object)])
     session = vkinfer.InferenceSession(proto)
@@ -181,11 +190,13 @@ def test_bad_pointers_and_values_are_refused():
     binding = vkinfer.InferenceSession(MODEL).io_binding()
     value = vkinfer.OrtValue.ortvalue_from_numpy(X, "cuda")
     dead = vkinfer.OrtValue.ortvalue_from_numpy(X, "cuda").data_ptr()
+    turned = vkinfer.OrtValue(vkinfer.tensor(X).T)
     for device_type, kind, shape, pointer, message in [
         ("cuda", np.float32, X.shape, X.ctypes.data, "cannot reach the memory of CUDA"),
         ("cuda", np.float32, X.shape, dead, "living OrtValue"),
         ("cuda", np.float32, (1, 3), value.data_ptr() + 12, "living OrtValue"),
         ("cuda", np.float32, (3, 3), value.data_ptr(), "cannot hold"),
+        ("cuda", np.float32, (1, 3), turned.data_ptr(), "not row-major"),
         ("cuda", np.int32, X.shape, value.data_ptr(), "cannot hold"),
         ("cpu", np.float32, X.shape, value.data_ptr(), "not an address"),
         ("cpu", np.float32, X.shape, 0, "not an address"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from concurrent.futures import Future
 from copy import copy
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ from vkinfer.dropin.providers import VULKAN, ProviderOptions, Providers, request
 from vkinfer.dropin.values import OrtValue
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Collection, Mapping, Sequence
+    from collections.abc import Callable, Collection, Sequence
 
     from onnx import ModelProto
 
@@ -33,7 +34,7 @@ class OnnxRuntimeMethods(ABC):
 
     def __init__(self, options: SessionOptions | None, keywords: Collection[str]) -> None:
         if not isinstance(options, SessionOptions | None):
-            kind = f"{type(options).__module__}.{type(options).__name__}"
+            kind = f"{type(options).__module__}.{type(options).__name__}".removeprefix("builtins.")
             raise KindError(f"sess_options must be vkinfer.SessionOptions, not {kind}")
         # onnxruntime ignores what it does not know, so working programs have misspelt keywords.
         if unknown := sorted(set(keywords) - _KEYWORDS_WITHOUT_EFFECT):
@@ -137,7 +138,7 @@ class OnnxRuntimeMethods(ABC):
         if not callable(callback):
             raise KindError(f"callback must be a function, not {callback!r}")
         needed = [entry.name for entry in self.get_inputs() if not entry.type.startswith("optional")]
-        if missing := [name for name in needed if name not in input_feed]:
+        if missing := [name for name in needed if not (isinstance(input_feed, Mapping) and name in input_feed)]:
             raise InputError(f"no feed for {missing}; the model takes {needed}")
 
         def report(future: Future[list[Any]]) -> None:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import operator
+from collections.abc import Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from vkinfer.core.errors import Error, InputError, KindError, StateError, UnsupportedError
 from vkinfer.dropin.values import OrtValue, require_value
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Mapping, Sequence
+    from collections.abc import Iterator, Sequence
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -44,7 +46,7 @@ class _Options:
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
         if not name.startswith("_"):
             kind = type(self.__dataclass_fields__[name].default)
-            if kind in (bool, int) and (hasattr(value, "__index__") or type(value).__name__ in ("bool", "bool_")):
+            if kind in (bool, int) and isinstance(value, int | np.integer | np.bool_):
                 value = kind(value)
             if not isinstance(value, kind):
                 raise KindError(f"{name} must be of type {kind.__name__}, not {value!r}")
@@ -64,11 +66,11 @@ def _entry(entries: Mapping[str, str], key: str) -> str:
 
 
 def _dimension(name: str, size: int) -> dict[str, int]:
-    if not isinstance(name, str) or not hasattr(size, "__index__"):
+    if not isinstance(name, str) or not isinstance(size, int | np.integer):
         raise KindError(f"a dimension's override is a string and an integer, not {name!r} and {size!r}")
     if not 0 <= size < 1 << 63:
         raise InputError(f"the dimension {name!r} cannot have the size {size}")
-    return {name: operator.index(size)}
+    return {name: int(size)}
 
 
 def _require_same_lengths(**lists: Sequence[Any]) -> None:
@@ -123,6 +125,8 @@ class SessionOptions(_Options):
 
     def add_provider(self, name: str, options: Mapping[str, str], /) -> None:
         """Name a provider for sessions that are given none."""
+        if not isinstance(options, Mapping):
+            raise KindError(f"a provider's options are a dict, not {options!r}")
         self._providers[name] = dict(options)
 
     def has_providers(self) -> bool:
@@ -151,7 +155,10 @@ class SessionOptions(_Options):
         """Give the contents of the files that hold the model's initializers."""
         _require_same_lengths(names=names, buffers=buffers, lengths=lengths)
         for name, buffer, length in zip(names, buffers, lengths, strict=True):
-            self._files[name] = memoryview(buffer).cast("B")[:length]
+            try:
+                self._files[name] = memoryview(buffer).cast("B")[:length]
+            except TypeError as error:
+                raise KindError(f"the contents of {name} must be bytes, with their number: {error}") from None
 
     def register_custom_ops_library(self, path: str, /) -> None:
         raise UnsupportedError(

@@ -7,6 +7,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -52,7 +53,7 @@ class OrtValue:
             raise KindError(f"an OrtValue holds an array or a vkinfer.Tensor, not a {type(contents).__name__}")
         self._contents: Any = contents
         self._on_device = isinstance(contents[0] if isinstance(contents, list) and contents else contents, Tensor)
-        self._handle: int | None = None
+        self._handle = 0
 
     @classmethod
     def ortvalue_from_numpy(
@@ -63,10 +64,11 @@ class OrtValue:
 
         if not isinstance(numpy_obj, np.ndarray):
             raise KindError(f"ortvalue_from_numpy takes an array, not a {type(numpy_obj).__name__}")
+        dtype = numpy_obj.dtype.newbyteorder("=")
         if not is_on_device(device_type):
-            return cls(np.asarray(numpy_obj, order="C"))
+            return cls(np.asarray(numpy_obj, dtype, order="C"))
         device = device_numbered(device_id, vulkan=device_type == "vulkan")
-        return cls(tensor(numpy_obj, numpy_obj.dtype.newbyteorder("="), device=device))
+        return cls(tensor(numpy_obj, dtype, device=device))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> OrtValue:
@@ -94,6 +96,9 @@ class OrtValue:
         """Share the memory of another library's tensor on the host, or wrap a `Tensor`."""
         from vkinfer.tensors import Tensor, dlpack
 
+        if type(data).__name__ == "PyCapsule":
+            capsule = data
+            data = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: dlpack.HOST)
         return cls(data if isinstance(data, Tensor | np.ndarray) else dlpack.receive(data))
 
     def has_value(self) -> bool:
@@ -135,7 +140,7 @@ class OrtValue:
             if not self._tensor.flags.c_contiguous:
                 raise StateError("this OrtValue's array is not row-major, so no address describes it")
             return int(self._tensor.ctypes.data)
-        if self._handle is None:
+        if _by_handle.get(self._handle) is not self:
             self._handle = next(_handles)
             _by_handle[self._handle] = self
         return self._handle
@@ -203,6 +208,7 @@ def unwrapped(feeds: Any) -> Any:
 
 def value_at(pointer: int, device_type: str, element_type: Any, shape: Sequence[int]) -> OrtValue:
     """View the memory at an address on the host, which the caller vouches for, or the start of a device's value."""
+    from vkinfer.tensors import resident_of
     from vkinfer.tensors.host import as_shape
 
     dtype, sizes = _dtype(element_type), as_shape(shape)
@@ -225,4 +231,9 @@ def value_at(pointer: int, device_type: str, element_type: Any, shape: Sequence[
     whole = owner._tensor
     if whole.dtype != dtype or whole.size < count:
         raise StateError(f"buffer_ptr leads to {_described(whole)}, which cannot hold {dtype}{list(sizes)}")
-    return owner if whole.shape == sizes else OrtValue(whole.reshape(-1)[:count].reshape(sizes))
+    if whole.shape == sizes:
+        return owner
+    view = whole.reshape(-1)[:count].reshape(sizes)
+    if resident_of(view).allocation is not resident_of(whole).allocation:
+        raise StateError(f"buffer_ptr leads to {_described(whole)} that is not row-major, so it has no other shape")
+    return OrtValue(view)
