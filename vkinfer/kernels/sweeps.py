@@ -11,6 +11,8 @@ from vkinfer.core.traits import Traits
 
 MOST_REGISTERS = 160
 """Of one thread, for operands and sums."""
+MOST_UNROLLED = 1000
+"""Instructions in a step. Longer code is no slower by itself, but took twice the time among a layer's other kernels."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class VectorProblem:
     chunk: int
     """The most weights that one load can bring."""
     by_depth: bool
+
+    @property
+    def instructions(self) -> float:
+        """About how many each weight takes."""
+        return self.rows + (3.4 if self.bits < 16 else 1.7)
 
 
 @dataclass(frozen=True)
@@ -81,26 +88,24 @@ def candidates(problem: VectorProblem, traits: Traits) -> Iterator[Sweep]:
     ):
         sweep = Sweep(threads, threads // teams, columns, loads, chunk)
         useful = loads == 1 or sweep.step(problem) * (loads - 1) < problem.depth * loads
-        if useful and sweep.fits(problem, traits):
+        short = loads * sweep.run(problem) * columns * problem.instructions <= MOST_UNROLLED
+        if useful and short and sweep.fits(problem, traits):
             yield sweep
 
 
 def estimate(sweep: Sweep, problem: VectorProblem, traits: Traits) -> float:
-    """Estimate the microseconds: a blend of one workgroup's latency and a compute unit's whole work."""
+    """Rank by a blend of one workgroup's latency and a compute unit's whole work. The terms were fitted on Hopper."""
     step, teams = sweep.step(problem), sweep.threads // sweep.team
     steps, queued = ceil_div(problem.depth, step), ceil_div(sweep.groups(problem), traits.compute_units)
     resident = max(1, min(65536 // (sweep.threads * (sweep.registers(problem) + 32)), 2048 // sweep.threads))
     width = teams * sweep.columns
     line = (sweep.team * sweep.chunk if problem.by_depth else width) * problem.bits / 8
-    moving = problem.depth * width * problem.bits / 8 * (1 + 12 / line) / 40000
-    each = problem.rows + (3.7 if problem.bits < 16 else 2.7)
-    summing = sweep.threads * (13 + 23 * problem.rows * sweep.columns)
-    working = (steps * step * (width * each + 5.5 * problem.rows) + summing) / 160000
-    alone = 0.26 + 0.45 * steps + working * 100 / sweep.threads
-    busy = queued * math.hypot(moving, working) * (1 + sweep.threads / 4096)
-    # The other kernels of a layer push this one's code out of the caches, so each unrolled weight is fetched anew.
-    fetching = sweep.loads * sweep.run(problem) * sweep.columns * each * (0.003 if problem.bits < 16 else 0.001)
-    return fetching + math.hypot(ceil_div(queued, resident) * alone, busy)
+    moving = problem.depth * width * problem.bits / 8 * (1 + 32 / line) / 60000
+    summing = sweep.threads * (4 + 16 * problem.rows * sweep.columns)
+    working = (steps * step * (width * problem.instructions + 7 * problem.rows) + summing) / 168000
+    alone = 0.06 + 0.42 * steps + working * 160 / sweep.threads
+    busy = queued * math.hypot(moving, working) * (1 + sweep.threads / 1900)
+    return math.hypot(ceil_div(queued, resident) * alone, busy)
 
 
 def options(problem: VectorProblem, traits: Traits) -> list[Sweep]:
