@@ -93,6 +93,30 @@ def test_only_the_rows_that_are_taken_are_dequantised(scales, axis):
     assert weight_bytes(session) < 2 * constants["table"].size
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_dynamic_projections_of_one_input_become_one_product(fused):
+    x = whole(7, 32, low=-20, high=40)
+    x[0, :2] = -55, 200  # so that its scale is one
+    nodes, constants = [make_node("DynamicQuantizeLinear", ["x"], ["codes", "scale", "zero"])], {}
+    for seed, name in enumerate("qkv"):
+        shape = (8 + seed,) if seed else ()
+        constants |= steps(**{name: (2.0 ** whole(*shape, low=-1, high=1), codes(*shape))})
+        constants |= {f"{name}_w": codes(32, 8 + seed) // 2, f"{name}_bias": whole(8 + seed)}
+        w, w_scale, w_zero, bias = (f"{name}_{part}" for part in ("w", "scale", "zero", "bias"))
+        if fused:
+            inputs = ["x", w, w_scale, w_zero, bias]
+            nodes.append(make_node("DynamicQuantizeMatMul", inputs, [name], domain="com.microsoft"))
+            continue
+        nodes += [
+            make_node("MatMulInteger", ["codes", w, "zero", w_zero], [f"{name}_sums"]),
+            make_node("Cast", [f"{name}_sums"], [f"{name}_floats"], to=onnx.TensorProto.FLOAT),
+            make_node("Mul", ["scale", w_scale], [f"{name}_step"]),
+            make_node("Mul", [f"{name}_floats", f"{name}_step"], [f"{name}_scaled"]),
+            make_node("Add", [bias, f"{name}_scaled"], [name]),
+        ]
+    assert kernels_of(nodes, {"x": x}, constants, "qkv") == ["int8", "map", "map", "map"]
+
+
 NETWORKS = {
     "encoder": (lambda: graphs.encoder(1, 64, 2), (1, 20, 64)),
     "resnet": (lambda: graphs.resnet((32, 64)), (1, 3, 32, 32)),

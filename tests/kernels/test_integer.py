@@ -232,3 +232,10 @@ def test_plans_fit_other_devices(name):
         plan = plan_of(dynamic_sums, placeholder(FLOAT32, (rows, depth)), target=Target(DEVICES[name]))
         assert_within_limits(plan, DEVICES[name])
         assert_no_hazards(plan)
+
+
+def test_a_short_program_may_have_more_scalars_than_steps(either_precision):
+    def function(x):
+        return ops.elementwise("snap", ops.elementwise("snap", x * 3, 0.25, 100), 2, -120)
+
+    check(either_precision, function, whole(50, low=-40, high=40))

@@ -81,6 +81,8 @@ def _describe(report: Mapping[str, Any]) -> Iterator[str]:
     yield f"    compute units  {traits['compute_units']}"
     yield f"    subgroups      {traits['subgroup_size'] or 'no'}"
     yield f"    matrix units   {'x'.join(map(str, traits['matrix_shape'] or ())) or 'no'}"
+    yield f"    int8 units     {'x'.join(map(str, traits['integer_matrix_shape'] or ())) or 'no'}"
+    yield f"    dot products   {'yes' if traits['integer_dot'] else 'no'}"
     yield f"    float64        {'yes' if traits['float64'] else 'no'}"
 
 

@@ -39,6 +39,23 @@ back from the device on every run.
 
 Complex numbers, maps and sequences of sequences are not supported.
 
+## Products of 8-bit codes
+
+These multiply int8 or uint8 codes on integer matrix units or dot products, where the device has them. Weights keep one
+byte an element, with a scale and a zero point for the tensor or for each column. Sums are exact in int32.
+
+| Form | Operators |
+|---|---|
+| Dynamic | MatMulInteger, ConvInteger, DynamicQuantizeMatMul, MatMulIntegerToFloat, QAttention |
+| QOperator | QLinearMatMul, QLinearConv, QGemm |
+| QDQ | MatMul, Gemm or Conv whose two operands both come from DequantizeLinear, the first with one scale |
+
+Gather from such a DequantizeLinear reads the codes too. MatMulInteger with a zero point for each row runs as a slower
+int32 product, and DynamicQuantizeLSTM expands its weights to floats. QuantizeLinear gives NaN the lowest 8-bit code.
+
+A float that differs from onnxruntime's in its last bit can round to another code, and later layers magnify that. So
+compare whole models by their distance from the float model.
+
 ## Weights that stay quantised
 
 These keep their codes in device memory, and dequantise them in registers. Activations stay floats, whatever
