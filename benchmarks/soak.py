@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ TABLE, WEIGHTS = (_NUMBERS.integers(-3, 4, shape).astype(np.float32) for shape i
 PRODUCTS = TABLE @ WEIGHTS
 
 SAMPLES = 10
-SLACK = {"host MB": 8, "driver MB": 8, "reserved MB": 4, "buffers": 64, "handles": 64, "objects": 20_000}
+SLACK = {"host MB": 8, "driver MB": 8, "reserved MB": 4, "buffers": 64, "handles": 64, "objects": 3000}
 """How far the last third's peak may lie above the middle third's, as caches turn over. Other counts may not grow."""
 
 _KINDS = ("Buffer", "CommandPool", "DescriptorPool", "Fence", "QueryPool", "ShaderModule")
@@ -127,10 +128,19 @@ def counting_handles() -> Iterator[Counter[str]]:
         vars(vk).update(functions)
 
 
+def _forget_arithmetic() -> None:
+    """Empty the `lru_cache`s of bounded size. They take thousands of sessions to fill, and would hide a slow leak."""
+    for name, module in list(sys.modules.items()):
+        for item in vars(module).values() if name.startswith("vkinfer") else ():
+            if type(item) is type(lru_cache(print)) and item.cache_info().maxsize is not None:
+                item.cache_clear()
+
+
 def counts(calls: Counter[str]) -> dict[str, float]:
     """What the process and the default device hold, once garbage has gone."""
     device = open_device()
     device.synchronize()
+    _forget_arithmetic()
     gc.collect()
     use, heaps = device.memory_in_use(), physical_devices()[device.info.index].memory_table().heaps
     return {

@@ -72,6 +72,7 @@ def use(sessions, seed):
     assert vkinfer.jit(lambda x: x + 1)(x).tolist() == [3 * seed + 1, 7, 10]
 
 
+@pytest.mark.parametrize("own_device", ["staged"], indirect=True)
 def test_after_ctrl_c_anywhere_the_session_gives_right_answers(own_device, monkeypatch):
     models = embedder(), embedder(cut=True)
     monkeypatch.setattr(cache, "MOST_BYTES", 4000)

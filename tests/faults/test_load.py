@@ -4,7 +4,6 @@ import itertools
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
 
 import numpy as np
 import pytest
@@ -73,16 +72,9 @@ def test_closing_a_session_under_running_threads_ends_them_with_an_error_and_fre
     assert own_device.memory_in_use().storage_bytes == before
 
 
-def forget_arithmetic():
-    """Empty the caches of bounded size, which would take thousands of runs to fill."""
-    for name, module in list(sys.modules.items()):
-        for item in vars(module).values() if name.startswith("vkinfer") else ():
-            if type(item) is type(lru_cache(print)) and item.cache_info().maxsize is not None:
-                item.cache_clear()
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("opens", [False, True], ids=["runs", "sessions"])
+@pytest.mark.parametrize("own_device", ["staged"], indirect=True)
 def test_long_use_leaves_no_buffer_handle_or_object_behind(own_device, monkeypatch, opens):
     # So that the caches are full at once, and evict all the time.
     monkeypatch.setattr(cache, "MOST_BYTES", 1)
@@ -98,7 +90,6 @@ def test_long_use_leaves_no_buffer_handle_or_object_behind(own_device, monkeypat
                 soak.run_once(session, number % 8, generator)
                 if opens and number % 2:
                     session.close()
-            forget_arithmetic()
             rounds.append(soak.counts(calls))
     settled, last = rounds[1], rounds[3]
     for name in ("buffers", "handles", "files"):

@@ -61,9 +61,10 @@ class Starting(Generic[T]):
 @atexit.register
 def _at_exit() -> None:
     """A driver that is unloaded while it starts can crash, as when a bad model ends the program at once."""
-    if vk.forked or all(not starting.given_up and starting.finishes() for starting in _unfinished.copy()):
+    if not vk.forked and all(not starting.given_up and starting.finishes() for starting in _unfinished.copy()):
         return
-    # The loader's destructor would wait for a lock that the driver holds. This keeps the status, and skips destructors.
+    # Libraries' destructors would wait for a lock that the stuck driver holds, or for threads that a fork left behind.
+    # This skips them, after Python's own cleanup and with the program's exit status.
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "on_exit"):
         libc.fflush(None)
         libc.on_exit(libc._exit, None)
