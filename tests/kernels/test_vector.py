@@ -1,5 +1,6 @@
 """Products with a few rows, and the norms and gates that they take on."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from vkinfer.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from vkinfer.core.graph import placeholder
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.choices import options
-from vkinfer.kernels.sweeps import Sweep
+from vkinfer.kernels.sweeps import Sweep, VectorProblem
 from vkinfer.kernels.task import Target
 from vkinfer.ops.packed import PackedMatMul
 
@@ -89,6 +90,14 @@ def test_the_tuners_candidates_fit_the_device(traits, rows, make):
         plan = plan_of(product, x, target=Target(traits, half=True, tuned=always(way)))
         assert plan.launches[0].cost.choice.option == way
         assert_within_limits(plan, traits)
+
+
+@pytest.mark.parametrize("traits", [LARGE, replace(LARGE, subgroup_size=128), Traits()])
+def test_every_problem_has_a_sweep(traits):
+    floats = [(bits, chunk, by_depth) for bits, chunk in [(32, 4), (16, 8), (16, 4)] for by_depth in (False, True)]
+    codes = [(bits, words * 32 // bits, True) for bits in (2, 4, 8) for words in (1, 2, 4) if words * 32 // bits >= 8]
+    for rows, depth, form in itertools.product((1, 2, 4, 8), (64, 1 << 15), floats + codes):
+        assert options(VectorProblem(rows, 1, depth, *form), traits)
 
 
 def norm(x, center, affine):

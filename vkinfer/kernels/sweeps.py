@@ -82,7 +82,7 @@ class Sweep:
 
 def candidates(problem: VectorProblem, traits: Traits) -> Iterator[Sweep]:
     """List the sweeps that fit, and whose loads would mostly have work."""
-    chunks = [problem.chunk, problem.chunk // 2] if problem.bits < 16 else [problem.chunk]
+    chunks = [problem.chunk, problem.chunk // 2, problem.chunk // 4] if problem.bits < 16 else [problem.chunk]
     for threads, teams, columns, loads, chunk in product(
         (128, 256, 512), (1, 2, 4, 8, 16), (4, 8), (1, 2, 3, 4), chunks
     ):
