@@ -44,7 +44,7 @@ class Tool(NamedTuple):
         subprocess.run([sys.executable, *arguments], check=True, stdout=sys.stderr, env=environment)
 
 
-OPTIMUM = Tool(["optimum-onnx==0.1.0", "optimum==2.1.0"], ["transformers==4.57.6"])
+OPTIMUM = Tool(["optimum-onnx==0.1.0", "optimum==2.1.0", "accelerate==1.16.0"], ["transformers==4.57.6", "psutil"])
 GENAI = Tool(["onnxruntime-genai==0.18.0", "onnx_ir==1.2.0"], ["transformers==5.17.*"])
 EXPORTS = {
     "gpt2": ("openai-community/gpt2", OPTIMUM, "text-generation-with-past"),

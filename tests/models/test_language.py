@@ -4,11 +4,12 @@ from importlib.util import find_spec
 from itertools import islice
 
 import numpy as np
+import onnx
 import pytest
 
 import vkinfer
 from benchmarks.language.exports import exported
-from tests.models.compare import TOLERANCE, assert_close, reference_session
+from tests.models.compare import assert_close, reference_session
 from tests.support.decoding import counting_work, greedy_steps, latest_kernels
 from tests.support.graphs import normal
 
@@ -18,17 +19,17 @@ STORY = "Tell me a long story about a lighthouse keeper."
 SYSTEM = "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
 
 
-def check_own_loop(paths, prompt, attentions, tolerance=TOLERANCE["float32"], **given):
+def check_own_loop(paths, prompt, attentions, open_reference=reference_session, **given):
     """Compare a user's loop with onnxruntime's, and see that it settles into replaying one plan."""
     session, *first = (vkinfer.InferenceSession(path) for path in paths)
     ours = greedy_steps(session, prompt, *first, **{name: vkinfer.tensor(array) for name, array in given.items()})
-    reference, *first = map(reference_session, paths)
+    reference, *first = map(open_reference, paths)
     logits = list(islice(ours, SETTLING))
     with counting_work() as work:
         logits += islice(ours, STEADY)
     assert not work
     assert latest_kernels(session._engine)["attention"] == attentions
-    assert_close(logits, list(islice(greedy_steps(reference, prompt, *first, **given), len(logits))), tolerance)
+    assert_close(logits, list(islice(greedy_steps(reference, prompt, *first, **given), len(logits))))
 
 
 @pytest.mark.parametrize(
@@ -56,8 +57,17 @@ def test_64_greedy_tokens_are_onnxruntimes(name, written, layers):
     check_own_loop([folder / "model.onnx"], prompt[:5], layers)
 
 
+def with_float_activations(path):
+    """The file allows onnxruntime to round the operands of 4-bit products to int8, which moves logits by 5%."""
+    model = onnx.load(path)
+    for attribute in (attribute for node in model.graph.node for attribute in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
+    return reference_session(model)
+
+
 def test_a_genai_graph_with_4_bit_weights():
-    check_own_loop([exported("SmolLM2-genai-int4") / "model.onnx"], [504, 3575, 282, 4649, 314], 30)
+    check_own_loop([exported("SmolLM2-genai-int4") / "model.onnx"], [504, 3575, 282, 4649, 314], 30, with_float_activations)
 
 
 def check_encoder(folder, feeds):
