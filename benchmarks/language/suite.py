@@ -19,6 +19,9 @@ from benchmarks.results import Cell
 from benchmarks.suite import prepare_environment
 from benchmarks.timing import relative_error
 
+WEBGPU_TOLERANCE = 0.15
+"""Its float16 rounding costs 7e-2 over sixteen random layers. Unrelated logits are off by more than 1."""
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -97,7 +100,8 @@ class _Worker:
                 self._results.save(self._settings.json)
 
     def _measure(self, task: Task) -> Cell:
-        settings, tolerance = self._settings, self._runner.tolerance
+        settings = self._settings
+        tolerance = WEBGPU_TOLERANCE if self._runner.family == "vulkan" else self._runner.tolerance
         done = self.child.call(
             timing.measure, self._model.architecture, task, settings.seconds, timeout=settings.timeout
         )

@@ -13,6 +13,7 @@ from benchmarks.cases import Array
 from benchmarks.language.architectures import Architecture
 from benchmarks.language.runners import Loaded
 from benchmarks.runners import Runner
+from benchmarks.timing import sample
 
 SETTLING = 8
 """Steps before those that are timed."""
@@ -57,12 +58,10 @@ def get_ready(runner: Runner, model: Architecture, folder: Path, tasks: Sequence
 
 
 def measure(model: Architecture, task: Task, seconds: float) -> Round:
-    """Return the last of the rounds that fit in `seconds`, with their median time."""
-    deadline = time.perf_counter() + seconds
-    rounds = [_round(model, task)]
-    while time.perf_counter() < deadline:
-        rounds.append(_round(model, task))
-    return rounds[-1]._replace(ms=statistics.median(done.ms for done in rounds))
+    """Return the last round, with the median time of those that fit in `seconds` after a warm-up."""
+    rounds: list[Round] = []
+    count = len(sample(lambda: rounds.append(_round(model, task)), seconds))
+    return rounds[-1]._replace(ms=statistics.median(done.ms for done in rounds[-count:]))
 
 
 def profile() -> str:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from vkinfer.core.dtypes import FLOAT32, INT32
+from vkinfer.core.dtypes import FLOAT32, INT32, Array
 from vkinfer.core.errors import Error
 from vkinfer.core.shapes import Shape
 from vkinfer.generation.sampling import NO_TOKEN, Method, Sampling
@@ -72,26 +72,35 @@ class Decoder:
 
     def _queue(self, prompt: Sequence[int], count: int, sampling: Sampling | None) -> Iterator[_Queued]:
         device = self.engine.device
-        mailboxes = [device.allocate_staging(INT32.itemsize, readback=True) for _ in range(2)]
+        mailboxes: list[Buffer] = []
         method = None if sampling is None else Method(sampling.top_k, sampling.top_p < 1)
-        random = np.random.default_rng(None if sampling is None else sampling.seed)
+        numbers = None if sampling is None else _numbers(sampling)
         operands: list[Operand] = [np.array([prompt], self._step.token_dtype), *self._step.empty_caches]
         for number in range(count):
-            if sampling is not None:
-                temperature = min(max(sampling.temperature, _LEAST_TEMPERATURE), _MOST_TEMPERATURE)
-                operands.append(np.array([temperature, sampling.top_p, random.random(dtype=FLOAT32)], FLOAT32))
+            if numbers is not None:
+                operands.append(next(numbers))
             with self.engine.lock:
                 if self._closed:
                     raise Error("the model is closed")
                 if number == 1:
                     self._function.foresee(operands, method, _next_shapes(operands), keep=True)
                 (token, logits, *caches), _ = self._function(operands, method, keep=True)
+            if number < 2:
+                mailboxes.append(device.allocate_staging(INT32.itemsize, readback=True))
             operands, mailbox = [token, *caches], mailboxes[number % 2]
             # Of an int64, the low word is enough.
             source = Span(token.allocation.buffer, token.start, INT32.itemsize)
             device.ledger.downloads.add(source.size)
             delivery = device.copy([Copy(source, Span(mailbox, 0, source.size))])
             yield _Queued(logits if number == count - 1 else None, token.allocation.doubts, mailbox, delivery)
+
+
+def _numbers(sampling: Sampling) -> Iterator[Array]:
+    """Yield what `sample` takes in each step."""
+    random = np.random.default_rng(sampling.seed)
+    temperature = min(max(sampling.temperature, _LEAST_TEMPERATURE), _MOST_TEMPERATURE)
+    while True:
+        yield np.array([temperature, sampling.top_p, random.random(dtype=FLOAT32)], FLOAT32)
 
 
 def _next_shapes(operands: Sequence[Operand]) -> list[Shape]:

@@ -18,7 +18,8 @@ def rotate(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     check_broadcasts(cos, "the cosines", (batch, tokens, pairs))
     if 2 * pairs > width:
         raise ShapeError(f"{pairs} angles rotate {2 * pairs} features, but a head has {width}")
-    turning, resting = ops.split(x, [2 * pairs, width - 2 * pairs], 3)
+    # An empty part would need its exact shape, and so a plan for each number of tokens.
+    turning, *resting = ops.split(x, [2 * pairs, width - 2 * pairs], 3) if 2 * pairs < width else [x]
     # With an axis for the two members of a pair, each one's partner is a view, and the rotation is one kernel.
     member_axis = 4 if interleaved else 3
     members = ops.reshape(turning, (batch, heads, tokens, *((pairs, 2) if interleaved else (2, pairs))))
@@ -26,7 +27,7 @@ def rotate(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     cos, sin = (ops.unsqueeze(ops.cast(table, members.dtype), [1, member_axis]) for table in (cos, sin))
     signs = ops.constant([-1, 1] if interleaved else [[-1], [1]], members.dtype)
     turned = members * cos + partners * sin * signs
-    return ops.concat([ops.reshape(ops.cast(turned, x.dtype), turning.shape), resting], 3)
+    return ops.concat([ops.reshape(ops.cast(turned, x.dtype), turning.shape), *resting], 3)
 
 
 def angles(cos_cache: Value, sin_cache: Value, positions: Value) -> tuple[Value, Value]:
