@@ -122,6 +122,7 @@ def run_suite(
 
 def prepare_environment(cache: Path) -> None:
     os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())  # Dawn's adapter search wants it set
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
     os.environ["VKINFER_CACHE_DIR"] = str(cache / "vkinfer")  # so that no earlier tuning counts
 

@@ -40,7 +40,7 @@ class Tool(NamedTuple):
 
     def run(self, *arguments: str | Path) -> None:
         """Run Python with the tool's packages ahead of all others."""
-        environment = os.environ | {"PYTHONPATH": str(self.installed())}
+        environment = os.environ | {"PYTHONPATH": str(self.installed()), "ORT_DISABLE_TELEMETRY": "1"}
         subprocess.run([sys.executable, *arguments], check=True, stdout=sys.stderr, env=environment)
 
 

@@ -20,7 +20,6 @@ check = require_cuda
 
 class _Network:
     def __init__(self, model: Architecture, folder: Path, dtype: Any) -> None:
-        torch.set_grad_enabled(False)
         self.model, self.dtype = model, dtype
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
         self._weights = {

@@ -41,6 +41,10 @@ def test_greedy_tokens_are_onnxruntimes_until_the_context_is_full(model):
     assert len(set(generation.tokens)) > 10
 
 
+def test_a_prompt_may_be_one_token(tmp_path):
+    assert finished(write_merged(tmp_path), "", max_tokens=8).tokens == expected(8, PROMPT_TOKENS[:1])
+
+
 def test_a_loaded_model_serves_new_prompts_without_tracing(model):
     for prompt in ("a b", "a b c d", "ab ab ab ab ab"):
         finished(model, prompt, max_tokens=8)
@@ -68,6 +72,20 @@ def test_steps_of_a_genai_graph_share_a_plan_and_bring_back_nothing_but_tokens(t
     last, wanted = next(choices), next(greedy_steps(reference, tokens))
     np.testing.assert_allclose(last.logits.numpy(), wanted, atol=1e-2 * np.abs(wanted).max())
     assert last.token == last.logits.numpy().argmax()
+
+
+@pytest.mark.parametrize("variant", ["float16", "int4"])
+def test_prompts_of_a_genai_graph_share_a_plan_in_a_users_loop_too(tmp_path, variant):
+    folder = write_llama(tmp_path)
+    model, session = (kind(folder / f"{variant}.onnx") for kind in (vkinfer.LanguageModel, vkinfer.InferenceSession))
+    reference = onnxruntime_session(folder / "float16.onnx")
+    for length in (10, 12, 11, 15):
+        prompt = list(range(length))
+        with counting_work() as work:
+            (choice,), own = model._decoder.continuation(prompt, 1), next(greedy_steps(session, prompt))
+        wanted = next(greedy_steps(reference, prompt))
+        np.testing.assert_allclose([choice.logits.numpy(), own], [wanted] * 2, atol=1e-2 * np.abs(wanted).max())
+        assert work["traces"] == (2 if length in (10, 12) else 0)
 
 
 def test_a_prompt_computes_the_logits_of_its_last_token_only(tmp_path):

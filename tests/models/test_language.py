@@ -67,7 +67,9 @@ def with_float_activations(path):
 
 
 def test_a_genai_graph_with_4_bit_weights():
-    check_own_loop([exported("SmolLM2-genai-int4") / "model.onnx"], [504, 3575, 282, 4649, 314], 30, with_float_activations)
+    check_own_loop(
+        [exported("SmolLM2-genai-int4") / "model.onnx"], [504, 3575, 282, 4649, 314], 30, with_float_activations
+    )
 
 
 def check_encoder(folder, feeds):

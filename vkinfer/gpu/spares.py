@@ -15,7 +15,8 @@ class Spares:
         """Finalisers append here, since they may take no lock."""
         self._most_bytes = most_bytes
         self._lock = threading.Lock()
-        self._by_size: dict[int, list[Buffer]] = {}
+        self._by_size: dict[int, list[tuple[int, int, Buffer]]] = {}
+        """In order of their blocks, and of their starts in those."""
         self._nbytes = 0
 
     def __bool__(self) -> bool:
@@ -28,7 +29,7 @@ class Spares:
                 buffer = self.returned.popleft()
                 # In this order, Ctrl-C cannot leave an empty list, or count a buffer that is not there.
                 alike = self._by_size.get(buffer.size, [])
-                bisect.insort(alike, buffer, key=_position)
+                bisect.insort(alike, (id(buffer.block), buffer.start, buffer))
                 if buffer.size in self._by_size:
                     del self._by_size[buffer.size]
                 self._by_size[buffer.size] = alike
@@ -46,13 +47,9 @@ class Spares:
 
     def _remove(self, size: int) -> Buffer:
         alike = self._by_size[size]
-        buffer = alike[0]
+        buffer = alike[0][-1]
         del alike[0]
         if not alike:
             del self._by_size[size]
         self._nbytes -= size
         return buffer
-
-
-def _position(buffer: Buffer) -> tuple[int, int]:
-    return id(buffer.block), buffer.start

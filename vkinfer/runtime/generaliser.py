@@ -81,11 +81,12 @@ class Generaliser:
         return self._trace(operands, static, common, keep=keep)
 
     def foresee(self, operands: Sequence[Operand], static: Hashable, shapes: list[Shape], *, keep: bool) -> None:
-        """Count a call with these shapes among those of the operands' form."""
-        self._form(operands, (static, keep, len(operands))).calls.append(shapes)
+        """Count a call with these shapes among the latest of its form."""
+        self._form(operands, shapes, (static, keep, len(operands))).calls.append(shapes)
 
-    def _form(self, operands: Sequence[Operand], common: Hashable) -> _Form:
-        outlines = [(x.dtype, isinstance(x, Resident), *[min(size, LEAST) for size in x.shape]) for x in operands]
+    def _form(self, operands: Sequence[Operand], shapes: list[Shape], common: Hashable) -> _Form:
+        pairs = zip(operands, shapes, strict=True)
+        outlines = [(x.dtype, isinstance(x, Resident), *[min(size, LEAST) for size in shape]) for x, shape in pairs]
         key = (common, *outlines)
         form = self._forms.setdefault(key, _Form())
         self._forms.move_to_end(key)
@@ -96,8 +97,9 @@ class Generaliser:
     def _trace(
         self, operands: Sequence[Operand], static: Hashable, common: Hashable, *, keep: bool
     ) -> tuple[GeneralStage, Sized] | None:
-        form = self._form(operands, common)
-        form.calls.append([operand.shape for operand in operands])
+        shapes = [operand.shape for operand in operands]
+        form = self._form(operands, shapes, common)
+        form.calls.append(shapes)
         templates = generalise(form.calls)
         if not templates.sources or form.wasted >= MOST_WASTED:
             return None
