@@ -19,6 +19,8 @@ from benchmarks.results import Cell
 from benchmarks.suite import prepare_environment
 from benchmarks.timing import relative_error
 
+WARM_UP_SECONDS = 0.4
+"""An idle GPU takes some tenths of a second to raise its clocks."""
 WEBGPU_TOLERANCE = 0.15
 """Its float16 rounding costs 7e-2 over sixteen random layers. Unrelated logits are off by more than 1."""
 
@@ -102,6 +104,8 @@ class _Worker:
     def _measure(self, task: Task) -> Cell:
         settings = self._settings
         tolerance = WEBGPU_TOLERANCE if self._runner.family == "vulkan" else self._runner.tolerance
+        if task == settings.tasks[0]:
+            self.child.call(timing.measure, self._model.architecture, task, WARM_UP_SECONDS, timeout=settings.timeout)
         done = self.child.call(
             timing.measure, self._model.architecture, task, settings.seconds, timeout=settings.timeout
         )
