@@ -4,6 +4,7 @@ import logging
 import statistics
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -63,17 +64,17 @@ def against_float(network: Network, seconds: float) -> Reading:
     from vkinfer.measure import weight_bytes
 
     feeds = {"x": np.random.default_rng(0).standard_normal(network.shape, np.float32)}
-    values: dict[str, float] = {}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
         files = write_forms(network.build(), feeds, Path(folder))
         expected = {form: cpu_session(file).run(None, feeds)[0] for form, file in files.items()}
-        for form, file in files.items():
-            with vkinfer.InferenceSession(file) as session:
-                run = partial(session.run, None, feeds)
-                run()
-                values[f"{form}_ms"] = statistics.median(sample(run, seconds))
-                values[f"{form}_mb"] = weight_bytes(session) / 1e6
-                ours, theirs = (np.linalg.norm(y - expected["float"]) for y in (run()[0], expected[form]))
-            allowed = max(NOISE_MARGIN * theirs, 1e-4 * np.linalg.norm(expected["float"]))
-            require_right(float(ours), float(allowed))
-    return Reading(values)
+        sessions = {form: stack.enter_context(vkinfer.InferenceSession(file)) for form, file in files.items()}
+        runs = {form: partial(session.run, None, feeds) for form, session in sessions.items()}
+        for run in runs.values():
+            run()
+        # The GPU's clocks fall while pipelines are built, so the first round may be slow for some forms.
+        rounds = [{form: statistics.median(sample(run, seconds)) for form, run in runs.items()} for _ in range(2)]
+        for form, run in runs.items():
+            ours, theirs = (np.linalg.norm(y - expected["float"]) for y in (run()[0], expected[form]))
+            require_right(float(ours), float(max(NOISE_MARGIN * theirs, 1e-4 * np.linalg.norm(expected["float"]))))
+        values = {f"{form}_ms": min(times[form] for times in rounds) for form in runs}
+        return Reading(values | {f"{form}_mb": weight_bytes(session) / 1e6 for form, session in sessions.items()})

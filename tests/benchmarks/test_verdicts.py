@@ -7,6 +7,7 @@ from onnx.helper import make_node
 
 from benchmarks.__main__ import runners_at, vkinfer_failed
 from benchmarks.cases import TITLES, Case
+from benchmarks.graphs import encoder
 from benchmarks.probes import int8
 from benchmarks.probes.elementwise import chain
 from benchmarks.probes.memory import graph_needs
@@ -58,6 +59,12 @@ def test_one_slow_or_large_form_misses_the_int8_target():
         results = timed()
         results.readings = {"int8/vkinfer-f32/resnet18": Reading(values | changed)}
         assert verdict(results, "int8, ResNet-18")[1] == result
+
+
+@pytest.mark.device
+def test_the_int8_probe_measures_every_form():
+    values = int8.against_float(int8.Network("", lambda: encoder(1, 64, 2), (1, 20, 64)), 0.01).values
+    assert all(values[f"{form}_ms"] > 0 and values[f"{form}_mb"] < values["float_mb"] / 2 for form in int8.FORMS)
 
 
 def test_probes_are_judged():

@@ -12,10 +12,10 @@ from vkinfer.ops.convolution import Window
 
 CHUNK = 16
 """Codes in one load."""
-TILES = ((128, 32), (64, 64), (32, 64), (64, 32), (32, 32), (16, 32), (16, 16))
+TILES = ((128, 32), (32, 128), (64, 64), (32, 64), (64, 32), (32, 32), (16, 64), (16, 32), (16, 16))
 FEW_ROWS = 4
 _SUBGROUPS = 8
-_RESULTS_PER_UNIT = 2048
+_RESULTS_PER_UNIT = 8192
 _MOST_LOADS, _MOST_SLOW_LOADS = 6, 2
 """Chunks that a thread has in flight, and how many of them may be floats or be gathered in pieces."""
 
@@ -127,7 +127,7 @@ def tiles_of(m: int, n: int, sizes: Sizes, traits: Traits) -> Tiles | None:
     else:
         threads = workers = threads_for(traits, 64 if traits.software else 256)
         variant, unit, least = arithmetic(traits), (1, 4, CHUNK), (4, 4, CHUNK)
-    if m < least[0] or n < least[1] or m > threads or m * n > 64 * threads:
+    if m < least[0] or n < least[1] or max(m, n) > threads or m * n > 64 * threads:
         return None
     down = across = 1
     while down * across < workers and (m // down > least[0] or n // across > least[1]):
@@ -171,10 +171,9 @@ def choose(sizes: Sizes, traits: Traits, *, packed: bool) -> Tiles | Lines:
 
 
 def _time(tiles: Tiles, sizes: Sizes, traits: Traits) -> float:
-    """Estimate microseconds: the latency of each step, and the traffic through the busiest compute unit."""
+    """Estimate the microseconds of the busiest compute unit, beyond a launch's own. The terms were fitted on Hopper."""
     groups = sizes.batches * ceil_div(sizes.rows, tiles.m) * ceil_div(sizes.columns, tiles.n)
     steps, each = ceil_div(sizes.chunks, tiles.chunks), ceil_div(groups, traits.compute_units)
-    loads = (tiles.m * (5 if sizes.slow_loads else 1) + tiles.n) * tiles.chunks * steps
-    products = tiles.m * tiles.n * tiles.chunks * steps / (80 if tiles.variant == "units" else 6)
-    work = (loads + products + tiles.m * tiles.n) / 4000
-    return ceil_div(each, 2) * (1 + 0.4 * steps) + each * work
+    loads = tiles.m * (2.55e-3 if sizes.slow_loads else 4.5e-4) + tiles.n * 3.9e-4
+    products = 0 if tiles.variant == "units" else tiles.m * tiles.n * 4e-5
+    return 0.15 * steps + each * (0.1 + (loads + products) * tiles.chunks * steps + tiles.m * tiles.n * 3e-4)
