@@ -139,6 +139,19 @@ def test_widened_float16_operands_are_read_where_they_lie(case):
     assert all(binding.storage in plan.inputs.values() for binding in launch.bindings[1:4])
 
 
+@pytest.mark.parametrize("queries", [1, 19])
+def test_float16_scores_with_widened_values_are_attention(device, queries):
+    def exported(q, k, v):
+        k, v = (ops.reshape(ops.broadcast_to(ops.unsqueeze(x, [2]), (2, 2, 2, 27, 16)), K.shape) for x in (k, v))
+        return mix(ops.cast(scores(q, k), FLOAT32) + ops.constant(MASK), ops.cast(v, FLOAT32))
+
+    arrays = [x.astype(FLOAT16) for x in (Q[:, :, :queries], K[:, :2], V[:, :2])]
+    plan = plan_of(exported, *arrays, target=ROOMY)
+    (launch,) = (launch for launch in plan.launches if launch.cost.name.startswith("attention"))
+    assert queries > 1 or all(binding.storage in plan.inputs.values() for binding in launch.bindings[2:4])
+    assert_close(traced(make_engine(device), exported)(*arrays)[0], reference(exported, *arrays)[0], 1e-2)
+
+
 def test_a_float32_result_of_float16_operands_keeps_its_precision(device):
     arrays = [x.astype(FLOAT16) for x in (Q, K, V)]
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
+import onnx
 import pytest
 
 import vkinfer
@@ -86,6 +87,20 @@ def test_prompts_of_a_genai_graph_share_a_plan_in_a_users_loop_too(tmp_path, var
         wanted = next(greedy_steps(reference, prompt))
         np.testing.assert_allclose([choice.logits.numpy(), own], [wanted] * 2, atol=1e-2 * np.abs(wanted).max())
         assert work["traces"] == (2 if length in (10, 12) else 0)
+
+
+def test_layers_with_a_sliding_cache_generate_what_their_window_gives(tmp_path):
+    graph = onnx.load(write_llama(tmp_path) / "float16.onnx")
+    for name, setting in {"local_window_size": 3, "sliding_window_cache": 1}.items():
+        for node in (node for node in graph.graph.node if node.op_type == "GroupQueryAttention"):
+            node.attribute.append(onnx.helper.make_attribute(name, setting))
+        onnx.save(graph, tmp_path / f"{name}.onnx")
+    *choices, last = vkinfer.LanguageModel(tmp_path / "sliding_window_cache.onnx")._decoder.continuation(
+        PROMPT_TOKENS, 4
+    )
+    tokens = PROMPT_TOKENS + [choice.token for choice in choices]
+    wanted = next(greedy_steps(onnxruntime_session(tmp_path / "local_window_size.onnx"), tokens))
+    np.testing.assert_allclose(last.logits.numpy(), wanted, atol=1e-2 * np.abs(wanted).max())
 
 
 def test_a_prompt_computes_the_logits_of_its_last_token_only(tmp_path):

@@ -123,6 +123,42 @@ def test_group_query_attention(run, tokens, earlier, attributes):
     agrees(run, "GroupQueryAttention", inputs, outputs=3, num_heads=4, kv_num_heads=2, **attributes, **MICROSOFT)
 
 
+@pytest.mark.parametrize("capacity", [3, 5])
+def test_group_query_attention_over_a_sliding_cache(run, capacity):
+    sizes = {"num_heads": 2, "kv_num_heads": 1, "local_window_size": 3, "sliding_window_cache": 1, "do_rotary": 1}
+    past, total = [np.full((1, 1, capacity, 16), np.nan, np.float32)] * 2, 0
+    for tokens in (2, 1, 6, 1, 1, 1):
+        total += tokens
+        inputs = [floats(1, tokens, 64, seed=total), None, None, *past, i32([total - 1]), i32(total), *ANGLES]
+        model, feeds = single_node("GroupQueryAttention", inputs, outputs=3, **sizes, **MICROSOFT)
+        (y, *present), (wanted, *past) = run(model, feeds), onnxruntime_session(model).run(None, feeds)
+        held = total
+        while held > capacity:
+            held -= capacity - 2
+        assert_same_outputs([y, *(x[:, :, :held] for x in present)], [wanted, *(x[:, :, :held] for x in past)])
+
+
+def test_group_query_attention_ignores_what_lies_in_a_caches_free_places(run):
+    def attended(filler):
+        past = np.concatenate([floats(1, 1, 2, 16), np.full((1, 1, 6, 16), filler, np.float32)], 2)
+        inputs = [floats(1, 1, 64), None, None, past, past, i32([2]), i32(3)]
+        return run(*single_node("GroupQueryAttention", inputs, outputs=3, num_heads=2, kv_num_heads=1, **MICROSOFT))
+
+    assert_same_outputs(attended(np.nan), attended(0))
+
+
+def test_group_query_attention_normalises_heads_before_it_rotates_them(run):
+    new, weights = [floats(1, 3, 32, seed=seed) for seed in range(3)], [floats(16, seed=seed) for seed in (3, 4)]
+    rest, sizes = [None, None, i32([2]), i32(3), *ANGLES], {"num_heads": 2, "kv_num_heads": 2, "do_rotary": 1}
+    heads = [x.reshape(1, 3, 2, 16) for x in new[:2]]
+    normed = [x / np.sqrt((x * x).mean(3, keepdims=True) + 0.25) * w for x, w in zip(heads, weights, strict=True)]
+    plain = [*(x.reshape(1, 3, 32) for x in normed), new[2], *rest]
+    model, feeds = single_node("GroupQueryAttention", plain, outputs=3, **sizes, **MICROSOFT)
+    inputs = [*new, *rest, *[None] * 5, *weights]
+    fused = single_node("GroupQueryAttention", inputs, outputs=3, qk_norm_epsilon=0.25, **sizes, **MICROSOFT)
+    assert_same_outputs(run(*fused), onnxruntime_session(model).run(None, feeds))
+
+
 def test_group_query_attention_over_a_preallocated_cache_of_uneven_lengths(run):
     past = [floats(2, 1, 8, 16, seed=seed) for seed in (3, 4)]
     for part in past:

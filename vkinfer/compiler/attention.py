@@ -126,17 +126,22 @@ def recognise_attention(value: Value, target: Target) -> Value | None:
     scale *= q_scale * k_scale
     # A very short sentence keeps the kernel of longer ones, so that it needs no pipeline of its own.
     few = most(value.shape[-2]) <= (FEW_QUERIES if most(k.shape[-2]) > FEW_QUERIES else 1)
+    # PyTorch's exporter multiplies a float16 model's queries and keys as they are, and widens the rest.
+    mixed = (product.dtype, value.dtype) == (FLOAT16, FLOAT32)
     if (
-        product.dtype != value.dtype
+        (product.dtype != value.dtype and not mixed)
         or not math.isfinite(scale)
         or not (can_decode if few else can_attend)(k, v, target)
     ):
         return None
+    if mixed and is_map(v, "cast") and v.inputs[0].dtype == FLOAT16:
+        v = v.inputs[0]
     operands = [_rebatched(q, product.shape[:-2], batch), _rebatched(k, product.shape[:-2], batch)]
     operands.append(_rebatched(v, value.shape[:-2], batch))
     if mask is not None:
         operands.append(mask)
     operands, batch = _sharing_heads(operands, batch)
+    operands[:3] = (ops.cast(x, value.dtype) for x in operands[:3])
     op = Attention(scale, guarded)
     if few:
         op = FewQueries(scale, guarded)

@@ -10,7 +10,7 @@ from vkinfer.core.errors import InputError, ModelError, UnsupportedError
 from vkinfer.generation.decoder import Decoder
 from vkinfer.generation.folder import Folder
 from vkinfer.generation.options import check_prompt, sampling_of, whole_number
-from vkinfer.generation.step import Step
+from vkinfer.generation.step import Step, with_growing_caches
 from vkinfer.onnx.loader import load
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class LanguageModel:
         self._stop_tokens = folder.stop_tokens
         if (end := self._vocabulary.number_of(self._chat.special_tokens.get("eos_token", ""))) is not None:
             self._stop_tokens.add(end)
-        step = Step(load(folder.model), folder.cache_heads, folder.head_width)
+        step = Step(load(folder.model, with_growing_caches), folder.cache_heads, folder.head_width)
         self._decoder = Decoder(step, finish_opening(), precision)
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
+from onnx import ModelProto
 
 from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, INT32, Array, DType
@@ -82,6 +83,15 @@ class Step:
                 f'neither the model nor its configuration gives the sizes of "{name}": {list(shape)}'
             )
         return np.empty((1, heads, 0, width), self._dtype(name))
+
+
+def with_growing_caches(model: ModelProto) -> ModelProto:
+    """Let layers with a sliding window keep all their tokens. Their results are the same, and nothing has to move."""
+    for node in model.graph.node:
+        for attribute in node.attribute if node.op_type == "GroupQueryAttention" else ():
+            if attribute.name == "sliding_window_cache":
+                attribute.i = 0
+    return model
 
 
 def last_row(x: Value, depth: int = 8) -> Value:
