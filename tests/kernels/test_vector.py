@@ -50,7 +50,7 @@ def test_weights_in_either_layout(engine, dtype, rows):
             check(engine, function, a, weights)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 7])
+@pytest.mark.parametrize("rows", [1, 3])
 def test_columns_that_are_not_whole_quads(either_precision, rows):
     product = linear(516, 37)
 
@@ -82,12 +82,13 @@ def test_sweeps(device, sweep, subgroups):
 @pytest.mark.parametrize("make", [linear, packed_linear])
 def test_the_tuners_candidates_fit_the_device(traits, rows, make):
     product, x = make(2048, 256), placeholder(FLOAT32, (rows, 2048))
-    (launch,) = plan_of(product, x, target=Target(traits, half=True)).launches
+    half = rows == 1
+    (launch,) = plan_of(product, x, target=Target(traits, half)).launches
     ways = options(launch.cost.choice.problem, traits)
     assert launch.cost.choice.option == ways[0]
     assert len(ways) > 2
     for way in ways:
-        plan = plan_of(product, x, target=Target(traits, half=True, tuned=always(way)))
+        plan = plan_of(product, x, target=Target(traits, half, tuned=always(way)))
         assert plan.launches[0].cost.choice.option == way
         assert_within_limits(plan, traits)
 
@@ -167,6 +168,14 @@ def test_one_row_and_many_share_their_weights(half):
     one, many = (plan_of(product, placeholder(FLOAT32, (rows, 256)), target=Target(LARGE, half)) for rows in (1, 99))
     assert shaders(one) == [VECTOR]
     assert weights_of(one) == weights_of(many)
+
+
+def test_matrix_units_take_over_from_fewer_rows():
+    def kernel(rows, half):
+        return shaders(plan_of(linear(256, 256), placeholder(FLOAT32, (rows, 256)), target=Target(LARGE, half)))[0]
+
+    assert [kernel(rows, half=True) == VECTOR for rows in (4, 5)] == [True, False]
+    assert [kernel(rows, half=False) == VECTOR for rows in (8, 9)] == [True, False]
 
 
 def test_one_plan_serves_a_row_beside_a_length_that_varies(device):

@@ -74,11 +74,11 @@ def test_a_depth_that_does_not_fit_is_named():
     refuses("A has shape [2, 30], but K is 32", "MatMulNBits", inputs, domain=MICROSOFT, **sizes)
 
 
-def dequantized_product(dtype, shape, zeros, transposed, **attributes):
+def dequantized_product(dtype, shape, zeros, transposed, floats=np.float32, **attributes):
     """The scales have `shape`, if the weights are [depth, columns]."""
     info = ml_dtypes.iinfo(dtype)
     codes, points = (whole(*sizes, low=info.min, high=info.max).astype(dtype) for sizes in ((DEPTH, COLUMNS), shape))
-    constants = {"codes": codes, "scale": scales_of(*shape)} | ({"zero": points} if zeros else {})
+    constants = {"codes": codes, "scale": scales_of(*shape).astype(floats)} | ({"zero": points} if zeros else {})
     if transposed:
         constants = {name: array.T.copy() for name, array in constants.items()}
         attributes["axis"] = 1 - attributes["axis"]
@@ -86,7 +86,7 @@ def dequantized_product(dtype, shape, zeros, transposed, **attributes):
         helper.make_node("DequantizeLinear", list(constants), ["weights"], **attributes),
         helper.make_node("Gemm", ["x", "weights"], ["y"], transB=int(transposed)),
     ]
-    return make_model(nodes, {"x": normal(1, DEPTH)}, constants=constants)
+    return make_model(nodes, {"x": normal(1, DEPTH, dtype=floats)}, constants=constants)
 
 
 @pytest.mark.device
@@ -111,6 +111,13 @@ def test_dequantize_linear_before_a_product(dtype, shape, zeros, transposed, att
     model = dequantized_product(dtype, shape, zeros, transposed, **attributes)
     held = bytes_held(model, *({"x": normal(rows, DEPTH)} for rows in (1, 19)))
     assert 8 * held <= most_bits * DEPTH * COLUMNS
+
+
+@pytest.mark.device
+def test_dequantize_linear_to_float16():
+    model = dequantized_product(ml_dtypes.uint4, (7, COLUMNS), True, False, np.float16, axis=0, block_size=32)
+    held = bytes_held(model, *({"x": normal(rows, DEPTH, dtype=np.float16)} for rows in (1, 19)), tolerance=5e-3)
+    assert held == COLUMNS * 7 * (16 + 2 + 2)
 
 
 @pytest.mark.device

@@ -35,13 +35,13 @@ def with_prologues(roots: Sequence[Value], order: Sequence[Value], target: Targe
 
     A product stays as it is if it will borrow tiles from the plan that this one is `like`.
     """
-    if not any(map(_is_thin, order)):
+    if not any(_is_thin(value, target) for value in order):
         return list(roots)
     products: set[Value] = set()
     most_operands = min(target.traits.max_storage_buffers - 1, SMALL_INPUTS + 1)
 
     def rule(value: Value, _: Value) -> Value | None:
-        if not _is_thin(value) or like.get((value.origin, CHOICE, 1)) == TILES:
+        if not _is_thin(value, target) or like.get((value.origin, CHOICE, 1)) == TILES:
             return None
         assert isinstance(value.op, (MatMul, PackedMatMul))
         x, *weights = value.inputs
@@ -60,11 +60,11 @@ def with_prologues(roots: Sequence[Value], order: Sequence[Value], target: Targe
     return rewrite(roots, computed(roots), rule)
 
 
-def _is_thin(value: Value) -> bool:
+def _is_thin(value: Value, target: Target) -> bool:
     if not (isinstance(value.op, (MatMul, PackedMatMul)) and value.dtype in SINGLE_OR_LESS):
         return False
     x, weights = value.inputs[:2]
-    return weights.rank == 2 and is_thin(x.size // x.shape[-1], x.shape[-1], value.shape[-1])
+    return weights.rank == 2 and is_thin(x.size // x.shape[-1], x.shape[-1], value.shape[-1], value.dtype, target)
 
 
 def _same_rows(value: Value, *, rounding: bool = True) -> Value:

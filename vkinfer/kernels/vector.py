@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from vkinfer.core.dtypes import FLOAT32
+from vkinfer.core.dtypes import FLOAT32, DType
 from vkinfer.core.shapes import next_power_of_two
 from vkinfer.core.sizes import divides, most, same, varies
 from vkinfer.core.traits import Traits
 from vkinfer.kernels import sweeps
 from vkinfer.kernels.codes import code_constants, may_narrow, product_name
 from vkinfer.kernels.encoding import Encoder
+from vkinfer.kernels.matrix import uses_units
 from vkinfer.kernels.reduce import team_variant
 from vkinfer.kernels.storage import View
 from vkinfer.kernels.task import Builder, Choice, Job, Kernel, Launch, Target
@@ -19,7 +20,8 @@ from vkinfer.ops.packed import PackedMatMul
 from vkinfer.ops.reductions import Normalize
 
 SHADER = "matmul_vector"
-FEW_ROWS = 8
+FEW_ROWS, FEW_ROWS_WITH_UNITS = 8, 4
+"""Past these, the tiled kernels take less time, even with a norm or a sum of splits in a launch of its own."""
 LEAST_DEPTH, MOST_DEPTH = 64, 1 << 15
 """A shallower product would leave most of a team idle, and a deeper one is worth splitting."""
 
@@ -29,10 +31,11 @@ TILES: _Way = ()
 """The choice to leave a product to the tiled kernels. Other sizes may borrow it, like any other."""
 
 
-def is_thin(rows: int, depth: int, columns: int) -> bool:
+def is_thin(rows: int, depth: int, columns: int, dtype: DType, target: Target) -> bool:
     """Tell whether a product's sizes suit this kernel."""
     fixed = not (varies(depth) or varies(columns))
-    return most(rows) <= FEW_ROWS and fixed and depth % 4 == 0 and LEAST_DEPTH <= depth <= MOST_DEPTH
+    few = FEW_ROWS_WITH_UNITS if uses_units(dtype, target) else FEW_ROWS
+    return most(rows) <= few and fixed and depth % 4 == 0 and LEAST_DEPTH <= depth <= MOST_DEPTH
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,8 @@ def multiply_thin(
 ) -> View | None:
     """Emit the product of two matrices if this kernel suits it. `weights` are B, and its scales if it is packed."""
     target = builder.target
-    problem = _problem(a, weights[0], packing, target) if is_thin(a.shape[0], a.shape[1], weights[0].shape[1]) else None
+    thin = is_thin(a.shape[0], a.shape[1], weights[0].shape[1], output.storage.dtype, target)
+    problem = _problem(a, weights[0], packing, target) if thin else None
 
     def best() -> _Way:
         return TILES if problem is None else (problem, sweeps.choose(problem, target.traits))
