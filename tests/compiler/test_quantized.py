@@ -152,15 +152,26 @@ def test_quantised_networks_multiply_codes_in_about_as_many_waves(files, name, f
     assert weight_bytes(session) < 0.5 * sum(len(tensor.raw_data) for tensor in original.initializer)
 
 
-@pytest.mark.parametrize(("form", "precision"), [("dynamic", "float32"), ("dynamic", "float16"), ("QDQ", "float32")])
-def test_new_lengths_need_no_new_plan(files, form, precision, caplog):
-    session = vkinfer.InferenceSession(files["encoder"][form], precision=precision)
+@pytest.mark.parametrize(
+    ("name", "form", "precision"),
+    [
+        ("encoder", "dynamic", "float32"),
+        ("encoder", "dynamic", "float16"),
+        ("encoder", "QDQ", "float32"),
+        ("mobilenet", "QOperator", "float32"),
+    ],
+)
+def test_new_sizes_need_no_new_plan(files, name, form, precision, caplog):
+    def x(size):
+        return normal(1, size, 64) if name == "encoder" else normal(1, 3, 16, size)
+
+    session = vkinfer.InferenceSession(files[name][form], precision=precision)
     with caplog.at_level("DEBUG", "vkinfer.runtime.generaliser"):
-        for length in (150, 161):
-            session.run(None, {"x": normal(1, length, 64)})
+        for size in (150, 161):
+            session.run(None, {"x": x(size)})
     assert not caplog.records
     device = open_device(session.device.index)
     built = device.pipelines_built
-    for length in (155, 170):
-        assert_within_noise(session, files["encoder"], form, normal(1, length, 64))
+    for size in (155, 170):
+        assert_within_noise(session, files[name], form, x(size))
     assert device.pipelines_built == built

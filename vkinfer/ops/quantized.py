@@ -129,8 +129,8 @@ def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
     )
 
 
-def _centered(x: Value, zero: Value) -> Value:
-    return cast(x, INT32) - cast(zero, INT32)
+def _centered(x: Value, zero: Value, dtype: DType = INT32) -> Value:
+    return cast(x, dtype) - cast(zero, dtype)
 
 
 def _unquantized(x: Value, zero: Value) -> tuple[Value, ...]:
@@ -163,9 +163,10 @@ def integer_matmul(a: Value, a_zero: Value, b: Value, b_zero: Value) -> Value:
 
 def integer_conv(x: Value, x_zero: Value, weights: Value, weight_zeros: Value, window: Window, groups: int) -> Value:
     """Convolve `x - x_zero` with `weights - weight_zeros` in int32. Those are a scalar, or one for each filter."""
-    plain = conv(_centered(x, x_zero), _centered(weights, weight_zeros), window, groups)
-    if plain.is_constant or not x.size or len(window.size) > 3 or not {x.dtype, weights.dtype} <= CODES:
-        return plain
+    # This checks the shapes. Unlike a convolution of integers, it is one primitive, and keeps sizes general.
+    outline = conv(_centered(x, x_zero, FLOAT32), _centered(weights, weight_zeros, FLOAT32), window, groups)
+    if outline.is_constant or not x.size or len(window.size) > 3 or not {x.dtype, weights.dtype} <= CODES:
+        return conv(_centered(x, x_zero), _centered(weights, weight_zeros), window, groups)
     (x, x_zero), (filters, channels) = _unquantized(x, x_zero), weights.shape[:2]
     pixels = reshape(move_axis(x, 1, -1), (x.shape[0], *x.shape[2:], groups, channels))
     lines = reshape(move_axis(weights, 1, -1), (groups, filters // groups, *window.size, channels))
