@@ -159,3 +159,14 @@ def test_the_cache_lies_where_windows_and_macos_keep_caches(monkeypatch):
     monkeypatch.setattr(platformdirs, "PlatformDirs", windows.Windows)
     monkeypatch.setattr(windows, "get_win_folder", {"CSIDL_LOCAL_APPDATA": "/AppData/Local"}.get)
     assert cache.cache_dir() == Path("/AppData/Local/vkinfer/Cache")
+
+
+def test_a_user_without_a_home_does_without_a_cache(monkeypatch):
+    def homeless(*_, **__):
+        raise RuntimeError("could not determine the home directory")
+
+    monkeypatch.delenv("VKINFER_CACHE_DIR")
+    monkeypatch.setattr(platformdirs, "user_cache_dir", homeless)
+    file = cache.CacheFile("pipelines", b"device")
+    file.write(b"payload")
+    assert file.read() == b""

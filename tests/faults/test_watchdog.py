@@ -8,7 +8,7 @@ from onnx import helper
 
 import vkinfer
 from tests.gpu.support import private_device, spy
-from tests.support.graphs import check, make_engine, normal, whole
+from tests.support.graphs import check, make_engine, normal, plan_of, whole
 from tests.support.models import make_model
 from vkinfer import ops
 from vkinfer.gpu import Barrier, Dispatch, Split
@@ -22,9 +22,10 @@ ROW_FLOPS = 2 * WIDTH * WIDTH
 def arranged(*waves):
     """Spell out the commands for waves of (flops, bytes), with a budget of 1000."""
     costs = [[Cost("", (), *cost) for cost in wave] for wave in waves]
-    dispatch = Dispatch("", "", {}, {}, (), (1, 1, 1))
+    dispatch = Dispatch("", "", {}, {}, (), (70, 1, 1))
     commands = Pacing(costs, 1000).arrange([[dispatch] * len(wave) for wave in waves], None)
-    return "".join({Barrier: "", Split: "|"}.get(type(x), str(getattr(x, "parts", ""))) for x in commands).strip("|")
+    marks = {Barrier: "", Split: "|"}
+    return "".join(marks[type(x)] if type(x) in marks else str(len(x.parts) or 1) for x in commands).strip("|")
 
 
 def test_arithmetic_traffic_and_wide_waves_all_count():
@@ -58,8 +59,8 @@ def test_a_plan_for_many_sizes_is_parted_by_each_calls_own(device, monkeypatch):
         session.run(None, {"x": whole(rows, WIDTH)})
     plans = len(session._engine.plans)
     short = submissions_of(session, 9, 16, monkeypatch)
-    assert short <= 2  # With an upload of the parameters.
-    assert submissions_of(session, 250, 16, monkeypatch) >= short + 4
+    assert short <= 4  # On a discrete card, with the parameters' upload and the result's copy.
+    assert submissions_of(session, 250, 16, monkeypatch) >= short + 3
     assert submissions_of(session, 1000, 16, monkeypatch) >= 16
     assert submissions_of(session, 10, 16, monkeypatch) == short
     assert len(session._engine.plans) == plans
@@ -79,9 +80,11 @@ def test_a_plan_for_many_sizes_is_parted_by_each_calls_own(device, monkeypatch):
 def test_one_long_launch_runs_in_parts(device, monkeypatch, function, shapes, max_groups):
     monkeypatch.setattr(device, "submission_flops", 20_000)
     engine = make_engine(device, max_groups=(max_groups, 65535, 65535))
-    parts = spy(monkeypatch, "vkCmdDispatchBase")
+    dispatches = spy(monkeypatch, "vkCmdDispatch")
     check(engine, function, *(whole(*shape) for shape in shapes))
-    assert len(parts) >= 2
+    assert len(dispatches) >= 2 + len(
+        plan_of(function, *(whole(*shape) for shape in shapes), target=engine.target).launches
+    )
 
 
 def test_a_profile_adds_up_a_launchs_parts(device, monkeypatch):

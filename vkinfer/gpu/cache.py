@@ -12,8 +12,11 @@ _MAX_BYTES = 256 << 20
 
 
 def cache_dir() -> Path:
-    """VKINFER_CACHE_DIR, or the user's cache folder. It may not exist yet."""
-    return Path(os.environ.get("VKINFER_CACHE_DIR") or platformdirs.user_cache_dir("vkinfer", appauthor=False))
+    """VKINFER_CACHE_DIR, or the user's cache folder. It may not exist yet, and in the end may not be writable."""
+    try:
+        return Path(os.environ.get("VKINFER_CACHE_DIR") or platformdirs.user_cache_dir("vkinfer", appauthor=False))
+    except (RuntimeError, OSError):  # A container's user may have no home.
+        return Path(os.devnull)
 
 
 class CacheFile:

@@ -29,8 +29,8 @@ class Dispatch(NamedTuple):
     """Item i goes to binding i + 1. A read-only binding may be None, or left off the end."""
     grid: tuple[int, int, int]
     """Sizes that vary may stand here and among `params`. `Recording.resize` gives them values."""
-    parts: int = 1
-    """Run a grid that does not vary in up to so many submissions. Parts are whole rows, if it has several."""
+    parts: Sequence["Dispatch"] = ()
+    """If given, these do its work, each in a submission of its own. Their bindings are its own."""
 
 
 class Copy(NamedTuple):

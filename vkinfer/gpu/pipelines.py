@@ -28,7 +28,6 @@ class Pipeline:
     kernel: Kernel
     set_layout: Handle
     layout: Handle
-    in_parts: bool
     handle: Handle = None
     """None until it is built."""
     building: "Future[None] | None" = None
@@ -54,14 +53,13 @@ class Pipelines:
 
     def find(self, dispatch: Dispatch) -> Pipeline:
         """The dispatch's pipeline, validated but perhaps not yet built."""
-        in_parts = dispatch.parts > 1
-        spelling = (dispatch.shader, in_parts, *dispatch.constants.items())
+        spelling = (dispatch.shader, *dispatch.constants.items())
         pipeline = self._by_spelling.get(spelling)
         if pipeline is None:
             kernel = check_kernel(self._setup.traits, load_shader(dispatch.shader), dispatch)
             with self._lock:
-                new = Pipeline(kernel, *self._layout(len(kernel.writable)), in_parts)
-                pipeline = self._by_meaning.setdefault((dispatch.shader, in_parts, kernel.specialisation), new)
+                new = Pipeline(kernel, *self._layout(len(kernel.writable)))
+                pipeline = self._by_meaning.setdefault((dispatch.shader, kernel.specialisation), new)
                 self._by_spelling[spelling] = pipeline
         return pipeline
 
@@ -125,10 +123,7 @@ class Pipelines:
         module = create("ShaderModule", self._device, codeSize=len(code), pCode=vk.ffi.from_buffer("uint32_t[]", code))
         try:
             stage = self._stage(pipeline.kernel, module)
-            flags = vk.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT if pipeline.in_parts else 0
-            info = struct(
-                "VkComputePipelineCreateInfo", flags=flags, stage=stage, layout=pipeline.layout, basePipelineIndex=-1
-            )
+            info = struct("VkComputePipelineCreateInfo", stage=stage, layout=pipeline.layout, basePipelineIndex=-1)
             handle = vk.ffi.new("VkPipeline*")
             result = vk.vkCreateComputePipelines(self._device, self._cache, 1, info, vk.ffi.NULL, handle)
             check(result, f"compile shader {shader.name} for {self._setup.traits.name}")

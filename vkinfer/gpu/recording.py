@@ -13,7 +13,7 @@ from vkinfer.gpu.frames import Frame, Work
 from vkinfer.gpu.memory import Buffer
 from vkinfer.gpu.parameters import Parameters
 from vkinfer.gpu.pipelines import Pipeline
-from vkinfer.gpu.schedule import Part, Step, arrange, has_copy
+from vkinfer.gpu.schedule import Continuation, Step, arrange, has_copy
 from vkinfer.gpu.validation import check_copy, check_dispatch, launch_error
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Recording:
         buffers.difference_update(lent)
         self._frame.holds = buffers
         self._query_count = 2 * len(dispatches) if timestamps else 0
-        self._firsts = [n for n, x in enumerate(dispatches) if timestamps and not (type(x) is Part and any(x.base))]
+        self._firsts = [n for n, x in enumerate(dispatches) if timestamps and type(x) is not Continuation]
         self._queries: Handle = None
         if self._query_count:
             kind = vk.VK_QUERY_TYPE_TIMESTAMP
@@ -158,8 +158,6 @@ class Recording:
                 if index in self._parameters.grids:
                     offset = self._own.start + self._parameters.grids[index]
                     vk.vkCmdDispatchIndirect(command_buffer, self._own.block.handle, offset)
-                elif type(command) is Part:
-                    vk.vkCmdDispatchBase(command_buffer, *command.base, *command.grid)
                 elif 0 not in command.grid:
                     vk.vkCmdDispatch(command_buffer, *command.grid)
                 if timed:

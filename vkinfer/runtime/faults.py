@@ -19,18 +19,19 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping, Sequence
 
     from vkinfer.compiler.layout import Check
-    from vkinfer.core.dtypes import Array
     from vkinfer.gpu import Device, Work
     from vkinfer.kernels.storage import Storage
+
+_WORDS = ALIGNMENT // 4
 
 
 class Verdict:
     """Whether one run met a stray index."""
 
-    def __init__(self, work: Work, records: Array, checks: Sequence[Check]) -> None:
+    def __init__(self, work: Work, words: memoryview, checks: Sequence[Check]) -> None:
         self.reported = False
         self._work: Work | None = work
-        self._records: Array | None = records
+        self._words: memoryview | None = words
         self._checks = checks
         self._problem: str | None = None
         self._lock = threading.Lock()
@@ -47,14 +48,14 @@ class Verdict:
         if work is not None:
             work.wait()
             with self._lock:
-                records = self._records
-                if records is not None and np.count_nonzero(records[:, 0]):
-                    first = int(records[:, 0].argmax())
-                    _, least, greatest, low, high = records[first, :5].tolist()
+                words = self._words
+                if words is not None and any(claims := words[::_WORDS]):
+                    first = claims.tolist().index(1)
+                    _, least, greatest, low, high = words[first * _WORDS :][:5]
                     origin, name = self._checks[first]
                     message = stray_message(name, high << 32 | low & 0xFFFFFFFF, least, greatest)
                     self._problem = f"{origin}: {message}" if origin else message
-                self._work = self._records = None
+                self._work = self._words = None
         return self._problem
 
     def require_clean(self) -> None:
@@ -73,8 +74,8 @@ class FaultRecords:
         memory = buffer.mapped
         assert memory is not None
         self.places = {storage: (buffer, number * ALIGNMENT) for number, storage in enumerate(checks)}
-        self._records = memory.view(np.int32).reshape(len(checks), -1)
-        self._claims = self._records[:, 0]
+        self._words = memory.data.cast("i")  # Far quicker than NumPy for a few words.
+        self._claims = self._words[::_WORDS]
         self._checks = list(checks.values())
         self._latest: Verdict | None = None
 
@@ -82,8 +83,9 @@ class FaultRecords:
         """Return the verdict on work that is about to be submitted. The run before it is judged first."""
         if self._latest is not None:
             self._latest.problem()
-        self._claims.fill(0)
-        self._latest = Verdict(work, self._records, self._checks)
+        if any(self._claims):
+            np.asarray(self._claims).fill(0)
+        self._latest = Verdict(work, self._words, self._checks)
         return self._latest
 
 

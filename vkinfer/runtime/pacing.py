@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from vkinfer.core.shapes import ceil_div
 from vkinfer.core.sizes import hint, most, varies
 from vkinfer.gpu import Barrier, Command, Dispatch, Split
 from vkinfer.kernels.task import Cost
@@ -12,6 +13,17 @@ _FLOPS_PER_BYTE = 10
 _WAVES_PER_SUBMISSION = 4096
 _LONGEST_LAUNCH = 5
 """In submissions. Parts of a launch leave the device idle as they end, so only a longer one is cut."""
+
+
+def _parts(dispatch: Dispatch, count: int) -> list[Dispatch]:
+    """Share out the workgroups, which shaders number through the grid's rows, among about `count` single rows."""
+    width, height, _ = dispatch.grid
+    total = width * height
+    step = min(ceil_div(total, count), width)
+    return [
+        dispatch._replace(params={**dispatch.params, "first_group": first}, grid=(min(step, total - first), 1, 1))
+        for first in range(0, total, step)
+    ]
 
 
 class Pacing:
@@ -26,7 +38,7 @@ class Pacing:
         """The efforts whose values each call must give, with the number of launches that have them."""
 
     def allows(self, sizes: Mapping[int, int]) -> bool:
-        """Tell whether a plan for many sizes may serve a call. Its grids are indirect, and those cannot be cut."""
+        """Tell whether a plan for many sizes may serve a call. It cannot cut a launch whose size varies."""
         return all(sizes[effort] <= _LONGEST_LAUNCH * self._budget for effort in self.varying)
 
     def level(self, sizes: Mapping[int, int]) -> int:
@@ -46,5 +58,5 @@ class Pacing:
                 if spent > budget:
                     yield Split()
                     spent = effort
-                is_long = not varies(planned) and effort > _LONGEST_LAUNCH * budget
-                yield dispatch._replace(parts=math.ceil(effort / budget)) if is_long else dispatch
+                is_long = effort > _LONGEST_LAUNCH * budget and not any(map(varies, (planned, *dispatch.grid)))
+                yield dispatch._replace(parts=_parts(dispatch, math.ceil(effort / budget))) if is_long else dispatch

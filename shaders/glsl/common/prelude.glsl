@@ -26,4 +26,4 @@ const uint LANES = 1;
 #define THREAD gl_LocalInvocationID.x
 #endif
 
-#define TABLE uvec4 table[128]
+#define TABLE uint first_group; uvec4 table[128]

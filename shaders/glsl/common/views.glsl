@@ -46,7 +46,8 @@ uint address(uint view, uint index) {
 // Branching on a word from each of several loads makes them start all first.
 bool never(uint loaded) { return (loaded & table[view_start(OUTPUT_VIEW)].y) != 0; }
 
-// Workgroups are numbered through two axes of the grid, since one may end at 65,535.
+// Workgroups are numbered through two axes of the grid, since one may end at 65,535. A long launch runs in parts,
+// each from its `first_group`. (With vkCmdDispatchBase instead, NVIDIA's driver gave wrong results.)
 uint group_index() {
-    return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x;
+    return first_group + gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x;
 }

@@ -10,7 +10,7 @@ layout(binding = 0) uniform Params { uint total, groups; TABLE; };
 #include "integer/reach.glsl"
 
 void main() {
-    uint group = gl_WorkGroupID.x;
+    uint group = group_index();
     vec2 found = extremes_of((group * THREADS + THREAD) * 4, groups * THREADS * 4, total);
     if (THREAD < 2) output_words[address(OUTPUT_VIEW, group * 2 + THREAD)] = floatBitsToUint(found[THREAD]);
 }
