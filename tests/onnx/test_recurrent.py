@@ -61,5 +61,5 @@ def test_batch_first_layout_is_a_transposition(op_type, run):
 
 def test_weights_of_the_wrong_shape_are_named():
     model, feeds = single_node("LSTM", [normal(2, 1, 3), normal(1, 8, 4), normal(1, 8, 2)], hidden_size=2)
-    with pytest.raises(Error, match=r"W has shape \[1, 8, 4\], not \[1, 8, 3\]"):
+    with pytest.raises(Error, match=r"W has shape \[1, 8, 4\], but must have \[1, 8, 3\]"):
         run_reference(model, feeds)

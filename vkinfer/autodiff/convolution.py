@@ -7,10 +7,11 @@ import numpy as np
 
 from vkinfer import ops
 from vkinfer.autodiff.backward import rule
-from vkinfer.autodiff.views import overlap_add, placed
+from vkinfer.autodiff.views import overlap_add
 from vkinfer.core.dtypes import FLOAT32
 from vkinfer.core.graph import Value
 from vkinfer.ops.convolution import Conv, Pool, Window
+from vkinfer.ops.creation import placed
 
 
 @rule(Conv)

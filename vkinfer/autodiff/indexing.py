@@ -2,7 +2,6 @@
 
 from vkinfer import ops
 from vkinfer.autodiff.backward import rule
-from vkinfer.autodiff.reductions import widened
 from vkinfer.core.graph import Value
 from vkinfer.ops.gathering import Blend, nearest_positions
 from vkinfer.ops.indexing import Take
@@ -28,13 +27,13 @@ def _blend(op: Blend, y: Value, g: Value, index: int) -> Value:
     table, indices, weights = y.inputs
     taps_axis, length = op.axis + 1, table.shape[op.axis]
     spread = (*indices.shape, *[1] * (table.rank - taps_axis))
-    taken = widened(ops.take(table, ops.clip(indices, 0, length - 1), op.axis))
+    taken = ops.widen(ops.take(table, ops.clip(indices, 0, length - 1), op.axis))
     factors = ops.cast(ops.reshape(weights, spread), taken.dtype)
     counted = ops.reshape((indices >= 0) & (indices < length), spread)
     if op.function == "maximum":
         best = ops.arg_extreme("maximum", ops.where(counted, taken * factors, -float("inf")), taps_axis, keepdims=True)
         counted = counted & ops.equal(best, ops.positions(taken.shape, taps_axis, best.dtype))
-    g = ops.unsqueeze(widened(g), [taps_axis])
+    g = ops.unsqueeze(ops.widen(g), [taps_axis])
     if index == 0:
         return _summed_into(table, op.axis, indices, ops.where(counted, g * factors, 0))
     others = [axis for axis in range(taken.rank) if axis not in (op.axis, taps_axis)]

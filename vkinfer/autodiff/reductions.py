@@ -2,19 +2,13 @@
 
 from vkinfer import ops
 from vkinfer.autodiff.backward import rule
-from vkinfer.core.dtypes import accumulator
 from vkinfer.core.graph import Value
 from vkinfer.ops.reductions import Normalize, Reduce, Softmax
 
 
-def widened(x: Value) -> Value:
-    """Return `x` in the dtype in which its sums are kept."""
-    return ops.cast(x, accumulator(x.dtype))
-
-
 @rule(Reduce)
 def _reduce(op: Reduce, y: Value, g: Value, index: int) -> Value:
-    x = widened(y.inputs[0])
+    x = ops.widen(y.inputs[0])
     if op.function == "add":
         return ops.broadcast_to(g, x.shape)
 
@@ -32,7 +26,7 @@ def _reduce(op: Reduce, y: Value, g: Value, index: int) -> Value:
 
 @rule(Softmax)
 def _softmax(op: Softmax, y: Value, g: Value, index: int) -> Value:
-    y, g = widened(y), widened(g)
+    y, g = ops.widen(y), ops.widen(g)
     return y * (g - ops.reduce("add", g * y, [-1], keepdims=True))
 
 
@@ -41,7 +35,7 @@ def _normalize(op: Normalize, y: Value, g: Value, index: int) -> Value:
     def mean(rows: Value) -> Value:
         return ops.mean(rows, [-1], keepdims=True)
 
-    x, y, g = widened(y.inputs[0]), widened(y), widened(g)
+    x, y, g = ops.widen(y.inputs[0]), ops.widen(y), ops.widen(g)
     across = g - y * mean(g * y)
     if op.center:
         x, across = x - mean(x), across - mean(g)

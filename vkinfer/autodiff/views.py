@@ -4,7 +4,7 @@ from vkinfer import ops
 from vkinfer.autodiff.backward import rule
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import ceil_div, inverse_order
-from vkinfer.ops.creation import Concat
+from vkinfer.ops.creation import Concat, placed, spaced
 from vkinfer.ops.views import Broadcast, Reshape, Slice, Transpose, Windows
 
 
@@ -32,8 +32,8 @@ def _concat(op: Concat, y: Value, g: Value, index: int) -> Value:
 @rule(Slice)
 def _slice(op: Slice, y: Value, g: Value, index: int) -> Value:
     first = min(op.start, op.start + op.step * (op.count - 1))
-    spaced = _spaced(ops.flip(g, [op.axis]) if op.step < 0 else g, op.axis, abs(op.step))
-    return placed(spaced, op.axis, first, y.inputs[0].shape[op.axis])
+    apart = spaced(ops.flip(g, [op.axis]) if op.step < 0 else g, op.axis, abs(op.step))
+    return placed(apart, op.axis, first, y.inputs[0].shape[op.axis])
 
 
 @rule(Windows)
@@ -42,18 +42,8 @@ def _windows(op: Windows, y: Value, g: Value, index: int) -> Value:
     return placed(laid, op.axis, 0, y.inputs[0].shape[op.axis])
 
 
-def placed(x: Value, axis: int, start: int, length: int) -> Value:
-    """Put `x` at `start` among `length` zeros along `axis`. What falls outside is dropped."""
-    return ops.pad(x, [(0, 0)] * axis + [(start, length - start - x.shape[axis])])
-
-
 def _merged(x: Value, axis: int) -> Value:
     return ops.reshape(x, (*x.shape[:axis], -1, *x.shape[axis + 2 :]))
-
-
-def _spaced(x: Value, axis: int, step: int) -> Value:
-    """Follow each element along `axis` with `step - 1` zeros."""
-    return _merged(placed(ops.unsqueeze(x, [axis + 1]), axis + 1, 0, step), axis)
 
 
 def overlap_add(x: Value, axis: int, step: int, dilation: int) -> Value:
@@ -63,7 +53,7 @@ def overlap_add(x: Value, axis: int, step: int, dilation: int) -> Value:
     """
     extent = (x.shape[axis + 1] - 1) * dilation + 1
     blocks, before, after = ceil_div(extent, step), x.shape[:axis], x.shape[axis + 2 :]
-    x = placed(_spaced(x, axis + 1, dilation), axis + 1, 0, blocks * step)
+    x = placed(spaced(x, axis + 1, dilation), axis + 1, 0, blocks * step)
     if blocks == 1:
         return _merged(x, axis)
     # Block j of window i lands on block i + j. Rows that are read back one element shorter are shifted just so.

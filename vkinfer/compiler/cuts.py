@@ -15,6 +15,7 @@ from vkinfer.ops.gathering import Blend, nearest_positions
 from vkinfer.ops.indexing import Locate, Take, TakeWeights
 from vkinfer.ops.linalg import Attention, FewQueries, MatMul
 from vkinfer.ops.packed import PackedMatMul
+from vkinfer.ops.pointwise import widen
 from vkinfer.ops.prepared import PreparedProduct
 from vkinfer.ops.reductions import Normalize, Reduce, Softmax, identity
 from vkinfer.ops.scanning import Scan
@@ -92,10 +93,6 @@ def _combined(
     return Cut(length, shrinks, rebuild)
 
 
-def _widened(x: Value) -> Value:
-    return cast(x, accumulator(x.dtype))
-
-
 @cuts(Softmax, Normalize, ArgSort)
 def _rows(_: Primitive, value: Value) -> Iterator[Cut]:
     for axis in range(value.rank - 1):
@@ -108,7 +105,7 @@ def _reduce(op: Reduce, value: Value) -> Iterator[Cut]:
 
     def part(axis: int, start: int, stop: int) -> Value:
         share = slice_axis(x, axis, start, stop)
-        return _widened(share) if share.size == value.size else _like(value, [share], value.shape)
+        return widen(share) if share.size == value.size else _like(value, [share], value.shape)
 
     for axis, length in enumerate(x.shape):
         if axis in op.axes:
@@ -126,7 +123,7 @@ def _matmul(_: MatMul, value: Value) -> Iterator[Cut]:
     yield independent(value, value.rank - 1, [None, b.rank - 1])
 
     def part(start: int, stop: int) -> Value:
-        return matmul(_widened(slice_axis(a, -1, start, stop)), _widened(slice_axis(b, -2, start, stop)))
+        return matmul(widen(slice_axis(a, -1, start, stop)), widen(slice_axis(b, -2, start, stop)))
 
     yield _combined(value, "add", a.shape[-1], [a, b], part)
 
@@ -142,7 +139,7 @@ def _packed(op: PackedMatMul, value: Value) -> Iterator[Cut]:
         lengths = (op.block, op.block * op.bits // 8, 1)
         shares = zip((x, packed, scales), (-1, 1, 1), lengths, strict=True)
         rows, *weights = (slice_axis(whole, axis, start * n, stop * n) for whole, axis, n in shares)
-        return op.of(_widened(rows), *weights)
+        return op.of(widen(rows), *weights)
 
     yield _combined(value, "add", scales.shape[1], value.inputs, part)
 
@@ -205,7 +202,7 @@ def _conv(op: Conv, value: Value) -> Iterator[Cut]:
         return apply(replace(op, groups=stop - start), inputs, value.dtype, shape)
 
     def some_channels(start: int, stop: int) -> Value:
-        inputs = [_widened(slice_axis(operand, last, start, stop)) for operand in value.inputs]
+        inputs = [widen(slice_axis(operand, last, start, stop)) for operand in value.inputs]
         return apply(op, inputs, accumulator(value.dtype), value.shape)
 
     if op.groups > 1:
@@ -253,7 +250,7 @@ def _blend(op: Blend, value: Value) -> Iterator[Cut]:
     table, indices, weights = value.inputs
 
     def part(start: int, stop: int) -> Value:
-        share = _widened(slice_axis(table, op.axis, start, stop))
+        share = widen(slice_axis(table, op.axis, start, stop))
         return apply(op, [share, indices - start, weights], share.dtype, value.shape)
 
     for axis in range(value.rank):

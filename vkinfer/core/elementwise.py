@@ -20,11 +20,7 @@ def _power(a: Array, b: Array) -> Array:
     if is_float(a.dtype):
         return np.asarray(np.power(a, b))
     # NumPy refuses negative integer exponents. Their truncated result is zero unless the base is 1 or -1.
-    return np.where(
-        b < 0,
-        np.where(np.abs(a) == 1, np.power(a, b & 1), 0),
-        np.power(a, np.maximum(b, 0)),
-    )
+    return np.where(b < 0, np.where(np.abs(a) == 1, np.power(a, b & 1), 0), np.power(a, np.maximum(b, 0)))
 
 
 def _quantize(x: Array, scale: Array, zero: Array) -> Array:

@@ -54,13 +54,7 @@ class Value:
     )
     __array_ufunc__ = None  # makes a NumPy scalar on the left defer to the reflected operators
 
-    def __init__(
-        self,
-        dtype: DType,
-        shape: Shape,
-        op: Primitive | None = None,
-        inputs: tuple[Value, ...] = (),
-    ) -> None:
+    def __init__(self, dtype: DType, shape: Shape, op: Primitive | None = None, inputs: tuple[Value, ...] = ()) -> None:
         self.dtype = dtype
         self.shape = shape
         self.rank = len(shape)

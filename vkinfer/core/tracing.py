@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from vkinfer.core.errors import Error
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator, Sequence
+    from collections.abc import Callable, Iterable, Iterator
 
     from vkinfer.core.dtypes import Array
     from vkinfer.core.graph import Value
@@ -46,11 +46,11 @@ def current_tracer() -> Tracer:
 
 
 @contextmanager
-def keeping(values: Sequence[Value]) -> Iterator[None]:
-    """Keep `values` on the device across any cut within the block, so that they are not computed twice."""
+def keeping(values: Callable[[], Iterable[Value]]) -> Iterator[None]:
+    """Keep `values()` on the device across any cut within the block, so that they are not computed twice."""
     tracer = TRACER.get()
     live = [] if tracer is None else tracer.live
-    live.append(lambda: values)
+    live.append(values)
     try:
         yield
     finally:

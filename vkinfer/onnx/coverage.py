@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from onnx import defs
 
+from vkinfer.core.shapes import MOST_ELEMENTS
 from vkinfer.onnx import limits, registry
 from vkinfer.onnx.functions import standard_function
 
@@ -31,7 +32,7 @@ back from the device on every run.
 
 | What | Limit |
 |---|---|
-| Elements in a tensor | {limits.MOST_ELEMENTS:,} |
+| Elements in a tensor | {MOST_ELEMENTS:,} |
 | Rank | {limits.MOST_AXES} |
 | Nodes, with every function call expanded | {limits.MOST_NODES:,} |
 | Levels of subgraphs and function calls | {limits.MOST_NESTING} |

@@ -2,10 +2,11 @@
 
 import functools
 
+import ml_dtypes
 import numpy as np
 from onnx import TensorProto, helper
 
-from vkinfer.core.dtypes import DType
+from vkinfer.core.dtypes import DType, is_float, is_integer
 from vkinfer.core.errors import ModelError, UnsupportedError
 
 
@@ -32,3 +33,13 @@ def type_name(code: int) -> str:
     """Return the name that the ONNX specification gives an element type, such as "float" or "int64"."""
     known = code in TensorProto.DataType.values()
     return str(TensorProto.DataType.Name(code)).lower() if known else f"type {code}"
+
+
+@functools.cache
+def bit_width(dtype: DType) -> int:
+    """Return the bits that an element has in ONNX, which packs the types that take a whole byte here."""
+    if dtype.itemsize == 1 and is_integer(dtype):
+        return int(ml_dtypes.iinfo(dtype).bits)  # type: ignore[no-untyped-call]
+    if dtype.itemsize == 1 and is_float(dtype):
+        return int(ml_dtypes.finfo(dtype).bits)  # type: ignore[no-untyped-call]
+    return 8 * dtype.itemsize

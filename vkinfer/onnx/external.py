@@ -12,13 +12,13 @@ from vkinfer.core.errors import ModelError
 from vkinfer.core.graph import Value
 from vkinfer.core.workers import Workers
 from vkinfer.onnx.datafile import DataFile
+from vkinfer.onnx.files import LFS_POINTER, LFS_SIGNATURE
 from vkinfer.onnx.outline import OWN_FILE
 
 MOST_READ_AHEAD = 1 << 31
 """Bytes of weights that are read with the model. The rest wait in their files until a plan needs them."""
 _MOST_HELD = 16
 """An open file takes a descriptor, and some exporters write a file for each tensor."""
-_LFS_POINTER = b"version https://git-lfs"
 
 
 class ExternalData:
@@ -62,8 +62,8 @@ class ExternalData:
         try:
             path = self._find(location)
             with path.open("rb") as file:
-                if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                    raise ModelError(f"{location} is a Git LFS pointer; fetch the file itself with `git lfs pull`")
+                if file.read(len(LFS_SIGNATURE)) == LFS_SIGNATURE:
+                    raise ModelError(f"{location} is {LFS_POINTER}")
                 return DataFile(path, file, hold=len(self._files) < _MOST_HELD)
         except OSError as error:
             raise ModelError(f"cannot read its external data {location}: {error.strerror}") from error

@@ -8,10 +8,9 @@ import numpy as np
 
 from vkinfer.core.dtypes import BOOL, STRING, Array, DType, is_float, is_integer
 from vkinfer.core.errors import InputError
-from vkinfer.core.shapes import Shape
+from vkinfer.core.shapes import MOST_ELEMENTS, Shape
 from vkinfer.onnx.calls import Call, Layout, SequenceLayout
 from vkinfer.onnx.declarations import DeclaredType
-from vkinfer.onnx.limits import MOST_ELEMENTS
 from vkinfer.onnx.program import Graph
 
 _SIGNATURES_KEPT = 256

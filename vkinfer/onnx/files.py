@@ -15,9 +15,11 @@ from vkinfer.onnx.outline import outline
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
 
+LFS_SIGNATURE = b"version https://git-lfs"
+LFS_POINTER = "a Git LFS pointer; fetch the file itself with `git lfs pull`"
 _EXPORT = "export it to ONNX first"
 _SIGNATURES = (
-    (0, b"version https://git-lfs", "a Git LFS pointer; fetch the file itself with `git lfs pull`"),
+    (0, LFS_SIGNATURE, LFS_POINTER),
     (0, b"/annex/objects/", "a git-annex pointer; fetch the file itself with `git annex get`"),
     (0, b"<", "an HTML or XML page; download the raw file, not the page that shows it"),
     (0, b"PK\x03\x04", f"a zip archive, such as a PyTorch or Keras checkpoint; unpack it or {_EXPORT}"),

@@ -1,19 +1,20 @@
 """Walks a graph with values in place of tensors, and so turns it into primitives."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from vkinfer.core.errors import ModelError, UnsupportedError
 from vkinfer.core.graph import EAGER_ELEMENTS, Value
 from vkinfer.core.measures import Measures
-from vkinfer.core.tracing import ORIGIN, TRACER
+from vkinfer.core.shapes import MOST_ELEMENTS
+from vkinfer.core.tracing import ORIGIN, keeping
 from vkinfer.onnx.blame import raise_at
-from vkinfer.onnx.limits import MOST_AXES, MOST_ELEMENTS
+from vkinfer.onnx.limits import MOST_AXES
 from vkinfer.onnx.program import Graph, Schedule, Step
 from vkinfer.onnx.registry import Item, TensorSequence
-from vkinfer.onnx.tensors import check_shape
+from vkinfer.onnx.tensors import check_limits
 
 
 @dataclass(frozen=True)
@@ -32,18 +33,9 @@ class Subgraph:
         return tuple(interpret(self.graph, {**self.captured, **dict(zip(names, inputs, strict=True))}))
 
 
-@contextmanager
-def keeping(items: Callable[[], Iterable[Item]]) -> Iterator[None]:
+def keeping_items(items: Callable[[], Iterable[Item]]) -> AbstractContextManager[None]:
     """Tell the tracer that `items()` are still needed, so that a cut in the graph keeps them."""
-    tracer = TRACER.get()
-    if tracer is None:
-        yield
-        return
-    tracer.live.append(lambda: [value for value in tensors_in(items()) if not value.is_constant])
-    try:
-        yield
-    finally:
-        tracer.live.pop()
+    return keeping(lambda: [value for value in tensors_in(items()) if not value.is_constant])
 
 
 def tensors_in(items: Iterable[Item]) -> Iterator[Value]:
@@ -62,7 +54,7 @@ def interpret(graph: Graph, given: Mapping[str, Item], outputs: Sequence[str] | 
     scope: dict[str, Any] = {**graph.constants, **given, "": None}
     folded: dict[Hashable, Any] = {}
     outer, resume = ORIGIN.get(), 0
-    with keeping(scope.values):
+    with keeping_items(scope.values):
         try:
             for index, (step, finished) in enumerate(schedule):
                 if index < resume:
@@ -112,7 +104,7 @@ def _lower(step: Step, scope: dict[str, Any], folded: dict[Hashable, Any]) -> No
 
     if isinstance(results, Value) and len(step.outputs) == 1:
         if results.size > MOST_ELEMENTS or len(results.shape) > MOST_AXES:
-            check_shape(results.shape)
+            check_limits(results.shape)
         scope[step.outputs[0]] = results
         return
     if not isinstance(results, (tuple, list)):
@@ -123,7 +115,7 @@ def _lower(step: Step, scope: dict[str, Any], folded: dict[Hashable, Any]) -> No
         if name:
             scope[name] = result
             if isinstance(result, Value) and (result.size > MOST_ELEMENTS or len(result.shape) > MOST_AXES):
-                check_shape(result.shape)
+                check_limits(result.shape)
 
 
 def _is_small_constant(item: object) -> bool:

@@ -1,9 +1,6 @@
 """Limits on models. They lie above what real models need, and stop a damaged one from exhausting the machine."""
 
-from vkinfer.core import shapes
-
 MOST_AXES = 32
-MOST_ELEMENTS = shapes.MOST_ELEMENTS
 MOST_NESTING = 32
 """Levels of subgraphs and function calls."""
 MOST_NODES = 1_000_000

@@ -15,6 +15,9 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 from vkinfer.core.dtypes import Array, DType
 from vkinfer.core.graph import Value
 
+MICROSOFT = "com.microsoft"
+"""The domain of onnxruntime's own operators."""
+
 Host: TypeAlias = Annotated[Array, "Host"]
 """Marks an input that arrives as its contents, because they decide a shape or the flow of control."""
 

@@ -11,25 +11,16 @@ from vkinfer.core.errors import ModelError, UnsupportedError
 from vkinfer.core.graph import Value, weight
 from vkinfer.core.shapes import Shape, ceil_div, check_size
 from vkinfer.core.stored import stored
-from vkinfer.onnx.dtypes import from_onnx
+from vkinfer.onnx.dtypes import bit_width, from_onnx
 from vkinfer.onnx.external import ExternalData
 from vkinfer.onnx.limits import MOST_AXES
 from vkinfer.onnx.outline import LARGE_BYTES
 
-_PACKED_BITS = {
-    "int2": 2,
-    "uint2": 2,
-    "int4": 4,
-    "uint4": 4,
-    "float4_e2m1fn": 4,
-    "float6_e2m3fn": 6,
-    "float6_e3m2fn": 6,
-}
 _INSPECTED = (STRING, BOOL, INT32, INT64)
 """Lowerings look into constant masks and indices, to check them and to simplify."""
 
 
-def check_shape(shape: Shape) -> None:
+def check_limits(shape: Shape) -> None:
     """Refuse a shape that no tensor here can have."""
     if len(shape) > MOST_AXES:
         raise UnsupportedError(f"a tensor has rank {len(shape)}, and the limit is {MOST_AXES}")
@@ -41,8 +32,8 @@ def check_shape(shape: Shape) -> None:
 def _measure(tensor: TensorProto) -> tuple[Shape, DType, int]:
     """Return the shape, the dtype, and the bits that one element takes in a file."""
     shape, dtype = tuple(tensor.dims), from_onnx(tensor.data_type)
-    check_shape(shape)
-    return shape, dtype, _PACKED_BITS.get(dtype.type.__name__, 8 * dtype.itemsize)
+    check_limits(shape)
+    return shape, dtype, bit_width(dtype)
 
 
 def decode_weight(tensor: TensorProto, external: ExternalData) -> Value:
@@ -90,7 +81,7 @@ def decode_strings(entries: Iterable[bytes]) -> list[str]:
 
 def _from_bytes(raw: bytes | memoryview, code: int, shape: Shape) -> Array:
     dtype = from_onnx(code)
-    if dtype.type.__name__ in _PACKED_BITS:
+    if bit_width(dtype) < 8:
         return numpy_helper.to_array(TensorProto(data_type=code, dims=shape, raw_data=bytes(raw)))
     if dtype == BOOL:  # Kernels take a boolean for 0 or 1.
         return np.frombuffer(raw, np.uint8).astype(BOOL).reshape(shape)
@@ -104,7 +95,7 @@ def _native(words: Array, dtype: DType) -> Array:
 def decode_sparse(tensor: SparseTensorProto, external: ExternalData) -> Array:
     """Return the dense contents."""
     shape = tuple(tensor.dims)
-    check_shape(shape)
+    check_limits(shape)
     values = decode(tensor.values, external)
     dense = np.full(shape, "", object) if values.dtype == STRING else np.zeros(shape, values.dtype)
     if values.size == 0:

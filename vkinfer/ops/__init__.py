@@ -24,6 +24,7 @@ from vkinfer.ops.pointwise import (
     sqrt,
     tanh,
     where,
+    widen,
 )
 from vkinfer.ops.randomness import normal, uniform
 from vkinfer.ops.reductions import arg_extreme, mean, normalize, reduce, softmax
@@ -36,6 +37,7 @@ from vkinfer.ops.views import (
     flip,
     index_axis,
     move_axis,
+    repeat,
     reshape,
     slice_axis,
     split,
@@ -86,6 +88,7 @@ __all__ = [
     "power",
     "reduce",
     "relu",
+    "repeat",
     "reshape",
     "scatter",
     "sigmoid",
@@ -104,5 +107,6 @@ __all__ = [
     "uniform",
     "unsqueeze",
     "where",
+    "widen",
     "windows",
 ]

@@ -16,10 +16,10 @@ from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import Value, apply, constant, evaluate
 from vkinfer.core.primitive import Primitive
 from vkinfer.core.shapes import Shape, ceil_div
-from vkinfer.ops.creation import full, pad
+from vkinfer.ops.creation import full, pad, placed, spaced
 from vkinfer.ops.linalg import matmul
 from vkinfer.ops.reductions import identity, reduce
-from vkinfer.ops.views import flip, move_axis, reshape, transpose, unsqueeze, windows
+from vkinfer.ops.views import flip, move_axis, reshape, transpose, windows
 
 MOST_TAPS = 128
 """The pooling and depthwise kernel unrolls its window up to this size."""
@@ -82,11 +82,7 @@ class Pool(Primitive):
 
 def patches(x: Value, window: Window, fill: float = 0, first_axis: int = 2) -> Value:
     """Pad the spatial axes, which start at `first_axis`, and append an axis for each that runs inside a window."""
-    x = pad(
-        x,
-        [(0, 0)] * first_axis + list(zip(window.before, window.after, strict=True)),
-        fill,
-    )
+    x = pad(x, [(0, 0)] * first_axis + list(zip(window.before, window.after, strict=True)), fill)
     for axis, slide in enumerate(zip(window.size, window.strides, window.dilations, strict=True), first_axis):
         x = windows(x, axis, *slide)
     return x
@@ -141,27 +137,19 @@ def conv_transpose(x: Value, weights: Value, window: Window, groups: int = 1, bi
     _check_weights(x, weights, window)
     if groups < 1 or x.shape[1] != weights.shape[0] or x.shape[1] % groups:
         raise ShapeError(f"input has {x.shape[1]} channels, weights expect {weights.shape[0]} in {groups} groups")
-    rank, filters, channels = (
-        len(window.size),
-        weights.shape[1] * groups,
-        x.shape[1] // groups,
-    )
+    rank, filters, channels = (len(window.size), weights.shape[1] * groups, x.shape[1] // groups)
     if bias is not None and bias.shape != (filters,):
         raise ShapeError(f"bias has shape {list(bias.shape)}, but there are {filters} filters")
     taps = tuple(ceil_div(extent, stride) for extent, stride in zip(window.extents, window.strides, strict=True))
     for axis, (dilation, count, stride) in enumerate(zip(window.dilations, taps, window.strides, strict=True), 2):
-        weights = _spread(weights, axis, dilation, count * stride)
+        weights = placed(spaced(weights, axis, dilation), axis, 0, count * stride)
     split = [size for pair in zip(taps, window.strides, strict=True) for size in pair]
     tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
     weights = flip(reshape(weights, (groups, channels, filters // groups, *split)), tap_axes)
     weights = reshape(transpose(weights, (0, *phase_axes, 2, 1, *tap_axes)), (-1, channels, *taps))
 
     margin = tuple(count - 1 for count in taps)
-    phases = move_axis(
-        conv(x, weights, Window(taps, (1,) * rank, (1,) * rank, margin, margin), groups),
-        1,
-        -1,
-    )
+    phases = move_axis(conv(x, weights, Window(taps, (1,) * rank, (1,) * rank, margin, margin), groups), 1, -1)
     batch, *space, _ = phases.shape
     phases = reshape(phases, (batch, *space, groups, *window.strides, filters // groups))
     grows = any(cut < 0 for cut in window.before + window.after)
@@ -177,13 +165,6 @@ def conv_transpose(x: Value, weights: Value, window: Window, groups: int = 1, bi
     cuts = [(-before, -after - extra) for before, after, extra in zip(window.before, window.after, excess, strict=True)]
     result = pad(result, [(0, 0), *cuts])
     return move_axis(result + bias if bias is not None and grows else result, -1, 1)
-
-
-def _spread(x: Value, axis: int, step: int, length: int) -> Value:
-    """Put the elements along `axis` `step` apart in `length` zeros."""
-    spaced = pad(unsqueeze(x, [axis + 1]), [(0, 0)] * (axis + 1) + [(0, step - 1)])
-    spaced = reshape(spaced, (*x.shape[:axis], x.shape[axis] * step, *x.shape[axis + 1 :]))
-    return pad(spaced, [(0, 0)] * axis + [(0, length - spaced.shape[axis])])
 
 
 def pool(function: Literal["add", "maximum"], x: Value, window: Window) -> Value:

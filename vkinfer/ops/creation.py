@@ -56,20 +56,12 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     for part in parts:
         if part.dtype != first.dtype:
             raise ShapeError(f"cannot concatenate {first.dtype} and {part.dtype}")
-        if part.rank != first.rank or (part.shape[:axis], part.shape[axis + 1 :]) != (
-            before,
-            after,
-        ):
+        if part.rank != first.rank or (part.shape[:axis], part.shape[axis + 1 :]) != (before, after):
             raise ShapeError(f"cannot concatenate {list(first.shape)} and {list(part.shape)} along axis {axis}")
     filled = [part for part in parts if part.shape[axis]] or [first]
     if len(filled) == 1:
         return filled[0]
-    return apply(
-        Concat(axis),
-        filled,
-        first.dtype,
-        (*before, sum(part.shape[axis] for part in filled), *after),
-    )
+    return apply(Concat(axis), filled, first.dtype, (*before, sum(part.shape[axis] for part in filled), *after))
 
 
 def stack(parts: Sequence[Value], axis: int = 0) -> Value:
@@ -94,3 +86,14 @@ def pad(x: Value, widths: Sequence[tuple[int, int]], fill: Value | float = 0) ->
         ]
         x = concat([margins[0], kept, margins[1]], axis)
     return x
+
+
+def placed(x: Value, axis: int, start: int, length: int) -> Value:
+    """Put `x` at `start` among `length` zeros along `axis`, counted from the front. What falls outside is dropped."""
+    return pad(x, [(0, 0)] * axis + [(start, length - start - x.shape[axis])])
+
+
+def spaced(x: Value, axis: int, step: int) -> Value:
+    """Follow each element along `axis`, counted from the front, with `step - 1` zeros."""
+    followed = placed(unsqueeze(x, [axis + 1]), axis + 1, 0, step)
+    return reshape(followed, (*x.shape[:axis], x.shape[axis] * step, *x.shape[axis + 1 :]))

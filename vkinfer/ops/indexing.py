@@ -71,12 +71,7 @@ class Take(Primitive):
         table, indices = arrays[0], arrays[1].astype(np.int64)
         if self.checked:
             _require_within(indices, -table.shape[self.axis], table.shape[self.axis])
-        return np.take(
-            table,
-            np.where(indices < 0, indices + table.shape[self.axis], indices),
-            self.axis,
-            mode="clip",
-        )
+        return np.take(table, np.where(indices < 0, indices + table.shape[self.axis], indices), self.axis, mode="clip")
 
 
 @dataclass(frozen=True)

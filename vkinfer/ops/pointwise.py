@@ -2,7 +2,7 @@
 
 import math
 
-from vkinfer.core.dtypes import DType, is_float
+from vkinfer.core.dtypes import DType, accumulator, is_float
 from vkinfer.core.elementwise import Map
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import Operand, Value, apply, elementwise
@@ -13,6 +13,11 @@ from vkinfer.ops.views import broadcast_to
 def cast(x: Value, dtype: DType) -> Value:
     """Convert as NumPy's `astype` does: floats round to nearest even or truncate to integers, and integers wrap."""
     return x if x.dtype == dtype else apply(Map("cast", dtype), [x], dtype, x.shape)
+
+
+def widen(x: Value) -> Value:
+    """Convert a narrow float to float32, for sums and other steps that need the range or the precision."""
+    return cast(x, accumulator(x.dtype))
 
 
 def bitcast(x: Value, dtype: DType) -> Value:

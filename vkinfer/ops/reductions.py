@@ -7,16 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from vkinfer.core.dtypes import (
-    INT64,
-    NARROW_FLOATS,
-    SINGLE_OR_LESS,
-    Array,
-    DType,
-    accumulator,
-    extremes,
-    is_float,
-)
+from vkinfer.core.dtypes import INT64, NARROW_FLOATS, SINGLE_OR_LESS, Array, DType, accumulator, extremes, is_float
 from vkinfer.core.elementwise import Map
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import Value, apply, elementwise
@@ -25,7 +16,7 @@ from vkinfer.core.primitive import Primitive
 from vkinfer.core.shapes import Shape, normalize_axes, normalize_axis
 from vkinfer.core.sizes import varies
 from vkinfer.ops.creation import full, positions
-from vkinfer.ops.pointwise import cast, equal, exp, sqrt, where
+from vkinfer.ops.pointwise import cast, equal, exp, sqrt, where, widen
 from vkinfer.ops.views import Broadcast, broadcast_to, move_axis, reshape, squeeze
 
 Combiner = Literal["add", "multiply", "minimum", "maximum"]
@@ -103,13 +94,7 @@ def _axes(x: Value, axes: Iterable[int] | None) -> Shape:
     return normalize_axes(range(x.rank) if axes is None else axes, x.rank)
 
 
-def reduce(
-    function: Combiner,
-    x: Value,
-    axes: Iterable[int] | None = None,
-    *,
-    keepdims: bool = False,
-) -> Value:
+def reduce(function: Combiner, x: Value, axes: Iterable[int] | None = None, *, keepdims: bool = False) -> Value:
     """Combine elements along `axes`, or along all. On booleans "maximum" is any and "minimum" is all."""
     chosen = _axes(x, axes)
     result = cast(_accumulate(function, x, chosen), x.dtype)
@@ -119,21 +104,11 @@ def reduce(
 def mean(x: Value, axes: Iterable[int] | None = None, *, keepdims: bool = False) -> Value:
     """Average along `axes`, or along all. The sum cannot overflow a narrow float."""
     chosen = _axes(x, axes)
-    result = cast(
-        _accumulate("add", x, chosen) / math.prod(x.shape[axis] for axis in chosen),
-        x.dtype,
-    )
+    result = cast(_accumulate("add", x, chosen) / math.prod(x.shape[axis] for axis in chosen), x.dtype)
     return result if keepdims else squeeze(result, chosen)
 
 
-def arg_extreme(
-    function: Combiner,
-    x: Value,
-    axis: int,
-    *,
-    last: bool = False,
-    keepdims: bool = False,
-) -> Value:
+def arg_extreme(function: Combiner, x: Value, axis: int, *, last: bool = False, keepdims: bool = False) -> Value:
     """Return where along `axis` the "minimum" or "maximum" first (or last) stands, as int64. NaN wins."""
     length = x.shape[normalize_axis(axis, x.rank)]
     if length == 0:
@@ -142,10 +117,7 @@ def arg_extreme(
     if is_float(x.dtype):
         found = found | elementwise("isnan", x)
     candidates = where(found, positions(x.shape, axis), -1 if last else length)
-    return cast(
-        reduce("maximum" if last else "minimum", candidates, [axis], keepdims=keepdims),
-        INT64,
-    )
+    return cast(reduce("maximum" if last else "minimum", candidates, [axis], keepdims=keepdims), INT64)
 
 
 def softmax(x: Value, axis: int = -1) -> Value:
@@ -153,7 +125,7 @@ def softmax(x: Value, axis: int = -1) -> Value:
     rows = move_axis(x, axis, -1)
     if x.dtype in SINGLE_OR_LESS and rows.shape[-1] <= LONGEST_ROW:
         return move_axis(apply(Softmax(), [rows], x.dtype, rows.shape), -1, axis)
-    wide = cast(x, accumulator(x.dtype))
+    wide = widen(x)
     weights = exp(wide - reduce("maximum", wide, [axis], keepdims=True))
     return cast(weights / reduce("add", weights, [axis], keepdims=True), x.dtype)
 
@@ -164,12 +136,9 @@ def normalize(x: Value, first_axis: int, epsilon: float, *, center: bool = True)
     length = math.prod(x.shape[first_axis:])
     if x.dtype in SINGLE_OR_LESS and length <= LONGEST_ROW:
         rows = reshape(x, (*x.shape[:first_axis], length))
-        return reshape(
-            apply(Normalize(float(epsilon), center), [rows], x.dtype, rows.shape),
-            x.shape,
-        )
+        return reshape(apply(Normalize(float(epsilon), center), [rows], x.dtype, rows.shape), x.shape)
     axes = range(first_axis, x.rank)
-    wide = cast(x, accumulator(x.dtype))
+    wide = widen(x)
     if center:
         wide = wide - mean(wide, axes, keepdims=True)
     return cast(wide / sqrt(mean(wide * wide, axes, keepdims=True) + epsilon), x.dtype)

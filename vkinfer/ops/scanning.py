@@ -5,12 +5,12 @@ from typing import Literal
 
 import numpy as np
 
-from vkinfer.core.dtypes import Array, accumulator, is_float
+from vkinfer.core.dtypes import Array, is_float
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import Value, apply
 from vkinfer.core.primitive import Primitive
 from vkinfer.core.shapes import normalize_axis
-from vkinfer.ops.pointwise import cast
+from vkinfer.ops.pointwise import cast, widen
 
 ScanFunction = Literal["add", "multiply", "minimum", "maximum", "logaddexp"]
 
@@ -44,6 +44,6 @@ def cumulative(function: ScanFunction, x: Value, axis: int, labels: Value | None
         raise ShapeError(f"a running log-sum-exp needs floats, not {x.dtype}")
     if x.shape[axis] <= 1:
         return x
-    wide = cast(x, accumulator(x.dtype))
+    wide = widen(x)
     operands = [wide] if labels is None else [wide, labels]
     return cast(apply(Scan(function, axis), operands, wide.dtype, x.shape), x.dtype)

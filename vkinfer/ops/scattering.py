@@ -77,6 +77,6 @@ def true_positions(mask: Value, keep: Sequence[Value] = ()) -> Value:
     if mask.size == 0:
         return constant([], INT32)
     ranks = cumulative("add", cast(mask, INT32), 0)
-    with keeping([mask, ranks, *keep]):
+    with keeping(lambda: [mask, ranks, *keep]):
         count = int(index_axis(ranks, 0, -1).numpy())
     return invert(where(mask, ranks - 1, -1), count)

@@ -125,6 +125,13 @@ def broadcast_to(x: Value, shape: Iterable[int]) -> Value:
     return x if x.shape == sizes else apply(Broadcast(sizes), [x], x.dtype, sizes)
 
 
+def repeat(x: Value, axis: int, count: int) -> Value:
+    """Repeat each element along `axis`, counted from the front, `count` times in place."""
+    head, length, tail = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    repeated = broadcast_to(unsqueeze(x, [axis + 1]), (*head, length, count, *tail))
+    return reshape(repeated, (*head, length * count, *tail))
+
+
 def slice_axis(x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
     """Return `x[start:stop:step]` along one axis, by Python's rules."""
     if step == 0:

@@ -88,7 +88,7 @@ def mean(x: Value, axes: Shape | None, keepdims: bool, dtype: DType | None) -> V
 def spread(x: Value, axes: Shape | None, keepdims: bool, dtype: DType | None, ddof: float, root: bool) -> Value:
     """Return the variance, or its root."""
     x = _real(x, dtype)
-    wide = ops.cast(x, accumulator(x.dtype))
+    wide = ops.widen(x)
     centred = wide - ops.mean(wide, axes, keepdims=True)
     variance = ops.reduce("add", centred * centred, axes, keepdims=keepdims) / max(_count(x, axes) - ddof, 0)
     return ops.cast(ops.sqrt(variance) if root else variance, x.dtype)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from vkinfer import ops
-from vkinfer.core.dtypes import BOOL, FLOAT32, UINT64, DType, accumulator, extremes, is_float, is_integer
+from vkinfer.core.dtypes import BOOL, FLOAT32, UINT64, DType, extremes, is_float, is_integer
 from vkinfer.core.errors import InputError, KindError, ShapeError, UnsupportedError
 from vkinfer.core.graph import Value, elementwise
 from vkinfer.tensors.errors import RangeError, checking_arguments
@@ -26,7 +26,7 @@ def _named(function: str) -> Formula:
 
 def _widely(formula: Formula) -> Formula:
     """Round a formula of several steps only once."""
-    return lambda *xs: ops.cast(formula(*[ops.cast(x, accumulator(x.dtype)) for x in xs]), xs[0].dtype)
+    return lambda *xs: ops.cast(formula(*[ops.widen(x) for x in xs]), xs[0].dtype)
 
 
 def _logical(function: str) -> Formula:

@@ -3,7 +3,7 @@
 from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, FLOAT32, is_float
 from vkinfer.core.errors import InputError
-from vkinfer.onnx.lowerings.operands import check_broadcasts, check_choice, check_shape, scalar, widen
+from vkinfer.onnx.lowerings.operands import check_broadcasts, check_choice, check_shape, scalar
 from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
 
@@ -36,18 +36,18 @@ def elu(x: Value, *, alpha: float = 1.0) -> Value:
 
 @lowering("Selu")
 def selu(x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Value:
-    return ops.cast(elu(widen(x), alpha=alpha) * gamma, x.dtype)
+    return ops.cast(elu(ops.widen(x), alpha=alpha) * gamma, x.dtype)
 
 
 @lowering("Celu")
 def celu(x: Value, *, alpha: float = 1.0) -> Value:
-    wide = widen(x)
+    wide = ops.widen(x)
     return ops.cast(ops.where(wide < 0, ops.elementwise("expm1", wide / alpha) * alpha, wide), x.dtype)
 
 
 @lowering("HardSigmoid")
 def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return ops.cast(ops.clip(widen(x) * alpha + beta, 0, 1), x.dtype)
+    return ops.cast(ops.clip(ops.widen(x) * alpha + beta, 0, 1), x.dtype)
 
 
 @lowering("HardSwish")
@@ -62,14 +62,14 @@ def softsign(x: Value) -> Value:
 
 @lowering("Softplus")
 def softplus(x: Value) -> Value:
-    wide = widen(x)
+    wide = ops.widen(x)
     return ops.cast(ops.relu(wide) + ops.elementwise("log1p", ops.exp(-abs(wide))), x.dtype)
 
 
 @lowering("Mish")
 def mish(x: Value) -> Value:
     # tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2). From x = 20 on that is 1, even in float64.
-    wide = widen(x)
+    wide = ops.widen(x)
     growth = ops.exp(ops.minimum(wide, 20))
     n = growth * (growth + 2)
     return ops.cast(wide * (n / (n + 2)), x.dtype)
@@ -77,31 +77,31 @@ def mish(x: Value) -> Value:
 
 @lowering("Swish")
 def swish(x: Value, *, alpha: float = 1.0) -> Value:
-    wide = widen(x)
+    wide = ops.widen(x)
     return ops.cast(wide * ops.sigmoid(wide if alpha == 1 else wide * alpha), x.dtype)
 
 
 @lowering("Gelu")
 def gelu(x: Value, *, approximate: str = "none") -> Value:
     check_choice("approximate", approximate, ("none", "tanh"))
-    return ops.cast(ops.gelu(widen(x), approximate=approximate == "tanh"), x.dtype)
+    return ops.cast(ops.gelu(ops.widen(x), approximate=approximate == "tanh"), x.dtype)
 
 
 @lowering("GeGLU")
 def gelu_gate(gate: Value, x: Value, *, approximate: str = "none") -> Value:
     check_shape(x, "B", gate.shape)
-    return ops.cast(gelu(widen(gate), approximate=approximate) * widen(x), x.dtype)
+    return ops.cast(gelu(ops.widen(gate), approximate=approximate) * ops.widen(x), x.dtype)
 
 
 @lowering("SwiGLU")
 def swish_gate(gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
     check_shape(x, "B", gate.shape)
-    return ops.cast(swish(widen(gate), alpha=alpha) * widen(x), x.dtype)
+    return ops.cast(swish(ops.widen(gate), alpha=alpha) * ops.widen(x), x.dtype)
 
 
 @lowering("Shrink")
 def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
-    wide = widen(x) if is_float(x.dtype) else ops.cast(x, FLOAT32)
+    wide = ops.widen(x) if is_float(x.dtype) else ops.cast(x, FLOAT32)
     return ops.cast(ops.where(wide < -lambd, wide + bias, ops.where(wide > lambd, wide - bias, 0)), x.dtype)
 
 
@@ -125,5 +125,5 @@ def dropout(
     if ratio.data is not None and not 0 <= float(ratio.data) < 1:
         raise InputError(f"ratio is {ratio.data}, but must be at least 0 and below 1")
     kept = ops.uniform(x.shape, seed) >= ops.cast(ratio, FLOAT32)
-    wide = widen(x)
+    wide = ops.widen(x)
     return ops.cast(ops.where(kept, wide / (1 - ops.cast(ratio, wide.dtype)), 0), x.dtype), kept

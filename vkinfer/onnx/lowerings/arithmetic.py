@@ -4,7 +4,7 @@ from functools import reduce
 
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, is_float
-from vkinfer.onnx.lowerings.operands import check_choice, scalar, selector_for, widen
+from vkinfer.onnx.lowerings.operands import check_choice, scalar, selector_for
 from vkinfer.onnx.registry import Node, lowering
 from vkinfer.ops import Value
 
@@ -62,12 +62,12 @@ def variadic(first: Value, *others: Value, node: Node) -> Value:
 def total(first: Value, *others: Value) -> Value:
     if len(others) < 2:
         return sum(others, first)
-    return ops.cast(sum(map(widen, others), widen(first)), first.dtype)
+    return ops.cast(sum(map(ops.widen, others), ops.widen(first)), first.dtype)
 
 
 @lowering("Mean")
 def mean(first: Value, *others: Value) -> Value:
-    return ops.cast(sum(map(widen, others), widen(first)) / (1 + len(others)), first.dtype)
+    return ops.cast(sum(map(ops.widen, others), ops.widen(first)) / (1 + len(others)), first.dtype)
 
 
 @lowering("Greater")
@@ -92,12 +92,12 @@ def erf(x: Value) -> Value:
 
 @lowering("IsNaN")
 def is_nan(x: Value) -> Value:
-    return ops.elementwise("isnan", widen(x))
+    return ops.elementwise("isnan", ops.widen(x))
 
 
 @lowering("IsInf")
 def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
-    x = widen(x)
+    x = ops.widen(x)
     found = ops.elementwise("isinf", x)
     if not detect_negative:
         found = found & (x > 0)
@@ -123,13 +123,13 @@ def power(x: Value, exponent: Value) -> Value:
     if x.dtype == exponent.dtype:
         return ops.power(x, exponent)
     if is_float(x.dtype):
-        wide = widen(x)
+        wide = ops.widen(x)
         return ops.cast(ops.power(wide, ops.cast(exponent, wide.dtype)), x.dtype)
     exact = ops.power(x, ops.cast(exponent, x.dtype))
     if not is_float(exponent.dtype):
         return exact
     # A float power that is one bit short would truncate to the wrong integer, so whole exponents avoid it.
-    exponent = widen(exponent)
+    exponent = ops.widen(exponent)
     rounded = ops.cast(ops.power(ops.cast(x, exponent.dtype), exponent), x.dtype)
     return ops.where(ops.equal(ops.floor(exponent), exponent), exact, rounded)
 

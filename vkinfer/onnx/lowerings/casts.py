@@ -4,10 +4,10 @@ import ml_dtypes
 import numpy as np
 
 from vkinfer import ops
-from vkinfer.core.dtypes import FLOAT32, INT32, STRING, UINT8, DType, is_float, is_integer
+from vkinfer.core.dtypes import FLOAT32, INT32, STRING, UINT8, DType, is_float
 from vkinfer.core.errors import ShapeError
-from vkinfer.onnx.dtypes import from_onnx
-from vkinfer.onnx.lowerings.operands import check_choice, widen
+from vkinfer.onnx.dtypes import bit_width, from_onnx
+from vkinfer.onnx.lowerings.operands import check_choice
 from vkinfer.onnx.lowerings.strings import from_strings, to_strings
 from vkinfer.onnx.registry import lowering
 from vkinfer.ops import Value
@@ -19,15 +19,6 @@ FLOAT32_INFINITY = 0xFF << MANTISSA_BITS
 EXPONENT_ONLY_NAN = 0xFF
 
 
-def bit_width(dtype: DType) -> int:
-    """Return the bits that an element has in ONNX, which packs the types that take a whole byte here."""
-    if dtype.itemsize == 1 and is_integer(dtype):
-        return int(ml_dtypes.iinfo(dtype).bits)  # type: ignore[no-untyped-call]
-    if dtype.itemsize == 1 and is_float(dtype):
-        return int(ml_dtypes.finfo(dtype).bits)  # type: ignore[no-untyped-call]
-    return 8 * dtype.itemsize
-
-
 def convert(x: Value, dtype: DType, *, saturate: int = 1, round_mode: str = "up") -> Value:
     """Convert by the rules of Cast."""
     if x.dtype == dtype:
@@ -37,7 +28,7 @@ def convert(x: Value, dtype: DType, *, saturate: int = 1, round_mode: str = "up"
     if dtype == EXPONENT_ONLY:
         return _to_exponent(ops.cast(x, FLOAT32), saturate, round_mode)
     if is_float(dtype) and dtype.itemsize == 1:
-        x = widen(x) if is_float(x.dtype) else ops.cast(x, FLOAT32)
+        x = ops.widen(x) if is_float(x.dtype) else ops.cast(x, FLOAT32)
         if saturate:
             greatest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
             x = ops.clip(x, -greatest, greatest)

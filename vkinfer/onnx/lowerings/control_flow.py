@@ -7,7 +7,7 @@ from typing import Any
 from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, FLOAT32, INT64, Array, DType
 from vkinfer.core.errors import ModelError, ShapeError, UnsupportedError
-from vkinfer.onnx.interpreter import Subgraph, keeping
+from vkinfer.onnx.interpreter import Subgraph, keeping_items
 from vkinfer.onnx.limits import MOST_ITERATIONS
 from vkinfer.onnx.program import Graph
 from vkinfer.onnx.registry import Host, Item, lowering
@@ -40,7 +40,7 @@ def loop(trip_count: Host | None, condition: Value | None, *initial: Item, body:
     state: Sequence[Item] = initial
     scanned: dict[int, list[Value]] = {position: [] for position in range(1 + len(initial), len(graph.outputs))}
     checked, counted = None, _keeps_condition(graph)
-    with keeping(lambda: chain([going], state, *scanned.values())):
+    with keeping_items(lambda: chain([going], state, *scanned.values())):
         for iteration in range(trips):
             # Most bodies hand their condition on unchanged, and one reading of it is enough.
             if going is not checked and not _single(going.numpy(), "the condition"):
@@ -126,7 +126,7 @@ def _scan_first_axis(body: Subgraph, initial: Sequence[Value], sources: Sequence
         return [*initial, *(ops.full((0, *row.shape), 0, row.dtype) for row in rows)]
     state = initial
     steps: list[tuple[Any, ...]] = []
-    with keeping(lambda: chain(state, sources, *steps)):
+    with keeping_items(lambda: chain(state, sources, *steps)):
         for index in range(lengths[0]):
             results = body(*state, *(ops.index_axis(x, 0, index) for x in sources))
             state = results[: len(initial)]

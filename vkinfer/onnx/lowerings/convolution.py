@@ -13,7 +13,17 @@ from vkinfer.ops import Value, Window
 SAME = ("SAME_UPPER", "SAME_LOWER")
 
 
-def _explicit_window(
+def explicit_window(
+    size: Sequence[int], strides: Sequence[int] | None, dilations: Sequence[int] | None, pads: Sequence[int] | None
+) -> Window:
+    """Return the window of an operator that has no `auto_pad`."""
+    rank = len(size)
+    pads = pads or [0] * (2 * rank)
+    ones = [1] * rank
+    return Window(tuple(size), tuple(strides or ones), tuple(dilations or ones), tuple(pads[:rank]), tuple(pads[rank:]))
+
+
+def _stated_window(
     x: Value,
     kernel_shape: Sequence[int],
     strides: Sequence[int],
@@ -28,12 +38,7 @@ def _explicit_window(
         raise ShapeError(f"input {list(x.shape)} has {x.rank - 2} spatial axes, the kernel has {rank}")
     if any(pad < 0 for pad in pads):
         raise ModelError(f"pads {list(pads)} must not be negative")
-    if not pads or auto_pad == "VALID":
-        pads = [0] * (2 * rank)
-    ones = [1] * rank
-    return Window(
-        tuple(kernel_shape), tuple(strides or ones), tuple(dilations or ones), tuple(pads[:rank]), tuple(pads[rank:])
-    )
+    return explicit_window(kernel_shape, strides, dilations, () if auto_pad == "VALID" else pads)
 
 
 def _leading_pad(total: int, auto_pad: str) -> int:
@@ -49,7 +54,7 @@ def sliding_window(
     auto_pad: str = "NOTSET",
 ) -> Window:
     """Turn the attributes of a convolution or a pooling over `x` into a window with explicit pads."""
-    window = _explicit_window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    window = _stated_window(x, kernel_shape, strides, dilations, pads, auto_pad)
     if auto_pad not in SAME:
         return window
     totals = [
@@ -96,7 +101,7 @@ def conv_transpose(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
-    window = _explicit_window(x, kernel_shape or weights.shape[2:], strides, dilations, pads, auto_pad)
+    window = _stated_window(x, kernel_shape or weights.shape[2:], strides, dilations, pads, auto_pad)
     rank = x.rank - 2
     output_padding = output_padding or [0] * rank
     if len(output_shape) == x.rank:  # some exporters include the batch and the channels

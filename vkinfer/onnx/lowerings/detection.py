@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from vkinfer import ops
-from vkinfer.core.dtypes import FLOAT32, INT32, INT64, accumulator
+from vkinfer.core.dtypes import FLOAT32, INT32, INT64
 from vkinfer.core.errors import ModelError, ShapeError
+from vkinfer.onnx.lowerings.operands import scalar
 from vkinfer.onnx.registry import Host, Node, lowering
 from vkinfer.ops import Value
 from vkinfer.ops.interpolation import Taps, cross_taps, linear_weight, sample, taps_within
@@ -98,7 +99,7 @@ def roi_align(
     if rois.size == 0 or x.size == 0:
         return ops.full((rois.shape[0], x.shape[1], output_height, output_width), 0, x.dtype)
     shifted, average = transformation == "half_pixel", mode == "avg"
-    corners = ops.cast(rois, accumulator(rois.dtype)) * spatial_scale - (0.5 if shifted else 0)
+    corners = ops.widen(rois) * spatial_scale - (0.5 if shifted else 0)
     starts, ends = ops.split(ops.unsqueeze(corners, [2, 3]), [2, 2], 1)  # x, then y
     extents = ends - starts if shifted else ops.maximum(ends - starts, 1)
     numbers = ops.constant([[[output_width]], [[output_height]]], extents.dtype)
@@ -134,7 +135,7 @@ def max_roi_pool(x: Value, rois: Value, *, pooled_shape: list[int], spatial_scal
         )
     if rois.size == 0 or x.size == 0:
         return ops.full((rois.shape[0], x.shape[1], *pooled_shape), 0, x.dtype)
-    rois = ops.cast(rois, accumulator(rois.dtype))
+    rois = ops.widen(rois)
     corners = ops.slice_axis(rois, 1, 1, None) * spatial_scale
     corners = ops.cast(corners + ops.elementwise("sign", corners) * 0.5, INT32)  # halves round away from zero
     left, top, right, bottom = ops.split(ops.unsqueeze(corners, [2]), [1] * 4, 1)
@@ -142,12 +143,6 @@ def max_roi_pool(x: Value, rois: Value, *, pooled_shape: list[int], spatial_scal
     columns = _covering_taps(left, right, pooled_shape[1], x.shape[3])
     images = ops.cast(ops.index_axis(rois, 1, 0), INT32)
     return _zero_empty_bins(_pool_regions(x, images, rows, columns, average=False), rows, columns)
-
-
-def _scalar(x: Value, name: str) -> Value:
-    if x.size != 1:
-        raise ShapeError(f"{name} has shape {list(x.shape)}, but must be one number")
-    return ops.cast(ops.reshape(x, ()), FLOAT32)
 
 
 @lowering("NonMaxSuppression")
@@ -179,11 +174,13 @@ def non_max_suppression(
     if score_threshold is None:
         candidates = ops.argsort(scores, descending=True)
     else:
-        eligible = scores > _scalar(score_threshold, "score_threshold")
+        eligible = scores > ops.cast(scalar(score_threshold, "score_threshold"), FLOAT32)
         order = ops.argsort(ops.where(eligible, scores, float("-inf")), descending=True)
         eligible_count = ops.reduce("add", ops.cast(eligible, INT32), [2], keepdims=True)
         candidates = ops.where(ops.positions(order.shape, 2) < eligible_count, order, -1)
-    threshold = ops.constant(0, FLOAT32) if iou_threshold is None else _scalar(iou_threshold, "iou_threshold")
+    threshold = (
+        ops.constant(0, FLOAT32) if iou_threshold is None else ops.cast(scalar(iou_threshold, "iou_threshold"), FLOAT32)
+    )
     chosen = ops.reshape(ops.suppress(low, high, candidates, threshold, limit), (-1,))
     slots = ops.true_positions(chosen >= 0, keep=[chosen])
     return ops.cast(ops.stack([slots / (limit * classes), slots / limit % classes, ops.take(chosen, slots)], 1), INT64)

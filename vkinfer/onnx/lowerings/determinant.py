@@ -3,7 +3,7 @@
 import math
 
 from vkinfer import ops
-from vkinfer.core.dtypes import INT32, accumulator
+from vkinfer.core.dtypes import INT32
 from vkinfer.core.errors import ShapeError
 from vkinfer.onnx.registry import lowering
 from vkinfer.ops import Value
@@ -16,7 +16,7 @@ def det(x: Value) -> Value:
     batch, size = math.prod(x.shape[:-2]), x.shape[-1]
     if x.size == 0:
         return ops.full(x.shape[:-2], 1, x.dtype)
-    rest = ops.reshape(ops.cast(x, accumulator(x.dtype)), (batch, size, size))
+    rest = ops.reshape(ops.widen(x), (batch, size, size))
     result = ops.full((batch, 1, 1), 1, rest.dtype)
     for left in range(size, 1, -1):
         chosen = ops.cast(ops.arg_extreme("maximum", abs(ops.slice_axis(rest, 2, 0, 1)), 1, keepdims=True), INT32)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from vkinfer import ops
 from vkinfer.core.dtypes import DType
 from vkinfer.core.errors import ShapeError
-from vkinfer.onnx.lowerings.operands import check_broadcasts, check_rank, check_shape, widen
+from vkinfer.onnx.lowerings.operands import check_broadcasts, check_rank, check_shape
 from vkinfer.ops import Value
 
 
@@ -109,7 +109,7 @@ def attend(
     batch, heads, queries, width = query.shape
     _, key_heads, keys, _ = key.shape
     square = (batch, heads, queries, keys)
-    query = widen(query)
+    query = ops.widen(query)
     key, value = ops.cast(key, query.dtype), ops.cast(value, query.dtype)
 
     def grouped(x: Value) -> Value:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from vkinfer import ops
 from vkinfer.core.errors import ModelError, ShapeError
-from vkinfer.onnx.lowerings.operands import widen
 from vkinfer.onnx.registry import lowering
 from vkinfer.ops import Value
 
@@ -111,9 +110,9 @@ def _contract(a: Term, b: Term, needed: set[str], sizes: dict[str, int]) -> Term
 
 @lowering("Einsum")
 def einsum(*inputs: Value, equation: str) -> Value:
-    if len(inputs) > 2 and (wide := widen(inputs[0])).dtype != inputs[0].dtype:
+    if len(inputs) > 2 and (wide := ops.widen(inputs[0])).dtype != inputs[0].dtype:
         # A product on the way may overflow a narrow float, though the result does not.
-        return ops.cast(einsum(wide, *map(widen, inputs[1:]), equation=equation), inputs[0].dtype)
+        return ops.cast(einsum(wide, *map(ops.widen, inputs[1:]), equation=equation), inputs[0].dtype)
     terms, output = _parse(equation, inputs)
     terms = [_diagonal(term) for term in terms]
     sizes = _sizes(terms)

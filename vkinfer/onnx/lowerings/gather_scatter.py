@@ -6,6 +6,7 @@ from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, INT32, INT64, STRING, UINT64, accumulator, is_float, is_integer
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import Shape, normalize_axis
+from vkinfer.onnx.lowerings.operands import selector_for
 from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
 from vkinfer.ops.gathering import check_along_axis, flat_indices
@@ -163,6 +164,4 @@ def one_hot(indices: Value, depth: Host, values: Value, *, axis: int = -1) -> Va
     shape = (*indices.shape[:axis], classes, *indices.shape[axis + 1 :])
     hot = ops.equal(ops.where(indices < 0, indices + classes, indices), ops.positions(shape, axis))
     off, on = (ops.index_axis(ops.reshape(values, (2,)), 0, index) for index in (0, 1))
-    if values.dtype == STRING:
-        hot = ops.constant(hot.numpy())  # strings live on the host
-    return ops.where(hot, on, off)
+    return ops.where(selector_for(values, hot), on, off)

@@ -57,8 +57,7 @@ def planes(data: Value, bits: int, run: int) -> Value:
 
 def repeat(values: Value, length: int) -> Value:
     """Repeat each entry in place until a block has `length` of them."""
-    blocks, count = values.shape
-    return ops.reshape(ops.broadcast_to(ops.unsqueeze(values, [2]), (blocks, count, length // count)), (blocks, length))
+    return ops.repeat(values, 1, length // values.shape[1])
 
 
 def times(scales: Value, codes: Value) -> Value:

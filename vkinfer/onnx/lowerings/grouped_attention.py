@@ -19,7 +19,7 @@ from vkinfer.onnx.lowerings.dot_product import (
 )
 from vkinfer.onnx.lowerings.operands import check_rank, check_shape, scalar
 from vkinfer.onnx.lowerings.rotary import angles, rotate
-from vkinfer.onnx.registry import lowering
+from vkinfer.onnx.registry import MICROSOFT, lowering
 from vkinfer.ops import Value
 from vkinfer.ops.caches import MOST_SETTLED, settle
 
@@ -116,7 +116,7 @@ def _normalized(x: Value, weight: Value | None, name: str, epsilon: float) -> Va
     return ops.normalize(x, 3, epsilon, center=False) * weight
 
 
-@lowering("GroupQueryAttention", domain="com.microsoft")
+@lowering("GroupQueryAttention", domain=MICROSOFT)
 def group_query_attention(
     q: Value,
     k: Value | None,

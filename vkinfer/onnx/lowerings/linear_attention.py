@@ -38,12 +38,6 @@ def causal_conv(
     return y if activation == "none" else swish(y), ops.slice_axis(history, 2, length, None)
 
 
-def _repeat_heads(x: Value, heads: int) -> Value:
-    batch, given, *rest = x.shape
-    repeated = ops.broadcast_to(ops.unsqueeze(x, [2]), (batch, given, heads // given, *rest))
-    return ops.reshape(repeated, (batch, heads, *rest))
-
-
 def _check_rule(update_rule: str, decay: Value | None, beta: Value | None) -> None:
     check_choice("update_rule", update_rule, ("linear", "gated", "delta", "gated_delta"))
     for name, given, word in (("decay", decay, "gated"), ("beta", beta, "delta")):
@@ -88,7 +82,7 @@ def linear_attention(
     width = v.shape[3]
     check_shape(key, "key", (batch, tokens, kv_num_heads * depth))
     check_shape(value, "value", (batch, tokens, heads * width))
-    q, k = _repeat_heads(q, max(q_num_heads, heads)), _repeat_heads(k, heads)
+    q, k = ops.repeat(q, 1, max(heads // q_num_heads, 1)), ops.repeat(k, 1, heads // kv_num_heads)
     readers = q.shape[1] // heads
 
     gates = rates = None

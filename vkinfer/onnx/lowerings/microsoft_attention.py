@@ -16,10 +16,8 @@ from vkinfer.onnx.lowerings.dot_product import (
     write_cache,
 )
 from vkinfer.onnx.lowerings.operands import check_rank, check_shape, scalar
-from vkinfer.onnx.registry import Node, lowering
+from vkinfer.onnx.registry import MICROSOFT, Node, lowering
 from vkinfer.ops import Value
-
-MICROSOFT = "com.microsoft"
 
 
 def _unpadded(mask: Value, batch: int, queries: int, keys: int) -> Value:
@@ -71,10 +69,7 @@ def projected_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Value, ...]:
-    if do_rotary or past_present_share_buffer:
-        raise UnsupportedError("do_rotary and past_present_share_buffer are not supported; export for the CPU provider")
-    check_rank(x, "input", 3)
-    check_rank(weights, "weights", 2)
+    check_projection(x, weights, do_rotary, past_present_share_buffer)
     return attend_to_projections(
         ops.matmul(x, weights),
         bias,
@@ -87,6 +82,14 @@ def projected_attention(
         scale=scale,
         unidirectional=unidirectional,
     )
+
+
+def check_projection(x: Value, weights: Value, do_rotary: int, past_present_share_buffer: int) -> None:
+    """Refuse an Attention node, quantised or not, that `attend_to_projections` cannot finish."""
+    if do_rotary or past_present_share_buffer:
+        raise UnsupportedError("do_rotary and past_present_share_buffer are not supported; export for the CPU provider")
+    check_rank(x, "input", 3)
+    check_rank(weights, "weights", 2)
 
 
 def attend_to_projections(

@@ -7,11 +7,9 @@ from vkinfer.core.shapes import ceil_div, normalize_axis
 from vkinfer.onnx.lowerings.operands import check_choice, check_rank
 from vkinfer.onnx.lowerings.packing import bit_fields
 from vkinfer.onnx.lowerings.products import swap_last_axes
-from vkinfer.onnx.registry import lowering
+from vkinfer.onnx.registry import MICROSOFT, lowering
 from vkinfer.ops import Value
 from vkinfer.ops.packed import PackedMatMul, to_bytes, with_offsets
-
-MICROSOFT = "com.microsoft"
 
 _FP4_MAGNITUDES = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
 _FP4 = (*_FP4_MAGNITUDES, *(-magnitude for magnitude in _FP4_MAGNITUDES))
@@ -97,11 +95,10 @@ def matmul_bitsandbytes(
 
 def _per_element(per_block: Value, axis: int, block_size: int, length: int) -> Value:
     """Repeat each entry along `axis` for its block, up to `length`."""
-    head, blocks, tail = per_block.shape[:axis], per_block.shape[axis], per_block.shape[axis + 1 :]
+    blocks = per_block.shape[axis]
     if blocks != ceil_div(length, block_size):
         raise ShapeError(f"{blocks} blocks of {block_size} do not fit an axis of size {length}")
-    repeated = ops.broadcast_to(ops.unsqueeze(per_block, [axis + 1]), (*head, blocks, block_size, *tail))
-    return ops.slice_axis(ops.reshape(repeated, (*head, blocks * block_size, *tail)), axis, 0, length)
+    return ops.slice_axis(ops.repeat(per_block, axis, block_size), axis, 0, length)
 
 
 @lowering("GatherBlockQuantized", domain=MICROSOFT)

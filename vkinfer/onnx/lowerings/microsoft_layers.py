@@ -9,12 +9,10 @@ from vkinfer.onnx.dtypes import from_onnx
 from vkinfer.onnx.lowerings import activations
 from vkinfer.onnx.lowerings.convolution import conv
 from vkinfer.onnx.lowerings.normalization import layer_norm, layer_statistics
-from vkinfer.onnx.lowerings.operands import check_broadcasts, check_least_rank, check_rank, check_shape, widen
+from vkinfer.onnx.lowerings.operands import check_broadcasts, check_least_rank, check_rank, check_shape
 from vkinfer.onnx.lowerings.products import gemm, scaled, swap_last_axes
-from vkinfer.onnx.registry import Node, lowering
+from vkinfer.onnx.registry import MICROSOFT, Node, lowering
 from vkinfer.ops import Value
-
-MICROSOFT = "com.microsoft"
 
 # How many parameters each activation takes, and how to apply them.
 ACTIVATIONS: dict[str, tuple[int, Callable[..., Value]]] = {
@@ -52,12 +50,12 @@ def _biased(x: Value, bias: Value | None) -> Value:
 
 @lowering("Gelu", "BiasGelu", domain=MICROSOFT)
 def bias_gelu(x: Value, bias: Value | None = None) -> Value:
-    return ops.cast(ops.gelu(_biased(widen(x), bias)), x.dtype)
+    return ops.cast(ops.gelu(_biased(ops.widen(x), bias)), x.dtype)
 
 
 @lowering("FastGelu", domain=MICROSOFT)
 def fast_gelu(x: Value, bias: Value | None = None) -> Value:
-    return ops.cast(ops.gelu(_biased(widen(x), bias), approximate=True), x.dtype)
+    return ops.cast(ops.gelu(_biased(ops.widen(x), bias), approximate=True), x.dtype)
 
 
 @lowering("QuickGelu", domain=MICROSOFT)
@@ -151,7 +149,7 @@ def _skip_norm(
 ) -> tuple[Value, ...]:
     center = node.op_type == "SkipLayerNormalization"
     check_broadcasts(skip, "skip", x.shape)
-    total = _biased(widen(x), bias) + widen(skip)
+    total = _biased(ops.widen(x), bias) + ops.widen(skip)
     y = layer_norm(total, gamma, beta, epsilon, center=center)
     if node.outputs == 1:
         return (y,)
@@ -200,10 +198,10 @@ def embed_layer_norm(
         raise ShapeError("segment_ids and segment_embedding must be given together")
     if position_ids is None:
         position_ids = ops.positions(input_ids.shape, 1)
-    total = widen(ops.take(word_embedding, input_ids, checked=True))
-    total = total + widen(ops.take(position_embedding, position_ids, checked=True))
+    total = ops.widen(ops.take(word_embedding, input_ids, checked=True))
+    total = total + ops.widen(ops.take(position_embedding, position_ids, checked=True))
     if segment_ids is not None and segment_embedding is not None:
-        total = total + widen(ops.take(segment_embedding, segment_ids, checked=True))
+        total = total + ops.widen(ops.take(segment_embedding, segment_ids, checked=True))
     lengths = ops.full(input_ids.shape[:1], 0, INT32)
     if mask is not None:
         check_shape(mask, "mask", input_ids.shape)

@@ -17,10 +17,8 @@ from vkinfer.onnx.lowerings.quantization import (
     quantized,
     requantized,
 )
-from vkinfer.onnx.registry import Node, lowering
+from vkinfer.onnx.registry import MICROSOFT, Node, lowering
 from vkinfer.ops import Value
-
-MICROSOFT = "com.microsoft"
 
 
 @lowering("MatMulIntegerToFloat", domain=MICROSOFT)

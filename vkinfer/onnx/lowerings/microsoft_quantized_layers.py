@@ -2,18 +2,16 @@
 
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32
-from vkinfer.core.errors import ShapeError, UnsupportedError
+from vkinfer.core.errors import ShapeError
 from vkinfer.onnx.lowerings import recurrent
-from vkinfer.onnx.lowerings.microsoft_attention import attend_to_projections
+from vkinfer.onnx.lowerings.microsoft_attention import attend_to_projections, check_projection
 from vkinfer.onnx.lowerings.microsoft_layers import embed_layer_norm
 from vkinfer.onnx.lowerings.microsoft_quantization import matmul_integer_to_float
 from vkinfer.onnx.lowerings.operands import check_rank, check_shape
 from vkinfer.onnx.lowerings.products import swap_last_axes
 from vkinfer.onnx.lowerings.quantization import centered, dequantize, dynamic_quantize
-from vkinfer.onnx.registry import lowering
+from vkinfer.onnx.registry import MICROSOFT, lowering
 from vkinfer.ops import Value
-
-MICROSOFT = "com.microsoft"
 
 
 @lowering("QAttention", domain=MICROSOFT)
@@ -35,10 +33,7 @@ def quantized_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Value, ...]:
-    if do_rotary or past_present_share_buffer:
-        raise UnsupportedError("do_rotary and past_present_share_buffer are not supported; export for the CPU provider")
-    check_rank(x, "input", 3)
-    check_rank(weights, "weights", 2)
+    check_projection(x, weights, do_rotary, past_present_share_buffer)
     return attend_to_projections(
         matmul_integer_to_float(x, weights, x_scale, weight_scale, x_zero_point, weight_zero_point),
         bias,

@@ -13,7 +13,6 @@ from vkinfer.onnx.lowerings.operands import (
     check_least_rank,
     check_shape,
     per_channel,
-    widen,
 )
 from vkinfer.onnx.registry import Node, lowering
 from vkinfer.ops import Value
@@ -21,7 +20,7 @@ from vkinfer.ops import Value
 
 def moments(x: Value, axes: Sequence[int], *, center: bool = True) -> tuple[Value, Value]:
     """Return the mean and the variance along `axes`. Without `center` the mean counts as zero."""
-    wide = widen(x)
+    wide = ops.widen(x)
     mean = ops.mean(wide, axes, keepdims=True)
     if center:
         wide = wide - mean
@@ -34,7 +33,7 @@ def layer_norm(
 ) -> Value:
     """Normalise the axes from `axis` on, then scale and shift. The result has the scale's dtype."""
     check_broadcasts(scale, "scale", x.shape)
-    y = widen(ops.normalize(x, axis, epsilon, center=center))
+    y = ops.widen(ops.normalize(x, axis, epsilon, center=center))
     y = y * ops.cast(scale, y.dtype)
     if bias is not None:
         check_broadcasts(bias, "bias", x.shape)
@@ -83,7 +82,7 @@ def batch_normalization(
     node: Node,
 ) -> tuple[Value, ...]:
     check_least_rank(x, "input", 1)
-    wide = widen(x if x.rank > 1 else ops.unsqueeze(x, [1]))
+    wide = ops.widen(x if x.rank > 1 else ops.unsqueeze(x, [1]))
     shape = wide.shape[1:2] if spatial else wide.shape[1:]
 
     def spread(parameter: Value, name: str) -> Value:
@@ -105,7 +104,7 @@ def batch_normalization(
 
 
 def _affine(x: Value, scale: Value, bias: Value) -> Value:
-    wide = widen(x)
+    wide = ops.widen(x)
     scale, bias = ops.cast(scale, wide.dtype), ops.cast(bias, wide.dtype)
     return ops.cast(wide * per_channel(scale, x, "scale") + per_channel(bias, x, "bias"), x.dtype)
 
@@ -133,13 +132,13 @@ def group_normalization(
 @lowering("MeanVarianceNormalization")
 def mean_variance_normalization(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
     mean, variance = moments(x, axes or range(x.rank))
-    return ops.cast((widen(x) - mean) / (ops.sqrt(variance) + epsilon), x.dtype)
+    return ops.cast((ops.widen(x) - mean) / (ops.sqrt(variance) + epsilon), x.dtype)
 
 
 @lowering("LpNormalization")
 def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     check_choice("p", p, (1, 2))
-    wide = widen(x)
+    wide = ops.widen(x)
     total = ops.reduce("add", abs(wide) if p == 1 else wide * wide, [axis], keepdims=True)
     norm = total if p == 1 else ops.sqrt(total)
     return ops.cast(ops.where(ops.equal(norm, 0), 0, wide / norm), x.dtype)
@@ -152,7 +151,7 @@ def local_response_normalization(
     check_least_rank(x, "input", 2)
     if size < 1:
         raise ModelError(f"size is {size}, but must be positive")
-    wide = widen(x)
+    wide = ops.widen(x)
     squares = ops.pad(wide * wide, [(0, 0), ((size - 1) // 2, size // 2)])
     energy = ops.reduce("add", ops.windows(squares, 1, size), [-1])
     return ops.cast(wide * ops.power(energy * (alpha / size) + bias, -beta), x.dtype)

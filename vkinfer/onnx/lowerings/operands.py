@@ -3,16 +3,11 @@
 from collections.abc import Collection, Sequence
 
 from vkinfer import ops
-from vkinfer.core.dtypes import STRING, Array, DType, accumulator, is_integer
+from vkinfer.core.dtypes import STRING, Array, DType, is_integer
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import broadcast_shapes
 from vkinfer.core.sizes import as_size, varies
 from vkinfer.ops import Value
-
-
-def widen(x: Value) -> Value:
-    """Convert a narrow float to float32, for steps that need the range or the precision."""
-    return ops.cast(x, accumulator(x.dtype))
 
 
 def blank(dtype: DType) -> Value:

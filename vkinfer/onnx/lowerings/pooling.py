@@ -11,7 +11,7 @@ from vkinfer.core.dtypes import FLOAT32, INT32, INT64, DType, is_float
 from vkinfer.core.errors import ModelError
 from vkinfer.core.shapes import ceil_div, check_size, dense_strides
 from vkinfer.onnx.lowerings.convolution import sliding_window
-from vkinfer.onnx.lowerings.operands import check_choice, check_least_rank, widen
+from vkinfer.onnx.lowerings.operands import check_choice, check_least_rank
 from vkinfer.onnx.registry import Node, lowering
 from vkinfer.ops import Value, Window
 from vkinfer.ops.quantized import CODES
@@ -106,7 +106,7 @@ def average_pool(
     if stated.size == stated.extents == space and not any(stated.before + stated.after):
         return global_average_pool(x)
     window = _rounded_up(stated, space) if ceil_mode else stated
-    sums = ops.pool("add", widen(x), window)
+    sums = ops.pool("add", ops.widen(x), window)
     shares = _reciprocal_counts(space, window, stated if count_include_pad else None, sums.dtype)
     return ops.cast(sums * shares, x.dtype)
 
@@ -114,7 +114,7 @@ def average_pool(
 def _lp_norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
     if p < 1:
         raise ModelError(f"p is {p}, but must be positive")
-    sums = total(ops.power(abs(widen(x)), p))
+    sums = total(ops.power(abs(ops.widen(x)), p))
     return ops.cast(ops.sqrt(sums) if p == 2 else ops.power(sums, 1 / p), x.dtype)
 
 

@@ -3,7 +3,7 @@
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, is_float
 from vkinfer.core.errors import ShapeError
-from vkinfer.onnx.lowerings.operands import check_broadcasts, check_least_rank, check_rank, check_shape, widen
+from vkinfer.onnx.lowerings.operands import check_broadcasts, check_least_rank, check_rank, check_shape
 from vkinfer.onnx.registry import lowering
 from vkinfer.ops import Value
 
@@ -18,7 +18,7 @@ def scaled(x: Value, factor: float) -> Value:
     if factor == 1:
         return x
     if is_float(x.dtype):
-        return ops.cast(widen(x) * factor, x.dtype)
+        return ops.cast(ops.widen(x) * factor, x.dtype)
     if factor == int(factor):
         return x * ops.cast(ops.constant(int(factor)), x.dtype)
     return ops.cast(ops.cast(x, FLOAT32) * factor, x.dtype)

@@ -10,7 +10,7 @@ from vkinfer.onnx.dtypes import from_onnx
 from vkinfer.onnx.lowerings.casts import convert
 from vkinfer.onnx.lowerings.convolution import sliding_window
 from vkinfer.onnx.lowerings.operands import check_broadcasts, check_least_rank, check_shape, per_channel, scalar
-from vkinfer.onnx.registry import lowering
+from vkinfer.onnx.registry import MICROSOFT, lowering
 from vkinfer.ops import Value
 from vkinfer.ops.quantized import CODES, integer_conv, integer_matmul, quantize_dynamically, to_codes
 
@@ -28,8 +28,7 @@ def _spread(parameter: Value, name: str, x: Value, axis: int, block_size: int = 
         return ops.reshape(parameter, (length, *[1] * len(tail)))
     blocks = ceil_div(length, block_size)
     check_shape(parameter, name, (*head, blocks, *tail))
-    repeated = ops.broadcast_to(ops.unsqueeze(parameter, [axis + 1]), (*head, blocks, block_size, *tail))
-    return ops.slice_axis(ops.reshape(repeated, (*head, blocks * block_size, *tail)), axis, 0, length)
+    return ops.slice_axis(ops.repeat(parameter, axis, block_size), axis, 0, length)
 
 
 def _is_zero(zero_point: Value) -> bool:
@@ -66,7 +65,7 @@ def centered(x: Value, zero_point: Value | None, dtype: DType = FLOAT32) -> Valu
 
 
 @lowering("QuantizeLinear")
-@lowering("QuantizeLinear", domain="com.microsoft")
+@lowering("QuantizeLinear", domain=MICROSOFT)
 def quantize(
     x: Value,
     scale: Value,
@@ -91,7 +90,7 @@ def quantize(
 
 
 @lowering("DequantizeLinear")
-@lowering("DequantizeLinear", domain="com.microsoft")
+@lowering("DequantizeLinear", domain=MICROSOFT)
 def dequantize(
     x: Value,
     scale: Value,

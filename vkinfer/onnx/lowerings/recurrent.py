@@ -7,6 +7,8 @@ from typing import TypeAlias
 from vkinfer import ops
 from vkinfer.core.dtypes import accumulator
 from vkinfer.core.errors import ModelError, ShapeError
+from vkinfer.onnx.lowerings.activations import elu, hard_sigmoid, leaky_relu, softplus, softsign, thresholded_relu
+from vkinfer.onnx.lowerings.operands import check_shape
 from vkinfer.onnx.registry import lowering
 from vkinfer.ops import Value
 
@@ -21,13 +23,13 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "tanh": (ops.tanh, ()),
     "sigmoid": (ops.sigmoid, ()),
     "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
-    "leakyrelu": (lambda x, alpha: ops.where(x < 0, x * alpha, x), (0.01,)),
-    "thresholdedrelu": (lambda x, alpha: ops.where(x > alpha, x, 0), (1.0,)),
+    "leakyrelu": (lambda x, alpha: leaky_relu(x, alpha=alpha), (0.01,)),
+    "thresholdedrelu": (lambda x, alpha: thresholded_relu(x, alpha=alpha), (1.0,)),
     "scaledtanh": (lambda x, alpha, beta: ops.tanh(x * beta) * alpha, (1.0, 1.0)),
-    "hardsigmoid": (lambda x, alpha, beta: ops.clip(x * alpha + beta, 0, 1), (0.2, 0.5)),
-    "elu": (lambda x, alpha: ops.where(x < 0, ops.elementwise("expm1", x) * alpha, x), (1.0,)),
-    "softsign": (lambda x: x / (abs(x) + 1), ()),
-    "softplus": (lambda x: ops.relu(x) + ops.elementwise("log1p", ops.exp(-abs(x))), ()),
+    "hardsigmoid": (lambda x, alpha, beta: hard_sigmoid(x, alpha=alpha, beta=beta), (0.2, 0.5)),
+    "elu": (lambda x, alpha: elu(x, alpha=alpha), (1.0,)),
+    "softsign": (softsign, ()),
+    "softplus": (softplus, ()),
 }
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
@@ -83,8 +85,8 @@ Cell: TypeAlias = Callable[[_Direction], tuple[Value, Step]]
 
 
 def _expect(name: str, x: Value | None, *shape: int) -> None:
-    if x is not None and x.shape != shape:
-        raise ShapeError(f"{name} has shape {list(x.shape)}, not {list(shape)}")
+    if x is not None:
+        check_shape(x, name, shape)
 
 
 def _unroll(step: Step, inputs: Value, state: State, lengths: Value | None, *, backwards: bool) -> State:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT64, is_float, is_integer
 from vkinfer.core.shapes import normalize_axis
-from vkinfer.onnx.lowerings.operands import integers, widen
+from vkinfer.onnx.lowerings.operands import integers
 from vkinfer.onnx.registry import Host, Node, lowering
 from vkinfer.ops import Value
 
@@ -20,11 +20,11 @@ def _mean(x: Value, axes: Sequence[int]) -> Value:
 
 
 def _real(x: Value) -> Value:
-    return widen(x) if is_float(x.dtype) else ops.cast(x, FLOAT32)
+    return ops.widen(x) if is_float(x.dtype) else ops.cast(x, FLOAT32)
 
 
 def _sum_of_squares(x: Value, axes: Sequence[int]) -> Value:
-    wide = widen(x)
+    wide = ops.widen(x)
     return _sum(wide * wide, axes)
 
 

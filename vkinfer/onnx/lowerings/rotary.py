@@ -4,8 +4,8 @@ from vkinfer import ops
 from vkinfer.core.dtypes import INT32
 from vkinfer.core.errors import ShapeError, UnsupportedError
 from vkinfer.onnx.lowerings.dot_product import merge_heads, split_heads
-from vkinfer.onnx.lowerings.operands import check_broadcasts, check_rank, check_shape, widen
-from vkinfer.onnx.registry import lowering
+from vkinfer.onnx.lowerings.operands import check_broadcasts, check_rank, check_shape
+from vkinfer.onnx.registry import MICROSOFT, lowering
 from vkinfer.ops import Value
 
 
@@ -23,7 +23,7 @@ def rotate(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     # With an axis for the two members of a pair, each one's partner is a view, and the rotation is one kernel.
     member_axis = 4 if interleaved else 3
     members = ops.reshape(turning, (batch, heads, tokens, *((pairs, 2) if interleaved else (2, pairs))))
-    members, partners = widen(members), widen(ops.flip(members, [member_axis]))
+    members, partners = ops.widen(members), ops.widen(ops.flip(members, [member_axis]))
     cos, sin = (ops.unsqueeze(ops.cast(table, members.dtype), [1, member_axis]) for table in (cos, sin))
     signs = ops.constant([-1, 1] if interleaved else [[-1], [1]], members.dtype)
     turned = members * cos + partners * sin * signs
@@ -59,7 +59,7 @@ def rotary_embedding(
     return merge_heads(result) if x.rank == 3 else result
 
 
-@lowering("RotaryEmbedding", domain="com.microsoft")
+@lowering("RotaryEmbedding", domain=MICROSOFT)
 def microsoft_rotary_embedding(
     x: Value,
     position_ids: Value,

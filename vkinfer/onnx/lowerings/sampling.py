@@ -7,7 +7,7 @@ import numpy as np
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, accumulator, is_float
 from vkinfer.core.errors import ModelError, ShapeError
-from vkinfer.onnx.lowerings.unpooling import explicit_window
+from vkinfer.onnx.lowerings.convolution import explicit_window
 from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
 from vkinfer.ops.interpolation import Taps, cross_taps, cubic_weight, linear_weight, sample, taps_within
@@ -49,7 +49,7 @@ def grid_sample(
     space = x.shape[2:]
     if not space or grid.rank != x.rank or (grid.shape[0], grid.shape[-1]) != (x.shape[0], len(space)):
         raise ShapeError(f"a grid of shape {list(grid.shape)} does not fit an input of shape {list(x.shape)}")
-    grid = ops.cast(grid, accumulator(grid.dtype))
+    grid = ops.widen(grid)
     axes = []
     for axis, length in enumerate(space):
         unit = ops.index_axis(grid, -1, -1 - axis) + 1

@@ -8,6 +8,7 @@ from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, INT32, INT64, STRING, UINT32
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.shapes import dense_strides, normalize_axis
+from vkinfer.onnx.lowerings.operands import blank
 from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
 from vkinfer.ops.sorting import lexsort, sort_keys
@@ -30,7 +31,7 @@ def top_k(x: Value, k: Host, *, axis: int = -1, largest: int = 1, sorted: int = 
 
 @lowering("NonZero")
 def non_zero(x: Value) -> Value:
-    mask = x if x.dtype == BOOL else ~ops.equal(x, ops.constant("" if x.dtype == STRING else 0, x.dtype))
+    mask = x if x.dtype == BOOL else ~ops.equal(x, blank(x.dtype))
     found = ops.unsqueeze(ops.true_positions(ops.reshape(mask, (x.size,))), [0])
     if x.rank == 1:
         return ops.cast(found, INT64)

@@ -12,7 +12,7 @@ from vkinfer.core.errors import InputError, ModelError, ShapeError
 from vkinfer.core.shapes import normalize_axis
 from vkinfer.onnx.declarations import DeclaredType
 from vkinfer.onnx.dtypes import from_onnx
-from vkinfer.onnx.interpreter import Subgraph, keeping
+from vkinfer.onnx.interpreter import Subgraph, keeping_items
 from vkinfer.onnx.registry import Host, Item, TensorSequence, lowering
 from vkinfer.ops import Value
 
@@ -97,7 +97,7 @@ def sequence_map(first: TensorSequence, *others: Value | TensorSequence, body: S
         dtypes = [body.graph.types[name].dtype for name in body.graph.outputs]
         return tuple(TensorSequence(FLOAT32 if dtype is None else dtype) for dtype in dtypes)
     steps: list[tuple[Any, ...]] = []
-    with keeping(lambda: chain(*steps)):
+    with keeping_items(lambda: chain(*steps)):
         for index in range(lengths[0]):
             steps.append(body(*(item.tensors[index] if isinstance(item, TensorSequence) else item for item in inputs)))
     return tuple(_sequence(tensors[0].dtype, tensors) for tensors in zip(*steps, strict=True))

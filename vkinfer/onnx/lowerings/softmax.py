@@ -6,13 +6,13 @@ from collections.abc import Callable
 from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, INT32, INT64
 from vkinfer.core.shapes import normalize_axis
-from vkinfer.onnx.lowerings.operands import check_choice, check_least_rank, check_shape, widen
+from vkinfer.onnx.lowerings.operands import check_choice, check_least_rank, check_shape
 from vkinfer.onnx.registry import Node, lowering
 from vkinfer.ops import Value
 
 
 def _log_softmax(x: Value, axis: int) -> Value:
-    wide = widen(x)
+    wide = ops.widen(x)
     shifted = wide - ops.reduce("maximum", wide, [axis], keepdims=True)
     # The peak's own term of one is left to log1p. Summed with the rest, it would swallow a confident answer's loss.
     peak = ops.equal(shifted, 0)
@@ -54,7 +54,7 @@ def negative_log_likelihood(
     check_choice("reduction", reduction, ("none", "sum", "mean"))
     check_least_rank(x, "input", 2)
     check_shape(target, "target", (x.shape[0], *x.shape[2:]))
-    wide, classes = widen(x), x.shape[1]
+    wide, classes = ops.widen(x), x.shape[1]
     counted = ops.full(target.shape, True, BOOL)
     if ignore_index is not None:
         counted = ~ops.equal(ops.cast(target, INT64), ignore_index)
@@ -65,7 +65,7 @@ def negative_log_likelihood(
     weights = ops.cast(counted, wide.dtype)
     if weight is not None:
         check_shape(weight, "weight", [classes])
-        weights = ops.where(counted, ops.take(widen(weight), labels), 0)
+        weights = ops.where(counted, ops.take(ops.widen(weight), labels), 0)
     loss = ops.where(counted, -chosen * weights, 0)
     if reduction != "none":
         loss = ops.reduce("add", loss)
@@ -84,6 +84,6 @@ def softmax_cross_entropy(
     reduction: str = "mean",
 ) -> tuple[Value, Value]:
     check_least_rank(scores, "scores", 2)
-    log_probabilities = _log_softmax(widen(scores), 1)
+    log_probabilities = _log_softmax(ops.widen(scores), 1)
     loss = negative_log_likelihood(log_probabilities, labels, weights, ignore_index=ignore_index, reduction=reduction)
     return ops.cast(loss, scores.dtype), ops.cast(log_probabilities, scores.dtype)

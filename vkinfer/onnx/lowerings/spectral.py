@@ -39,7 +39,7 @@ def dft(
     along = normalize_axis(-2 if axis is None else _count(axis, "axis", -x.rank), x.rank)
     if along == x.rank - 1:
         raise ShapeError("the last axis holds real and imaginary parts, and cannot be transformed")
-    signal = ops.move_axis(ops.cast(x, accumulator(x.dtype)), along, -2)
+    signal = ops.move_axis(ops.widen(x), along, -2)
     default = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
     length = _count(np.array(default) if dft_length is None else dft_length, "dft_length")
     if inverse and onesided:

@@ -1,25 +1,15 @@
 """Operators that spread windows back over an image."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, INT32, accumulator
 from vkinfer.core.errors import ShapeError
+from vkinfer.onnx.lowerings.convolution import explicit_window
 from vkinfer.onnx.registry import Host, lowering
-from vkinfer.ops import Value, Window
-
-
-def explicit_window(
-    size: Sequence[int], strides: Sequence[int] | None, dilations: Sequence[int] | None, pads: Sequence[int] | None
-) -> Window:
-    """Return the window of an operator that has no `auto_pad`."""
-    rank = len(size)
-    pads = pads or [0] * (2 * rank)
-    ones = [1] * rank
-    return Window(tuple(size), tuple(strides or ones), tuple(dilations or ones), tuple(pads[:rank]), tuple(pads[rank:]))
+from vkinfer.ops import Value
 
 
 @lowering("MaxUnpool")
