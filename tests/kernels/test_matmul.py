@@ -154,7 +154,7 @@ def test_each_streamed_tiling(device, tiles, depth, splits):
     if not (device.traits.known_fragments and tiles.fits(True, device.traits)):
         pytest.skip("the device's fragments are not the known ones")
     engine = make_engine(device, half=True, tuned=Forced(replace(tiles, splits=splits)))
-    rows, columns = 2 * tiles.m + 3, tiles.n + 12
+    rows, columns = 2 * tiles.m + 35, tiles.n + 12
     weights, filters = whole(depth, columns), ops.constant(whole(columns, 16, 3, 3, low=-1, high=1))
     window = ops.Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
 

@@ -110,17 +110,19 @@ void multiply(uint tile_k, uint current, uint next) {
 }
 
 // Finishes two bands. An index that a driver cannot fold would send the sums to memory, so the next move to the front.
-void finish_bands(uint row) {
+// Where all their rows exist, the quads need no branches between them.
+void finish_bands(uint row, bool whole) {
     Place places[8];
     Operands operands[8];
     [[unroll]] for (uint i = 0; i < 8; i++) {
-        places[i] = place_of(row + i / 2 * 8 + LANE_PART * 2 + i % 2, own_column);
+        uint own_row = row + i / 2 * 8 + LANE_PART * 2 + i % 2;
+        places[i] = whole ? place_inside(own_row, own_column) : place_of(own_row, own_column);
         operands[i] = operands_at(places[i]);
     }
     [[unroll]] for (uint i = 0; i < 8; i++) {
         uint j = i / 4 * 2, e = i % 4;
         vec4 sum = vec4(sums[j][e], sums[j][e + 4], sums[j + 1][e], sums[j + 1][e + 4]);
-        if (places[i].count > 0) finish(places[i].index, places[i].count, sum, operands[i]);
+        if (whole || places[i].count > 0) finish(places[i].index, places[i].count, sum, operands[i]);
     }
     [[unroll]] for (uint j = 4; j < BANDS * 2; j++) sums[j - 4] = sums[j];
 }
@@ -153,5 +155,8 @@ void main() {
         tile_k += TILE_K;
     } while (tile_k < last_k);
 
-    [[dont_unroll]] for (uint row = 0; row < TILE_M; row += 32) finish_bands(row);
+    if (first_column + own_column >= columns) return;
+    uint row = 0, own_rows = min(rows - first_row, TILE_M);
+    [[dont_unroll]] for (; row + 32 <= own_rows; row += 32) finish_bands(row, true);
+    if (row < own_rows) finish_bands(row, false);
 }

@@ -197,11 +197,14 @@ void load_ahead(uint tile_k) {
 // A quad of the result, by its row and column in the tile. One outside the result has a count of zero.
 struct Place { uint index, count; };
 
-Place place_of(uint row, uint column) {
-    row += first_row;
+Place place_inside(uint row, uint column) {
     column += first_column;
-    if (row >= rows || column >= columns) return Place(0, 0);
-    return Place(output_base + row * output_row_pitch + column, min(columns - column, 4));
+    return Place(output_base + (first_row + row) * output_row_pitch + column, min(columns - column, 4));
+}
+
+Place place_of(uint row, uint column) {
+    if (first_row + row >= rows || first_column + column >= columns) return Place(0, 0);
+    return place_inside(row, column);
 }
 
 Operands operands_at(Place place) { return fetch_operands(place.index, max(place.count, 1)); }
