@@ -217,5 +217,30 @@ def test_ctrl_c_ends_a_command_quietly(tmp_path):
     with subprocess.Popen(command, cwd=ROOT, env=os.environ | {"VKINFER_DEBUG": "1"}, stderr=subprocess.PIPE) as child:
         next(line for line in child.stderr if b"launch" in line)
         child.send_signal(signal.SIGINT)
-        assert b"Traceback" not in child.stderr.read()
+        try:
+            assert b"Traceback" not in child.communicate(timeout=120)[1]
+        finally:
+            child.kill()
     assert child.returncode == 130
+
+
+@pytest.mark.parametrize("action", ["session.run", "session.submit"])
+def test_ctrl_c_while_a_pool_starts_a_thread_lets_the_program_end(action):
+    source = f"""
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        start = threading.Thread.start
+
+        def interrupted(thread):
+            start(thread)
+            threading.Thread.start = start
+            signal.raise_signal(signal.SIGINT)
+
+        threading.Thread.start = interrupted
+        try:
+            {action}(None, {{"ids": ids_of(3)}})
+        except KeyboardInterrupt:
+            print("interrupted")
+        answers(session, 3)
+    """
+    assert python(program(source)) == "interrupted\n"

@@ -18,6 +18,7 @@ from vkinfer.compiler.arena import ALIGNMENT
 from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import Error
 from vkinfer.core.shapes import round_up
+from vkinfer.core.workers import uninterrupted
 from vkinfer.gpu import Buffer, Copy, Device, Span
 from vkinfer.runtime.copying import copy_into
 from vkinfer.runtime.faults import verify
@@ -117,7 +118,7 @@ class Background:
         return hasattr(self._thread, "own")
 
     def _enqueue(self, future: Future[Any], launch: Launch) -> None:
-        with self._changed:
+        with uninterrupted(), self._changed:
             try:
                 self._launcher.submit(self._launch, future, launch)
             except RuntimeError:
