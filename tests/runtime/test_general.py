@@ -48,6 +48,7 @@ STEPS = {
     "last row": lambda x: x - ops.index_axis(x, 0, -1),
     "size as a number": lambda x: x + x.shape[0],
     "flip": lambda x: ops.flip(x, [0]),
+    "pad": lambda x: ops.slice_axis(ops.pad(x, [(0, 0), (1, 0)]), 1, 0, x.shape[1]),
     "concat": lambda x: ops.concat([x, ops.slice_axis(x, 0, 0, 1)], 0),
     "transposed": lambda x: ops.reshape(ops.transpose(x, [1, 0]), x.shape),
     "reduce": lambda x: x - ops.reduce("maximum", x, [0]),
