@@ -140,9 +140,10 @@ def _training(results: Results) -> Verdict:
 
 
 def _int8(results: Results, name: str, title: str) -> Verdict:
-    target, probe = f"int8, {title}: no slower than f32, in under 30% of its weight memory", f"int8/vkinfer-f32/{name}"
+    target, probe = f"int8, {title}: no slower than f32, in under 30% of its weight memory", "int8/vkinfer-f32"
     if not (ours := _values(results, probe)):
         return _unjudged(target, results, probe)
+    ours = {key.removeprefix(f"{name}_"): value for key, value in ours.items()}
     slowest, largest = (max(ours[f"{form}_{unit}"] for form in int8.FORMS) for unit in ("ms", "mb"))
     times = ", ".join(f"{form} {number(ours[f'{form}_ms'])}" for form in int8.FORMS)
     figure = f"{times} ms against {number(ours['float_ms'])}; {number(largest)} MB against {number(ours['float_mb'])}"

@@ -61,8 +61,7 @@ def list_probes(cache: Path, exporter: str, models: Collection[str], seconds: fl
     yield Probe("chain", "torch-graph-f32", partial(elementwise.cuda_copy, seconds))
     yield Probe("train", "vkinfer-f32", partial(training.our_step, seconds))
     yield Probe("train", "torch-graph-f32", partial(training.torch_steps, seconds))
-    for name, network in int8.NETWORKS.items():
-        yield Probe("int8", "vkinfer-f32", partial(int8.against_float, network, seconds), model=name)
+    yield Probe("int8", "vkinfer-f32", partial(int8.against_float, seconds))
 
     resnet = Case("resnet50", 1, cache, exporter)
     for runner in ("vkinfer-f32", "webgpu-f32"):

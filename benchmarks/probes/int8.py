@@ -1,10 +1,10 @@
-"""A network in float32, beside the three forms that onnxruntime's quantiser gives it."""
+"""Networks in float32, beside the three forms that onnxruntime's quantiser gives them."""
 
 import logging
 import statistics
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks import graphs
-from benchmarks.cases import Feeds
+from benchmarks.cases import Array, Feeds
 from benchmarks.export import cpu_session
 from benchmarks.probes.support import require_right
 from benchmarks.results import Reading
@@ -59,22 +59,38 @@ def write_forms(model: Any, feeds: Feeds, folder: Path) -> dict[str, Path]:
     return files
 
 
-def against_float(network: Network, seconds: float) -> Reading:
+class _Loaded(NamedTuple):
+    session: Any
+    run: Callable[[], Any]
+    expected: Array
+
+
+def _load(file: Path, feeds: Feeds) -> _Loaded:
     import vkinfer
+
+    session = vkinfer.InferenceSession(file)
+    session.run(None, feeds)
+    return _Loaded(session, partial(session.run, None, feeds), cpu_session(file).run(None, feeds)[0])
+
+
+def against_float(seconds: float, networks: Mapping[str, Network] = NETWORKS) -> Reading:
     from vkinfer.measure import weight_bytes
 
-    feeds = {"x": np.random.default_rng(0).standard_normal(network.shape, np.float32)}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
-        files = write_forms(network.build(), feeds, Path(folder))
-        expected = {form: cpu_session(file).run(None, feeds)[0] for form, file in files.items()}
-        sessions = {form: stack.enter_context(vkinfer.InferenceSession(file)) for form, file in files.items()}
-        runs = {form: partial(session.run, None, feeds) for form, session in sessions.items()}
-        for run in runs.values():
-            run()
-        # The GPU's clocks fall while pipelines are built, so the first round may be slow for some forms.
-        rounds = [{form: statistics.median(sample(run, seconds)) for form, run in runs.items()} for _ in range(2)]
-        for form, run in runs.items():
-            ours, theirs = (np.linalg.norm(y - expected["float"]) for y in (run()[0], expected[form]))
-            require_right(float(ours), float(max(NOISE_MARGIN * theirs, 1e-4 * np.linalg.norm(expected["float"]))))
-        values = {f"{form}_ms": min(times[form] for times in rounds) for form in runs}
-        return Reading(values | {f"{form}_mb": weight_bytes(session) / 1e6 for form, session in sessions.items()})
+    pending: dict[tuple[str, str], Future[_Loaded]] = {}
+    # Pipelines are built while the next network is being quantised.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ThreadPoolExecutor(4) as pool:
+        for name, network in networks.items():
+            feeds = {"x": np.random.default_rng(0).standard_normal(network.shape, np.float32)}
+            files = write_forms(network.build(), feeds, Path(tempfile.mkdtemp(dir=folder)))
+            pending |= {(name, form): pool.submit(_load, file, feeds) for form, file in files.items()}
+    loaded = {key: future.result() for key, future in pending.items()}
+    # The GPU's clocks fall while it waits for pipelines, so the first round may be slow for some forms.
+    rounds = [{key: statistics.median(sample(x.run, seconds / 4)) for key, x in loaded.items()} for _ in range(2)]
+    values = {}
+    for (name, form), (session, run, expected) in loaded.items():
+        exact = loaded[name, "float"].expected
+        ours, theirs = (float(np.linalg.norm(y - exact) / np.linalg.norm(exact)) for y in (run()[0], expected))
+        require_right(ours, 1e-4 if form == "float" else NOISE_MARGIN * theirs)
+        values[f"{name}_{form}_ms"] = min(times[name, form] for times in rounds)
+        values[f"{name}_{form}_mb"] = weight_bytes(session) / 1e6
+    return Reading(values)

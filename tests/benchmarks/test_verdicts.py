@@ -55,16 +55,17 @@ def test_our_failure_is_a_miss_and_a_peers_is_a_gap():
 
 def test_one_slow_or_large_form_misses_the_int8_target():
     values = {f"{form}_{unit}": 1 for form in int8.FORMS for unit in ("ms", "mb")} | {"float_ms": 2, "float_mb": 4}
+    every = {f"{name}_{key}": x for name in int8.NETWORKS for key, x in values.items()}
     for changed, result in [({}, "met"), ({"QDQ_ms": 2.1}, "missed"), ({"dynamic_mb": 1.3}, "missed")]:
         results = timed()
-        results.readings = {"int8/vkinfer-f32/resnet18": Reading(values | changed)}
+        results.readings = {"int8/vkinfer-f32": Reading(every | {f"resnet18_{key}": x for key, x in changed.items()})}
         assert verdict(results, "int8, ResNet-18")[1] == result
 
 
 @pytest.mark.device
 def test_the_int8_probe_measures_every_form():
-    values = int8.against_float(int8.Network("", lambda: encoder(1, 64, 2), (1, 20, 64)), 0.01).values
-    assert all(values[f"{form}_ms"] > 0 and values[f"{form}_mb"] < values["float_mb"] / 2 for form in int8.FORMS)
+    values = int8.against_float(0.01, {"x": int8.Network("", lambda: encoder(1, 64, 2), (1, 20, 64))}).values
+    assert all(values[f"x_{form}_ms"] > 0 and values[f"x_{form}_mb"] < values["x_float_mb"] / 2 for form in int8.FORMS)
 
 
 def test_probes_are_judged():

@@ -93,7 +93,7 @@ def test_every_operand_is_fed(either_precision):
 @pytest.mark.parametrize("units", [False, True])
 @pytest.mark.parametrize("tile", integer_tiling.TILES, ids=str)
 def test_every_tile(device, monkeypatch, tile, units):
-    if device.traits.software and tile not in [(64, 32), (16, 16)]:
+    if device.traits.software and tile not in [(32, 128), (64, 32), (16, 16)]:
         pytest.skip("a software driver takes seconds to compile each tile")
     shape = device.traits.integer_matrix_shape if units else None
     engine = make_engine(device, "wide", integer_matrix_shape=shape)
