@@ -5,10 +5,11 @@ import os
 
 import numpy as np
 import onnx
+import pytest
 
 from tests.onnx.node_cases import known_failure, node_cases
 from vkinfer.core.errors import IndexingError
-from vkinfer.core.graph import Value, constant, evaluate, placeholder, walk
+from vkinfer.core.graph import Value, constant, empty, evaluate, placeholder, walk
 from vkinfer.core.measures import Measures
 from vkinfer.core.sizes import varies
 from vkinfer.core.tracing import TRACER
@@ -56,8 +57,10 @@ def computed_at(outputs, feeds, family, point):
         if value not in new and not value.is_constant:
             op, shape = filled_in((value.op, value.shape), number)
             inputs = tuple(new.get(x, x) for x in value.inputs)
-            known = isinstance(op, Measures)
-            new[value] = constant(op.contents, value.dtype) if known else Value(value.dtype, shape, op, inputs)
+            if isinstance(op, Measures):
+                new[value] = constant(op.contents, value.dtype)
+            else:
+                new[value] = empty(value.dtype, shape) if 0 in shape else Value(value.dtype, shape, op, inputs)
     return evaluate([new.get(output, output) for output in outputs])
 
 
@@ -77,6 +80,10 @@ def compare(case, size):
         ]
         return [np.resize(x, shape) for x, shape in zip(arrays, shapes, strict=True)]
 
+    def exactly(given):
+        exact = [x if f else placeholder(x.dtype, x.shape) for x, f in zip(given, fixed, strict=True)]
+        return evaluate(traced(graph, exact, call), {x: y.data for x, y in zip(exact, given, strict=True)})
+
     family, shapes, sources = generalise([[x.shape for x in resized(length)] for length in (size + 1, size)])
     inputs = [constant(x) if f else placeholder(x.dtype, s) for x, f, s in zip(arrays, fixed, shapes, strict=True)]
     try:
@@ -89,12 +96,11 @@ def compare(case, size):
         try:
             actual = computed_at(outputs, zip(inputs, given, strict=True), family, [length])
         except IndexingError:
-            assert length < size, case.name  # Only a shorter axis can leave the case's indices out of range.
+            with pytest.raises(IndexingError):
+                exactly(given)
             continue
         if actual is not None:
-            exact = [x if f else placeholder(x.dtype, x.shape) for x, f in zip(given, fixed, strict=True)]
-            expected = evaluate(traced(graph, exact, call), {x: y.data for x, y in zip(exact, given, strict=True)})
-            for got, wanted in zip(actual, expected, strict=True):
+            for got, wanted in zip(actual, exactly(given), strict=True):
                 assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), (case.name, size, length)
                 got, wanted = (x if x.dtype.kind in "Obiu" else x.astype(np.float64) for x in (got, wanted))
                 np.testing.assert_array_equal(got, wanted, f"{case.name}: {size} as {length}")

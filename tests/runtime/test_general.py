@@ -50,6 +50,7 @@ STEPS = {
     "flip": lambda x: ops.flip(x, [0]),
     "pad": lambda x: ops.slice_axis(ops.pad(x, [(0, 0), (1, 0)]), 1, 0, x.shape[1]),
     "concat": lambda x: ops.concat([x, ops.slice_axis(x, 0, 0, 1)], 0),
+    "pad": lambda x: ops.pad(x, [(1, 0), (1, -1)], 3),
     "transposed": lambda x: ops.reshape(ops.transpose(x, [1, 0]), x.shape),
     "reduce": lambda x: x - ops.reduce("maximum", x, [0]),
     "scan": lambda x: ops.cumulative("maximum", x, 0),
@@ -120,6 +121,36 @@ def test_a_branch_on_a_size_gets_a_plan_for_each_side(device):
     for length in (19, 20, 21, 5, 400):
         run.check(whole(length, 8))
     assert run.traces == 3
+
+
+def test_a_size_that_comes_to_nothing_is_planned_by_itself(device):
+    run = Counted(make_engine(device), lambda x: ops.slice_axis(x, 1, 0, x.shape[0] - x.shape[1]) + 1)
+    for shape in [(4, 6), (9, 5), (11, 4), (7, 7), (8, 5)]:
+        run.check(whole(*shape))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x, y: ops.concat([y, x], 1), lambda x, y: x + ops.unsqueeze(ops.reduce("add", y, [1]), [1])]
+)
+def test_an_empty_feed_whose_other_sizes_vary(device, function):
+    run = Counted(make_engine(device), function)
+    for length in range(9, 14):
+        run.check(whole(length, 8), whole(length, 0))
+    assert run.traces == 2
+
+
+def test_an_empty_result_has_each_call_s_shape(device):
+    run = warmed(make_engine(device), lambda x: (x + 1, ops.slice_axis(x, 1, 8, None)))
+    assert run(whole(30, 8))[1].shape == (30, 0)
+
+
+def test_attention_whose_heads_vary_in_width(device):
+    run = Counted(
+        make_engine(device), lambda x: ops.matmul(ops.softmax(ops.matmul(x, ops.transpose(x, [1, 0])), -1), x)
+    )
+    for width in (8, 12, 16, 7, 40):
+        run.check(whole(6, width) / 8, tolerance=1e-5)
+    assert run.traces == 2
 
 
 def test_the_contents_of_a_small_feed_are_part_of_the_plan(device):

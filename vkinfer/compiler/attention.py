@@ -7,7 +7,7 @@ from vkinfer.compiler.matching import is_map, number, without_factor, without_fl
 from vkinfer.core.dtypes import FLOAT16, FLOAT32
 from vkinfer.core.graph import Value, apply
 from vkinfer.core.shapes import Shape, same_shape
-from vkinfer.core.sizes import most
+from vkinfer.core.sizes import most, varies
 from vkinfer.kernels.attention import can_attend
 from vkinfer.kernels.decode import can_decode
 from vkinfer.kernels.task import Target
@@ -131,6 +131,8 @@ def recognise_attention(value: Value, target: Target) -> Value | None:
     if (
         (product.dtype != value.dtype and not mixed)
         or not math.isfinite(scale)
+        or varies(k.shape[-1])  # The kernels are compiled for their widths.
+        or varies(v.shape[-1])
         or not (can_decode if few else can_attend)(k, v, target)
     ):
         return None

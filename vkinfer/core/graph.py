@@ -167,6 +167,11 @@ def constant(contents: Any, dtype: DType | None = None) -> Value:
     return value
 
 
+def empty(dtype: DType, shape: Shape) -> Value:
+    """Return a constant of no elements. No array has sizes that vary, so for those it is a placeholder with no feed."""
+    return placeholder(dtype, shape) if any(map(varies, shape)) else constant(np.empty(shape, dtype))
+
+
 def measures(elements: Sequence[int], shape: Shape, dtype: DType = INT64) -> Value:
     """Return a value that holds sizes. It is a constant unless one of them varies."""
     if any(map(varies, elements)):
@@ -189,7 +194,7 @@ def apply(op: Primitive, inputs: Sequence[Value], dtype: DType, shape: Sequence[
 
 def _folded(value: Value) -> Value:
     if value.size == 0:
-        return constant(np.empty(value.shape, value.dtype))
+        return empty(value.dtype, value.shape)
     if value.is_constant and value.size <= EAGER_ELEMENTS:
         arrays = [operand.data for operand in value.inputs if operand.data is not None]
         if len(arrays) == len(value.inputs):

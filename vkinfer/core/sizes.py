@@ -240,6 +240,11 @@ class Family:
         ranges = [f"{self._bounds[number][0]} <= x{number} <= {self._bounds[number][1]}" for number in inputs]
         lines = [f"def evaluate({', '.join(f'x{number}' for number in inputs)}):"]
         lines.append(f" if not ({' and '.join(ranges)}): return None")
+        # A condition is checked as soon as it can be, since later functions may be defined only where it holds.
+        checks: dict[int, list[str]] = {}
+        for size, relation in self.conditions:
+            last = max(unknown for monomial, _ in size.terms for unknown in monomial)
+            checks.setdefault(last, []).append(f" if not {_source(size)} {relation} 0: return None")
         names: dict[str, Any] = {}
         for number, (_, function, operands) in enumerate(self._unknowns):
             if function is not None:
@@ -247,7 +252,7 @@ class Family:
                 if function in (operator.floordiv, operator.mod) and least(operands[1]) <= 0:
                     lines.append(f" if {_source(operands[1])} <= 0: return None")
                 lines.append(f" x{number} = f{number}({', '.join(map(_source, operands))})")
-        lines += [f" if not {_source(size)} {relation} 0: return None" for size, relation in self.conditions]
+            lines += checks.get(number, ())
         lines.append(f" return [{', '.join(map(_source, sizes))}]")
         # It runs in every call, where interpreting the polynomials would take longer than the GPU does.
         exec("\n".join(lines), names)

@@ -2,12 +2,10 @@
 
 from collections.abc import Hashable, Sequence
 
-import numpy as np
-
 from vkinfer.compiler import compile_graph
 from vkinfer.compiler.inplace import StridedInput
 from vkinfer.core.dtypes import Array
-from vkinfer.core.graph import Value, constant, placeholder, walk
+from vkinfer.core.graph import Value, empty, placeholder, walk
 from vkinfer.core.sizes import NotGeneralError, hint, most, varies
 from vkinfer.ops.caches import Settle
 from vkinfer.runtime.cache import contents_key
@@ -81,7 +79,7 @@ class GeneralTracer(Tracing):
         if operand.dtype.hasobject:
             raise NotGeneralError("strings are computed on the host")
         if operand.size == 0:
-            return constant(np.empty(shape, operand.dtype))
+            return empty(operand.dtype, shape)
         in_place = isinstance(operand, Resident) and not any(map(varies, shape))
         value = StridedInput(operand.geometry) if in_place else placeholder(operand.dtype, shape)  # type: ignore[union-attr]
         self._feeds[value] = index
@@ -103,6 +101,8 @@ class GeneralTracer(Tracing):
         device = self._engine.device
         outer = [value.size * value.dtype.itemsize for value in (*inputs, *outputs) if varies(value.size)]
         values = walk(outputs, lambda value: value.is_constant)
+        if not all(value.is_constant or hint(value.size) for value in values):
+            raise NotGeneralError("an empty tensor varies in size, and no concatenation has dropped it")
         inner = {value.size * value.dtype.itemsize for value in values if varies(value.size)}
         now = sum(map(hint, outer)) + max(map(hint, inner), default=0)
         allowed = 2 * now + min(SPARE_BYTES, device.info.memory_bytes // SPARE_SHARE)

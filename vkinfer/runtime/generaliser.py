@@ -9,7 +9,7 @@ from collections import OrderedDict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from vkinfer.core.errors import DeviceError, InputError, OutOfMemoryError
+from vkinfer.core.errors import DeviceError, InputError, LaunchError, OutOfMemoryError
 from vkinfer.core.shapes import Shape
 from vkinfer.runtime.cache import Stage
 from vkinfer.runtime.drafts import FIRST_SIGNATURES, HOT_RUNS, NEAR
@@ -107,7 +107,7 @@ class Generaliser:
             with collector_paused():
                 stage = GeneralTracer(self._engine, operands, templates).trace(self._function, static, keep=keep)
         except Exception as error:
-            if isinstance(error, DeviceError) and not isinstance(error, OutOfMemoryError):
+            if isinstance(error, DeviceError) and not isinstance(error, OutOfMemoryError | LaunchError):
                 raise
             # Any fault of the model or the call is raised again, with real sizes, by the exact trace.
             _log.debug("no general plan: %s", error, exc_info=True)
