@@ -46,8 +46,8 @@ class InferenceSession(OnnxRuntimeMethods):
     """Runs one ONNX model on one device. Any number of threads may call `run` at once.
 
     The model is a path, the bytes of a file, or an `onnx.ModelProto`. It and the next three arguments are as in
-    onnxruntime. `device` is an index or part of a name from `vkinfer.devices()`. `precision="float16"` stores float32
-    tensors in half precision and uses matrix units.
+    onnxruntime. `device` is one of `vkinfer.devices()`, its index or part of its name.
+    `precision="float16"` stores float32 tensors in half precision and uses matrix units.
     `fuse=False` gives every operation a kernel of its own, which helps to find a driver's faults.
     `profile=True` keeps a copy of the latest run's feeds, for `profile()`. `tune=True` makes the first run with new
     shapes search for faster kernels, which takes seconds; what it finds is remembered for all later sessions.
@@ -64,7 +64,7 @@ class InferenceSession(OnnxRuntimeMethods):
         provider_options: ProviderOptions = None,
         *,
         model: Source | None = None,
-        device: int | str | None = None,
+        device: gpu.Selector = None,
         precision: Literal["float32", "float16"] = "float32",
         fuse: bool = True,
         profile: bool = False,

@@ -171,7 +171,8 @@ def test_the_optimised_model_can_be_loaded_from_another_folder(both, tmp_path):
             options.optimized_model_filepath = str(tmp_path / ort.__name__ / f"{number}.onnx")
             ort.InferenceSession(source, options)
             yield ort.InferenceSession(options.optimized_model_filepath).run(None, {"x": X})
-        options.optimized_model_filepath = str(tmp_path / "absent" / "model.onnx")
+        absent = tmp_path / "absent" / "model.onnx"
+        options.optimized_model_filepath = absent if ort is vkinfer else str(absent)
         yield raises(Exception, ort.InferenceSession, MODEL, options)
 
     both(program)

@@ -1,6 +1,7 @@
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from tests.gpu.support import private_device, python
@@ -18,6 +19,11 @@ AVAILABLE = [
 @pytest.mark.parametrize(("selector", "index"), [(None, 0), (1, 1), ("1", 1), ("LLVMpipe", 1), ("4090", 0)])
 def test_a_device_is_chosen_by_index_or_part_of_its_name(selector, index):
     assert choose_device(AVAILABLE, selector).index == index
+
+
+@pytest.mark.parametrize("selector", [AVAILABLE[1], np.int64(1)])
+def test_a_device_is_chosen_by_its_entry_or_any_kind_of_integer(selector):
+    assert choose_device(AVAILABLE, selector).index == 1
 
 
 @pytest.mark.parametrize("selector", [2, "2", -1, 4090, "radeon"])

@@ -201,4 +201,4 @@ def test_inputs_and_outputs_are_described_as_onnxruntime_does():
     model = make_model(nodes, inputs, [*outputs, "undeclared"])
     graph, theirs = load(model), onnxruntime_session(model)
     described = [NodeArg.describe(name, graph.types[name]) for name in (*graph.inputs, *graph.outputs)]
-    assert described == [NodeArg(e.name, e.shape, e.type) for e in (*theirs.get_inputs(), *theirs.get_outputs())]
+    assert list(map(str, described)) == list(map(str, (*theirs.get_inputs(), *theirs.get_outputs())))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -48,6 +49,8 @@ class _Options:
             kind = type(self.__dataclass_fields__[name].default)
             if kind in (bool, int) and isinstance(value, int | np.integer | np.bool_):
                 value = kind(value)
+            if kind is str and isinstance(value, os.PathLike):
+                value = os.fspath(value)
             if not isinstance(value, kind):
                 raise KindError(f"{name} must be of type {kind.__name__}, not {value!r}")
         super().__setattr__(name, value)

@@ -33,7 +33,7 @@ class LanguageModel:
         self,
         path: str | os.PathLike[str],
         *,
-        device: int | str | None = None,
+        device: gpu.Selector = None,
         precision: Literal["float32", "float16"] = "float32",
     ) -> None:
         if not isinstance(path, str | os.PathLike):

@@ -7,7 +7,7 @@ from vkinfer.gpu.memory import Buffer, MemoryUse
 from vkinfer.gpu.parameters import sizes_in
 from vkinfer.gpu.physical import DeviceInfo
 from vkinfer.gpu.recording import Recording
-from vkinfer.gpu.selection import devices, open_device, start_opening
+from vkinfer.gpu.selection import Selector, devices, open_device, start_opening
 
 __all__ = [
     "Barrier",
@@ -19,6 +19,7 @@ __all__ = [
     "Dispatch",
     "MemoryUse",
     "Recording",
+    "Selector",
     "Span",
     "Split",
     "Work",

@@ -1,10 +1,12 @@
 """Listing devices, choosing one, and sharing it once it is open."""
 
+import numbers
 import os
 import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from vkinfer.core.errors import InputError, NoDeviceError, PerformanceWarning
 from vkinfer.gpu import logged
@@ -13,6 +15,8 @@ from vkinfer.gpu.instance import DRIVER_ADVICE
 from vkinfer.gpu.physical import DeviceInfo, physical_devices
 from vkinfer.gpu.selfcheck import has_known_fragments
 from vkinfer.gpu.starting import Starting
+
+Selector: TypeAlias = int | str | DeviceInfo | None
 
 _CAUTION_AFTER_LOSS = 8
 
@@ -33,13 +37,15 @@ def requested_device() -> str | None:
     return os.environ.get("VKINFER_DEVICE") or None
 
 
-def choose_device(available: Sequence[DeviceInfo], selector: int | str | None) -> DeviceInfo:
+def choose_device(available: Sequence[DeviceInfo], selector: Selector) -> DeviceInfo:
     """The device with this index, or the first with this text in its name, or just the first."""
     if not available:
         raise NoDeviceError(f"No Vulkan driver found a device. {DRIVER_ADVICE}")
     if selector is None:
         return available[0]
-    if isinstance(selector, bool) or not isinstance(selector, int | str):
+    if isinstance(selector, DeviceInfo):
+        selector = selector.index
+    if isinstance(selector, bool) or not isinstance(selector, numbers.Integral | int | str):
         raise InputError(f"A device is chosen by its index or by part of its name, not by {selector!r}.")
     wanted = str(selector).strip().lower()
     matches = [info for info in available if str(info.index) == wanted]
@@ -54,12 +60,12 @@ def choose_device(available: Sequence[DeviceInfo], selector: int | str | None) -
     return matches[0]
 
 
-def open_device(selector: int | str | None = None) -> Device:
+def open_device(selector: Selector = None) -> Device:
     """The shared Device for `selector`, else for VKINFER_DEVICE, else the best there is. A lost one is reopened."""
     return start_opening(selector)()
 
 
-def start_opening(selector: int | str | None = None) -> Callable[[], Device]:
+def start_opening(selector: Selector = None) -> Callable[[], Device]:
     """Open a device in the background. Return a function that waits for it, and warns in its caller's thread."""
     wanted = requested_device() if selector is None else selector
     opening = Starting(lambda: _open(wanted))
@@ -78,7 +84,7 @@ def start_opening(selector: int | str | None = None) -> Callable[[], Device]:
     return finish
 
 
-def _open(selector: int | str | None) -> Device:
+def _open(selector: Selector) -> Device:
     info = choose_device(_devices(), selector)
     with _lock:
         if info.index not in _opened or _opened[info.index].lost:

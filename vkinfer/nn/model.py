@@ -42,7 +42,7 @@ class Model:
     """Trains and runs `network` on samples of `input_shape`. Use a model from one thread at a time.
 
     `seed` decides the initial weights, the order of the samples, and all else that is random. `storage="bfloat16"`
-    halves the memory of weights and activations. `device` is an index or part of a name from `vkinfer.devices()`.
+    halves the memory of weights and activations. `device` is one of `vkinfer.devices()`, its index or part of its name.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class Model:
         optimizer: Optimizer = AdamW(),  # noqa: B008 (it is immutable)
         storage: Literal["float32", "bfloat16"] = "float32",
         seed: int = 0,
-        device: int | str | None = None,
+        device: gpu.Selector = None,
     ) -> None:
         if not isinstance(loss, Loss):
             raise InputError(f"loss must be nn.CrossEntropy() or nn.MSE(), not {loss!r}")
@@ -70,7 +70,7 @@ class Model:
         self._trainer = Trainer(gpu.start_opening(device)(), start)
 
     @classmethod
-    def load(cls, path: PathLike, *, device: int | str | None = None) -> Model:
+    def load(cls, path: PathLike, *, device: gpu.Selector = None) -> Model:
         """Return the model that `save` wrote. Training goes on from it as if it had never stopped."""
         model, start = cls.__new__(cls), checkpoints.read(path)
         model._trainer = Trainer(gpu.start_opening(device)(), start)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from onnx import TensorProto, TypeProto
@@ -38,13 +38,13 @@ class NodeArg:
     """An input or output of a model, described in onnxruntime's terms."""
 
     name: str
-    shape: list[Dimension]
     type: str
+    shape: list[Dimension] = field(hash=False)
 
     @classmethod
     def describe(cls, name: str, declared: DeclaredType) -> NodeArg:
         """Describe a declaration. A sequence, and a tensor of unknown rank, have the shape `[]`."""
-        return cls(name, [] if declared.sequence else list(declared.shape or ()), declared.text)
+        return cls(name, declared.text, [] if declared.sequence else list(declared.shape or ()))
 
 
 def declared_type(proto: TypeProto) -> DeclaredType:

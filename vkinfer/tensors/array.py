@@ -12,10 +12,11 @@ from vkinfer import ops
 from vkinfer.core.dtypes import Array, DType, extremes, is_integer
 from vkinfer.core.errors import InputError, KindError, ShapeError, UnsupportedError
 from vkinfer.core.shapes import Shape, normalize_axes, normalize_axis
+from vkinfer.gpu import Selector
 from vkinfer.runtime import Resident
 from vkinfer.tensors import dlpack, formulas, indexing, reading, ufuncs, views
 from vkinfer.tensors.errors import checking_arguments
-from vkinfer.tensors.execution import Data, Selector, Source, compute, copied, device_for, stored, write
+from vkinfer.tensors.execution import Data, Source, compute, copied, device_for, stored, write
 from vkinfer.tensors.host import as_array, as_dtype, as_new_array, integers
 from vkinfer.tensors.reducing import Reductions
 from vkinfer.tensors.traced import TRACE, Traced

@@ -7,10 +7,11 @@ import numpy as np
 from vkinfer.core.dtypes import FLOAT32
 from vkinfer.core.errors import InputError
 from vkinfer.core.shapes import MOST_ELEMENTS
+from vkinfer.gpu import Selector
 from vkinfer.tensors import dlpack, formulas
 from vkinfer.tensors.array import Tensor, source_of, tensor
 from vkinfer.tensors.errors import checking_arguments
-from vkinfer.tensors.execution import Selector, compute, device_for
+from vkinfer.tensors.execution import compute, device_for
 from vkinfer.tensors.host import as_dtype, as_new_array, as_shape
 
 

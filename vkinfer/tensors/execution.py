@@ -9,7 +9,7 @@ import numpy as np
 from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import InputError
 from vkinfer.core.graph import Value, constant
-from vkinfer.gpu import Device, DeviceInfo, open_device
+from vkinfer.gpu import Device, Selector, open_device
 from vkinfer.gpu.selection import requested_device
 from vkinfer.runtime import Engine, Resident, TracedFunction
 from vkinfer.tensors.host import as_shape
@@ -18,7 +18,6 @@ from vkinfer.tensors.traced import TRACE, Traced
 Data: TypeAlias = Resident | Traced
 Source: TypeAlias = Data | Array
 """An array is uploaded for the one call. One without axes is a constant of the plan."""
-Selector: TypeAlias = int | str | DeviceInfo | None
 
 _chosen: dict[tuple[type, Hashable], Device] = {}
 
@@ -27,9 +26,7 @@ def device_for(selector: Selector) -> Device:
     """Return the device of the trace, or else the one that a session would choose."""
     if trace := TRACE.get():
         return trace.device
-    wanted = (
-        selector.index if isinstance(selector, DeviceInfo) else requested_device() if selector is None else selector
-    )
+    wanted = requested_device() if selector is None else selector
     key = (type(wanted), str(wanted))
     if key not in _chosen or _chosen[key].lost:
         _chosen[key] = open_device(wanted)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from vkinfer.tensors.execution import Selector, device_for
+from vkinfer.gpu import Selector
+from vkinfer.tensors.execution import device_for
 
 
 @dataclass(frozen=True)
