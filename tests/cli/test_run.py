@@ -5,7 +5,6 @@ import io
 import pickle
 import sys
 import zipfile
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -15,6 +14,7 @@ from PIL import Image
 from vkinfer.cli import run
 from vkinfer.cli.feeds import read_feeds
 from vkinfer.core.errors import InputError
+from vkinfer.onnx.declarations import DeclaredType, NodeArg
 
 A, B = np.float32([1, 2, 3]), np.float32([10, 30, 20])
 
@@ -28,7 +28,8 @@ def _files(tmp_path, monkeypatch):
 
 
 def declare(name="x", shape=(3,), element="float"):
-    return SimpleNamespace(name=name, shape=shape, type=f"tensor({element})")
+    """As a session describes it. A shape of None is one that the model leaves out."""
+    return NodeArg.describe(name, DeclaredType(f"tensor({element})", shape=shape))
 
 
 def picture(path, shape, normalize=None, element="float"):

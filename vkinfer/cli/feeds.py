@@ -6,30 +6,21 @@ import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any, Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
-from vkinfer.cli.images import Shape, read_image
+from vkinfer.cli.images import read_image
+from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import InputError
 
-Array = NDArray[Any]
+if TYPE_CHECKING:
+    from vkinfer.onnx.declarations import NodeArg
+
 NUMPY_SIGNATURES = (b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")
 
 
-class Declared(Protocol):
-    """An entry of `InferenceSession.get_inputs()`."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def shape(self) -> Shape | None: ...
-    @property
-    def type(self) -> str: ...
-
-
-def read_feeds(arguments: Sequence[str], inputs: Sequence[Declared], normalize: str | None = None) -> dict[str, Array]:
+def read_feeds(arguments: Sequence[str], inputs: Sequence["NodeArg"], normalize: str | None = None) -> dict[str, Array]:
     """Each argument is PATH or NAME=PATH. Unnamed ones fill the inputs that are left, in the model's order."""
     declared = {value.name: value for value in inputs}
     given = [entry for argument in arguments for entry in _entries(argument, list(declared))]
@@ -57,7 +48,7 @@ def read_feeds(arguments: Sequence[str], inputs: Sequence[Declared], normalize: 
     return feeds
 
 
-def _listing(inputs: Sequence[Declared]) -> str:
+def _listing(inputs: Sequence["NodeArg"]) -> str:
     return "the model takes " + (", ".join(f'"{each.name}" {each.type} {each.shape}' for each in inputs) or "none")
 
 

@@ -38,9 +38,9 @@ class Layout:
     width: int | None
 
 
-def infer_layout(shape: Shape | None) -> Layout:
+def infer_layout(shape: Shape) -> Layout:
     """Read [N,] C, H, W or [N,] H, W, C or H, W from a declared shape. When in doubt, channels come first."""
-    if shape is None:
+    if not shape:  # Its rank is unknown.
         return Layout(4, True, 3, None, None)
     sizes = [size if isinstance(size, int) and size > 0 else None for size in shape]
     if len(sizes) == 2:
@@ -59,7 +59,7 @@ def infer_layout(shape: Shape | None) -> Layout:
     raise InputError(f"its shape {list(shape)} is not that of an image with 1, 3 or 4 channels; give a .npy file")
 
 
-def read_image(path: Path, shape: Shape | None, element_type: str, normalize: str | None) -> NDArray[Any]:
+def read_image(path: Path, shape: Shape, element_type: str, normalize: str | None) -> NDArray[Any]:
     """With no `normalize`, floats get the range 0 to 1 and bytes keep 0 to 255."""
     image = _decode(path)
     if element_type not in DTYPES:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from vkinfer.cli.feeds import Array, read_feeds
+from vkinfer.cli.feeds import read_feeds
 from vkinfer.cli.options import add_model_arguments, open_session
+from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import InputError
 from vkinfer.core.text import printable
 
