@@ -27,10 +27,13 @@ assert y.tolist() == [[0, 10], [0, 10]], y
 assert (vkinfer.tensor(y) + 1).sum().item() == 24
 """
 IMPORT_ALL = """
-import importlib, pkgutil, vkinfer
+import importlib, pkgutil, sys, vkinfer
 for module in pkgutil.walk_packages(vkinfer.__path__, "vkinfer."):
-    importlib.import_module(module.name)
+    if module.name not in sys.argv[1:]:
+        importlib.import_module(module.name)
 """
+NEEDING_TEXT = ("vkinfer.generation.chat", "vkinfer.generation.vocabulary")
+"""The only modules that may need an extra to be imported."""
 
 
 def run(*command: str | Path, directory: Path) -> None:
@@ -77,10 +80,13 @@ def main() -> None:
         scripts = home / "environment" / ("Scripts" if sys.platform == "win32" else "bin")
         for kind, source in sources(scratch):
             run(scripts / "pip", "install", "--no-compile", source, directory=home)
-            run(scripts / "python", "-c", PROGRAM + IMPORT_ALL, directory=home)
+            run(scripts / "python", "-c", PROGRAM + IMPORT_ALL, *NEEDING_TEXT, directory=home)
             run(scripts / "vkinfer", "devices", directory=home)
             run(scripts / "pip", "uninstall", "--yes", "vkinfer", directory=home)
             print(f"From {kind}, it installs and runs a model on {python}", flush=True)
+        wheel = next((scratch / "dist").glob("*.whl"))
+        run(scripts / "pip", "install", "--no-compile", f"{wheel}[text]", directory=home)
+        run(scripts / "python", "-c", IMPORT_ALL, directory=home)
 
 
 if __name__ == "__main__":
