@@ -9,6 +9,7 @@ import numpy as np
 
 from vkinfer.compiler.plan import Plan
 from vkinfer.core.shapes import round_up
+from vkinfer.core.traits import ALIGNMENT
 from vkinfer.gpu import Barrier, Command, Copy, Device, Dispatch, Span
 from vkinfer.kernels.storage import Storage
 
@@ -58,7 +59,7 @@ class Bench:
         ends = dict.fromkeys([self._scratch, *self._noise.values()], 0)
         for storage in dict.fromkeys(binding.storage for launch in plan.launches for binding in launch.bindings):
             buffer = self._scratch if storage in written else self._noise[storage.stored_dtype.itemsize]
-            size = round_up(storage.nbytes, 256)
+            size = round_up(storage.nbytes, ALIGNMENT)
             copies = 1 if storage.constant is None else max(min(1 + _REPEATS, _NOISE_BYTES // 2 // size), 1)
             homes[storage] = Span(buffer, ends[buffer] + repeat % copies * size, size)
             ends[buffer] += copies * size

@@ -6,11 +6,9 @@ from collections.abc import Collection, Sequence
 from itertools import accumulate
 
 from vkinfer.core.shapes import round_up
+from vkinfer.core.traits import ALIGNMENT
 from vkinfer.kernels.storage import Storage
 from vkinfer.kernels.task import Launch
-
-ALIGNMENT = 256
-"""The largest offset alignment that Vulkan lets a device ask for."""
 
 
 def place(waves: Sequence[Sequence[Launch]], outside: Collection[Storage]) -> tuple[dict[Storage, int], int]:

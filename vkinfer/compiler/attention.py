@@ -3,7 +3,7 @@
 import math
 
 from vkinfer import ops
-from vkinfer.compiler.matching import is_map, number, without_factor, without_float_casts
+from vkinfer.compiler.matching import is_map, number, under_views, viewed, without_factor, without_float_casts
 from vkinfer.core.dtypes import FLOAT16, FLOAT32
 from vkinfer.core.graph import Value, apply
 from vkinfer.core.shapes import Shape, same_shape
@@ -60,17 +60,9 @@ def _scores(value: Value, most_masks: int = 3) -> tuple[Value, float, Value | No
 def _unscaled(value: Value) -> tuple[Value, float]:
     """Take out the numbers that scale an operand, also from under the views that split it into heads."""
     value, factor = without_factor(value)
-    views: list[Value] = []
-    inner = value
-    while isinstance(inner.op, (Reshape, Transpose)):
-        views.append(inner)
-        inner = inner.inputs[0]
+    inner, views = under_views(value)
     bare, inner_factor = without_factor(inner)
-    if bare is inner:
-        return value, factor
-    for view in reversed(views):
-        bare = Value(view.dtype, view.shape, view.op, (bare,))
-    return bare, factor * inner_factor
+    return (value, factor) if bare is inner else (viewed(bare, views), factor * inner_factor)
 
 
 def _rebatched(operand: Value, own: Shape, batch: Shape) -> Value:

@@ -10,11 +10,8 @@ from dataclasses import replace
 
 from vkinfer.core.sizes import divides
 from vkinfer.core.traits import Traits
-from vkinfer.kernels.storage import Storage, View
+from vkinfer.kernels.storage import WIDEST_CHUNK, Storage, View
 from vkinfer.kernels.task import Job, Step
-
-_CHUNK = 8
-"""Kernels were planned for loads this wide, so rows must stay aligned to it."""
 
 
 def elide_copies(jobs: Sequence[Job], kept: Collection[Storage], traits: Traits) -> Sequence[Job]:
@@ -49,11 +46,15 @@ def _is_copy(job: Job) -> bool:
 
 
 def _as_rows(view: View) -> View | None:
-    """Return a view as [rows, length], if its rows are consecutive and aligned."""
+    """Return a view as [rows, length], if its rows are consecutive and stay aligned for the planned loads."""
     flat = view.merged()
     if len(flat.shape) == 1:
         flat = flat._replace(shape=(1, *flat.shape), strides=(flat.shape[0], *flat.strides))
-    return flat if len(flat.shape) == 2 and divides(_CHUNK, flat.shape[1]) and flat.has_chunks(1, _CHUNK) else None
+    return (
+        flat
+        if len(flat.shape) == 2 and divides(WIDEST_CHUNK, flat.shape[1]) and flat.has_chunks(1, WIDEST_CHUNK)
+        else None
+    )
 
 
 def _relocated(view: View, home: View) -> View | None:

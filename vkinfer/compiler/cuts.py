@@ -17,10 +17,12 @@ from vkinfer.ops.linalg import Attention, FewQueries, MatMul
 from vkinfer.ops.packed import PackedMatMul
 from vkinfer.ops.pointwise import widen
 from vkinfer.ops.prepared import PreparedProduct
-from vkinfer.ops.reductions import Normalize, Reduce, Softmax, identity
+from vkinfer.ops.quantized import EXTREMES, Extremes, IntegerProduct
+from vkinfer.ops.reductions import Normalize, Reduce, Softmax, identity, reduce
 from vkinfer.ops.scanning import Scan
 from vkinfer.ops.scattering import Invert
 from vkinfer.ops.sorting import ArgSort
+from vkinfer.ops.views import broadcast_to
 
 Parts: TypeAlias = Sequence[tuple[int, int]]
 """Consecutive ranges, as start and stop, that cover an axis."""
@@ -93,6 +95,11 @@ def _combined(
     return Cut(length, shrinks, rebuild)
 
 
+def _rewritten(value: Value, formula: Callable[[], Value]) -> Cut:
+    """Divide nothing, but compute the value with other primitives, which are then cut in their own ways."""
+    return Cut(2, value.inputs, lambda _: formula())
+
+
 @cuts(Softmax, Normalize, ArgSort)
 def _rows(_: Primitive, value: Value) -> Iterator[Cut]:
     for axis in range(value.rank - 1):
@@ -147,7 +154,23 @@ def _packed(op: PackedMatMul, value: Value) -> Iterator[Cut]:
 @cuts(PreparedProduct)
 def _prepared(op: PreparedProduct, value: Value) -> Iterator[Cut]:
     """Leave it to the plain product, which then cuts its weights as it does for many rows."""
-    yield Cut(2, value.inputs, lambda _: op.formula(*value.inputs))
+    yield _rewritten(value, lambda: op.formula(*value.inputs))
+
+
+@cuts(IntegerProduct)
+def _integer_product(op: IntegerProduct, value: Value) -> Iterator[Cut]:
+    yield independent(value, 0, [0, *[None] * 5])
+    yield independent(value, value.rank - 2, [value.rank - 2, None, *(0 if x.rank else None for x in value.inputs[2:])])
+    yield independent(value, value.rank - 1, [None, None, *(1 if x.rank else None for x in value.inputs[2:])])
+    # What is left is one image, or one line of weights, that is too large. The other primitives can cut those.
+    yield _rewritten(value, lambda: op.formula(*value.inputs))
+
+
+@cuts(Extremes)
+def _extremes(_: Extremes, value: Value) -> Iterator[Cut]:
+    bounds = [reshape(reduce(function, value.inputs[0]), (1, 1)) for function in ("minimum", "maximum")]
+    repeated = reshape(broadcast_to(concat(bounds, 0), (2, EXTREMES // 2)), value.shape)
+    yield _rewritten(value, lambda: repeated)
 
 
 @cuts(Attention, FewQueries)

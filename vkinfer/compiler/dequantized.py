@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vkinfer import ops
-from vkinfer.compiler.matching import applies, is_map, number, with_number
+from vkinfer.compiler.matching import applies, is_map, number, under_views, viewed, with_number
 from vkinfer.compiler.rewrite import Rule
 from vkinfer.core.dtypes import FLOAT32, UINT8, extremes
 from vkinfer.core.graph import Value, apply
@@ -17,22 +17,6 @@ from vkinfer.ops.views import Reshape, Transpose
 
 DEEPEST = (1 << 31) // 255**2
 """No sum of this many products overflows int32."""
-
-
-def under_views(value: Value) -> tuple[Value, list[Value]]:
-    """Return what lies under reshapes and transposes, and those, innermost first."""
-    views: list[Value] = []
-    while isinstance(value.op, (Reshape, Transpose)):
-        views.insert(0, value)
-        value = value.inputs[0]
-    return value, views
-
-
-def viewed(value: Value, views: Sequence[Value]) -> Value:
-    """Apply the views that `under_views` found to another value."""
-    for view in views:
-        value = Value(value.dtype, view.shape, view.op, (value,))
-    return value
 
 
 class Dequantized(NamedTuple):

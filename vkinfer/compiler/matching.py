@@ -1,8 +1,11 @@
 """Small questions about a value, from which the passes build their patterns."""
 
+from collections.abc import Sequence
+
 from vkinfer.core.dtypes import SINGLE_OR_LESS
 from vkinfer.core.elementwise import Map
 from vkinfer.core.graph import Value
+from vkinfer.ops.views import Reshape, Transpose
 
 
 def is_map(value: Value, function: str) -> bool:
@@ -48,4 +51,20 @@ def without_float_casts(value: Value) -> Value:
     """Look through casts between floats, as around a softmax that a float16 model computes in float32."""
     while is_map(value, "cast") and {value.dtype, value.inputs[0].dtype} <= SINGLE_OR_LESS:
         value = value.inputs[0]
+    return value
+
+
+def under_views(value: Value) -> tuple[Value, list[Value]]:
+    """Return what lies under reshapes and transposes, and those, innermost first."""
+    views: list[Value] = []
+    while isinstance(value.op, (Reshape, Transpose)):
+        views.insert(0, value)
+        value = value.inputs[0]
+    return value, views
+
+
+def viewed(value: Value, views: Sequence[Value]) -> Value:
+    """Apply the views that `under_views` found to another value."""
+    for view in views:
+        value = Value(value.dtype, view.shape, view.op, (value,))
     return value

@@ -18,12 +18,10 @@ from vkinfer.core.sizes import most
 from vkinfer.core.tracing import ORIGIN
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.encoding import binding_of
-from vkinfer.kernels.storage import PADDING, View
+from vkinfer.kernels.storage import PADDING, WIDEST_CHUNK, View
 from vkinfer.kernels.task import Kernel, Scalar, Step, Target
 
 _WIDEST_ELEMENT = 8
-_VECTOR = 8
-"""Parts start on multiples of this where they can, which keeps their loads aligned."""
 
 
 class BoundedLayout(Layout):
@@ -102,8 +100,8 @@ def _room(traits: Traits) -> int:
 
 
 def _ranges(length: int, longest: int) -> Parts:
-    """Cover an axis with ranges of at most `longest` that are about equally long."""
-    unit = _VECTOR if longest >= _VECTOR else 1
+    """Cover an axis with ranges of at most `longest` that are about equally long, and start on whole chunks."""
+    unit = WIDEST_CHUNK if longest >= WIDEST_CHUNK else 1
     count = ceil_div(length, longest // unit * unit)
     step = ceil_div(length, count * unit) * unit
     return [(start, min(start + step, length)) for start in range(0, length, step)]

@@ -9,6 +9,7 @@ from vkinfer.compiler.rewrite import Rule
 from vkinfer.core.dtypes import SINGLE_OR_LESS
 from vkinfer.core.graph import Value
 from vkinfer.core.sizes import most
+from vkinfer.kernels.storage import WIDEST_CHUNK
 from vkinfer.kernels.task import Target
 from vkinfer.ops.linalg import MatMul
 from vkinfer.ops.packed import PackedMatMul
@@ -28,7 +29,7 @@ def projection_rule(order: Sequence[Value], target: Target) -> Rule:
                 readers[operand].append(value)
         if isinstance(value.op, _PRODUCTS) and value.dtype in SINGLE_OR_LESS:
             x, *weights = value.inputs
-            if all(w.is_constant for w in weights) and weights[0].rank == 2 and value.shape[-1] % 8 == 0:
+            if all(w.is_constant for w in weights) and weights[0].rank == 2 and value.shape[-1] % WIDEST_CHUNK == 0:
                 siblings[x, (value.op, *[(scales.dtype, scales.shape[1:]) for scales in weights[1:]])].append(value)
                 readers[value] = []
 

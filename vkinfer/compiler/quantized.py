@@ -1,13 +1,12 @@
 """Gives each integer product of a quantised model its scale and its bias, and merges those of Q, K and V."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from vkinfer import ops
-from vkinfer.compiler.cuts import Cut, cuts, independent
-from vkinfer.compiler.dequantized import product_of_codes, round_trip_rule, same_codes, taken_codes, under_views, viewed
-from vkinfer.compiler.matching import is_map
+from vkinfer.compiler.dequantized import product_of_codes, round_trip_rule, same_codes, taken_codes
+from vkinfer.compiler.matching import is_map, under_views, viewed
 from vkinfer.compiler.projections import FEWEST
 from vkinfer.compiler.rewrite import Rule, distinct, rewrite
 from vkinfer.core.dtypes import FLOAT32, INT32
@@ -18,7 +17,7 @@ from vkinfer.kernels.task import Target
 from vkinfer.ops.convolution import Conv
 from vkinfer.ops.indexing import Take
 from vkinfer.ops.linalg import MatMul
-from vkinfer.ops.quantized import CODES, EXTREMES, Dynamic, Extremes, Factors, IntegerProduct
+from vkinfer.ops.quantized import CODES, Dynamic, Factors, IntegerProduct
 from vkinfer.ops.views import Transpose
 
 
@@ -126,19 +125,3 @@ def _sharing_rule(order: Sequence[Value], target: Target) -> Rule:
         return ops.slice_axis(value.op.of(Factors(*value.inputs[:2], *joined)), -1, start, start + value.shape[-1])
 
     return rule
-
-
-@cuts(IntegerProduct)
-def _product_cuts(op: IntegerProduct, value: Value) -> Iterator[Cut]:
-    yield independent(value, 0, [0, *[None] * 5])
-    yield independent(value, value.rank - 2, [value.rank - 2, None, *(0 if x.rank else None for x in value.inputs[2:])])
-    yield independent(value, value.rank - 1, [None, None, *(1 if x.rank else None for x in value.inputs[2:])])
-    # What is left is one image, or one line of weights, that is too large. The other primitives can cut those.
-    yield Cut(2, value.inputs, lambda _: op.formula(*value.inputs))
-
-
-@cuts(Extremes)
-def _extremes_cuts(_: Extremes, value: Value) -> Iterator[Cut]:
-    bounds = [ops.reshape(ops.reduce(function, value.inputs[0]), (1, 1)) for function in ("minimum", "maximum")]
-    repeated = ops.reshape(ops.broadcast_to(ops.concat(bounds, 0), (2, EXTREMES // 2)), value.shape)
-    yield Cut(2, value.inputs, lambda _: repeated)

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+ALIGNMENT = 256
+"""The largest offset alignment that Vulkan lets a device ask for."""
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -17,7 +20,7 @@ class Traits:
     max_groups: tuple[int, int, int] = (65535, 65535, 65535)
     max_storage_buffers: int = 4
     max_binding_bytes: int = 1 << 27
-    offset_alignment: int = 256
+    offset_alignment: int = ALIGNMENT
     subgroup_size: int | None = None
     """Set only if compute shaders can shuffle within subgroups that are full and of exactly this size."""
     matrix_shape: tuple[int, int, int] | None = None
@@ -29,3 +32,8 @@ class Traits:
     """Shaders may take the dot product of two words of four bytes."""
     integer_matrix_shape: tuple[int, int, int] | None = None
     """As `matrix_shape`, for int8 operands and int32 sums."""
+
+    @property
+    def max_threads(self) -> int:
+        """The most invocations in a workgroup of one row, as every kernel's is."""
+        return min(self.max_invocations, self.max_workgroup_size[0])

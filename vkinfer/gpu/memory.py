@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from vkinfer.core.errors import InputError, OutOfMemoryError, PerformanceWarning
 from vkinfer.core.shapes import round_up
+from vkinfer.core.traits import ALIGNMENT
 from vkinfer.gpu.api import Handle, check, create, struct, vk
 from vkinfer.gpu.heaps import choose_heaps
 from vkinfer.gpu.physical import PhysicalDevice
@@ -19,8 +20,6 @@ from vkinfer.gpu.ranges import FreeRanges
 
 Role: TypeAlias = Literal["storage", "feed", "host", "upload", "readback"]
 
-ALIGNMENT = 256
-"""The largest offset alignment that a device may ask for."""
 
 _BLOCK_BYTES: dict[Role, int] = {"storage": 64 << 20, "feed": 4 << 20, "upload": 16 << 20, "readback": 16 << 20}
 

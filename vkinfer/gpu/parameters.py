@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from vkinfer.core.errors import Error
 from vkinfer.core.shapes import round_up
 from vkinfer.core.sizes import hint, varies
+from vkinfer.core.traits import ALIGNMENT
 from vkinfer.gpu.commands import Dispatch
 from vkinfer.gpu.manifest import Shader
-from vkinfer.gpu.memory import ALIGNMENT
 from vkinfer.gpu.pipelines import Pipeline
 from vkinfer.gpu.validation import launch_error
 

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkinfer.core.shapes import round_up
+from vkinfer.core.traits import ALIGNMENT
 from vkinfer.gpu import encoder
 from vkinfer.gpu.commands import Barrier, Copy, Span
 from vkinfer.gpu.frames import Frame, Queue
-from vkinfer.gpu.memory import ALIGNMENT, Allocator, Buffer
+from vkinfer.gpu.memory import Allocator, Buffer
 
 RING_FRAMES = 3
 

@@ -11,9 +11,9 @@ from vkinfer.core.traits import Traits
 from vkinfer.kernels.blocking import AttentionProblem, Blocking, choose, fitting
 from vkinfer.kernels.costs import borrowable, hinted
 from vkinfer.kernels.encoding import Encoder, divisor, threads_for
-from vkinfer.kernels.matrix import chunk_width, unit_constants, uses_units
+from vkinfer.kernels.matrix import unit_constants, uses_units
 from vkinfer.kernels.reduce import team_variant
-from vkinfer.kernels.storage import View
+from vkinfer.kernels.storage import View, chunk_width
 from vkinfer.kernels.task import Builder, Choice, Job, Kernel, Launch, Target, planner
 from vkinfer.ops.linalg import Attention
 
@@ -132,10 +132,7 @@ def plan_attention(op: Attention, value: Value, builder: Builder) -> View:
     target = builder.target
     units = uses_units(value.dtype, target)
     views = [builder.view(source) for source in value.inputs]
-    for place, view in enumerate(views[:3]):
-        if not view.has_chunks(-1, chunk_width(units)):
-            views[place] = builder.temporary(value.dtype, view.shape)
-            builder.copy(view, views[place])
+    views[:3] = [builder.aligned(view, chunk_width(units)) for view in views[:3]]
     queries, keys = value.shape[-2], views[1].shape[-2]
     shapes = [view.shape[-2:] for view in views[:3]] + [(queries, keys)]
     views = [view.broadcast(value.shape[:-2] + shape) for view, shape in zip(views, shapes, strict=False)]

@@ -7,7 +7,7 @@ from vkinfer.core.shapes import ceil_div, round_up
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.costs import Work, affordable, estimate
 from vkinfer.kernels.encoding import LARGE_INPUTS
-from vkinfer.kernels.matrix import chunk_width
+from vkinfer.kernels.storage import chunk_width
 
 STREAMED_WIDTH = 256
 """The most of a head and its values, for each 16 queries, that a subgroup's registers hold."""
@@ -83,9 +83,7 @@ class Blocking:
             quads = (
                 self.queries * (head // 4 + 1) + self.keys * (max(head // 4, self.teams) + 1 + values // 4) + threads
             )
-        return quads * 16 <= traits.max_shared_bytes and threads <= min(
-            traits.max_invocations, traits.max_workgroup_size[0]
-        )
+        return quads * 16 <= traits.max_shared_bytes and threads <= traits.max_threads
 
     def work(self, problem: AttentionProblem, traits: Traits) -> Work:
         """Count what the problem takes."""

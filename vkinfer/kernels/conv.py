@@ -4,8 +4,8 @@ import math
 
 from vkinfer.core.graph import Value
 from vkinfer.kernels.matrix import multiply, right_operand, uses_units
-from vkinfer.kernels.pack import CHUNK, packed
-from vkinfer.kernels.storage import View
+from vkinfer.kernels.pack import packed
+from vkinfer.kernels.storage import WIDEST_CHUNK, View
 from vkinfer.kernels.task import Builder, planner
 from vkinfer.kernels.window import SlidingWindow, channels_last
 from vkinfer.ops import equal, move_axis, pad, positions, reshape, where
@@ -42,7 +42,7 @@ def plan_conv(op: Conv, value: Value, builder: Builder) -> View:
 
     if builder.target.half and uses_units(value.dtype, builder.target):
         weights, groups = _merge_groups(weights, groups)
-    ragged = groups == 1 and taps > 1 and x.shape[-1] % CHUNK and uses_units(value.dtype, builder.target)
+    ragged = groups == 1 and taps > 1 and x.shape[-1] % WIDEST_CHUNK and uses_units(value.dtype, builder.target)
     repacked = packed(x, weights, window, builder) if ragged else None
     source, weights, window = repacked or (channels_last(x, builder), weights, window)
     channels = weights.shape[-1]

@@ -94,7 +94,7 @@ def quad_mode(flat: View, *, aligned: bool = True, writes: bool = False) -> Mode
 
 def threads_for(traits: Traits, wanted: int = 256) -> int:
     """Return the largest power of two, up to `wanted`, that a workgroup may have, and at least a subgroup."""
-    limit = min(max(wanted, traits.subgroup_size or 1), traits.max_invocations, traits.max_workgroup_size[0])
+    limit = min(max(wanted, traits.subgroup_size or 1), traits.max_threads)
     return 1 << limit.bit_length() - 1
 
 

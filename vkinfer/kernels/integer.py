@@ -14,7 +14,7 @@ from vkinfer.kernels.encoding import Encoder, divisor
 from vkinfer.kernels.integer_tiling import CHUNK, Lines, Pixels, Sizes, Tiles, choose, pixels_of
 from vkinfer.kernels.storage import View
 from vkinfer.kernels.task import Builder, Job, Kernel, Launch, planner
-from vkinfer.kernels.window import geometry, innermost_first
+from vkinfer.kernels.window import gathering
 from vkinfer.ops.convolution import MOST_TAPS, Window
 from vkinfer.ops.quantized import Factors, IntegerProduct
 
@@ -92,18 +92,10 @@ class CodeProduct(Kernel):
             threads=work.threads,
             groups=groups,
             constants=constants,
-            params=params | self._window_params(a, channels),
+            params=params | (gathering(a, self.window, channels) if self.window.size else {}),
             flops=2 * job.output.size * depth,
             program=True,
         )
-
-    def _window_params(self, a: View, channels: int) -> dict[str, Shape]:
-        window = self.window
-        if not window.size:
-            return {}
-        names = ("widths", "heights", "depths", "window_widths", "window_heights", "channels")
-        sizes = (*innermost_first(window.output(a.shape[2:-1]), 1), *innermost_first(window.size, 1)[:2], channels)
-        return geometry(a, window, 2) | dict(zip(names, map(divisor, sizes), strict=True))
 
 
 def _signed(codes: Value) -> Value:

@@ -14,9 +14,9 @@ from vkinfer.kernels.codes import code_constants, may_narrow, product_name
 from vkinfer.kernels.costs import borrowable, hinted
 from vkinfer.kernels.encoding import Encoder, divisor
 from vkinfer.kernels.reduce import ReduceAxis
-from vkinfer.kernels.storage import View
+from vkinfer.kernels.storage import View, chunk_width
 from vkinfer.kernels.task import Builder, Choice, Job, Kernel, Launch, Target
-from vkinfer.kernels.window import geometry, innermost_first
+from vkinfer.kernels.window import gathering
 from vkinfer.ops import move_axis, pad
 from vkinfer.ops.convolution import Window
 from vkinfer.ops.packed import PackedMatMul
@@ -28,11 +28,6 @@ STREAMED_WEIGHTS = 128
 def uses_units(dtype: DType, target: Target) -> bool:
     """Tell whether products of `dtype` run on matrix units."""
     return target.traits.matrix_shape is not None and (dtype == FLOAT16 or (dtype == FLOAT32 and target.half))
-
-
-def chunk_width(units: bool) -> int:
-    """Return how many elements the kernel loads at once."""
-    return 8 if units else 4
 
 
 def _has_chunks(view: View, depth_axis: int, units: bool) -> bool:
@@ -82,7 +77,7 @@ class Product(Kernel):
         constants |= {"SPATIAL": max(len(self.window.size), 2) if self.window else 0, "B_BY_DEPTH": by_depth}
         # Where the depth varies, a split may have none of it.
         constants |= {"WHOLE_TILES": not varies(problem.depth) and problem.depth % tiles.k == 0}
-        params = {**self._matrix_params(a, b), **self._window_params(a)}
+        params = {**self._matrix_params(a, b), **(gathering(a, self.window, a.shape[-1]) if self.window else {})}
         if self.packing:
             encoder.read_batches(scales[0], 0, chunks=True)
             constants |= code_constants(self.packing, scales[0])
@@ -127,13 +122,6 @@ class Product(Kernel):
             "split_pitch": problem.batches * problem.rows * problem.columns,
             "groups": tiles.groups(problem),
         }
-
-    def _window_params(self, a: View) -> dict[str, Shape]:
-        if self.window is None:
-            return {}
-        names = ("widths", "heights", "depths", "window_widths", "window_heights", "channels")
-        sizes = (*innermost_first(self.window.output(a.shape[2:-1]), 1), *innermost_first(self.window.size, 1)[:2])
-        return geometry(a, self.window, 2) | dict(zip(names, map(divisor, (*sizes, a.shape[-1])), strict=True))
 
 
 def unit_constants(traits: Traits) -> dict[str, int]:

@@ -8,12 +8,10 @@ from vkinfer.core.graph import Value
 from vkinfer.core.shapes import ceil_div, round_up
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.encoding import Encoder, divisor, threads_for
-from vkinfer.kernels.storage import View
+from vkinfer.kernels.storage import WIDEST_CHUNK, View
 from vkinfer.kernels.task import Builder, Job, Kernel, Launch
 from vkinfer.ops import pad, reshape
 from vkinfer.ops.convolution import Window
-
-CHUNK = 8
 
 
 @dataclass(frozen=True)
@@ -46,8 +44,8 @@ def packed(x: Value, weights: Value, window: Window, builder: Builder) -> tuple[
     Where the stride is even, two neighbours of four channels count as one pixel, which halves the padding.
     """
     channels, stride, taps = x.shape[-1], window.strides[-1], window.size[-1]
-    pair = 2 if channels <= CHUNK // 2 and stride % 2 == 0 and window.dilations[-1] == 1 else 1
-    depth, extra_taps = round_up(channels, CHUNK // pair), -taps % pair
+    pair = 2 if channels <= WIDEST_CHUNK // 2 and stride % 2 == 0 and window.dilations[-1] == 1 else 1
+    depth, extra_taps = round_up(channels, WIDEST_CHUNK // pair), -taps % pair
     width = (window.output(x.shape[1:-1])[-1] - 1) * stride + window.extents[-1] + extra_taps
     shape = (*x.shape[:-2], width, depth)
     if math.prod(shape) * x.dtype.itemsize > builder.target.traits.max_binding_bytes:

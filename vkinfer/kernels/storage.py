@@ -18,6 +18,13 @@ if TYPE_CHECKING:
 
 PADDING = 32
 """Storage ends on a multiple of this many bytes, so that a vector load may start at any element."""
+WIDEST_CHUNK = 8
+"""The most floats that a kernel loads at once. Rows that start on multiples of it suit every kernel."""
+
+
+def chunk_width(units: bool) -> int:
+    """Return how many elements a tiled kernel loads at once, with or without matrix units."""
+    return WIDEST_CHUNK if units else 4
 
 
 @dataclass(eq=False, slots=True)

@@ -71,7 +71,7 @@ class Sweep:
         """Tell whether the device and the shader can run it."""
         return (
             problem.rows * self.columns // 4 <= self.team <= self.threads
-            and (traits.subgroup_size or 1) <= self.threads <= min(traits.max_invocations, traits.max_workgroup_size[0])
+            and (traits.subgroup_size or 1) <= self.threads <= traits.max_threads
             and self.shared_bytes(problem) <= traits.max_shared_bytes
             and self.registers(problem) <= min(MOST_REGISTERS, 65536 // self.threads - 32)
             and problem.chunk % self.chunk == 0

@@ -9,6 +9,7 @@ from vkinfer.core.sizes import hint
 from vkinfer.core.traits import Traits
 from vkinfer.kernels import winograd
 from vkinfer.kernels.costs import Work, affordable, estimate
+from vkinfer.kernels.storage import chunk_width
 
 LONGEST_SPLIT = 1 << 15
 """The most depth that one workgroup sums. It bounds a thread's loop, which old drivers cut short."""
@@ -132,14 +133,14 @@ class Tiling:
     def fits(self, units: bool, traits: Traits) -> bool:
         """Tell whether the device and the shader can run this tiling."""
         unit_m, unit_n, unit_k = traits.matrix_shape if units and traits.matrix_shape else (1, 4, 4)
-        threads, chunk = self.threads(units, traits), 8 if units else 4
+        threads, chunk = self.threads(units, traits), chunk_width(units)
         return (
             self.m % (self.teams_m * unit_m)
             == self.n % (self.teams_n * unit_n)
             == self.k % (self.teams_k * unit_k)
             == 0
             and threads % (self.k // chunk) == threads % (self.n // chunk) == 0
-            and threads <= min(traits.max_invocations, traits.max_workgroup_size[0])
+            and threads <= traits.max_threads
             and self.shared_bytes(units, traits) <= traits.max_shared_bytes
         )
 

@@ -32,6 +32,13 @@ def geometry(source: View, window: Window, first_axis: int) -> dict[str, Shape]:
     }
 
 
+def gathering(a: View, window: Window, channels: int) -> dict[str, Shape]:
+    """Return the parameters by which a product takes the windows of [group, batch, *space, channels] as its rows."""
+    names = ("widths", "heights", "depths", "window_widths", "window_heights", "channels")
+    sizes = (*innermost_first(window.output(a.shape[2:-1]), 1), *innermost_first(window.size, 1)[:2], channels)
+    return geometry(a, window, 2) | dict(zip(names, map(divisor, sizes), strict=True))
+
+
 def channels_last(value: Value, builder: Builder) -> View:
     """Return a view of [batch, *space, channels], reordered in memory if that allows vector loads."""
     view = builder.view(value)

@@ -53,7 +53,7 @@ class Block:
     def fits(self, traits: Traits) -> bool:
         """Tell whether the device can run this block."""
         return (
-            self.threads <= min(traits.max_invocations, traits.max_workgroup_size[0])
+            self.threads <= traits.max_threads
             and 4 * PLANES * (self.patches + self.filters) * self.channels <= traits.max_shared_bytes
         )
 

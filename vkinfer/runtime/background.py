@@ -14,10 +14,10 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from vkinfer.compiler.arena import ALIGNMENT
 from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import Error
 from vkinfer.core.shapes import round_up
+from vkinfer.core.traits import ALIGNMENT
 from vkinfer.core.workers import uninterrupted
 from vkinfer.gpu import Buffer, Copy, Device, Span
 from vkinfer.runtime.copying import copy_into

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from vkinfer.compiler.arena import ALIGNMENT
 from vkinfer.core.errors import IndexingError
+from vkinfer.core.traits import ALIGNMENT
 from vkinfer.ops.indexing import stray_message
 
 if TYPE_CHECKING:

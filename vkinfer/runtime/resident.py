@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
-from vkinfer.compiler.arena import ALIGNMENT
 from vkinfer.compiler.inplace import Geometry
 from vkinfer.core.dtypes import Array, DType
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.shapes import Shape, dense_strides
+from vkinfer.core.traits import ALIGNMENT
 from vkinfer.gpu import Device, Span
 from vkinfer.kernels.storage import Storage, View
 from vkinfer.runtime.faults import Doubt, verify

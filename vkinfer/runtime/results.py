@@ -16,6 +16,7 @@ import numpy as np
 from vkinfer.core.dtypes import Array
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import round_up
+from vkinfer.core.traits import ALIGNMENT
 from vkinfer.gpu import Buffer, Copy, Device, Recording, Span, Work
 from vkinfer.runtime.copying import copy_into
 
@@ -25,7 +26,6 @@ RUNS_BEFORE_LENDING = 2
 MOST_LOANS = 2
 """Enough for a loop that keeps one result while it makes the next. A caller who keeps more gets copies."""
 
-_ALIGNMENT = 256
 _LENDERS: "weakref.WeakSet[Results]" = weakref.WeakSet()
 
 
@@ -80,7 +80,7 @@ class Results:
             if buffer.size >= LARGE_BYTES and device.writes_host_memory:
                 large_copies.append(_copy(buffer, staging))
                 self._large[place] = buffer, self._large_bytes
-                self._large_bytes += round_up(buffer.size, _ALIGNMENT)
+                self._large_bytes += round_up(buffer.size, ALIGNMENT)
             else:
                 self.copies.append(_copy(buffer, staging))
         self._download = device.record(large_copies) if large_copies else None
