@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import time
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from vkinfer import gpu
-from vkinfer.core.errors import Error, InputError, KindError
+from vkinfer.core.arguments import Precision, check_precision
+from vkinfer.core.errors import Error, KindError
 from vkinfer.dropin.methods import OnnxRuntimeMethods
 from vkinfer.dropin.model import save_model
 from vkinfer.dropin.options import RunOptions, SessionOptions, stoppable_by
@@ -65,14 +66,13 @@ class InferenceSession(OnnxRuntimeMethods):
         *,
         model: Source | None = None,
         device: gpu.Selector = None,
-        precision: Literal["float32", "float16"] = "float32",
+        precision: Precision = "float32",
         fuse: bool = True,
         profile: bool = False,
         tune: bool = False,
         **ignored: object,
     ) -> None:
-        if precision not in ("float32", "float16"):
-            raise InputError(f'precision must be "float32" or "float16", not {precision!r}')
+        check_precision(precision)
         source = model if path_or_bytes is None else path_or_bytes
         if source is None or (model is not None and path_or_bytes is not None):
             raise KindError("a session needs one model: a path, bytes or an onnx.ModelProto")

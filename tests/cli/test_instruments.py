@@ -13,9 +13,9 @@ from onnx.helper import make_node
 
 import vkinfer
 from tests.support.models import make_model
-from vkinfer.cli.differences import difference
 from vkinfer.cli.made_up import make_up_feeds
 from vkinfer.cli.main import main
+from vkinfer.cli.outputs import difference
 from vkinfer.onnx.declarations import DeclaredType
 
 AWKWARD = 'a"\n\x1b[2J</script>é'

@@ -173,7 +173,7 @@ def test_a_dropped_generation_frees_its_caches_at_once(model):
         (["a"], {}, "message 0 must be a dictionary"),
         ([{"role": "user", "content": "a"}], {}, "has no chat template"),
         ([{"role": "user", "content": "a"}], {"raw": True}, "cannot be raw"),
-        *[("a", {"max_tokens": bad}, "max_tokens must be a whole number from 1") for bad in (0, 2.0, None, True)],
+        *[("a", {"max_tokens": bad}, "max_tokens must be an integer of at least 1") for bad in (0, 2.0, None, True)],
         *[("a", {"temperature": bad}, "temperature must be") for bad in (-1, float("nan"), float("inf"), "1")],
         *[("a", {"top_p": bad}, "top_p must be") for bad in (0, 1.5, float("nan"))],
         ("a", {"top_k": 0}, "top_k must be"),

@@ -7,9 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from vkinfer.cli.differences import difference
 from vkinfer.cli.options import add_model_arguments, announce_feeds, open_session
-from vkinfer.cli.run import flatten
+from vkinfer.cli.outputs import difference, flatten
 from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import InputError
 from vkinfer.core.text import printable

@@ -8,8 +8,7 @@ import numpy as np
 
 import vkinfer
 from vkinfer import measure
-from vkinfer.cli.differences import Difference, difference
-from vkinfer.cli.run import flatten
+from vkinfer.cli.outputs import Difference, difference, flatten
 from vkinfer.core.dtypes import is_float
 from vkinfer.core.errors import InputError
 from vkinfer.core.text import printable

@@ -12,6 +12,7 @@ import vkinfer
 from vkinfer.cli.feeds import read_feeds
 from vkinfer.cli.images import NORMALIZATIONS
 from vkinfer.cli.made_up import FREE_SIZE, make_up_feeds
+from vkinfer.core.arguments import PRECISIONS
 from vkinfer.core.errors import InputError
 from vkinfer.core.text import printable
 
@@ -24,9 +25,7 @@ def positive(text: str) -> int:
 
 def add_device_arguments(parser: argparse.ArgumentParser, precision: str | None = "float32") -> None:
     parser.add_argument("--device", help="an index or a part of a name from `vkinfer devices`")
-    parser.add_argument(
-        "--precision", choices=["float32", "float16"], default=precision, help=f"default: {precision or 'both'}"
-    )
+    parser.add_argument("--precision", choices=PRECISIONS, default=precision, help=f"default: {precision or 'both'}")
 
 
 def add_model_arguments(

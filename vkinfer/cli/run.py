@@ -3,14 +3,13 @@
 import argparse
 import codecs
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from vkinfer.cli.feeds import read_feeds
 from vkinfer.cli.options import add_model_arguments, open_session
+from vkinfer.cli.outputs import flatten
 from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import InputError
 from vkinfer.core.text import printable
@@ -65,17 +64,6 @@ def read_labels(path: Path) -> list[str]:
         raise InputError(f"the labels {path} are empty")
     # A blank line within the file is a class with no name: dropping it would shift all that follow.
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n").split("\n")
-
-
-def flatten(name: str, value: Any) -> Iterator[tuple[str, Array | None]]:
-    """A sequence's tensors as name.0, name.1 and so on; None for an empty sequence or optional."""
-    if isinstance(value, list):
-        if not value:
-            yield name, None
-        for index, item in enumerate(value):
-            yield from flatten(f"{name}.{index}", item)
-    else:
-        yield name, None if value is None else np.asarray(value)
 
 
 def _in_plain_dtype(array: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from vkinfer.core.dtypes import INT32, INT64, Array, DType, extremes
 from vkinfer.core.elementwise import Map
 from vkinfer.core.primitive import Primitive
-from vkinfer.core.shapes import Shape
+from vkinfer.core.shapes import Shape, truncating_div
 from vkinfer.core.sizes import NotGeneralError, least, most
 
 SIZE_DTYPES = (INT32, INT64)
@@ -35,16 +35,11 @@ class Measures(Primitive):
         raise NotGeneralError("the contents of a tensor depend on a size")
 
 
-def _divide(a: int, b: int) -> int:
-    quotient = abs(a) // abs(b)
-    return quotient if (a < 0) == (b < 0) else -quotient
-
-
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
-    "divide": _divide,
+    "divide": truncating_div,
     "remainder": operator.mod,
     "negative": operator.neg,
     "absolute": abs,

@@ -25,6 +25,12 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def truncating_div(a: int, b: int) -> int:
+    """Divide, rounding toward zero."""
+    quotient = abs(a) // abs(b)
+    return quotient if (a < 0) == (b < 0) else -quotient
+
+
 def round_up(a: int, multiple: int) -> int:
     """Return the least multiple of `multiple` that is at least `a`."""
     return ceil_div(a, multiple) * multiple

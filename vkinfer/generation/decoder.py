@@ -1,10 +1,11 @@
 """The loop that turns tokens into more tokens."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from vkinfer.core.arguments import Precision
 from vkinfer.core.dtypes import FLOAT32, INT32, Array
 from vkinfer.core.errors import Error
 from vkinfer.core.shapes import Shape
@@ -46,7 +47,7 @@ class _Queued(NamedTuple):
 class Decoder:
     """A decoder on a device. Each step is one plan, which ends by choosing the token that the next one reads."""
 
-    def __init__(self, step: Step, device: Device, precision: Literal["float32", "float16"]) -> None:
+    def __init__(self, step: Step, device: Device, precision: Precision) -> None:
         self.engine = Engine(device, precision)
         self._step = step
         self._function = TracedFunction(self.engine, step, general=True)

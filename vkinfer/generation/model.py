@@ -6,10 +6,11 @@ import os
 from typing import TYPE_CHECKING, Any, Literal
 
 from vkinfer import gpu
+from vkinfer.core.arguments import Precision, check_precision, whole
 from vkinfer.core.errors import InputError, ModelError, UnsupportedError
 from vkinfer.generation.decoder import Decoder
 from vkinfer.generation.folder import Folder
-from vkinfer.generation.options import check_prompt, sampling_of, whole_number
+from vkinfer.generation.options import check_prompt, sampling_of
 from vkinfer.generation.step import Step, with_growing_caches
 from vkinfer.onnx.loader import load
 
@@ -34,12 +35,11 @@ class LanguageModel:
         path: str | os.PathLike[str],
         *,
         device: gpu.Selector = None,
-        precision: Literal["float32", "float16"] = "float32",
+        precision: Precision = "float32",
     ) -> None:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"a language model is the path of its folder, not a {type(path).__name__}")
-        if precision not in ("float32", "float16"):
-            raise InputError(f'precision must be "float32" or "float16", not {precision!r}')
+        check_precision(precision)
         try:
             from vkinfer.generation.chat import Chat
             from vkinfer.generation.vocabulary import Vocabulary
@@ -141,6 +141,6 @@ def generate(
     list of messages. Tokens are the likeliest, unless `temperature`, `top_k` or `top_p` asks for random ones.
     """
     check_prompt(prompt, raw)
-    max_tokens, sampling = whole_number("max_tokens", max_tokens, 1), sampling_of(temperature, top_k, top_p, seed)
+    max_tokens, sampling = whole("max_tokens", max_tokens, 1), sampling_of(temperature, top_k, top_p, seed)
     loaded = model if isinstance(model, LanguageModel) else LanguageModel(model)
     return loaded._start(prompt, raw, max_tokens, sampling)

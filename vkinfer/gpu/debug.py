@@ -4,6 +4,7 @@ import os
 from collections import deque
 
 from vkinfer.gpu.api import Handle, check, instance_function, struct, text, vk
+from vkinfer.gpu.settings import is_switched_on
 
 LAYER = "VK_LAYER_KHRONOS_validation"
 
@@ -18,7 +19,7 @@ def take_messages() -> list[str]:
 
 
 def is_required() -> bool:
-    return os.environ.get("VKINFER_VALIDATE", "") not in ("", "0")
+    return is_switched_on("VKINFER_VALIDATE")
 
 
 def is_requested() -> bool:

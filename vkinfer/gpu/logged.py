@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import os
 import time
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -16,12 +15,13 @@ from vkinfer.gpu.frames import Work
 from vkinfer.gpu.memory import Buffer, Role, format_bytes
 from vkinfer.gpu.physical import DeviceInfo, PhysicalDevice
 from vkinfer.gpu.recording import Recording
+from vkinfer.gpu.settings import is_switched_on
 
 _log = logging.getLogger(__name__)
 
 
 def is_requested() -> bool:
-    return os.environ.get("VKINFER_DEBUG", "") not in ("", "0")
+    return is_switched_on("VKINFER_DEBUG")
 
 
 def _log_to_stderr() -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from vkinfer.core.errors import Error, LaunchError
-from vkinfer.core.shapes import round_up
+from vkinfer.core.shapes import round_up, truncating_div
 
 SPIRV_DIRECTORY = Path(__file__).parents[1] / "_spirv"
 
@@ -131,11 +131,6 @@ def _on_signed(operation: Callable[[int, int], int]) -> Callable[[int, int], int
     return lambda left, right: operation(_signed(left), _signed(right))
 
 
-def _truncating_divide(left: int, right: int) -> int:
-    quotient = abs(left) // abs(right)
-    return quotient if (left < 0) == (right < 0) else -quotient
-
-
 # What the shader computes, on unsigned words. The results wrap.
 _WORD_OPERATIONS: dict[str, Callable[..., int]] = {
     "neg": operator.neg,
@@ -143,10 +138,10 @@ _WORD_OPERATIONS: dict[str, Callable[..., int]] = {
     "sub": operator.sub,
     "mul": operator.mul,
     "udiv": operator.floordiv,
-    "sdiv": _on_signed(_truncating_divide),
+    "sdiv": _on_signed(truncating_div),
     "umod": operator.mod,
     "smod": _on_signed(operator.mod),
-    "srem": _on_signed(lambda left, right: left - right * _truncating_divide(left, right)),
+    "srem": _on_signed(lambda left, right: left - right * truncating_div(left, right)),
     "shl": lambda word, shift: word << min(shift, 32),
     "ushr": operator.rshift,
     "sshr": lambda word, shift: _signed(word) >> shift,
@@ -182,7 +177,7 @@ def shader_names(directory: Path = SPIRV_DIRECTORY) -> tuple[str, ...]:
 
 @functools.cache
 def load_shader(name: str, directory: Path = SPIRV_DIRECTORY) -> Shader:
-    """The compiled shader of this name, such as "map.small.float"."""
+    """The compiled shader of this name, such as "map.small"."""
     entry = _read_manifest(directory).get(name)
     if entry is None:
         raise Error(f'Shader "{name}" has not been built: {_REBUILD}')

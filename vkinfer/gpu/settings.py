@@ -1,9 +1,13 @@
-"""Numbers that the environment may set."""
+"""Switches and numbers that the environment may set."""
 
 import contextlib
 import os
 
 from vkinfer.core.errors import InputError
+
+
+def is_switched_on(name: str) -> bool:
+    return os.environ.get(name, "") not in ("", "0")
 
 
 def positive_setting(name: str, default: float, unit: str = "seconds") -> float:

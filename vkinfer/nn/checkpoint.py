@@ -10,6 +10,7 @@ from typing import Any
 import safetensors
 import safetensors.numpy
 
+from vkinfer.core.arguments import whole
 from vkinfer.core.dtypes import FLOAT32, Array
 from vkinfer.core.errors import ModelError, UnsupportedError
 from vkinfer.nn import layers
@@ -18,7 +19,6 @@ from vkinfer.nn.losses import Loss
 from vkinfer.nn.network import STORAGES, Network
 from vkinfer.nn.optimizers import Optimizer
 from vkinfer.nn.position import Position
-from vkinfer.nn.settings import whole
 
 FORMAT, VERSION = "vkinfer.nn", 1
 

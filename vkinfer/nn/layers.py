@@ -12,12 +12,13 @@ from typing import ClassVar
 import numpy as np
 
 from vkinfer import ops
+from vkinfer.core.arguments import whole
 from vkinfer.core.dtypes import FLOAT32, Array
 from vkinfer.core.errors import InputError, ShapeError
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import Shape
 from vkinfer.nn.scope import Scope
-from vkinfer.nn.settings import Check, Settings, flag, fraction, margins, pair, real, whole
+from vkinfer.nn.settings import Check, Settings, flag, fraction, margins, pair, real
 from vkinfer.nn.variables import Variable
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 import numpy as np
 
 from vkinfer import gpu
+from vkinfer.core.arguments import whole
 from vkinfer.core.dtypes import FLOAT32, Array
 from vkinfer.core.errors import InputError, ShapeError
 from vkinfer.core.shapes import ceil_div
@@ -20,7 +21,6 @@ from vkinfer.nn.losses import Loss
 from vkinfer.nn.network import STORAGES, Network
 from vkinfer.nn.optimizers import AdamW, Optimizer
 from vkinfer.nn.position import Position
-from vkinfer.nn.settings import whole
 from vkinfer.nn.trainer import Trainer
 from vkinfer.runtime.progress import progress_bar
 

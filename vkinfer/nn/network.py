@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from vkinfer import ops
+from vkinfer.core.arguments import whole
 from vkinfer.core.dtypes import BFLOAT16, FLOAT32, INT32, DType
 from vkinfer.core.errors import InputError, ShapeError, UnsupportedError
 from vkinfer.core.graph import Value, placeholder
@@ -11,7 +12,6 @@ from vkinfer.core.tracing import ORIGIN
 from vkinfer.nn.data import Form
 from vkinfer.nn.layers import Embedding, Sequential, named_layers
 from vkinfer.nn.scope import Scope
-from vkinfer.nn.settings import whole
 from vkinfer.nn.variables import Packing
 
 STORAGES = {"float32": FLOAT32, "bfloat16": BFLOAT16}

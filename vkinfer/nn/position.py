@@ -6,8 +6,9 @@ from typing import ClassVar
 
 import numpy as np
 
+from vkinfer.core.arguments import whole
 from vkinfer.core.dtypes import UINT32, Array
-from vkinfer.nn.settings import Check, Settings, whole
+from vkinfer.nn.settings import Check, Settings
 
 _ORDER, _KEYS = 1, 2
 

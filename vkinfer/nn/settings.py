@@ -3,21 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import fields
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
 
+from vkinfer.core.arguments import whole
 from vkinfer.core.errors import InputError
 
 Check = Callable[[str, Any], Any]
-
-
-def whole(name: str, value: Any, least: int = 1) -> int:
-    """Accept an integer from `least` up."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be an integer of at least {least}, not {value!r}")
-    return int(value)
 
 
 def real(name: str, value: Any, below: float = math.inf) -> float:

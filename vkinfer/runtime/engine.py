@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 import threading
-from typing import Literal
 
+from vkinfer.core.arguments import Precision
 from vkinfer.gpu import Device
 from vkinfer.kernels.task import Target, Tuned
 from vkinfer.runtime.cache import PlanCache
@@ -15,9 +15,7 @@ from vkinfer.runtime.winners import Winners
 class Engine:
     """A device, the options to compile with, the uploaded weights and the cached plans."""
 
-    def __init__(
-        self, device: Device, precision: Literal["float32", "float16"] = "float32", *, fuse: bool = True
-    ) -> None:
+    def __init__(self, device: Device, precision: Precision = "float32", *, fuse: bool = True) -> None:
         self.device = device
         self.winners = Winners(device.identity, device.traits)
         self.target = Target(device.traits, half=precision == "float16", fuse=fuse, tuned=self.winners)

@@ -1,10 +1,22 @@
-"""How far one result lies from another."""
+"""A model's outputs as arrays by name, and how far one lies from another."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vkinfer.core.dtypes import Array, is_float
+
+
+def flatten(name: str, value: Any) -> Iterator[tuple[str, Array | None]]:
+    """A sequence's tensors as name.0, name.1 and so on; None for an empty sequence or optional."""
+    if isinstance(value, list):
+        if not value:
+            yield name, None
+        for index, item in enumerate(value):
+            yield from flatten(f"{name}.{index}", item)
+    else:
+        yield name, None if value is None else np.asarray(value)
 
 
 class Difference(NamedTuple):

@@ -1,0 +1,22 @@
+"""Checks of the arguments that several front doors take."""
+
+from numbers import Integral
+from typing import Any, Literal, TypeAlias, get_args
+
+from vkinfer.core.errors import InputError
+
+Precision: TypeAlias = Literal["float32", "float16"]
+PRECISIONS = get_args(Precision)
+
+
+def check_precision(precision: object) -> None:
+    """Refuse all but `PRECISIONS`."""
+    if precision not in PRECISIONS:
+        raise InputError(f'precision must be "float32" or "float16", not {precision!r}')
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    """Accept an integer from `least` up."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be an integer of at least {least}, not {value!r}")
+    return int(value)
