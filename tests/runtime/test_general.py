@@ -50,7 +50,6 @@ STEPS = {
     "flip": lambda x: ops.flip(x, [0]),
     "pad": lambda x: ops.slice_axis(ops.pad(x, [(0, 0), (1, 0)]), 1, 0, x.shape[1]),
     "concat": lambda x: ops.concat([x, ops.slice_axis(x, 0, 0, 1)], 0),
-    "pad": lambda x: ops.pad(x, [(1, 0), (1, -1)], 3),
     "transposed": lambda x: ops.reshape(ops.transpose(x, [1, 0]), x.shape),
     "reduce": lambda x: x - ops.reduce("maximum", x, [0]),
     "scan": lambda x: ops.cumulative("maximum", x, 0),
