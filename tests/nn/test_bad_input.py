@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.training import contents, fit, noisy_model, token_model
-from vkinfer import InputError, UnsupportedError, nn
+from vkinfer import Error, InputError, UnsupportedError, nn
 
 
 def model(*layers, shape=(3, 8, 8), **options):
@@ -45,6 +45,17 @@ def test_bad_settings_are_refused_before_a_device_is_needed(make, message):
 def test_too_many_parameters_are_refused_before_any_is_made():
     with pytest.raises(UnsupportedError, match="past the limit"):
         model(nn.Dense(1 << 40))
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_a_run_that_diverges_raises_and_keeps_its_checkpoint(device, tmp_path, batch_size):
+    line, path = model(nn.Dense(1), shape=(2,), optimizer=nn.SGD(0.01)), tmp_path / "line"
+    x, y = np.ones((4, 2)), np.full((4, 1), 100)
+    line.fit(x, y, batch_size=batch_size, checkpoint=path, progress=False)
+    saved, line.optimizer = path.read_bytes(), nn.SGD(1e38)
+    with pytest.raises(Error, match="Epoch 2 diverged.*lower learning rate"):
+        line.fit(x, y, batch_size=batch_size, checkpoint=path, progress=False)
+    assert path.read_bytes() == saved
 
 
 def test_bad_data_changes_nothing(device, tmp_path):

@@ -11,7 +11,7 @@ import numpy as np
 from vkinfer import gpu
 from vkinfer.core.arguments import whole
 from vkinfer.core.dtypes import FLOAT32, Array
-from vkinfer.core.errors import InputError, ShapeError
+from vkinfer.core.errors import Error, InputError, ShapeError
 from vkinfer.core.shapes import ceil_div
 from vkinfer.nn import checkpoint as checkpoints
 from vkinfer.nn import data
@@ -25,7 +25,7 @@ from vkinfer.nn.trainer import Trainer
 from vkinfer.runtime.progress import progress_bar
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Iterable, Mapping, Sequence
 
     from numpy.typing import ArrayLike
 
@@ -36,6 +36,14 @@ def _checked(optimizer: Optimizer) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"optimizer must be nn.SGD(...) or nn.AdamW(...), not {optimizer!r}")
     return optimizer
+
+
+def _require_not_diverged(epoch: str, arrays: Iterable[ArrayLike]) -> None:
+    if not all(np.isfinite(array).all() for array in arrays):
+        raise Error(
+            f"{epoch} diverged, and was not saved: its loss or its weights are not finite. "
+            "Start again, or from a checkpoint, with a lower learning rate or inputs of a smaller scale."
+        )
 
 
 class Model:
@@ -135,8 +143,11 @@ class Model:
         for _ in range(epochs):
             title = f"Epoch {self.epochs + 1}"
             means = self._epoch(feed, shuffle, title, progress)
+            _require_not_diverged(title, [means])
             if checkpoint is not None:
-                self.save(checkpoint)
+                state = trainer.checkpoint()
+                _require_not_diverged(title, state.weights.values())  # The last update comes after the last loss.
+                checkpoints.write(checkpoint, state)
             means += self._means(*held_out, batch_size) if held_out else []
             for name, mean in zip(names, means, strict=True):
                 history[name].append(mean)
