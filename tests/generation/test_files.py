@@ -47,6 +47,11 @@ def test_a_file_in_the_subfolder_has_the_settings_above_it(tmp_path):
     assert (folder.context_length, folder.cache_heads, folder.head_width) == (7, 3, 8)
 
 
+def test_settings_may_be_saved_as_utf_16(tmp_path):
+    (tmp_path / "config.json").write_text('{"n_positions": 7}', encoding="utf-16")
+    assert folder_with(tmp_path, "a.onnx").context_length == 7
+
+
 def test_missing_and_ambiguous_files_are_named(tmp_path):
     with pytest.raises(ModelError, match="there is no .*absent"):
         Folder(tmp_path / "absent")

@@ -1,5 +1,6 @@
 """What a model's folder says about it, in the layouts of Optimum, onnxruntime-genai and the Hugging Face hub."""
 
+import codecs
 import json
 import os
 from pathlib import Path
@@ -71,7 +72,9 @@ class Folder:
     def text(self, name: str) -> str | None:
         """Return a file's contents, or None if there is none."""
         try:
-            return (self.path / name).read_text(encoding="utf-8-sig")
+            with open(self.path / name, "rb") as file:  # Windows PowerShell saves UTF-16.
+                wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            return (self.path / name).read_text(encoding="utf-16" if wide else "utf-8-sig")
         except FileNotFoundError:
             return None
         except (OSError, UnicodeDecodeError) as error:
