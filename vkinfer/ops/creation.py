@@ -10,7 +10,7 @@ from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import Value, apply, constant
 from vkinfer.core.primitive import Primitive
 from vkinfer.core.shapes import check_size, next_power_of_two, normalize_axis
-from vkinfer.core.sizes import most, same, varies
+from vkinfer.core.sizes import most, varies
 from vkinfer.ops.views import broadcast_to, reshape, slice_axis, unsqueeze
 
 
@@ -80,12 +80,11 @@ def pad(x: Value, widths: Sequence[tuple[int, int]], fill: Value | float = 0) ->
             raise ShapeError(f"pads {before} and {after} remove more than the {x.shape[axis]} elements of axis {axis}")
         kept = slice_axis(x, axis, max(-before, 0), max(x.shape[axis] + min(after, 0), 0))
         head = min(max(before, 0), size)
-        # An empty margin would be a constant, which needs exact sizes.
         margins = [
-            [] if same(width, 0) else [broadcast_to(filler, (*x.shape[:axis], width, *x.shape[axis + 1 :]))]
+            broadcast_to(filler, (*x.shape[:axis], width, *x.shape[axis + 1 :]))
             for width in (head, size - head - kept.shape[axis])
         ]
-        x = concat([*margins[0], kept, *margins[1]], axis)
+        x = concat([margins[0], kept, margins[1]], axis)
     return x
 
 
