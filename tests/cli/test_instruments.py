@@ -58,6 +58,28 @@ def test_made_up_inputs_agree_on_named_axes(shapes, dims, tokens, x):
 
 
 @pytest.mark.parametrize(
+    ("axis", "size"),
+    [
+        ("past_sequence_length + sequence_length", 67),
+        ("total_sequence_length", 67),
+        ("past_sequence_length+1", 65),
+        ("unknown + 1", 64),
+        ("num_channels", 3),
+    ],
+)
+def test_made_up_inputs_follow_the_names_of_axes(axis, size):
+    names = {"first": axis, "ids": "sequence_length", "past": "past_sequence_length"}
+    inputs = {name: DeclaredType("", TensorProto.INT64, (1, each)) for name, each in names.items()}
+    assert make_up_feeds(inputs, dims=["sequence_length=3"])["first"].shape == (1, size)
+
+
+def test_the_version_is_printed(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"vkinfer {vkinfer.__version__}\n"
+
+
+@pytest.mark.parametrize(
     ("shapes", "dims", "message"),
     [
         (["1x2"], [], 'names no input of the model, which has "ids", "mask", "x"'),

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 
 FREE_SIZE = 64
 
+_SUMS = {"total_sequence_length": "past_sequence_length + sequence_length"}
+"""onnxruntime-genai's name for what Optimum spells out."""
+_CHANNELS, _COLOURS = ("num_channels", "channels"), 3
+
 
 def make_up_feeds(
     inputs: Mapping[str, DeclaredType], shapes: Sequence[str] = (), dims: Sequence[str] = (), free_size: int = FREE_SIZE
@@ -37,7 +41,12 @@ def make_up_feeds(
         if isinstance(axis, int):
             return axis
         guess = free_size if place else 1
-        return guess if axis is None else sizes.setdefault(axis, guess)
+        if axis is None:
+            return guess
+        terms = [term.strip() for term in _SUMS.get(axis, axis).split("+")]
+        if len(terms) > 1 and all(_is_size(term) or (term in axes and term not in _SUMS) for term in terms):
+            guess = sum(size_of(int(term) if _is_size(term) else term, place) for term in terms)
+        return sizes.setdefault(axis, _COLOURS if axis in _CHANNELS else guess)
 
     rng = np.random.default_rng(0)
     feeds = {}
@@ -46,6 +55,10 @@ def make_up_feeds(
         array = _values(name, kind, given.get(name, guessed), rng)
         feeds[name] = [array] if kind.sequence else array
     return feeds
+
+
+def _is_size(text: str) -> bool:
+    return text.isdecimal() and len(text) < 19
 
 
 def _parse(option: str, text: str, names: Sequence[str], noun: str) -> tuple[str, list[int]]:
@@ -57,7 +70,7 @@ def _parse(option: str, text: str, names: Sequence[str], noun: str) -> tuple[str
         listing = ", ".join(f'"{each}"' for each in names) or "none"
         raise InputError(f"{option} {text} names no {noun} of the model, which has {listing}")
     parts = sizes.replace(",", "x").split("x") if sizes else []
-    if not all(part.isdecimal() and len(part) < 19 for part in parts):
+    if not all(map(_is_size, parts)):
         raise InputError(f"{option} {text}: sizes are whole numbers, joined by x")
     return name, list(map(int, parts))
 

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from vkinfer import __version__
 from vkinfer.core.errors import Error
 from vkinfer.core.text import printable
 
@@ -25,6 +26,7 @@ _INTERRUPTED = 130
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="vkinfer", description="Run ONNX models on any GPU with a Vulkan driver.")
+    parser.add_argument("--version", action="version", version=f"vkinfer {__version__}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in SUBCOMMANDS.items():
         module = importlib.import_module(f"vkinfer.cli.{name}")
