@@ -62,7 +62,8 @@ float steps_in(float x, float scale) {
 float quantized(uint op, float x, float scale, float zero) {
     float steps = steps_in(x, scale), lowest = -128.0 - zero;
     precise float rounded = mix(lowest, min(steps, 127.0 - zero), steps > lowest) + ROUNDER;
-    precise float code = rounded - (ROUNDER - zero), snapped = (rounded - ROUNDER) * scale;
+    // SwiftShader cancels `+ ROUNDER - ROUNDER` in spite of `precise`.
+    precise float code = rounded - (ROUNDER - zero), snapped = (code - zero) * scale;
     return op == OP_SNAP ? snapped : code;
 }
 
