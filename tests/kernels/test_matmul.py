@@ -137,7 +137,7 @@ def test_each_tiling(device, units, splits):
     for tiles in tilings:
         forced = Forced(replace(tiles, splits=splits))
         engine = make_engine(device, half=units, tuned=forced)
-        rows, depth, columns = tiles.m + 3, 3 * tiles.k - 8, tiles.n + 8
+        rows, depth, columns = max(tiles.m, 8) + 3, 3 * tiles.k - 8, tiles.n + 8  # Fewer rows would be vectors.
         try:
             check(engine, with_weights(whole(depth, columns)), whole(rows, depth, seed=1))
             check(engine, ops.matmul, whole(2, rows, depth - 1), whole(2, depth - 1, columns - 1, seed=1))

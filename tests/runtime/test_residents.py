@@ -70,6 +70,21 @@ def test_calls_that_do_not_wait_each_see_their_own_feeds(engine):
     np.testing.assert_array_equal(total.numpy(), np.full(1 << 16, sum(range(50))))
 
 
+def test_recordings_are_kept_only_for_places_that_come_back(engine):
+    step = calling(engine, lambda a: [a + 1])
+    residents = [Resident.upload(engine.device, whole(8)) for _ in range(20)]
+
+    def recordings_after(some):
+        for resident in some:
+            step(resident, into=[resident])
+        return set(engine.plans.latest.segment._recordings.values())
+
+    assert len(recordings_after(residents)) == 4
+    second = recordings_after(residents)
+    assert len(second) == 20
+    assert recordings_after(residents) == second
+
+
 def test_cached_recordings_do_not_keep_residents_alive(engine):
     device, step = engine.device, calling(engine, lambda a: [a + 1])
     Resident.upload(device, whole(4)).numpy()

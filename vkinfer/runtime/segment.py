@@ -1,6 +1,6 @@
 """A plan with its memory, recorded once."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -21,8 +21,9 @@ from vkinfer.runtime.resident import Resident
 from vkinfer.runtime.results import Results
 from vkinfer.runtime.weights import Weights
 
-MOST_RECORDINGS = 64
-"""For each segment. A recording holds for one choice of the residents' places in memory."""
+FIRST_RECORDINGS, MOST_RECORDINGS = 4, 64
+"""For each segment. A recording holds for one choice of the residents' places in memory, and many never come back.
+So there is room for another only when one that was dropped is missed."""
 
 _WORTH_TRIMMING = 16 << 20
 
@@ -113,6 +114,8 @@ class Segment:
         """The memory that this segment alone holds."""
         self.nbytes += sum(feeding.nbytes for feeding in self._feedings)
         self._recordings: OrderedDict[Hashable, Recording] = OrderedDict()
+        self._room = FIRST_RECORDINGS
+        self._dropped: deque[int] = deque(maxlen=MOST_RECORDINGS)
         self._sizes: Mapping[int, int] | None = None
         self._recording = None if self._lent or self.pacing.varying else self._record([])
         if weights.uploaded_bytes - uploaded > _WORTH_TRIMMING:
@@ -172,8 +175,9 @@ class Segment:
         recording = self._recordings.get(key)
         if recording is None:
             recording = self._recordings[key] = self._record(residents)
-            if len(self._recordings) > MOST_RECORDINGS:
-                self._recordings.popitem(last=False)
+            self._room = min(self._room + (hash(key) in self._dropped), MOST_RECORDINGS)
+            if len(self._recordings) > self._room:
+                self._dropped.append(hash(self._recordings.popitem(last=False)[0]))
         else:
             self._recordings.move_to_end(key)
         return recording
