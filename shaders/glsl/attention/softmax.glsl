@@ -7,6 +7,7 @@ vec4 origin(vec4 maximum) { return mix(maximum, vec4(0), equal(maximum, vec4(-IN
 float origin(float maximum) { return maximum == -INF ? 0.0 : maximum; }
 
 vec4 weighted_mean(vec4 sum, float total) {
-    if (GUARDED && (total == 0.0 || isnan(total))) return vec4(0);
+    // No weight is above one, so an infinite total is a driver's exp(NaN).
+    if (GUARDED && (total == 0.0 || isnan(total) || isinf(total))) return vec4(0);
     return sum / total;
 }
