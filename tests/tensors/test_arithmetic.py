@@ -116,7 +116,7 @@ REARRANGEMENTS = [
     lambda x: (x * 0.37).round(1),
     lambda x: x.astype(np.uint8).clip(-4, 9),
     lambda x: x.astype(np.uint8).sum(1).cumsum(),
-    lambda x: x.std((0, 2), ddof=1) + x.argmax(2)[0],
+    lambda x: x.std((0, 2), ddof=1) + x.argmax(2)[0].astype(np.float32),
     lambda x: x.T @ x[0, :2],
 ]
 

@@ -66,7 +66,7 @@ def test_repr_reads_like_numpys_and_downloads_only_what_it_shows():
     shown = "[     0,      1,      2, ..., 999997, 999998, 999999]"
     assert repr(large) == f"Tensor({shown}, shape=(1000000,), dtype=int64, {where}"
     assert vkinfer.memory().downloaded_bytes - before < 100
-    assert f"{small.max() / 2:.2f}" == "1.50"
+    assert f"{small.max().astype(np.float32) / 2:.2f}" == "1.50"
 
 
 @pytest.mark.parametrize("dtype", [np.uint16, ml_dtypes.bfloat16, bool])

@@ -52,8 +52,9 @@ def test_arguments_and_results_may_be_nested_and_hold_arrays_and_plain_values():
 
 
 def test_numbers_that_are_equal_but_not_alike_have_their_own_traces():
-    scaled, one = vkinfer.jit(lambda x, factor: x * factor), vkinfer.ones(1, np.int8)
-    assert [scaled(one, factor).dtype.kind for factor in (1, 1.0)] == ["i", "f"]
+    scaled, one = vkinfer.jit(lambda x, factor: x * factor), vkinfer.ones(1, bool)
+    assert [scaled(one, factor).dtype.kind for factor in (True, 1)] == ["b", "i"]
+    assert [scaled(one, factor).dtype.kind for factor in (np.int8(1), np.float32(1))] == ["i", "f"]
     assert [np.signbit(scaled(vkinfer.ones(1), zero).item()) for zero in (0.0, -0.0)] == [False, True]
 
 
