@@ -6,8 +6,9 @@ branch of a shader that was meant to shrink to a few.
 
 import functools
 import operator
+import threading
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 _HEADER_WORDS = 5
 _TYPE_BOOL, _TRUE, _FALSE, _CONSTANT, _COMPOSITE = 20, 41, 42, 43, 44
@@ -54,60 +55,71 @@ _OPERATIONS: dict[int, Callable[..., int]] = {
 
 
 class _Module:
-    """A module as runs of words that stay, and between them the instructions that depend on specialisation."""
+    """A module with plain constants in place of those that can be folded, and the steps that give their values."""
 
     def __init__(self, code: bytes) -> None:
-        words = array("I", code)
-        self.parts: list[tuple[bytes, list[int]]] = []
-        self.ids: dict[int, int] = {}
+        source = array("I", code)
+        self.words = source[:_HEADER_WORDS]
         self.values: dict[int, int] = {}
-        self.bool_type = 0
-        start, at = 0, _HEADER_WORDS
-        while (opcode := words[at] & 0xFFFF) != _FUNCTION:
-            end = at + (words[at] >> 16)
-            is_id = opcode == _DECORATE and words[at + 2] == _SPEC_ID
-            if is_id or _SPEC_TRUE <= opcode <= _SPEC_OP:
-                self.parts.append((code[4 * start : 4 * at], words[at:end].tolist()))
-                start = end
-            if is_id:
-                self.ids[words[at + 1]] = words[at + 3]
-            elif opcode == _TYPE_BOOL:
-                self.bool_type = words[at + 1]
-            elif opcode in (_TRUE, _FALSE) or (opcode == _CONSTANT and end - at == 4):
-                self.values[words[at + 2]] = words[at + 3] if opcode == _CONSTANT else int(opcode == _TRUE)
-            at = end
-        self.rest = code[4 * start :]
+        """The plain constants, and the defaults of the others, by their names in the module."""
+        self.ids: dict[int, int] = {}
+        """By name. A workgroup's size shares its id with another constant."""
+        self.steps: list[tuple[int, Callable[..., int], Sequence[int]]] = []
+        self.numbers: list[tuple[int, int]] = []
+        self.truths: list[tuple[int, int]] = []
+        """These two have names, each with the place of the word that holds its value."""
+        self._unfolded: set[int] = set()
+        self._bool_type = 0
+        at = _HEADER_WORDS
+        while (opcode := source[at] & 0xFFFF) != _FUNCTION:
+            words = source[at : at + (source[at] >> 16)]
+            at += len(words)
+            if opcode == _DECORATE and words[2] == _SPEC_ID:
+                self.ids[words[1]] = words[3]
+                continue
+            if opcode == _TYPE_BOOL:
+                self._bool_type = words[1]
+            elif opcode in (_TRUE, _FALSE) or (opcode == _CONSTANT and len(words) == 4):
+                self.values[words[2]] = words[3] if opcode == _CONSTANT else int(opcode == _TRUE)
+            self.words.extend(self._folded(opcode, words) if _SPEC_TRUE <= opcode <= _SPEC_OP else words)
+        self.rest = code[4 * at :]
+
+    def _folded(self, opcode: int, words: Sequence[int]) -> Sequence[int]:
+        first, kind, name, *operands = words
+        if opcode == _SPEC_COMPOSITE and self._unfolded.isdisjoint(operands):
+            return [first - _SPEC_COMPOSITE + _COMPOSITE, *words[1:]]
+        if opcode <= _SPEC_CONSTANT:
+            self.values[name] = operands[0] if operands else int(opcode == _SPEC_TRUE)
+        elif opcode == _SPEC_OP and operands[0] in _OPERATIONS and all(map(self.values.__contains__, operands[1:])):
+            self.values[name] = 0
+            self.steps.append((name, _OPERATIONS[operands[0]], operands[1:]))
+        else:
+            self._unfolded.add(name)
+            return words
+        if kind == self._bool_type:
+            self.truths.append((name, len(self.words)))
+            return [3 << 16 | _FALSE, kind, name]
+        self.numbers.append((name, len(self.words) + 3))
+        return [4 << 16 | _CONSTANT, kind, name, 0]
 
 
 _parse = functools.lru_cache(maxsize=128)(_Module)
+_parsing = threading.Lock()
+"""Pipelines of one shader are built side by side, and would each parse it."""
 
 
 def specialise(code: bytes, constants: Mapping[int, int]) -> bytes:
     """Return the module with `constants`, which are 32-bit words by id. Those not given keep their defaults."""
-    module = _parse(code)
-    values = dict(module.values)
-    unfolded: set[int] = set()
-    result = array("I")
-    for before, words in module.parts:
-        result.frombytes(before)
-        opcode, kind, name, *operands = words[0] & 0xFFFF, *words[1:]
-        if opcode == _DECORATE:
-            continue
-        if opcode == _SPEC_COMPOSITE and unfolded.isdisjoint(operands):
-            result.extend([words[0] - _SPEC_COMPOSITE + _COMPOSITE, *words[1:]])
-            continue
-        if opcode <= _SPEC_CONSTANT:
-            value = constants.get(module.ids[name], operands[0] if operands else int(opcode == _SPEC_TRUE))
-        elif opcode == _SPEC_OP and operands[0] in _OPERATIONS and all(other in values for other in operands[1:]):
-            value = _OPERATIONS[operands[0]](*(values[other] for other in operands[1:])) & _WORD
-        else:
-            unfolded.add(name)
-            result.extend(words)
-            continue
-        if kind == module.bool_type:
-            value = int(value != 0)
-            result.extend([3 << 16 | (_TRUE if value else _FALSE), kind, name])
-        else:
-            result.extend([4 << 16 | _CONSTANT, kind, name, value])
-        values[name] = value
-    return result.tobytes() + module.rest
+    with _parsing:
+        module = _parse(code)
+    values = module.values | {name: constants[number] for name, number in module.ids.items() if number in constants}
+    value_of = values.__getitem__
+    for name, operation, operands in module.steps:
+        values[name] = operation(*map(value_of, operands)) & _WORD
+    words = module.words[:]
+    for name, place in module.numbers:
+        words[place] = values[name]
+    for name, place in module.truths:
+        if values[name]:
+            words[place] = 3 << 16 | _TRUE
+    return words.tobytes() + module.rest
