@@ -56,3 +56,15 @@ def test_group_query_attention(as_tensors, padding):
         mask = np.pad(mask, [(0, 0), (0, 1)], constant_values=1)
     assert len(session._engine.plans) == 3  # the prompt, the first step, and all the others
     assert len(set(homes[2:])) == as_tensors
+
+
+def test_a_length_past_the_cache_is_reported():
+    session = vkinfer.InferenceSession(grouped_query_attention())
+    for earlier in (3, 4, 5):  # An exact plan, and then one for all lengths.
+        past = normal(BATCH, HEADS, earlier, WIDTH)
+        feeds = {"x": normal(BATCH, 1, 4 * HEADS * WIDTH), "past_key": past, "past_value": past}
+        mask = np.ones((BATCH, earlier + 1), np.int64)
+        session.run(None, feeds | {"mask": mask})
+        mask[1, 0] = 3
+        with pytest.raises(vkinfer.InputError, match=rf"seqlens_k \+ 1\) {earlier + 3} .* from 0 to {earlier + 1}"):
+            session.run(None, feeds | {"mask": mask})

@@ -6,7 +6,7 @@ from vkinfer import ops
 from vkinfer.core.dtypes import INT32, accumulator
 from vkinfer.core.errors import ShapeError, UnsupportedError
 from vkinfer.core.measures import Measures
-from vkinfer.core.sizes import same
+from vkinfer.core.sizes import same, varies
 from vkinfer.onnx.lowerings.dot_product import (
     additive,
     attend,
@@ -60,21 +60,26 @@ def _after_a_gap(tokens: int, earlier: int, filled: Value) -> tuple[Value, Value
     return ahead, (ahead <= 0) & ((places < filled) | (places >= earlier))
 
 
+def _capacity(total: Value, past_key: Value | None) -> int:
+    """Reading this, and not the total length, lets one plan serve every step over a preallocated cache."""
+    earlier = 0 if past_key is None else past_key.shape[2]
+    capacity: int = ops.maximum(scalar(total, "total_sequence_length"), earlier).numpy().item()
+    return capacity
+
+
 def _whole(
     past_key: Value | None,
     past_value: Value | None,
     key: Value,
     value: Value,
     start: Value,
-    total: Value,
+    capacity: int,
     *,
     in_order: bool,
 ) -> _Seen:
     """Attend over a cache of all tokens. With `in_order`, each key must stand at its position."""
     batch, _, tokens, width = key.shape
     earlier = 0 if past_key is None else past_key.shape[2]
-    # Reading the capacity, not the total length, lets one plan serve every step over a preallocated cache.
-    capacity = ops.maximum(total, earlier).numpy().item()
     grows = capacity == earlier + tokens
     if grows and _all_are(start, earlier):
         key, value = extend(past_key, past_value, key, value)
@@ -107,6 +112,14 @@ def _sliding(
     rows = ops.broadcast_to(ops.where(kept < start, kept - dropped(start), kept - start + capacity), past_key.shape)
     present = [ops.take_along_axis(x, rows, 2) for x in (key, value)]
     return _Seen(key, value, present, *_after_a_gap(tokens, capacity, filled))
+
+
+def _lengths(last_positions: Value, capacity: int | None) -> Value:
+    """Return the sequences' lengths as [batch, 1, 1, 1]. Those that follow from shapes stay known to the trace."""
+    lengths = ops.reshape(ops.cast(last_positions, INT32), (last_positions.size, 1, 1, 1)) + 1
+    if capacity is None or isinstance(lengths.op, Measures) or (lengths.is_constant and varies(capacity)):
+        return lengths
+    return ops.locate(lengths, capacity + 1, wraps=False, name="the length (seqlens_k + 1)")
 
 
 def _normalized(x: Value, weight: Value | None, name: str, epsilon: float) -> Value:
@@ -163,8 +176,12 @@ def group_query_attention(
     batch, _, tokens, _ = query.shape
     if last_positions.size != batch:
         raise ShapeError(f"seqlens_k has shape {list(last_positions.shape)}, but the batch has {batch} sequences")
+    for past in (past_key, past_value):
+        if past is not None:
+            check_rank(past, "the past state", 4)
+    capacity = None if sliding_window_cache else _capacity(total_sequence_length, past_key)
+    lengths = _lengths(last_positions, capacity)
     # A prompt that is padded on the right is shorter than its tokens, and starts at zero.
-    lengths = ops.reshape(ops.cast(last_positions, INT32), (batch, 1, 1, 1)) + 1
     start = ops.maximum(lengths - tokens, 0)
 
     if do_rotary:
@@ -175,10 +192,7 @@ def group_query_attention(
         cos, sin = angles(cos_cache, sin_cache, position_ids)
         query, key = rotate(query, cos, sin, rotary_interleaved), rotate(key, cos, sin, rotary_interleaved)
 
-    for past in (past_key, past_value):
-        if past is not None:
-            check_rank(past, "the past state", 4)
-    if sliding_window_cache:
+    if capacity is None:
         if past_key is None or past_value is None or not 0 < local_window_size <= past_key.shape[2]:
             raise ShapeError(
                 f"sliding_window_cache needs a past that holds the local_window_size of {local_window_size}"
@@ -187,8 +201,7 @@ def group_query_attention(
             raise UnsupportedError("attention_bias is not supported with sliding_window_cache")
         seen = _sliding(past_key, past_value, key, value, start, lengths, local_window_size)
     else:
-        total = scalar(total_sequence_length, "total_sequence_length")
-        seen = _whole(past_key, past_value, key, value, start, total, in_order=attention_bias is not None)
+        seen = _whole(past_key, past_value, key, value, start, capacity, in_order=attention_bias is not None)
     key, value, present, ahead, allowed = seen
     if local_window_size > 0:
         allowed = allowed & (ahead > -local_window_size)
