@@ -37,6 +37,22 @@ def test_a_bad_model_is_reported_where_there_is_no_device(tmp_path):
     assert result.stdout.split() == [b"ModelError", b"UnsupportedError", b"NoDeviceError"]
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        "from vkinfer import InferenceSession",
+        "from vkinfer.cli.main import build_parser; build_parser()",
+        "import benchmarks.runners.ours",
+    ],
+)
+def test_slow_imports_wait_until_the_driver_is_starting(start):
+    program = f"import sys; {start}; print(*{{'onnx', 'vkinfer.kernels', 'vkinfer.ops'}} & sys.modules.keys())"
+    root = os.path.dirname(os.path.dirname(__file__))
+    assert (
+        subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, check=True).stdout.split() == []
+    )
+
+
 def test_every_public_name_exists():
     assert all(getattr(vkinfer, name) for name in dir(vkinfer))
     assert not hasattr(vkinfer, "Session")

@@ -87,7 +87,6 @@ class InferenceSession(OnnxRuntimeMethods):
         from vkinfer.onnx import calls, feeds, loader
         from vkinfer.profiling import host_nodes
         from vkinfer.runtime import Engine, TracedFunction
-        from vkinfer.runtime.tuner import TuningFunction
         from vkinfer.tensors import Tensor, resident_of
 
         graph = loader.load(source, self._adapt)
@@ -106,7 +105,11 @@ class InferenceSession(OnnxRuntimeMethods):
         self._latest: tuple[list[Array], Call] | None = None
         # Drafts and general plans give way to better kernels later, which may round differently.
         adaptive = not options.use_deterministic_compute
-        kind = TuningFunction if tune else functools.partial(TracedFunction, general=adaptive, drafts=adaptive)
+        kind: Callable[..., TracedFunction] = functools.partial(TracedFunction, general=adaptive, drafts=adaptive)
+        if tune:
+            from vkinfer.runtime.tuner import TuningFunction
+
+            kind = TuningFunction
         trace = functools.partial(calls.trace, graph)
         self._function_on = lambda opened: kind(Engine(opened, precision, fuse=fuse), trace)
         self._start_on(opened)
