@@ -10,7 +10,7 @@ from tests.kernels.test_attention import attend, one_of_each_shader
 from tests.runtime.test_general import Counted
 from tests.support.graphs import make_engine, normal, plan_of, whole
 from vkinfer import ops
-from vkinfer.core.dtypes import FLOAT32
+from vkinfer.core.dtypes import FLOAT16, FLOAT32
 from vkinfer.core.graph import digest, placeholder
 from vkinfer.core.traits import Traits
 from vkinfer.gpu.selfcheck import fragment_places
@@ -62,6 +62,19 @@ def test_only_known_fragments_are_streamed_and_the_weights_suit_any_rows():
     assert shaders(many) == ["matmul_streamed"]
     assert weights_of(many) == weights_of(one)
     assert shaders(linear(4096, 1024, 4096, replace(LARGE, known_fragments=False), half=True)) == ["matmul_units"]
+
+
+@pytest.mark.parametrize(
+    ("before", "columns", "after", "chunks"),
+    [(8, 1024, 8, True), (4, 1024, 4, False), (8, 1024, 4, False), (8, 1028, 4, False)],
+)
+def test_results_are_stored_in_chunks_only_where_every_row_is_aligned(before, columns, after, chunks):
+    def joined(left, x, right):
+        return ops.concat([left, ops.matmul(x, ops.constant(np.ones((1024, columns), FLOAT16))), right], 1)
+
+    plan = plan_of(joined, *(placeholder(FLOAT16, (4096, n)) for n in (before, 1024, after)), target=Target(LARGE))
+    (product,) = (launch for launch in plan.launches if launch.shader.startswith("matmul_streamed"))
+    assert product.constants["OUTPUT_CHUNKS"] == chunks
 
 
 def test_keys_are_split_only_where_the_queries_leave_the_device_idle():

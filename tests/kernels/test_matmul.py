@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.graphs import check, make_engine, normal, whole
+from tests.support.graphs import check, make_engine, normal, traced, whole
 from vkinfer import ops
 from vkinfer.core.dtypes import BFLOAT16
 from vkinfer.kernels import tiling
@@ -150,11 +150,12 @@ def test_each_tiling(device, units, splits):
 
 @pytest.mark.parametrize("tiles", tiling.STREAMED_TILINGS, ids=lambda tiles: f"{tiles.m}x{tiles.n}")
 @pytest.mark.parametrize(("depth", "splits"), [(128, 1), (328, 1), (328, 3)])
-def test_each_streamed_tiling(device, tiles, depth, splits):
+@pytest.mark.parametrize("more_columns", [12, 24])  # Rows of whole quads, and of whole chunks.
+def test_each_streamed_tiling(device, tiles, depth, splits, more_columns):
     if not (device.traits.known_fragments and tiles.fits(True, device.traits)):
         pytest.skip("the device's fragments are not the known ones")
     engine = make_engine(device, half=True, tuned=Forced(replace(tiles, splits=splits)))
-    rows, columns = 2 * tiles.m + 35, tiles.n + 12
+    rows, columns = 2 * tiles.m + 35, tiles.n + more_columns
     weights, filters = whole(depth, columns), ops.constant(whole(columns, 16, 3, 3, low=-1, high=1))
     window = ops.Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
 
@@ -164,4 +165,16 @@ def test_each_streamed_tiling(device, tiles, depth, splits):
     check(engine, layer, whole(rows, depth, seed=1), whole(columns), whole(rows, columns))
     check(engine, lambda a, b: ops.matmul(a, swapped(b)), whole(2, rows, depth), whole(2, 37, depth))
     check(engine, lambda x: ops.conv(x, filters, window), whole(2, 16, 12, 13))
-    check(engine, with_weights(weights.astype(np.float16)), whole(rows, depth, dtype=np.float16))
+    product, halves = with_weights(weights.astype(np.float16)), whole(rows, depth, dtype=np.float16)
+    check(engine, product, halves)
+    for before in (4, 8):  # Written straight into a wider tensor, off and on a chunk's boundary.
+        edge = whole(rows, before, dtype=np.float16)
+        check(engine, lambda a, edge: ops.concat([edge, product(a), edge], 1), halves, edge)
+
+
+def test_a_float16_result_is_one_of_the_two_nearest_to_its_sum(device):
+    a, b = whole(40, 64, dtype=np.float16, low=0, high=40), whole(64, 48, dtype=np.float16, low=-10, high=40)
+    (result,) = traced(make_engine(device), with_weights(b))(a)
+    exact = a.astype(np.float64) @ b.astype(np.float64)
+    assert np.any(exact.astype(np.float16) != exact)
+    assert np.all(np.abs(result - exact) < np.spacing(np.abs(result)))

@@ -76,7 +76,7 @@ def test_the_tiles_of_a_gpu(device, dtype, form):
     traits, product, x = device.traits, linear(520, 136, *form), whole(70, 520, dtype=dtype)
     problem = plan_of(product, x, target=Target(traits)).launches[0].cost.choice.problem
     ways = [way for way in tiling.options(problem, traits) if not traits.software or way.m * way.n <= 1024]
-    for way in {(way.streamed, way.splits > 1): way for way in reversed(ways)}.values():
+    for way in {(way.streamed and way.m, way.splits > 1): way for way in reversed(ways)}.values():
         check(make_engine(device, tuned=always(way)), product, x)
 
 

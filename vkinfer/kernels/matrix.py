@@ -78,6 +78,8 @@ class Product(Kernel):
         # Where the depth varies, a split may have none of it.
         constants |= {"WHOLE_TILES": not varies(problem.depth) and problem.depth % tiles.k == 0}
         params = {**self._matrix_params(a, b), **(gathering(a, self.window, a.shape[-1]) if self.window else {})}
+        if tiles.streamed:
+            constants["OUTPUT_CHUNKS"] = divides(8, problem.columns) and _has_chunks(job.output.merged(), -1, True)
         if self.packing:
             encoder.read_batches(scales[0], 0, chunks=True)
             constants |= code_constants(self.packing, scales[0])

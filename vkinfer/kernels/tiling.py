@@ -121,7 +121,7 @@ class Tiling:
     def shared_bytes(self, units: bool, traits: Traits) -> int:
         """Return the shared memory that the shader declares, for the larger of B's two layouts."""
         if self.streamed:
-            return 4 * self.m * self.k + 256
+            return 4 * self.m * (self.k + 8)
         if not units:
             sums = self.teams_k * self.m * self.n if self.teams_k > 1 else 0
             return 4 * max(self.m * (self.k + 4) + self.k * self.n, sums)

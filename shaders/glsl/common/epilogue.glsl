@@ -31,7 +31,7 @@ const bool ROUGH = view_saturates(OUTPUT_VIEW);
         else result = apply_float(step_op(step), a, b, r[step_c(step)]); \
     }
 
-void finish(uint index, uint count, vec4 result, Operands operands) {
+vec4 run_program(vec4 result, Operands operands) {
     [[unroll]] for (uint lane = 0; lane < 4; lane++) {
         float r[REGISTERS];
         r[0] = result[lane];
@@ -43,5 +43,9 @@ void finish(uint index, uint count, vec4 result, Operands operands) {
         EACH_STEP(RUN)
         result[lane] = r[OUTPUT_REGISTER];
     }
-    store_floats(index, count, result);
+    return result;
+}
+
+void finish(uint index, uint count, vec4 result, Operands operands) {
+    store_floats(index, count, run_program(result, operands));
 }

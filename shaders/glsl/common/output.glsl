@@ -63,18 +63,35 @@ uvec2 own_reach = NO_REACH;
 #define NOTE note_reach
 #endif
 
-void store_floats(uint index, uint count, vec4 values) {
+// The device's own rounding to float16 saves the 15 instructions of half_bits. It serves on matrix units, and where
+// the results stand for float32. (glslang makes invalid SPIR-V of `&&` in such a constant.)
+#ifdef MATRIX_UNITS
+const bool NATIVE_HALVES = view_mode(OUTPUT_VIEW) == CONTIGUOUS ? OUTPUT_DTYPE == FLOAT16 : false;
+#else
+const bool NATIVE_HALVES = view_mode(OUTPUT_VIEW) == CONTIGUOUS ? view_saturates(OUTPUT_VIEW) : false;
+#endif
+
+vec4 noted_and_saturated(uint index, uint count, vec4 values) {
     if (view_notes_extremes(OUTPUT_VIEW)) NOTE(index / 4, reach_bits(values, count));
-    if (view_saturates(OUTPUT_VIEW)) {
-        values = saturate(values);
-        if (view_mode(OUTPUT_VIEW) == CONTIGUOUS) {
-            output_pairs[address(OUTPUT_VIEW, index) / 4] = pack_halves(values);
-            return;
-        }
+    return view_saturates(OUTPUT_VIEW) ? saturate(values) : values;
+}
+
+void store_floats(uint index, uint count, vec4 values) {
+    values = noted_and_saturated(index, count, values);
+    if (NATIVE_HALVES) {
+        output_pairs[address(OUTPUT_VIEW, index) / 4] = pack_halves(values);
+        return;
     }
     uvec4 bits = floatBitsToUint(values);
     if (OUTPUT_DTYPE != FLOAT32) {
         [[unroll]] for (uint lane = 0; lane < 4; lane++) bits[lane] = encode_float(OUTPUT_DTYPE, values[lane]);
     }
     store_quad_bits(index, count, bits, uvec4(0));
+}
+
+// Stores two quads that make an aligned run of NATIVE_HALVES.
+void store_chunk(uint index, vec4 low, vec4 high) {
+    uvec2 first = pack_halves(noted_and_saturated(index, 4, low));
+    uvec2 second = pack_halves(noted_and_saturated(index + 4, 4, high));
+    output_quads[address(OUTPUT_VIEW, index) / 8] = uvec4(first, second);
 }

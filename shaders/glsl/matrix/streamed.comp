@@ -4,7 +4,7 @@
 //
 // Shared memory's bandwidth is what bounds units.comp. Here only A passes through it, in two buffers with one barrier
 // a step. Each subgroup takes all the tile's rows and 32 of its columns, which it loads straight into registers, and
-// the results leave from registers too. The units compute the transpose, B' A', so that a lane ends with whole quads.
+// the results leave from registers too. The columns are dealt out so that a lane ends with two whole quads of a row.
 
 #include "common/prelude.glsl"
 
@@ -12,42 +12,57 @@
 #include "matrix/tiles.glsl"
 #include "common/lines.glsl"
 
+// The output's elements lie in aligned runs of eight. In float16, a lane's quads are then neighbours and share a store.
+layout(constant_id = 8) const bool OUTPUT_CHUNKS = false;
+const bool PAIRED = OUTPUT_CHUNKS ? NATIVE_HALVES : false;
+const uint LANE_PITCH = PAIRED ? 8 : 4, QUAD_PITCH = PAIRED ? 4 : 16;
+
 // A step has two slabs, its even chunks and its odd ones, so that the first load of a column brings in a whole cache
 // line. A slab gives a chunk to each of the four lanes that share a line. A turn is a band of 16 rows in one slab.
 const uint BANDS = TILE_M / 16, TURNS = 2 * BANDS;
-const uint SLAB_PITCH = TILE_M * 4 + 4, BUFFER_SIZE = 2 * SLAB_PITCH;
+const uint A_PITCH = A_CHUNKS + 1, BUFFER_SIZE = TILE_M * A_PITCH;
 
-// How far reads of A and loads of B run ahead. The tallest tile has no registers left for a second slab of B.
-const uint TURNS_AHEAD = BANDS < 8 ? 2 : 4, SLABS_AHEAD = BANDS < 8 ? 2 : 1;
-const uint STASH_TURN = BANDS < 8 ? TURNS - TURNS_AHEAD : 0;
+// How far reads of A and loads of B run ahead, and the turns at which A is stashed and loaded again. These are the
+// fastest that were timed. Their neighbours can be a fifth slower, as the driver's choice of registers changes.
+const uint TURNS_AHEAD = 2, SLABS_AHEAD = BANDS == 6 ? 1 : 2;
+const bool STASH_EARLY = BANDS > 4 ? true : PACKED;
+const uint STASH_TURN = STASH_EARLY ? 1 : TURNS - TURNS_AHEAD;
+const uint LOAD_TURN = BANDS == 8 ? 9 : BANDS == 6 ? 5 : STASH_EARLY ? TURNS - 1 : STASH_TURN;
 
 shared uvec4 tile[2 * BUFFER_SIZE];
 
 Sums sums[BANDS * 2];
-uvec4 a_ahead[TURNS_AHEAD * 2], b_ahead[SLABS_AHEAD * 4];
+FragmentA a_ahead[TURNS_AHEAD * 2];
+uvec4 b_ahead[SLABS_AHEAD * 4];
 uint own_column, b_columns[4], last_step;
 
+// Spreads a chunk's words, so that coopMatLoad gives them all to the lane that holds the same chunk of B.
 void stash(uint buffer_base) {
-    uint chunk = THREAD % A_CHUNKS, at = buffer_base + chunk % 2 * SLAB_PITCH + a_line(0) * 4 + chunk / 2;
+    uint chunk = THREAD % A_CHUNKS, at = buffer_base + a_line(0) * A_PITCH + chunk % 2 * 4;
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
-        if (has_a_line(i)) tile[at + i * A_STEP * 4] = in_pairs_order(a_chunks[i]);
+        uvec4 words = in_pairs_order(a_chunks[i]);
+        if (has_a_line(i)) {
+            [[unroll]] for (uint w = 0; w < 4; w++) tile[at + i * A_STEP * A_PITCH + w][chunk / 2] = words[w];
+        }
     }
 }
 
 void read_turn(uint buffer_base, uint turn) {
-    uint at = buffer_base + gl_SubgroupInvocationID + turn / BANDS * SLAB_PITCH + turn % BANDS * 16 * 4;
-    a_ahead[turn % TURNS_AHEAD * 2] = tile[at];
-    a_ahead[turn % TURNS_AHEAD * 2 + 1] = tile[at + 8 * 4];
+    uint at = buffer_base + turn % BANDS * 16 * A_PITCH + turn / BANDS * 4;
+    coopMatLoad(a_ahead[turn % TURNS_AHEAD * 2], tile, at, A_PITCH, BY_ROWS);
+    coopMatLoad(a_ahead[turn % TURNS_AHEAD * 2 + 1], tile, at + 2, A_PITCH, BY_ROWS);
 }
 
 // Loads past the last step repeat it, since a branch would keep a driver from spreading them among the products.
 uint step_after(uint tile_k, uint steps) { return min(tile_k + steps * TILE_K, last_step); }
 
+// Slabs are loaded in order, and each moves the columns on to the next, or from the last back to its step's start.
 void load_slab(uint tile_k, uint slab) {
     [[unroll]] for (uint i = 0; i < 4; i++) {
         uvec4 chunk = uvec4(0);
-        if (within_depth(tile_k + (2 * LANE_PART + slab) * CHUNK)) chunk = CHUNK_NUMBER(1, b_columns[i] + (tile_k / CHUNK + slab));
+        if (within_depth(tile_k + (2 * LANE_PART + slab) * CHUNK)) chunk = CHUNK_NUMBER(1, b_columns[i]);
         b_ahead[slab % SLABS_AHEAD * 4 + i] = chunk;
+        b_columns[i] += slab == 0 ? 1 : tile_k < last_step ? 7 : -1;
     }
 }
 
@@ -75,7 +90,7 @@ uvec4 b_halves(uint slab, uint i) {
 }
 
 void multiply(uint tile_k, uint current, uint next) {
-    FragmentA b[4];
+    FragmentB b[4];
     if (PACKED) {
         codes = next_codes;
         scales = next_scales;
@@ -86,43 +101,45 @@ void multiply(uint tile_k, uint current, uint next) {
         if (band == 0) {
             [[unroll]] for (uint j = 0; j < 2; j++) {
                 uvec4 upper = b_halves(slab, 2 * j), lower = b_halves(slab, 2 * j + 1);
-                FragmentA first, second;
+                FragmentB first, second;
                 FILL(first, upper.xy, lower.xy)
                 FILL(second, upper.zw, lower.zw)
                 b[j] = first;
                 b[2 + j] = second;
             }
-            if (!PACKED) load_slab(step_after(tile_k, (slab + SLABS_AHEAD) / 2), (slab + SLABS_AHEAD) % 2);
         }
-        if (turn == STASH_TURN) {
-            stash(next);
-            load_a(step_after(tile_k, 2));
-        }
-        uvec4 upper = a_ahead[turn % TURNS_AHEAD * 2], lower = a_ahead[turn % TURNS_AHEAD * 2 + 1];
-        FragmentB first, second;
-        FILL(first, upper.xy, lower.xy)
-        FILL(second, upper.zw, lower.zw)
-        [[unroll]] for (uint j = 0; j < 2; j++) sums[2 * band + j] = coopMatMulAdd(b[j], first, sums[2 * band + j]);
-        [[unroll]] for (uint j = 0; j < 2; j++) sums[2 * band + j] = coopMatMulAdd(b[2 + j], second, sums[2 * band + j]);
+        uint later_slab = slab + SLABS_AHEAD;
+        if (!PACKED && band == BANDS - 1) load_slab(step_after(tile_k, later_slab / 2), later_slab % 2);
+        if (turn == STASH_TURN) stash(next);
+        if (turn == LOAD_TURN) load_a(step_after(tile_k, 2));
+        FragmentA first = a_ahead[turn % TURNS_AHEAD * 2], second = a_ahead[turn % TURNS_AHEAD * 2 + 1];
+        [[unroll]] for (uint j = 0; j < 2; j++) sums[2 * band + j] = coopMatMulAdd(first, b[j], sums[2 * band + j]);
+        [[unroll]] for (uint j = 0; j < 2; j++) sums[2 * band + j] = coopMatMulAdd(second, b[2 + j], sums[2 * band + j]);
         if (turn + TURNS_AHEAD == TURNS) barrier();
         read_turn(turn + TURNS_AHEAD < TURNS ? current : next, (turn + TURNS_AHEAD) % TURNS);
     }
 }
 
 // Finishes two bands. An index that a driver cannot fold would send the sums to memory, so the next move to the front.
-// Where all their rows exist, the quads need no branches between them.
+// Where all the quads exist, they need no branches between them.
 void finish_bands(uint row, bool whole) {
     Place places[8];
     Operands operands[8];
     [[unroll]] for (uint i = 0; i < 8; i++) {
-        uint own_row = row + i / 2 * 8 + LANE_PART * 2 + i % 2;
-        places[i] = whole ? place_inside(own_row, own_column) : place_of(own_row, own_column);
+        uint own_row = row + i / 2 * 8 + LANE_LINE, column = own_column + i % 2 * QUAD_PITCH;
+        places[i] = whole ? place_inside(own_row, column) : place_of(own_row, column);
         operands[i] = operands_at(places[i]);
     }
-    [[unroll]] for (uint i = 0; i < 8; i++) {
-        uint j = i / 4 * 2, e = i % 4;
-        vec4 sum = vec4(sums[j][e], sums[j][e + 4], sums[j + 1][e], sums[j + 1][e + 4]);
-        if (whole || places[i].count > 0) finish(places[i].index, places[i].count, sum, operands[i]);
+    [[unroll]] for (uint i = 0; i < 8; i += 2) {
+        vec4 left = run_program(LINE_OF(sums[i / 4 * 2], i / 2 % 2), operands[i]);
+        vec4 right = run_program(LINE_OF(sums[i / 4 * 2 + 1], i / 2 % 2), operands[i + 1]);
+        if (!whole && places[i].count == 0) continue;
+        if (PAIRED) {
+            store_chunk(places[i].index, left, right);
+        } else {
+            store_floats(places[i].index, places[i].count, left);
+            if (whole || places[i + 1].count > 0) store_floats(places[i + 1].index, places[i + 1].count, right);
+        }
     }
     [[unroll]] for (uint j = 4; j < BANDS * 2; j++) sums[j - 4] = sums[j];
 }
@@ -131,13 +148,14 @@ void main() {
     if (group_index() >= groups) return;
     uint batch = choose_tile();
     last_step = first_k + (last_k - first_k - 1) / TILE_K * TILE_K;
-    own_column = gl_SubgroupID * 32 + LANE_LINE * 4;
+    own_column = gl_SubgroupID * 32 + LANE_PART * LANE_PITCH;
     start_a(batch);
     load_a(first_k);
     [[unroll]] for (uint i = 0; i < 4; i++) {
-        uint column = min(first_column + own_column + i, columns - 1);
+        uint dealt = LANE_LINE / 2 * LANE_PITCH + i / 2 * QUAD_PITCH + i % 2 * 2 + LANE_LINE % 2;
+        uint column = min(first_column + gl_SubgroupID * 32 + dealt, columns - 1);
         uint start = address(VIEW1, batch) + column * b_column_pitch;
-        b_columns[i] = PACKED ? start / max(2 * BITS, 1) + LANE_PART : in_chunks(start) + 2 * LANE_PART;
+        b_columns[i] = PACKED ? start / max(2 * BITS, 1) + LANE_PART : in_chunks(start + first_k) + 2 * LANE_PART;
         if (PACKED) scale_columns[i] = address(VIEW2, 0) + column * scale_pitch;
     }
     if (PACKED) load_step_of_codes(first_k);
@@ -157,6 +175,7 @@ void main() {
 
     if (first_column + own_column >= columns) return;
     uint row = 0, own_rows = min(rows - first_row, TILE_M);
-    [[dont_unroll]] for (; row + 32 <= own_rows; row += 32) finish_bands(row, true);
-    if (row < own_rows) finish_bands(row, false);
+    uint whole_rows = PAIRED || first_column + own_column + QUAD_PITCH < columns ? own_rows : 0;
+    [[dont_unroll]] for (; row + 32 <= whole_rows; row += 32) finish_bands(row, true);
+    [[dont_unroll]] for (; row < own_rows; row += 32) finish_bands(row, false);
 }
