@@ -22,6 +22,7 @@ from vkinfer.core.traits import Traits
 from vkinfer.gpu import open_device
 from vkinfer.kernels.choices import options
 from vkinfer.kernels.costs import COSTS_FILE, Costs, Work, estimate, fitted
+from vkinfer.kernels.sweeps import VectorProblem
 from vkinfer.kernels.task import Target
 
 _TRANSFORMERS = [(19, 384), (128, 768), (197, 768), (512, 1024), (1500, 384), (4096, 768), (6304, 768)]
@@ -79,6 +80,8 @@ def plans_to_time(root: Value, traits: Traits) -> Iterator[tuple[Work, Plan]]:
     if len(problems) != 1:  # No kernel takes the attention whole.
         return
     problem, taken = problems.pop(), []
+    if isinstance(problem, VectorProblem):  # Products of few rows have an estimate of their own.
+        return
     ways: Sequence[Any] = options(problem, traits)
     for way in ways:
         work = way.work(problem, traits)

@@ -1,0 +1,16 @@
+"""The sweep that the cost model is fitted to."""
+
+from benchmarks import costs
+from tests.kernels.test_choices import LARGE
+from vkinfer.core.dtypes import FLOAT16, FLOAT32
+from vkinfer.kernels.costs import fitted
+
+
+def test_the_sweep_plans_all_its_problems_and_times_every_shader_that_has_costs():
+    roots = [root for dtype in (FLOAT32, FLOAT16) for root in costs._graphs(dtype)]
+    timed = set()
+    for root in roots:
+        for work, plan in costs.plans_to_time(root, LARGE):
+            assert any(launch.shader.startswith(work.shader) for launch in plan.launches)
+            timed.add(work.shader)
+    assert timed == set(fitted())
