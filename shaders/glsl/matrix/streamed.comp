@@ -22,8 +22,8 @@ const uint LANE_PITCH = PAIRED ? 8 : 4, QUAD_PITCH = PAIRED ? 4 : 16;
 const uint BANDS = TILE_M / 16, TURNS = 2 * BANDS;
 const uint A_PITCH = A_CHUNKS + 1, BUFFER_SIZE = TILE_M * A_PITCH;
 
-// How far reads of A and loads of B run ahead, and the turns at which A is stashed and loaded again. These are the
-// fastest that were timed. Their neighbours can be a fifth slower, as the driver's choice of registers changes.
+// How far reads of A and loads of B run ahead, and the turns at which A is stashed and loaded again. They were chosen
+// by timing. The driver's schedule is touchy: a neighbouring turn can cost a fifth, and a rewording of the loop 5%.
 const uint TURNS_AHEAD = 2, SLABS_AHEAD = BANDS == 6 ? 1 : 2;
 const bool STASH_EARLY = BANDS > 4 ? true : PACKED;
 const uint STASH_TURN = STASH_EARLY ? 1 : TURNS - TURNS_AHEAD;
