@@ -24,10 +24,12 @@ const uint A_PITCH = A_CHUNKS + 1, BUFFER_SIZE = TILE_M * A_PITCH;
 
 // How far reads of A and loads of B run ahead, and the turns at which A is stashed and loaded again. They were chosen
 // by timing. The driver's schedule is touchy: a neighbouring turn can cost a fifth, and a rewording of the loop 5%.
-const uint TURNS_AHEAD = 2, SLABS_AHEAD = BANDS == 6 ? 1 : 2;
-const bool STASH_EARLY = BANDS > 4 ? true : PACKED;
-const uint STASH_TURN = STASH_EARLY ? 1 : TURNS - TURNS_AHEAD;
-const uint LOAD_TURN = BANDS == 8 ? 9 : BANDS == 6 ? 5 : STASH_EARLY ? TURNS - 1 : STASH_TURN;
+const uint TURNS_AHEAD = 2, SLABS_AHEAD = TILE_N == 256 ? 2 : 1;
+const uint BARRIER_TURN = TURNS - TURNS_AHEAD, LAST_TURN = TURNS - 1;
+#define BY_TILE(of_128_rows, of_64_by_256, others) \
+    (TILE_M == 128 ? (of_128_rows) : TILE_M != 64 ? (others) : TILE_N == 256 ? (of_64_by_256) : (others))
+const uint STASH_TURN = PACKED ? BY_TILE(1, BARRIER_TURN, BARRIER_TURN) : BY_TILE(0, BARRIER_TURN, 1);
+const uint LOAD_TURN = PACKED ? BY_TILE(1, LAST_TURN, LAST_TURN) : BY_TILE(0, BARRIER_TURN, LAST_TURN);
 
 shared uvec4 tile[2 * BUFFER_SIZE];
 
@@ -56,13 +58,12 @@ void read_turn(uint buffer_base, uint turn) {
 // Loads past the last step repeat it, since a branch would keep a driver from spreading them among the products.
 uint step_after(uint tile_k, uint steps) { return min(tile_k + steps * TILE_K, last_step); }
 
-// Slabs are loaded in order, and each moves the columns on to the next, or from the last back to its step's start.
 void load_slab(uint tile_k, uint slab) {
+    uint offset = tile_k / CHUNK + slab;
     [[unroll]] for (uint i = 0; i < 4; i++) {
         uvec4 chunk = uvec4(0);
-        if (within_depth(tile_k + (2 * LANE_PART + slab) * CHUNK)) chunk = CHUNK_NUMBER(1, b_columns[i]);
+        if (within_depth(tile_k + (2 * LANE_PART + slab) * CHUNK)) chunk = CHUNK_NUMBER(1, b_columns[i] + offset);
         b_ahead[slab % SLABS_AHEAD * 4 + i] = chunk;
-        b_columns[i] += slab == 0 ? 1 : tile_k < last_step ? 7 : -1;
     }
 }
 
@@ -115,7 +116,7 @@ void multiply(uint tile_k, uint current, uint next) {
         FragmentA first = a_ahead[turn % TURNS_AHEAD * 2], second = a_ahead[turn % TURNS_AHEAD * 2 + 1];
         [[unroll]] for (uint j = 0; j < 2; j++) sums[2 * band + j] = coopMatMulAdd(first, b[j], sums[2 * band + j]);
         [[unroll]] for (uint j = 0; j < 2; j++) sums[2 * band + j] = coopMatMulAdd(second, b[2 + j], sums[2 * band + j]);
-        if (turn + TURNS_AHEAD == TURNS) barrier();
+        if (turn == BARRIER_TURN) barrier();
         read_turn(turn + TURNS_AHEAD < TURNS ? current : next, (turn + TURNS_AHEAD) % TURNS);
     }
 }
@@ -155,7 +156,7 @@ void main() {
         uint dealt = LANE_LINE / 2 * LANE_PITCH + i / 2 * QUAD_PITCH + i % 2 * 2 + LANE_LINE % 2;
         uint column = min(first_column + gl_SubgroupID * 32 + dealt, columns - 1);
         uint start = address(VIEW1, batch) + column * b_column_pitch;
-        b_columns[i] = PACKED ? start / max(2 * BITS, 1) + LANE_PART : in_chunks(start + first_k) + 2 * LANE_PART;
+        b_columns[i] = PACKED ? start / max(2 * BITS, 1) + LANE_PART : in_chunks(start) + 2 * LANE_PART;
         if (PACKED) scale_columns[i] = address(VIEW2, 0) + column * scale_pitch;
     }
     if (PACKED) load_step_of_codes(first_k);
