@@ -1,5 +1,6 @@
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from tests.gpu.support import private_device, python
 from vkinfer.core.errors import InputError, NoDeviceError, PerformanceWarning
 from vkinfer.gpu import DeviceInfo, devices, open_device
+from vkinfer.gpu.physical import choose_family
 from vkinfer.gpu.selection import choose_device
 from vkinfer.gpu.selfcheck import self_check
 
@@ -41,6 +43,24 @@ def test_other_selectors_are_refused(selector):
 def test_no_device_says_what_to_install():
     with pytest.raises(NoDeviceError, match="Install your GPU's Vulkan driver"):
         choose_device([], None)
+
+
+GRAPHICS, COMPUTE, TRANSFER = 1, 2, 4  # VkQueueFlagBits
+
+
+@pytest.mark.device
+@pytest.mark.parametrize(
+    ("families", "index"),
+    [
+        ([(GRAPHICS | COMPUTE, 64), (TRANSFER, 64), (COMPUTE | TRANSFER, 64)], 2),
+        ([(GRAPHICS | COMPUTE, 64), (GRAPHICS | COMPUTE, 64)], 0),
+        ([(COMPUTE, 0), (GRAPHICS | COMPUTE, 36)], 1),
+        ([(GRAPHICS, 64), (COMPUTE, 0)], 1),
+        ([(GRAPHICS, 64), (TRANSFER, 64)], None),
+    ],
+)
+def test_a_queue_without_graphics_is_preferred_unless_it_cannot_time(families, index):
+    assert choose_family([SimpleNamespace(queueFlags=f, timestampValidBits=bits) for f, bits in families]) == index
 
 
 def test_importing_does_not_load_vulkan():

@@ -1,6 +1,7 @@
 """Physical devices: what each says of itself before it is opened."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,6 +37,16 @@ _REPORTED_LIMITS = (
     "maxMemoryAllocationCount",
     "maxPushConstantsSize",
 )
+
+
+def choose_family(families: Sequence[Handle]) -> int | None:
+    """Prefer a queue family that can time its work, then one without graphics, whose submissions return sooner."""
+    ranked = [
+        (not family.timestampValidBits, bool(family.queueFlags & vk.VK_QUEUE_GRAPHICS_BIT), index)
+        for index, family in enumerate(families)
+        if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT
+    ]
+    return min(ranked)[-1] if ranked else None
 
 
 @dataclass(frozen=True)
@@ -89,12 +100,10 @@ class PhysicalDevice:
         return result
 
     def compute_family(self) -> tuple[int, int] | None:
-        """The first queue family that computes, and the number of valid bits in its timestamps."""
+        """The queue family to work on, and the number of valid bits in its timestamps."""
         families = query_list("VkQueueFamilyProperties", vk.vkGetPhysicalDeviceQueueFamilyProperties, self.handle)
-        for index, family in enumerate(families):
-            if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT:
-                return index, family.timestampValidBits
-        return None
+        index = choose_family(families)
+        return None if index is None else (index, families[index].timestampValidBits)
 
     def memory_table(self) -> MemoryTable:
         """Heaps and types, with the budgets of this moment where the driver reports them."""
