@@ -15,6 +15,8 @@ from vkinfer.core.graph import digest, placeholder
 from vkinfer.core.traits import Traits
 from vkinfer.gpu.selfcheck import fragment_places
 from vkinfer.kernels import tiling, winograd
+from vkinfer.kernels.blocking import AttentionProblem, Blocking
+from vkinfer.kernels.costs import estimate
 from vkinfer.kernels.task import Target
 
 LARGE = Traits("large", False, 132, 49152, 1024, (1024, 1024, 64), max_storage_buffers=32, max_binding_bytes=1 << 31)
@@ -48,6 +50,14 @@ def weights_of(plan):
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(128, 3072, 768), (128, 768, 2304), (197, 3072, 768)])
 def test_partial_sums_stay_in_proportion_to_the_activations(rows, depth, columns):
     assert linear(rows, depth, columns).arena_bytes <= 2 * 4 * rows * (depth + columns)
+
+
+@pytest.mark.parametrize(("batches", "cheaper"), [(1, False), (1000, True)])
+def test_a_short_last_split_saves_time_only_where_workgroups_queue(batches, cheaper):
+    split = Blocking(False, 64, 48, 16, splits=3)
+    short, full = (split.work(AttentionProblem(batches, 64, n * 48, 64, 64, False, False), LARGE) for n in (7, 9))
+    assert (short.steps, short.filled, full.steps, full.filled) == (3, 7 / 9, 3, 1)
+    assert (estimate(short, LARGE) < estimate(full, LARGE)) == cheaper
 
 
 def test_winograd_needs_no_scratch_space_and_no_larger_weights():

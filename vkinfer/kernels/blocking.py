@@ -90,18 +90,20 @@ class Blocking:
         threads, width = self.threads(traits), sum(self.padded(problem.head, problem.values, traits))
         scores, rows = self.queries * self.keys, problem.batches * problem.queries
         sharing = self.queries // 16 if self.units and not self.streamed else self.teams
+        steps = self.split_keys(problem.keys) // self.keys
         return Work(
             self.shader,
             self.splits * problem.batches * ceil_div(problem.queries, self.queries),
             threads,
             registers=scores + (self.queries + self.keys) * width * 3 // 4 + 64 * threads,
-            steps=self.split_keys(problem.keys) // self.keys,
+            steps=steps,
             loads=self.keys * width,
             reads=(self.keys * sharing + (0 if self.units else self.queries * self.across)) * width,
             products=scores * (width + _SOFTMAX_PRODUCTS[self.units]),
             results=self.queries * width,
             partials=self.splits * rows * problem.values if self.splits > 1 else 0,
             gathered=scores * problem.masked,
+            filled=ceil_div(problem.keys, self.keys) / (self.splits * steps),
         )
 
 

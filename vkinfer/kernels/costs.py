@@ -60,6 +60,8 @@ class Work(NamedTuple):
     windowed: int = 0
     short_rows: int = 0
     """Those of a step's loads that go element by element, through windows, and in short rows."""
+    filled: float = 1
+    """The share of `steps` that the average workgroup takes: the last part of a split may be short."""
 
 
 class Costs(NamedTuple):
@@ -102,6 +104,7 @@ def estimate(work: Work, traits: Traits, costs: Costs | None = None) -> float:
     multiplying, ending = work.products * costs.product, work.results * costs.result
     serial = costs.serial + costs.serial_per_128 * 128 / work.threads
     alone = costs.start + work.steps * (costs.step + (moving + multiplying) * serial) + ending * serial
-    busy = queued * (work.steps * math.hypot(moving, multiplying) + ending + work.threads * costs.thread)
+    steps = work.steps * (1 + (queued - 1) * work.filled)
+    busy = steps * math.hypot(moving, multiplying) + queued * (ending + work.threads * costs.thread)
     adding = costs.second_kernel + work.partials / traits.compute_units * costs.partial if work.partials else 0
     return costs.launch + math.hypot(ceil_div(queued, resident) * alone, busy) + adding

@@ -94,12 +94,12 @@ class Tiling:
     def work(self, problem: Problem, traits: Traits) -> Work:
         """Count what the problem takes."""
         m, n, k, threads = self.m, self.n, self.k, self.threads(problem.units, traits)
-        staged = (m + n) * k // 2 + 80 * threads if problem.units else (m + n) * k + 72 * threads
+        staged = (m + n) * k // (2 if problem.units else 1)
         return Work(
             self.shader(problem.units),
             self.groups(problem),
             threads,
-            registers=m * n * self.teams_k + staged,
+            registers=m * n * self.teams_k + staged + 80 * threads,
             steps=self.split_depth(problem.depth) // k,
             loads=(m + n) * k,
             reads=(m * self.teams_n + n * self.teams_m * (not self.streamed)) * k,
