@@ -15,6 +15,7 @@ from vkinfer.core.errors import (
     NoDeviceError,
     OutOfMemoryError,
     PerformanceWarning,
+    PrecisionError,
     ShapeError,
     UnsupportedError,
 )
@@ -69,6 +70,7 @@ __all__ = [
     "OrtValue",
     "OutOfMemoryError",
     "PerformanceWarning",
+    "PrecisionError",
     "RunOptions",
     "SessionOptions",
     "ShapeError",

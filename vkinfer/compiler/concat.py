@@ -35,6 +35,7 @@ def elide_copies(jobs: Sequence[Job], kept: Collection[Storage], traits: Traits)
         moved = {other: new for other in others if (new := _moved(current[other], old, home))}
         if len(moved) == len(others):
             current |= moved
+            home.storage.sensitive |= old.sensitive
             del current[place]
             users[home.storage] = (users[home.storage] | others) - {place}
     return list(current.values())

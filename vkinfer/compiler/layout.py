@@ -3,10 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from vkinfer.compiler.inplace import Geometry, StridedInput
 from vkinfer.compiler.rewrite import computed
+from vkinfer.compiler.sensitivity import Sensitive
 from vkinfer.core.dtypes import INT32, DType
 from vkinfer.core.errors import Error, UnsupportedError
 from vkinfer.core.graph import Value, digest
@@ -38,8 +40,9 @@ def located(error: Error, origin: str) -> Error:
 class Layout:
     """Runs the planners. Implements `kernels.task.Builder`."""
 
-    def __init__(self, target: Target, like: Choices | None = None) -> None:
+    def __init__(self, target: Target, like: Choices | None, sensitive: Sensitive) -> None:
         self.target = target
+        self._sensitive = sensitive
         self.choices: dict[Hashable, Any] = {}
         self.borrowed = False
         self._like = like or {}
@@ -79,8 +82,8 @@ class Layout:
             if not value.is_constant:
                 for needed in computed(value.inputs, views):
                     if needed not in views:
-                        views[needed] = self._place(needed)
-            views[value] = self._place(value)
+                        views[needed] = self._in_precision(needed)
+            views[value] = self._in_precision(value)
             self._origin = outer
         return views[value]
 
@@ -95,6 +98,20 @@ class Layout:
             choice = best()
         self.choices[place] = choice
         return choice
+
+    def _in_precision(self, value: Value) -> View:
+        """Place a value, and keep it or its whole computation in float32 if it is sensitive."""
+        target, first = self.target, len(self.tasks)
+        if value not in self._sensitive.computed:
+            view = self._place(value)
+            view.storage.sensitive |= value in self._sensitive.stored
+            return view
+        self.target = replace(target, half=False)
+        view = self._place(value)
+        self.target = target
+        for touched in (view, *[x for task in self.tasks[first:] for x in (*task.views, task.output)]):
+            touched.storage.sensitive = True
+        return view
 
     def _place(self, value: Value) -> View:
         if value.size > MOST_ELEMENTS:

@@ -10,6 +10,7 @@ from itertools import pairwise
 
 from vkinfer.compiler.cuts import CUTS, Parts
 from vkinfer.compiler.layout import Choices, Layout, located
+from vkinfer.compiler.sensitivity import Sensitive
 from vkinfer.core.elementwise import Map
 from vkinfer.core.errors import UnsupportedError
 from vkinfer.core.graph import Value, elementwise
@@ -27,8 +28,8 @@ _WIDEST_ELEMENT = 8
 class BoundedLayout(Layout):
     """A layout none of whose tasks has a view that spans more than `max_binding_bytes`."""
 
-    def __init__(self, target: Target, like: Choices | None = None) -> None:
-        super().__init__(target, like)
+    def __init__(self, target: Target, like: Choices | None, sensitive: Sensitive) -> None:
+        super().__init__(target, like, sensitive)
         self._surely_fits = (target.traits.max_binding_bytes - PADDING) // _WIDEST_ELEMENT
 
     def emit(self, work: Kernel | Step, inputs: Sequence[View | Scalar], output: View) -> View:

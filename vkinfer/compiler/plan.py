@@ -20,12 +20,13 @@ from vkinfer.compiler.quantized import with_integer_products
 from vkinfer.compiler.rewrite import distinct, rewrite
 from vkinfer.compiler.rotary import recognise_half_turn
 from vkinfer.compiler.schedule import schedule
+from vkinfer.compiler.sensitivity import Sensitive, sensitive_values
 from vkinfer.compiler.tied import tied_rule
 from vkinfer.compiler.weight_only import with_packed_weights
 from vkinfer.core.elementwise import Map
 from vkinfer.core.graph import Value
 from vkinfer.kernels.storage import Storage
-from vkinfer.kernels.task import Job, Launch, Target
+from vkinfer.kernels.task import Job, Launch, Target, Widened
 from vkinfer.ops.caches import Settle
 from vkinfer.ops.creation import Append, Concat
 from vkinfer.ops.indexing import Take
@@ -46,6 +47,8 @@ class Plan:
     """Whether any of those choices came from another plan."""
     checks: Mapping[Storage, Check] = field(default_factory=dict)
     """The records to which launches report stray indices, in the graph's order. They are outside the arena too."""
+    widened: Widened = Widened()
+    """That of the target for which it was compiled."""
 
     @property
     def launches(self) -> list[Launch]:
@@ -77,12 +80,13 @@ def compile_graph(
         roots = _rewritten(roots, order, target, {*roots[count:], *settled})
     if target.fuse:
         roots = with_prologues(roots, order, target, like or {})
+    sensitive = sensitive_values(roots, target.widened) if target.half else Sensitive()
     roots, growing = roots[:count], roots[count:]
     own = len(roots) - len(into)
     geometries = [*[None] * own, *[destination.geometry for destination in into]]
     detoured: set[int] = set()
     while True:
-        layout = BoundedLayout(target, like)
+        layout = BoundedLayout(target, like, sensitive)
         outputs = tuple(layout.export(root, geometries[n], detour=n in detoured) for n, root in enumerate(roots))
         for cache in growing:
             layout.view(cache)
@@ -97,11 +101,12 @@ def compile_graph(
             break
         detoured.update(map(outputs.index, clashing))
     if target.half:
-        narrow(jobs, kept)
+        narrow(jobs, kept, target.traits)
     if target.fuse:
         jobs = note_extremes(jobs, kept, target.traits)
     waves = [wave for turn in in_turns(jobs, written) for wave in schedule(launches_of(turn, target.traits))]
-    return Plan(layout.inputs, outputs, waves, *place(waves, outside), layout.choices, layout.borrowed, layout.checks)
+    memory = place(waves, outside)
+    return Plan(layout.inputs, outputs, waves, *memory, layout.choices, layout.borrowed, layout.checks, target.widened)
 
 
 def _rewritten(roots: Sequence[Value], order: Sequence[Value], target: Target, growing: Set[Value]) -> list[Value]:

@@ -33,6 +33,10 @@ class IndexingError(ShapeError, IndexError):
     """An index is out of range, or is no index."""
 
 
+class PrecisionError(Error, OverflowError):
+    """In float16 precision, a value overflowed in a run that could not be repeated. The next run allows for it."""
+
+
 class DeviceError(Error):
     """The Vulkan loader, driver or device failed."""
 

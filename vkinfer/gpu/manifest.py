@@ -15,6 +15,10 @@ from vkinfer.core.shapes import round_up, truncating_div
 
 SPIRV_DIRECTORY = Path(__file__).parents[1] / "_spirv"
 
+OPTIONAL_INDEX = 31
+"""The binding at which a shader declares a buffer that only some launches have. Its constant OPTIONAL_BINDING says
+where a launch binds that buffer, or is zero."""
+
 _REBUILD = "run `python build_shaders.py` in the checkout, or reinstall vkinfer"
 _WORD = 0xFFFFFFFF
 

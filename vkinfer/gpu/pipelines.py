@@ -119,7 +119,7 @@ class Pipelines:
 
     def _build(self, pipeline: Pipeline) -> None:
         start, shader = time.perf_counter(), pipeline.kernel.shader
-        code = specialise(shader.code, dict(pipeline.kernel.specialisation))
+        code = specialise(shader.code, dict(pipeline.kernel.specialisation), pipeline.kernel.optional_binding)
         module = create("ShaderModule", self._device, codeSize=len(code), pCode=vk.ffi.from_buffer("uint32_t[]", code))
         try:
             stage = self._stage(pipeline.kernel, module)

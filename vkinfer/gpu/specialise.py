@@ -2,6 +2,9 @@
 
 Drivers should do this themselves. SwiftShader leaves the expressions unfolded, and then compiles and runs every
 branch of a shader that was meant to shrink to a few.
+
+It also numbers the module's optional buffer. Vulkan counts a binding against the device's limit even where only dead
+code uses it, so that buffer takes the first free binding of the launches that have one, and shares binding 1 otherwise.
 """
 
 import functools
@@ -10,10 +13,12 @@ import threading
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 
+from vkinfer.gpu.manifest import OPTIONAL_INDEX
+
 _HEADER_WORDS = 5
 _TYPE_BOOL, _TRUE, _FALSE, _CONSTANT, _COMPOSITE = 20, 41, 42, 43, 44
 _SPEC_TRUE, _SPEC_FALSE, _SPEC_CONSTANT, _SPEC_COMPOSITE, _SPEC_OP = 48, 49, 50, 51, 52
-_FUNCTION, _DECORATE, _SPEC_ID = 54, 71, 1
+_FUNCTION, _DECORATE, _SPEC_ID, _BINDING = 54, 71, 1, 33
 _WORD = 0xFFFFFFFF
 
 
@@ -68,6 +73,8 @@ class _Module:
         self.numbers: list[tuple[int, int]] = []
         self.truths: list[tuple[int, int]] = []
         """These two have names, each with the place of the word that holds its value."""
+        self.optional: list[int] = []
+        """The places of the words that hold the optional buffer's binding."""
         self._unfolded: set[int] = set()
         self._bool_type = 0
         at = _HEADER_WORDS
@@ -77,7 +84,9 @@ class _Module:
             if opcode == _DECORATE and words[2] == _SPEC_ID:
                 self.ids[words[1]] = words[3]
                 continue
-            if opcode == _TYPE_BOOL:
+            if opcode == _DECORATE and tuple(words[2:]) == (_BINDING, OPTIONAL_INDEX):
+                self.optional.append(len(self.words) + 3)
+            elif opcode == _TYPE_BOOL:
                 self._bool_type = words[1]
             elif opcode in (_TRUE, _FALSE) or (opcode == _CONSTANT and len(words) == 4):
                 self.values[words[2]] = words[3] if opcode == _CONSTANT else int(opcode == _TRUE)
@@ -108,7 +117,7 @@ _parsing = threading.Lock()
 """Pipelines of one shader are built side by side, and would each parse it."""
 
 
-def specialise(code: bytes, constants: Mapping[int, int]) -> bytes:
+def specialise(code: bytes, constants: Mapping[int, int], optional_binding: int = 0) -> bytes:
     """Return the module with `constants`, which are 32-bit words by id. Those not given keep their defaults."""
     with _parsing:
         module = _parse(code)
@@ -122,4 +131,6 @@ def specialise(code: bytes, constants: Mapping[int, int]) -> bytes:
     for name, place in module.truths:
         if values[name]:
             words[place] = 3 << 16 | _TRUE
+    for place in module.optional:
+        words[place] = optional_binding or 1
     return words.tobytes() + module.rest

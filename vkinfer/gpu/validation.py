@@ -13,7 +13,7 @@ from vkinfer.core.errors import LaunchError
 from vkinfer.core.sizes import hint
 from vkinfer.core.traits import Traits
 from vkinfer.gpu.commands import Copy, Dispatch, Span
-from vkinfer.gpu.manifest import Shader
+from vkinfer.gpu.manifest import OPTIONAL_INDEX, Shader
 
 _MATRIX_CAPABILITIES = frozenset(
     {"CooperativeMatrixKHR", "Float16", "StorageBuffer16BitAccess", "VulkanMemoryModel", "VulkanMemoryModelDeviceScope"}
@@ -33,6 +33,7 @@ class Kernel:
     writable: tuple[bool, ...]
     """For each storage binding, from binding 1."""
     uses_subgroups: bool
+    optional_binding: int
 
 
 def launch_error(dispatch: Dispatch, problem: str) -> LaunchError:
@@ -89,12 +90,15 @@ def check_kernel(traits: Traits, shader: Shader, dispatch: Dispatch) -> Kernel:
         raise launch_error(dispatch, f"{shared} bytes of shared memory exceed maxComputeSharedMemorySize {limit}")
     if any((binding.kind == "uniform") != (binding.index == 0) for binding in shader.bindings):
         raise launch_error(dispatch, "binding 0, and no other, must be a uniform block")
-    count, limit = max((binding.index for binding in shader.bindings), default=0), traits.max_storage_buffers
+    optional = int(constants.get("OPTIONAL_BINDING", 0))
+    fixed = [binding for binding in shader.bindings if binding.index != OPTIONAL_INDEX]
+    count, limit = max([optional, *(binding.index for binding in fixed)]), traits.max_storage_buffers
     if count > limit:
         raise launch_error(dispatch, f"{count} storage buffers exceed maxPerStageDescriptorStorageBuffers {limit}")
-    written = {binding.index for binding in shader.bindings if binding.writable}
+    written = {optional, *(binding.index for binding in fixed if binding.writable)}
     words = sorted((shader.constants[name].id, int(value) & 0xFFFFFFFF) for name, value in constants.items())
-    return Kernel(shader, tuple(words), tuple(index + 1 in written for index in range(count)), uses_subgroups)
+    writable = tuple(index + 1 in written for index in range(count))
+    return Kernel(shader, tuple(words), writable, uses_subgroups, optional)
 
 
 def span_problem(span: Span) -> str | None:

@@ -39,6 +39,7 @@ SMALL_INPUTS, SMALL_STEPS = 3, 4
 LARGE_INPUTS, LARGE_STEPS = 7, 16
 FIRST_INPUT, FIRST_STEP, FIRST_SCALAR = 1, 8, 24
 MOST_AXES = 15
+_ON_MATRIX_UNITS = frozenset({"matmul_units", "matmul_streamed", "attention_units", "attention_streamed"})
 
 
 class Mode(IntEnum):
@@ -154,6 +155,10 @@ class Encoder:
         for operand in job.operands:
             self.read(operand, aligned=self._aligned)
         name = name or shader.partition(".")[0]
+        # Whatever turns float32 into float16 reports overflows, to a record that the runtime binds after the rest.
+        loaded = [view.storage.stored_dtype for view in job.inputs[:3]] if shader in _ON_MATRIX_UNITS else []
+        if job.output.storage.narrowed or dtypes.FLOAT32 in loaded:
+            self._constants["OPTIONAL_BINDING"] = len(self._bindings) + 1
         if program:
             small = len(self._bindings) - 1 <= SMALL_INPUTS and max(self._steps, self._scalars) <= SMALL_STEPS
             shader += ".small" if small else ".large"

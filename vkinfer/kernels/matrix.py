@@ -12,7 +12,7 @@ from vkinfer.core.traits import Traits
 from vkinfer.kernels import tiling, winograd
 from vkinfer.kernels.codes import code_constants, may_narrow, product_name
 from vkinfer.kernels.costs import borrowable, hinted
-from vkinfer.kernels.encoding import Encoder, divisor
+from vkinfer.kernels.encoding import LARGE_INPUTS, Encoder, divisor
 from vkinfer.kernels.reduce import ReduceAxis
 from vkinfer.kernels.storage import View, chunk_width
 from vkinfer.kernels.task import Builder, Choice, Job, Kernel, Launch, Target
@@ -27,7 +27,9 @@ STREAMED_WEIGHTS = 128
 
 def uses_units(dtype: DType, target: Target) -> bool:
     """Tell whether products of `dtype` run on matrix units."""
-    return target.traits.matrix_shape is not None and (dtype == FLOAT16 or (dtype == FLOAT32 and target.half))
+    traits = target.traits
+    can_report = traits.max_storage_buffers > LARGE_INPUTS + 1  # An overflow record takes a binding.
+    return traits.matrix_shape is not None and (dtype == FLOAT16 or (dtype == FLOAT32 and target.half and can_report))
 
 
 def _has_chunks(view: View, depth_axis: int, units: bool) -> bool:

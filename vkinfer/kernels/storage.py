@@ -36,6 +36,8 @@ class Storage:
     constant: Value | None = None
     narrowed: bool = False
     """Float32 values that are stored as float16. The precision pass sets it."""
+    sensitive: bool = False
+    """Float32 values that must not be narrowed."""
 
     @property
     def stored_dtype(self) -> DType:

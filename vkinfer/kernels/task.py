@@ -30,6 +30,21 @@ class Tuned(Protocol):
 
 
 @dataclass(frozen=True)
+class Widened:
+    """The model's nodes at which float16 precision has overflowed."""
+
+    stored: frozenset[str] = frozenset()
+    """Their results stay in float32."""
+    computed: frozenset[str] = frozenset()
+    """Their operands and their arithmetic do too."""
+    everything: bool = False
+    """Whether float16 has been given up."""
+
+    def __or__(self, other: Widened) -> Widened:
+        return Widened(self.stored | other.stored, self.computed | other.computed, self.everything or other.everything)
+
+
+@dataclass(frozen=True)
 class Target:
     """What a graph is compiled for."""
 
@@ -39,6 +54,7 @@ class Target:
     fuse: bool = True
     tuned: Tuned = field(default_factory=dict[object, Any])
     """Choices that replace a kernel's own, by problem."""
+    widened: Widened = Widened()
 
 
 class Scalar(NamedTuple):

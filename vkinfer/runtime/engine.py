@@ -2,14 +2,19 @@
 
 import copy
 import dataclasses
+import functools
+import logging
+import operator
 import threading
 
 from vkinfer.core.arguments import Precision
 from vkinfer.gpu import Device
-from vkinfer.kernels.task import Target, Tuned
+from vkinfer.kernels.task import Target, Tuned, Widened
 from vkinfer.runtime.cache import PlanCache
 from vkinfer.runtime.weights import Weights
 from vkinfer.runtime.winners import Winners
+
+_log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -23,12 +28,26 @@ class Engine:
         self.plans = PlanCache()
         self.lock = threading.RLock()
         """Held for a whole call, since a plan has one arena."""
+        self.overflows: list[Widened] = []
+        """What runs have found that float16 cannot hold, and `widen` has yet to act on. Any thread may append."""
+
+    def widen(self) -> bool:
+        """Allow for the overflows so far in all later plans. Tell whether that changed any. The caller has the lock."""
+        found = self.overflows[:]
+        widened = functools.reduce(operator.or_, found, self.target.widened)
+        changed = widened != self.target.widened
+        if changed:
+            self.plans.trim(keep=0, most_stages=0)
+            self.target = dataclasses.replace(self.target, half=not widened.everything, widened=widened)
+            _log.info("float16 overflowed, so these nodes use float32: %s", widened)
+        del self.overflows[: len(found)]
+        return changed
 
     def retuned(self, tuned: Tuned) -> "Engine":
         """Return an engine with the same weights and lock, which makes its own plans with other options."""
         engine = copy.copy(self)
         engine.target = dataclasses.replace(self.target, tuned=tuned)
-        engine.plans = PlanCache()
+        engine.plans, engine.overflows = PlanCache(), []
         return engine
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Turns the stray indices that kernels report into errors.
+"""Turns the stray indices and the float16 overflows that kernels report into errors.
 
 A run that waits raises at once. One that does not leaves a doubt on its results. Doubts pass to whatever is computed
 from those, and reading a tensor settles them, so the error reaches the code that would have got the wrong numbers.
@@ -6,34 +6,38 @@ from those, and reading a tensor settles them, so the error reaches the code tha
 
 from __future__ import annotations
 
+import functools
 import threading
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
-from vkinfer.core.errors import IndexingError
+from vkinfer.core.errors import Error, IndexingError, PrecisionError
 from vkinfer.core.traits import ALIGNMENT
 from vkinfer.ops.indexing import stray_message
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping, Sequence
+    from collections.abc import Callable, Iterable, Mapping
 
     from vkinfer.compiler.layout import Check
     from vkinfer.gpu import Device, Work
     from vkinfer.kernels.storage import Storage
+    from vkinfer.runtime.overflow import OverflowRecords
 
 _WORDS = ALIGNMENT // 4
 
 
-class Verdict:
-    """Whether one run met a stray index."""
+class _Fault(NamedTuple):
+    kind: type[Error]
+    message: str
 
-    def __init__(self, work: Work, words: memoryview, checks: Sequence[Check]) -> None:
+
+class Verdict:
+    """Whether one run met a fault. `read` finds that out, once the run is done."""
+
+    def __init__(self, work: Work, read: Callable[[], _Fault | None]) -> None:
         self.reported = False
         self._work: Work | None = work
-        self._words: memoryview | None = words
-        self._checks = checks
-        self._problem: str | None = None
+        self._read: Callable[[], _Fault | None] | None = read
+        self._problem: _Fault | None = None
         self._lock = threading.Lock()
 
     @property
@@ -42,20 +46,15 @@ class Verdict:
         work = self._work
         return work is not None and work.pending
 
-    def problem(self) -> str | None:
-        """Wait for the run, and describe the first kernel's fault, if there was one."""
+    def problem(self) -> _Fault | None:
+        """Wait for the run, and return its fault, if there was one."""
         work = self._work
         if work is not None:
             work.wait()
             with self._lock:
-                words = self._words
-                if words is not None and any(claims := words[::_WORDS]):
-                    first = claims.tolist().index(1)
-                    _, least, greatest, low, high = words[first * _WORDS :][:5]
-                    origin, name = self._checks[first]
-                    message = stray_message(name, high << 32 | low & 0xFFFFFFFF, least, greatest)
-                    self._problem = f"{origin}: {message}" if origin else message
-                self._work = self._words = None
+                if self._read is not None:
+                    self._problem = self._read()
+                self._work = self._read = None
         return self._problem
 
     def require_clean(self) -> None:
@@ -63,30 +62,51 @@ class Verdict:
         problem = self.problem()
         if problem is not None:
             self.reported = True
-            raise IndexingError(problem)
+            raise problem.kind(problem.message)
+
+    def require_no_overflow(self) -> None:
+        """Wait for the run, and raise its fault if that is an overflow."""
+        if (problem := self.problem()) is not None and problem.kind is PrecisionError:
+            self.require_clean()
 
 
 class FaultRecords:
     """The host memory to which a plan's kernels report, for one run at a time. See shaders/glsl/common/faults.glsl."""
 
-    def __init__(self, device: Device, checks: Mapping[Storage, Check]) -> None:
-        buffer = device.allocate_staging(len(checks) * ALIGNMENT, readback=True)
+    def __init__(self, device: Device, checks: Mapping[Storage, Check], overflows: OverflowRecords | None) -> None:
+        buffer = device.allocate_staging(max(len(checks), 1) * ALIGNMENT, readback=True)
         memory = buffer.mapped
         assert memory is not None
+        self.overflows = overflows
         self.places = {storage: (buffer, number * ALIGNMENT) for number, storage in enumerate(checks)}
         self._words = memory.data.cast("i")  # Far quicker than NumPy for a few words.
-        self._claims = self._words[::_WORDS]
+        self._memory = memory
         self._checks = list(checks.values())
         self._latest: Verdict | None = None
 
     def watch(self, work: Work) -> Verdict:
         """Return the verdict on work that is about to be submitted. The run before it is judged first."""
-        if self._latest is not None:
-            self._latest.problem()
-        if any(self._claims):
-            np.asarray(self._claims).fill(0)
-        self._latest = Verdict(work, self._words, self._checks)
+        if self._latest is None or self._latest.problem() is not None:
+            self._latest = None
+            self._memory.fill(0)
+            if self.overflows is not None:
+                self.overflows.clear()
+        self._latest = Verdict(work, functools.partial(_first_fault, self._words, self._checks, self.overflows))
         return self._latest
+
+
+def _first_fault(words: memoryview, checks: list[Check], overflows: OverflowRecords | None) -> _Fault | None:
+    """An overflow comes first, since the wrong values that it leaves may be what made an index stray."""
+    if overflows is not None and (message := overflows.report()) is not None:
+        return _Fault(PrecisionError, message)
+    claims = words[::_WORDS]
+    if not any(claims):
+        return None
+    first = claims.tolist().index(1)
+    _, least, greatest, low, high = words[first * _WORDS :][:5]
+    origin, name = checks[first]
+    message = stray_message(name, high << 32 | low & 0xFFFFFFFF, least, greatest)
+    return _Fault(IndexingError, f"{origin}: {message}" if origin else message)
 
 
 class Doubt(NamedTuple):

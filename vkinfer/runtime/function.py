@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from vkinfer.core.dtypes import Array
-from vkinfer.core.errors import InputError, OutOfMemoryError
+from vkinfer.core.errors import InputError, OutOfMemoryError, PrecisionError
 from vkinfer.core.shapes import Shape
+from vkinfer.kernels.task import Widened
 from vkinfer.runtime.cache import Stage, contents_key
 from vkinfer.runtime.drafts import Precedents
 from vkinfer.runtime.engine import Engine
@@ -16,6 +17,9 @@ from vkinfer.runtime.generaliser import Generaliser
 from vkinfer.runtime.resident import Operand, Placement, Resident
 from vkinfer.runtime.tracer import Tracer
 from vkinfer.runtime.tracing import Function, collector_paused
+
+MOST_REPEATS = 6
+"""A call that still overflows after so many rounds of widening gives up float16."""
 
 _READ_BACK = Placement()
 
@@ -105,7 +109,31 @@ class TracedFunction:
         """Run a call, tracing what no plan covers. Return its stages and their results. The caller holds the lock.
 
         Without `drafts`, every stage has its best kernels, however long their pipelines take.
+        A call that overflows float16 is planned and run again, unless it has written over its own operands.
         """
+        engine, repeats, held = self.engine, 0, []
+        if engine.overflows:
+            held += engine.weights.buffers()  # They would go with the old plans, and be uploaded again for the new.
+            self._widen()
+        while True:
+            try:
+                return self._run_stages(arrays, static, drafts, placement)
+            except PrecisionError:
+                held += engine.weights.buffers()
+                repeats += 1
+                if repeats == MOST_REPEATS:
+                    engine.overflows.append(Widened(everything=True))
+                if not self._widen() or any(len(sharers) > 1 for sharers in placement.sharing):
+                    raise
+
+    def _widen(self) -> bool:
+        if self._generaliser is not None:
+            self._generaliser.forgive()
+        return self.engine.widen()
+
+    def _run_stages(
+        self, arrays: Sequence[Operand], static: Hashable, drafts: bool, placement: Placement
+    ) -> tuple[list[Stage], list[list[Array]]]:
         plans = self.engine.plans
         kinds = [self._geometry(x) if isinstance(x, Resident) else (x.shape, x.dtype) for x in arrays]
         key = (self._function, static, placement, *kinds)

@@ -58,7 +58,7 @@ class GeneralTracer(Tracing):
             for value, storage in plan.inputs.items()
             if not isinstance(value, StridedInput) and value is not self._seed and self._is_resident(value)
         }
-        segment = Segment(device, self._engine.weights, plan, earlier=copied, feeds=feeds, results=fixed, keep=keep)
+        segment = Segment(self._engine, plan, earlier=copied, feeds=feeds, results=fixed, keep=keep)
         segment.nbytes += sum(buffer.size for buffer in copied.values())
         interface = Interface(
             self._pinned,

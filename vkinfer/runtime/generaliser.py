@@ -9,7 +9,7 @@ from collections import OrderedDict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from vkinfer.core.errors import DeviceError, InputError, LaunchError, OutOfMemoryError
+from vkinfer.core.errors import DeviceError, InputError, LaunchError, OutOfMemoryError, PrecisionError
 from vkinfer.core.shapes import Shape
 from vkinfer.runtime.cache import Stage
 from vkinfer.runtime.drafts import FIRST_SIGNATURES, HOT_RUNS, NEAR
@@ -84,6 +84,11 @@ class Generaliser:
         """Count a call with these shapes among the latest of its form."""
         self._form(operands, shapes, (static, keep, len(operands))).calls.append(shapes)
 
+    def forgive(self) -> None:
+        """Say that the engine has dropped all plans, so that none of them counts as wasted."""
+        for form in self._forms.values():
+            form.wasted = 0
+
     def _form(self, operands: Sequence[Operand], shapes: list[Shape], common: Hashable) -> _Form:
         pairs = zip(operands, shapes, strict=True)
         outlines = [(x.dtype, isinstance(x, Resident), *[min(size, LEAST) for size in shape]) for x, shape in pairs]
@@ -107,7 +112,7 @@ class Generaliser:
             with collector_paused():
                 stage = GeneralTracer(self._engine, operands, templates).trace(self._function, static, keep=keep)
         except Exception as error:
-            if isinstance(error, DeviceError) and not isinstance(error, OutOfMemoryError | LaunchError):
+            if isinstance(error, DeviceError | PrecisionError) and not isinstance(error, OutOfMemoryError | LaunchError):
                 raise
             # Any fault of the model or the call is raised again, with real sizes, by the exact trace.
             _log.debug("no general plan: %s", error, exc_info=True)

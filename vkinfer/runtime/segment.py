@@ -9,23 +9,27 @@ import numpy as np
 
 from vkinfer.compiler import Plan
 from vkinfer.compiler.inplace import StridedInput
+from vkinfer.core.dtypes import UINT32
 from vkinfer.core.graph import Value
 from vkinfer.gpu import Barrier, Buffer, Command, Device, Dispatch, Recording, Span, sizes_in
 from vkinfer.kernels.storage import Storage
-from vkinfer.kernels.task import Launch
+from vkinfer.kernels.task import Binding, Launch
 from vkinfer.runtime import host_memory
+from vkinfer.runtime.engine import Engine
 from vkinfer.runtime.faults import FaultRecords, Verdict
 from vkinfer.runtime.feeding import Feeding
+from vkinfer.runtime.overflow import OverflowRecords, Overflows, has_record, record_pitch
 from vkinfer.runtime.pacing import Pacing
 from vkinfer.runtime.resident import Resident
 from vkinfer.runtime.results import Results
-from vkinfer.runtime.weights import Weights
 
 FIRST_RECORDINGS, MOST_RECORDINGS = 4, 64
 """For each segment. A recording holds for one choice of the residents' places in memory, and many never come back.
 So there is room for another only when one that was dropped is missed."""
 
 _WORTH_TRIMMING = 16 << 20
+_RECORDS = Storage(UINT32, 0)
+"""Stands for the overflow records of whichever set of feeds is recorded."""
 
 
 def _placed(bindings: Sequence[Any], places: Mapping[Storage, tuple[Buffer, int]]) -> list[Any]:
@@ -62,8 +66,7 @@ class Segment:
 
     def __init__(
         self,
-        device: Device,
-        weights: Weights,
+        engine: Engine,
         plan: Plan,
         *,
         earlier: Mapping[Value, Buffer],
@@ -72,12 +75,15 @@ class Segment:
         keep: bool = False,
         into: Sequence[int] = (),
     ) -> None:
+        device, weights, overflows = engine.device, engine.weights, Overflows(plan.widened, engine.overflows)
         prepare_pipelines(device, plan)
         constants = {
             b.storage: None for launch in plan.launches for b in launch.bindings if b.storage.constant is not None
         }
         uploaded = weights.uploaded_bytes
         buffers = weights.fetch(constants)
+        if len(buffers) < len(constants):
+            raise overflows.in_weights(plan.launches, [storage for storage in constants if storage not in buffers])
         arena = device.allocate(plan.arena_bytes)
         self._device = device
         self.costs = [[launch.cost for launch in wave] for wave in plan.waves]
@@ -100,15 +106,27 @@ class Segment:
         places = {storage: (buffer, 0) for storage, buffer in buffers.items()}
         places.update({storage: (arena, offset) for storage, offset in plan.offsets.items()})
         # The plan is not kept, since its constants hold host memory.
-        self._waves = [[_dispatch(launch, _placed(launch.bindings, places)) for launch in wave] for wave in plan.waves]
+        watched = [launch.cost.origins for launch in plan.launches if has_record(launch)]
+        pitch = record_pitch(device)
+        records = (Binding(_RECORDS, start, start + pitch) for start in range(0, len(watched) * pitch, pitch))
+        self._waves = [
+            [_dispatch(x, _placed([*x.bindings, next(records)] if has_record(x) else x.bindings, places)) for x in wave]
+            for wave in plan.waves
+        ]
         self._results = Results(device, [] if keep else results, self.outputs)
         # An earlier segment's next run would overwrite its feeds while this one still reads them.
         self._waits = bool(self.outputs or earlier)
         # With two sets, the host fills one while the device reads the other.
-        self._feedings = [Feeding(device, fed) for _ in range(2 if (fed or plan.checks) and not self._waits else 1)]
-        self._faults = {feeding: FaultRecords(device, plan.checks) for feeding in self._feedings if plan.checks}
+        reports = bool(plan.checks or watched)
+        self._feedings = [Feeding(device, fed) for _ in range(2 if (fed or reports) and not self._waits else 1)]
+        self._faults = {
+            feeding: FaultRecords(device, plan.checks, OverflowRecords(device, watched, overflows) if watched else None)
+            for feeding in (self._feedings if reports else ())
+        }
+        self._untried = bool(watched)
+        """Whether it may overflow, and has yet to run without doing so."""
         self.verdict: Verdict | None = None
-        """On the indices of the latest run, if that did not wait."""
+        """On the latest run, if that did not wait."""
         self.fed = {index: self._feedings[0].buffers[storage] for storage, index in fed.values()}
         self.nbytes = arena.size + self._results.nbytes + sum(buffer.size for buffer in self.outputs)
         """The memory that this segment alone holds."""
@@ -143,6 +161,10 @@ class Segment:
         verdict = self._faults[feeding].watch(work) if self._faults else None
         recording.submit(work)
         if not self._waits:
+            # Most overflows show on any input. Waiting for the first run lets the caller repeat it.
+            if self._untried and verdict is not None:
+                verdict.require_no_overflow()
+                self._untried = False
             self.verdict = verdict
             return made
         arrays = self._results.collect(work)
@@ -162,7 +184,10 @@ class Segment:
         """List the dispatches and their barriers, without the transfers."""
         places = {storage: (buffer, 0) for storage, buffer in self._feedings[0].buffers.items()}
         if self._faults:
-            places.update(self._faults[self._feedings[0]].places)
+            faults = self._faults[self._feedings[0]]
+            places.update(faults.places)
+            if faults.overflows is not None:
+                places[_RECORDS] = faults.overflows.buffer, 0
         places.update(zip(self._lent, [(r.allocation.buffer, r.start) for r in residents], strict=True))
         waves = ([x._replace(bindings=_placed(x.bindings, places)) for x in wave] for wave in self._waves)
         return self.pacing.arrange(waves, self._sizes)

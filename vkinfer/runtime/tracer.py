@@ -116,7 +116,7 @@ class Tracer(Tracing):
     ) -> Stage:
         # A draft outlives the trace, so it gets only what this stage reads, and nothing that holds the call's arrays.
         roots = [*results, *kept, *[value for value, _ in written.values()]]
-        device, weights, feeds = self._engine.device, self._engine.weights, self._feeds
+        engine, feeds = self._engine, self._feeds
         keep, into = self._placement.keep and ending is not None, list(written)
         earlier = self._stand_ins
         reached = walk(roots, lambda value: value.is_constant or value in earlier) if self._resident else []
@@ -124,7 +124,7 @@ class Tracer(Tracing):
         resident = {value: self._resident[value] for value in (*reached, *given.values()) if value in self._resident}
 
         def record(plan: Plan) -> Segment:
-            return Segment(device, weights, plan, earlier=resident, feeds=feeds, results=results, keep=keep, into=into)
+            return Segment(engine, plan, earlier=resident, feeds=feeds, results=results, keep=keep, into=into)
 
         fed_elements = sum(value.size for value in (*feeds, *given))
         draft = Draft(self._precedents, roots, given, record, fed_elements, [place for _, place in written.values()])

@@ -19,6 +19,8 @@ _WORKERS = min(os.cpu_count() or 1, 16)
 _WORTH_A_THREAD = 1 << 15
 _WORTH_A_POOL = 1 << 20
 _STRIP = 64
+_LEAST_NARROWED = 2.0**-12
+"""If the largest of some weights is below this, float16 has too few digits left for most of them."""
 
 
 def _packed(array: Array, dtype: DType) -> Array:
@@ -31,21 +33,26 @@ def _packed(array: Array, dtype: DType) -> Array:
     return result
 
 
-def _contents(storage: Storage) -> Array:
+def _fits_float16(array: Array) -> bool:
+    largest = max(-array.min(), array.max())
+    if not np.isfinite(largest):
+        largest = np.abs(array[np.isfinite(array)]).max(initial=0)
+    return bool(largest == 0 or _LEAST_NARROWED <= largest <= np.finfo(FLOAT16).max)
+
+
+def _contents(storage: Storage) -> Array | None:
+    """Return the elements as they are stored, or None if they are narrowed and float16 cannot hold them."""
     assert storage.constant is not None
     array = storage.constant.numpy()
-    largest = np.finfo(FLOAT16).max
-    if storage.narrowed and not -largest <= array.min() <= array.max() <= largest:
-        array = np.where(np.isfinite(array), array.clip(-largest, largest), array)
-    return _packed(array, storage.stored_dtype)
+    return None if storage.narrowed and not _fits_float16(array) else _packed(array, storage.stored_dtype)
 
 
-def _all_contents(storages: Sequence[Storage]) -> Iterator[tuple[Storage, Array]]:
+def _all_contents(storages: Sequence[Storage]) -> Iterator[tuple[Storage, Array | None]]:
     """Compute constants. Large ones are repacked in threads, a few at a time."""
     if sum(storage.size for storage in storages) < _WORTH_A_POOL:
         yield from ((storage, _contents(storage)) for storage in storages)
         return
-    pending: deque[tuple[Storage, Future[Array]]] = deque()
+    pending: deque[tuple[Storage, Future[Array | None]]] = deque()
     with Workers(_WORKERS, "vkinfer-weights") as pool:
         for storage in sorted(storages, key=lambda storage: -storage.size):
             if storage.size < _WORTH_A_THREAD:
@@ -68,7 +75,10 @@ class Weights:
         self._buffers: WeakValueDictionary[tuple[bytes, bool], Buffer] = WeakValueDictionary()
 
     def fetch(self, storages: Iterable[Storage]) -> dict[Storage, Buffer]:
-        """Return the buffer of each constant. The host then lets go of the weights that it can read again."""
+        """Return the buffer of each constant, but for narrowed ones that do not fit float16.
+
+        The host then lets go of the weights that it can read again.
+        """
         found: dict[Storage, Buffer] = {}
         missing = []
         for storage in storages:
@@ -78,9 +88,14 @@ class Weights:
             else:
                 found[storage] = buffer
         for storage, contents in _all_contents(missing):
-            found[storage] = self._upload(storage, contents)
+            if contents is not None:
+                found[storage] = self._upload(storage, contents)
         release(storage.constant for storage in missing if storage.constant is not None)
         return found
+
+    def buffers(self) -> list[Buffer]:
+        """List what is on the device. Whoever holds the list keeps it there."""
+        return list(self._buffers.values())
 
     @staticmethod
     def _key(storage: Storage) -> tuple[bytes, bool]:

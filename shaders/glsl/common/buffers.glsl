@@ -3,6 +3,7 @@
 
 #include "common/dtypes.glsl"
 #include "common/views.glsl"
+#include "common/overflow.glsl"
 #include "common/output.glsl"
 
 #define JOIN(a, b) a##b

@@ -1,15 +1,18 @@
 // A chunk is CHUNK consecutive elements on their way to shared memory: 8 for matrix units, and else 4.
 
 #if CHUNK == 8
+uvec4 narrowed_chunk(vec4 low, vec4 high) {
+    return uvec4(pack_halves(saturate(low, 4, IN_LOAD)), pack_halves(saturate(high, 4, IN_LOAD)));
+}
+
 // Eight float16, whatever the buffer holds.
-#define CHUNK_NUMBER(slot, n) (view_dtype(VIEW##slot) == FLOAT16 ? quads##slot[n] : uvec4( \
-    pack_halves(saturate(uintBitsToFloat(quads##slot[(n) * 2]))), \
-    pack_halves(saturate(uintBitsToFloat(quads##slot[(n) * 2 + 1])))))
+#define CHUNK_NUMBER(slot, n) (view_dtype(VIEW##slot) == FLOAT16 ? quads##slot[n] : \
+    narrowed_chunk(uintBitsToFloat(quads##slot[(n) * 2]), uintBitsToFloat(quads##slot[(n) * 2 + 1])))
 
 uvec4 assemble(uint view, float x[CHUNK]) {
     vec4 low = vec4(x[0], x[1], x[2], x[3]), high = vec4(x[4], x[5], x[6], x[7]);
     if (view_dtype(view) == FLOAT16) return uvec4(pack_halves(low), pack_halves(high));
-    return uvec4(pack_halves(saturate(low)), pack_halves(saturate(high)));
+    return narrowed_chunk(low, high);
 }
 #else
 // A quad stays encoded until `chunk_values`: decoding it at once would wait for the load.

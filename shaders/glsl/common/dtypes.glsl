@@ -31,11 +31,6 @@ uint bfloat_bits(float x) {
     return (bits & 0x7fffffffu) > 0x7f800000u ? 0x7fc0u : (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
 }
 
-// Keeps finite values finite in float16, as the masks of attention need.
-vec4 saturate(vec4 x) {
-    return mix(x, clamp(x, -LARGEST_HALF, LARGEST_HALF), lessThan(abs(x), vec4(INF)));
-}
-
 uvec2 pack_halves(vec4 x) {
 #ifdef MATRIX_UNITS
     return uvec2(packFloat2x16(f16vec2(x.xy)), packFloat2x16(f16vec2(x.zw)));

@@ -73,7 +73,7 @@ const bool NATIVE_HALVES = view_mode(OUTPUT_VIEW) == CONTIGUOUS ? view_saturates
 
 vec4 noted_and_saturated(uint index, uint count, vec4 values) {
     if (view_notes_extremes(OUTPUT_VIEW)) NOTE(index / 4, reach_bits(values, count));
-    return view_saturates(OUTPUT_VIEW) ? saturate(values) : values;
+    return view_saturates(OUTPUT_VIEW) ? saturate(values, count, IN_STORE) : values;
 }
 
 void store_floats(uint index, uint count, vec4 values) {
