@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from vkinfer import gpu
 from vkinfer.core.arguments import Precision, check_precision
-from vkinfer.core.errors import Error, KindError
+from vkinfer.core.errors import Error, KindError, PrecisionError
 from vkinfer.dropin.methods import OnnxRuntimeMethods
 from vkinfer.dropin.model import save_model
 from vkinfer.dropin.options import RunOptions, SessionOptions, stoppable_by
@@ -240,7 +240,14 @@ class InferenceSession(OnnxRuntimeMethods):
 
     def _launch(self, feeds: list[Any], call: Call, options: RunOptions | None) -> tuple[list[Any], Any]:
         outputs, layouts = self._execute(feeds, call, options, keep=True)
-        return outputs, functools.partial(self._regroup, layouts=layouts)
+
+        def complete(collect: Callable[[], list[Array]]) -> list[Any]:
+            try:
+                return self._regroup(collect(), layouts)
+            except PrecisionError:  # The feeds are this run's own copies, so it can be repeated.
+                return self._regroup(*self._execute(feeds, call, options, keep=False))
+
+        return outputs, complete
 
     def _move_to(self, index: int) -> None:
         device, engine = gpu.open_device(index), self._traced.engine

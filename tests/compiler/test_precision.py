@@ -1,58 +1,87 @@
 """Which tensors float16 precision stores as float16."""
 
 import numpy as np
+import pytest
 
-from tests.support.graphs import check, make_engine, plan_of, traced, whole
+from tests.support.graphs import check, make_engine, plan_of, whole
+from tests.support.plans import assert_within_limits
 from vkinfer import ops
-from vkinfer.core.dtypes import FLOAT32
-from vkinfer.core.graph import placeholder
+from vkinfer.core.dtypes import FLOAT32, INT32
+from vkinfer.core.graph import elementwise, placeholder
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.task import Target
 
-WEIGHTS = ops.constant(whole(32, 32))
+WEIGHTS = ops.constant(whole(64, 64))
 
 
 def narrowed(function, half=True):
     """For each launch, whether its output and each of its inputs is narrowed."""
-    plan = plan_of(function, placeholder(FLOAT32, (32, 32)), target=Target(Traits(max_storage_buffers=8), half))
+    plan = plan_of(function, placeholder(FLOAT32, (64, 64)), target=Target(Traits(max_storage_buffers=9), half))
     return [[binding.storage.narrowed for binding in launch.bindings] for launch in plan.launches]
 
 
-def two_products(x):
-    return ops.matmul(ops.matmul(x, WEIGHTS), WEIGHTS)
+def outputs_narrowed(function):
+    return [flags[0] for flags in narrowed(function)]
+
+
+def layer(x):
+    return ops.matmul(x, WEIGHTS) + 1
 
 
 def test_float32_precision_narrows_nothing():
-    assert narrowed(two_products, half=False) == [[False] * 3] * 2
+    assert narrowed(lambda x: layer(layer(x)), half=False) == [[False] * 3] * 2
 
 
 def test_weights_and_activations_narrow_but_inputs_and_outputs_do_not():
-    assert narrowed(two_products) == [[True, False, True], [False, True, True]]
+    assert narrowed(lambda x: layer(layer(x))) == [[True, False, True], [False, True, True]]
 
 
-def test_what_follows_a_product_narrows_and_what_follows_an_input_does_not():
-    assert [flags[0] for flags in narrowed(lambda x: ops.softmax(ops.softmax(ops.matmul(x, x))))] == [True, True, False]
-    assert [flags[0] for flags in narrowed(lambda x: ops.softmax(ops.softmax(x)))] == [False, False]
+def test_what_lies_between_products_narrows_and_what_follows_the_last_does_not():
+    assert outputs_narrowed(lambda x: layer(ops.softmax(ops.softmax(layer(x))))) == [True, True, True, False]
+    assert outputs_narrowed(lambda x: ops.softmax(ops.softmax(layer(x)))) == [False, False, False]
 
 
-def test_sums_and_the_squares_on_their_way_into_them_stay_float32():
+def test_sums_and_the_squares_on_their_way_into_a_divisor_stay_float32():
     def energy(x):
-        y = ops.matmul(x, WEIGHTS)
-        return y / ops.reduce("add", y * y, [0], keepdims=True)
+        y = layer(x)
+        return layer(y / ops.reduce("add", y * y, [0], keepdims=True))
 
-    assert [flags[0] for flags in narrowed(energy)] == [True, False, False, False]
+    assert outputs_narrowed(energy) == [False, False, False, True, False]
 
 
-def test_values_past_float16_saturate(device):
-    huge = ops.constant(np.diag(np.full(32, -3e38, np.float32)))
-    identity = ops.constant(np.eye(32, dtype=np.float32))
-    run = traced(make_engine(device, half=True), lambda x: ops.matmul(ops.matmul(x, huge), identity))
-    assert (run(np.full((32, 32), 2, np.float32))[0] == -65504).all()
+@pytest.mark.parametrize(
+    "use",
+    [lambda x: elementwise("sin", x), ops.floor, lambda x: ops.cast(ops.cast(x, INT32), FLOAT32)],
+    ids=["angle", "floor", "index"],
+)
+def test_coordinates_and_angles_stay_float32_back_to_the_product_that_makes_them(use):
+    def function(x):
+        y = layer(layer(x))
+        return layer(y), layer(use(ops.softmax(y)))
+
+    first, second, *_ = narrowed(function)
+    assert (first, second) == ([True, False, True], [False, True, True])
+
+
+def test_products_that_shrink_with_the_input_stay_float32_before_a_logarithm():
+    def function(x, bias):
+        return layer(ops.log(abs(ops.matmul(ops.matmul(x, -WEIGHTS) + bias, WEIGHTS * 2))))
+
+    assert narrowed(lambda x: function(x, 1e-9))[:2] == [[False] * 3] * 2
+    assert narrowed(lambda x: function(x, 1))[:2] == [[True, False, True], [True, True, True]]
+
+
+def test_a_job_with_no_binding_to_spare_for_reports_stores_float32():
+    traits, x = Traits(), placeholder(FLOAT32, (64, 64))
+    plan = plan_of(lambda x: layer(layer(layer(x) + x)), x, target=Target(traits, half=True))
+    assert_within_limits(plan, traits)
+    assert [launch.bindings[0].storage.narrowed for launch in plan.launches] == [False, True, False]
 
 
 def test_kernels_for_any_dtype_read_and_write_narrowed_tensors(device):
     def mixed(x):
         y = ops.matmul(x, WEIGHTS)
-        return ops.matmul(ops.floor(y * 0.5), WEIGHTS), ops.argsort(y), ops.cumulative("add", y, 1)
+        chosen = ops.where(ops.argsort(y) < 9, y, 1)
+        return ops.matmul(chosen, WEIGHTS), ops.argsort(y), ops.cumulative("add", y, 1)
 
-    check(make_engine(device, half=True), mixed, whole(32, 32, seed=1))
+    check(make_engine(device, half=True), mixed, whole(64, 64, seed=1))

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import inspect
 import os
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -100,3 +101,48 @@ def test_after_ctrl_c_anywhere_the_session_gives_right_answers(own_device, monke
             assert gc.isenabled(), place
             assert vkinfer.arange(2).tolist() == [0, 1], place
     assert interruptions > 500 / STRIDE
+
+
+SUBMITTING = """
+import signal, sys
+import numpy as np
+import vkinfer
+from tests.support.models import single_node
+from vkinfer.runtime import background
+
+model, feeds = single_node("Neg", [np.float32([1, 2])])
+signal.signal(signal.SIGINT, signal.default_int_handler)
+background.MOST_PENDING = 1
+shared, events, wanted, interrupted = vkinfer.InferenceSession(model), 0, 0, 0
+
+
+def press(frame, event, argument):
+    global events
+    events += 1
+    if events == wanted:
+        signal.raise_signal(signal.SIGINT)
+
+
+while events >= wanted:
+    # Now and then a new session, whose first call starts its threads.
+    events, wanted = 0, wanted + 1
+    session = shared if wanted % 4 else vkinfer.InferenceSession(model)
+    try:
+        sys.setprofile(press)
+        session.submit(None, feeds)
+        session.submit(None, feeds)
+        sys.setprofile(None)
+    except KeyboardInterrupt:
+        sys.setprofile(None)
+        interrupted += 1
+    assert session.submit(None, feeds).result(30)[0].tolist() == [-1, -2], wanted
+print(interrupted)
+"""
+
+
+@pytest.mark.device
+def test_after_ctrl_c_anywhere_in_submit_the_session_runs_and_python_exits():
+    root = Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-c", SUBMITTING], cwd=root, capture_output=True, timeout=120, check=False)
+    assert done.returncode == 0, done.stderr.decode()
+    assert int(done.stdout) > 100

@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import vkinfer
-from tests.support.models import make_model, single_node
+from tests.support.models import make_graph, make_model, single_node
 
 COUNT = 40_000
 
@@ -42,11 +42,44 @@ def test_multinomial_follows_its_logits_and_skips_impossible_classes(run):
     np.testing.assert_allclose(shares, chances, rtol=0.06)
 
 
+def draws(model, feeds=None, **options):
+    """Return the bytes of each output of a new session's first three runs."""
+    with vkinfer.InferenceSession(model, **options) as session:
+        return [x.tobytes() for _ in range(3) for x in session.run(None, feeds or {})]
+
+
 @pytest.mark.device
-def test_runs_and_nodes_differ_unless_seeded():
-    seeds = {"a": {}, "b": {}, "fixed": {"seed": 5.0}}
-    nodes = [helper.make_node("RandomUniform", [], [name], shape=[64], **seed) for name, seed in seeds.items()]
-    with vkinfer.InferenceSession(make_model(nodes, outputs=list(seeds))) as session:
-        first, second = session.run(None, {}), session.run(None, {})
-    assert len({x.tobytes() for x in (*first[:2], *second[:2])}) == 4
-    np.testing.assert_array_equal(first[2], second[2])
+def test_without_a_seed_runs_nodes_and_sessions_differ():
+    nodes = [helper.make_node("RandomUniform", [], [name], shape=[64]) for name in "ab"]
+    model = make_model(nodes, outputs=["a", "b"])
+    assert len({*draws(model), *draws(model)}) == 12
+
+
+@pytest.mark.device
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "attributes"),
+    [
+        ("RandomUniform", [], {"shape": [64]}),
+        ("RandomNormalLike", [np.zeros(64, np.float32)], {}),
+        ("Bernoulli", [np.full(64, 0.5, np.float32)], {}),
+        ("Multinomial", [np.zeros((1, 9), np.float32)], {"sample_size": 64}),
+        ("Dropout", [np.ones(64, np.float32), np.float32(0.5), True], {}),
+    ],
+)
+def test_with_a_seed_runs_differ_and_sessions_repeat(op_type, inputs, attributes):
+    kind = int if op_type == "Dropout" else float
+    first, other = (single_node(op_type, inputs, seed=kind(seed), **attributes) for seed in (1, 2))
+    assert draws(*first) == draws(*first)
+    assert len({*draws(*first), *draws(*other)}) == 6
+
+
+@pytest.mark.device
+def test_with_a_seed_the_rounds_of_a_loop_differ():
+    nodes = [
+        helper.make_node("Identity", ["going"], ["still"]),
+        helper.make_node("RandomUniform", [], ["drawn"], shape=[8], seed=1.0),
+    ]
+    body = make_graph(nodes, {"round": np.int64(0), "going": True}, ["still", "drawn"])
+    model = make_model([helper.make_node("Loop", ["rounds", ""], ["y"], body=body)], constants={"rounds": np.int64(4)})
+    assert draws(model) == draws(model)
+    assert len(np.unique(np.frombuffer(b"".join(draws(model)), np.float32))) == 3 * 4 * 8

@@ -239,7 +239,7 @@ def test_a_cache_grows_where_it_lies(engine, dtype, width, monkeypatch):
     for method in ("record", "copy"):
         monkeypatch.setattr(engine.device, method, lambda *_, **__: pytest.fail("a step recorded or copied"))
     late = decoding.step(early, count=40)
-    assert late[0].allocation is early[0].allocation
+    assert late[0].allocation.buffer is early[0].allocation.buffer
     assert decoding.run.traces == 2
     for resident, array in (early, late):
         assert_close(resident.numpy(), array)
@@ -280,7 +280,7 @@ def test_an_encoders_cache_is_handed_on_and_copied_only_when_it_changes(engine, 
             given, (memory, past) = memory, run(past, memory, keep=True)
             assert_close(past.numpy()[:, -1], array.sum(1))
             assert_close(memory.numpy(), array)
-        assert memory.allocation is given.allocation
+        assert memory.allocation.buffer is given.allocation.buffer
     assert [x.shape[1] for x in copied] == [11, 11, 9, 9, 9, 9]
 
 

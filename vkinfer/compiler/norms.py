@@ -12,10 +12,15 @@ from vkinfer.ops.reductions import LONGEST_ROW, Reduce
 
 def _mean(value: Value) -> tuple[Value, int] | None:
     """Match the mean of `x` along one axis, which is kept."""
-    total, factor = without_factor(value)
+    # The mean of 16-bit floats is summed in float32, and then rounded.
+    total, factor = without_factor(value.inputs[0] if is_map(value, "cast") else value)
     if isinstance(total.op, Reduce) and total.op.function == "add" and len(total.op.axes) == 1:
         x, axis = total.inputs[0], total.op.axes[0]
-        if not varies(x.shape[axis]) and math.isclose(factor * x.shape[axis], 1, rel_tol=1e-6):
+        if (
+            x.dtype == value.dtype
+            and not varies(x.shape[axis])
+            and math.isclose(factor * x.shape[axis], 1, rel_tol=1e-6)
+        ):
             return x, axis
     return None
 

@@ -17,7 +17,7 @@ from vkinfer.compiler.precision import narrow
 from vkinfer.compiler.projections import projection_rule
 from vkinfer.compiler.prologues import with_prologues
 from vkinfer.compiler.quantized import with_integer_products
-from vkinfer.compiler.rewrite import distinct, rewrite
+from vkinfer.compiler.rewrite import computed, distinct, rewrite
 from vkinfer.compiler.rotary import recognise_half_turn
 from vkinfer.compiler.schedule import schedule
 from vkinfer.compiler.sensitivity import Sensitive, sensitive_values
@@ -30,6 +30,7 @@ from vkinfer.kernels.task import Job, Launch, Target, Widened
 from vkinfer.ops.caches import Settle
 from vkinfer.ops.creation import Append, Concat
 from vkinfer.ops.indexing import Take
+from vkinfer.ops.statistics import sums_halves, with_wide_statistics
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ def compile_graph(
     if target.fuse or growing:
         settled = [root.inputs[0] for root in roots[count:] if isinstance(root.op, Settle)]
         roots = _rewritten(roots, order, target, {*roots[count:], *settled})
+    if any(map(sums_halves, order)):
+        roots = with_wide_statistics(roots, computed(roots))
     if target.fuse:
         roots = with_prologues(roots, order, target, like or {})
     sensitive = sensitive_values(roots, target.widened) if target.half else Sensitive()

@@ -27,6 +27,9 @@ class Tracer(Protocol):
     def seed(self) -> Value:
         """Return two uint32 words that are drawn anew for every run, and differ from those of every other call."""
 
+    def progress(self) -> tuple[Value, int]:
+        """Return the number of earlier runs as two uint32 words, and how often this node has asked in this run."""
+
 
 TRACER: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 

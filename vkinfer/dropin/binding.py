@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vkinfer.core.errors import InputError, StateError
+from vkinfer.core.errors import InputError, PrecisionError, StateError
 from vkinfer.dropin.values import OrtValue, is_on_device, require_value, value_at
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def _on_host(result: Any) -> Any:
 
 
 def _raise_faults(results: Iterable[Any]) -> None:
-    """Report stray indices now, and not when the results are read."""
+    """Report stray indices and overflows now, and not when the results are read."""
     from vkinfer.runtime.faults import verify
     from vkinfer.tensors import Tensor, resident_of
 
@@ -112,12 +112,18 @@ class IOBinding:
         if not targets:
             raise StateError("no output is bound: call bind_output first")
         keep = any(target._on_device if isinstance(target, OrtValue) else target for target in targets.values())
-        results = dict(
-            zip(targets, self._session.run(list(targets), self._inputs, options, as_tensors=keep), strict=True)
-        )
         waits = keep and not (options and options._entries.get("disable_synchronize_execution_providers") == "1")
-        if waits:
-            _raise_faults(results.values())
+
+        def run() -> dict[str, Any]:
+            outputs = self._session.run(list(targets), self._inputs, options, as_tensors=keep)
+            if waits:
+                _raise_faults(outputs)
+            return dict(zip(targets, outputs, strict=True))
+
+        try:
+            results = run()
+        except PrecisionError:  # Nothing that is bound has been written, and the session now allows for the overflow.
+            results = run()
         for name, target in targets.items():  # All are checked before any is written.
             if isinstance(target, OrtValue):
                 made, room = OrtValue(results[name]), target._tensor

@@ -1,19 +1,21 @@
 """Runs a model through the lowerings and the NumPy reference, with no device. It is for checking, not for speed."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from vkinfer.core.dtypes import Array
-from vkinfer.core.graph import Value, constant, evaluate
-from vkinfer.core.tracing import TRACER
+from vkinfer.core.graph import Value, constant, evaluate, walk
+from vkinfer.core.tracing import ORIGIN, TRACER
 from vkinfer.onnx.blame import raise_at
 from vkinfer.onnx.calls import regroup, trace
 from vkinfer.onnx.feeds import FeedBinder
 from vkinfer.onnx.files import Source
 from vkinfer.onnx.loader import load
 from vkinfer.onnx.program import Graph
+from vkinfer.ops.statistics import with_wide_statistics
 
 
 class Reference:
@@ -23,18 +25,20 @@ class Reference:
         self._graph = graph
         self.live: list[Callable[[], Iterable[Value]]] = []
         self.drew_numbers = False
+        self._rounds: Counter[str] = Counter()
 
     def run(self, feeds: Mapping[str, Any], names: Sequence[str] | None = None) -> list[Any]:
         """Return the outputs as `InferenceSession.run` does, or the results of any nodes by their `names`."""
         arrays, call = FeedBinder(self._graph).bind(None, feeds)
         call = call._replace(outputs=tuple(names or call.outputs))
+        self._rounds.clear()
         token = TRACER.set(self)
         try:
             values, layouts = trace(self._graph, [constant(array) for array in arrays], call)
         finally:
             TRACER.reset(token)
         try:
-            return regroup([np.array(array) for array in evaluate(values)], layouts)
+            return regroup([np.array(array) for array in evaluate(with_wide_statistics(values, walk(values)))], layouts)
         except Exception as error:  # noqa: BLE001
             raise_at("the reference", error)
 
@@ -44,6 +48,12 @@ class Reference:
     def seed(self) -> Value:
         self.drew_numbers = True
         return constant(np.random.default_rng().integers(1 << 32, size=2, dtype=np.uint32))
+
+    def progress(self) -> tuple[Value, int]:
+        """Count every run as a session's first."""
+        self.drew_numbers = True
+        self._rounds[ORIGIN.get()] += 1
+        return constant(np.zeros(2, np.uint32)), self._rounds[ORIGIN.get()] - 1
 
 
 def run_reference(model: Source, feeds: Mapping[str, Any], output_names: Sequence[str] | None = None) -> list[Any]:

@@ -45,11 +45,18 @@ def _sizes(shape: Iterable[int]) -> list[int]:
     return sizes
 
 
+def _seeded_key(seed: float) -> Value:
+    """Return a key that differs from run to run, and from one round of a loop to the next."""
+    runs, rounds = current_tracer().progress()
+    key = runs ^ constant(np.array([seed], np.float64).view(UINT32))
+    return apply(RandomBits(2), [key], UINT32, (2,)) ^ constant([rounds, 0], UINT32) if rounds else key
+
+
 def uniform(shape: Iterable[int], seed: float | None = None) -> Value:
-    """Return float32 drawn evenly from [0, 1). With a seed they are the same in every run, and else new."""
+    """Return float32 drawn evenly from [0, 1). Each run draws anew, and a seed makes that sequence repeatable."""
     sizes = _sizes(shape)
     count = math.prod(sizes)
-    key = current_tracer().seed() if seed is None else constant(np.array([seed], np.float64).view(UINT32))
+    key = current_tracer().seed() if seed is None else _seeded_key(seed)
     bits = apply(RandomBits(count), [key], UINT32, (count,))
     return reshape(cast(elementwise("shift_right", bits, 8), FLOAT32) * 2.0**-24, sizes)
 

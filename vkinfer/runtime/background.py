@@ -28,9 +28,10 @@ MOST_IN_FLIGHT = 3
 """Frames that are launched and not yet read."""
 MOST_PENDING = 8
 """Unfinished runs, at which a caller who may wait does."""
+_DEAF_SECONDS = 0.05
 
-Launch: TypeAlias = Callable[[], tuple[Sequence[Operand], Callable[[list[Array]], Any]]]
-"""Starts a call. Returns its outputs, and what turns their contents into the future's result."""
+Launch: TypeAlias = Callable[[], tuple[Sequence[Operand], Callable[[Callable[[], list[Array]]], Any]]]
+"""Starts a call. Returns its outputs, and what makes the future's result, given a way to wait for their contents."""
 
 
 def _fail(error: Exception) -> NoReturn:
@@ -96,8 +97,7 @@ class Background:
         try:
             self._device.queue.require_usable()  # A forked child has none of the threads.
             if wait and not self._in_callback:
-                with self._changed:
-                    self._changed.wait_for(lambda: len(self._pending) < MOST_PENDING)
+                self._wait_for_room()
             try:
                 launch = prepare()
             except Exception as error:  # noqa: BLE001
@@ -117,6 +117,12 @@ class Background:
     def _in_callback(self) -> bool:
         return hasattr(self._thread, "own")
 
+    def _wait_for_room(self) -> None:
+        """Ctrl-C must not strike while the lock is held, or nothing may release it. It is heard between short waits."""
+        while len(self._pending) >= MOST_PENDING:
+            with uninterrupted(), self._changed:
+                self._changed.wait_for(lambda: len(self._pending) < MOST_PENDING, _DEAF_SECONDS)
+
     def _enqueue(self, future: Future[Any], launch: Launch) -> None:
         with uninterrupted(), self._changed:
             try:
@@ -132,7 +138,7 @@ class Background:
             try:
                 outputs, complete = launch()
                 collect = readback.start(outputs)
-                launched.set_result(lambda: complete(collect()))
+                launched.set_result(lambda: complete(collect))
             except BaseException as error:  # noqa: BLE001
                 launched.set_exception(error)
         try:

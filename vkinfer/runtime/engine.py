@@ -17,6 +17,13 @@ from vkinfer.runtime.winners import Winners
 _log = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass
+class RunCount:
+    """The calls so far. Seeded random operators draw from it, so that each call differs and a session repeats."""
+
+    count: int = 0
+
+
 class Engine:
     """A device, the options to compile with, the uploaded weights and the cached plans."""
 
@@ -28,6 +35,7 @@ class Engine:
         self.plans = PlanCache()
         self.lock = threading.RLock()
         """Held for a whole call, since a plan has one arena."""
+        self.runs = RunCount()
         self.overflows: list[Widened] = []
         """What runs have found that float16 cannot hold, and `widen` has yet to act on. Any thread may append."""
 

@@ -14,8 +14,8 @@ from vkinfer.kernels.storage import Storage
 from vkinfer.runtime.copying import copy_into
 from vkinfer.runtime.results import typed
 
-SEED = -1
-"""In place of a feed's index: random words, drawn for each run."""
+SEED, RUNS = -1, -2
+"""In place of a feed's index: random words, drawn for each run, and the number of the engine's earlier runs."""
 SEEDS = random.Random()
 
 
@@ -45,14 +45,17 @@ class Feeding:
             self._writes.append((index, typed(staging.host_view(), value)))
         self._fed_bytes = sum(staging.nbytes for _, staging in self._writes)
 
-    def write(self, arrays: Sequence[Any]) -> None:
+    def write(self, arrays: Sequence[Any], runs: int) -> None:
         """Copy a call's arrays in, once no earlier run can still be reading."""
         if not (self._writes or self._varying):
             return
         if self.reader is not None:
             self.reader.wait()
         for index, staging in self._writes:
-            copy_into(staging, arrays[index] if index != SEED else np.frombuffer(SEEDS.randbytes(8), staging.dtype))
+            if index >= 0:
+                copy_into(staging, arrays[index])
+            else:
+                staging.view(np.uint64)[0] = SEEDS.getrandbits(64) if index == SEED else runs
         nbytes = self._fed_bytes
         for index, buffer, memory in self._varying:
             array = arrays[index]

@@ -68,8 +68,9 @@ class TracedFunction:
             placement = Placement.of(arrays, len(into), keep=keep)
         with self.engine.lock:
             for target in into:
-                target.allocation.edition = object()
+                target.allocation.prepare_write()
             chain, results = self.run_stages(arrays, static, drafts=self._drafts, placement=placement)
+            self.engine.runs.count += 1
             ending, segment, last = chain[-1].ending, chain[-1].segment, results[-1]
             verdict = None if segment is None else segment.verdict
         doubts = [doubt for x in arrays if type(x) is Resident for doubt in x.allocation.doubts]

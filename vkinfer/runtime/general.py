@@ -34,6 +34,8 @@ class Interface(NamedTuple):
     keep: bool
     passed: Mapping[int, int]
     """The results that are operands as they came, and not among `outputs`: the place of each, and its operand's."""
+    overwrites: Segment | None
+    """Tells whether a call would write over the past of its caches, as one with a padded batch does."""
 
 
 class Sized(NamedTuple):
@@ -73,7 +75,7 @@ class GeneralStage(Stage):
         self._device = device
         self._pinned, self._copied, self._keep = interface.pinned, interface.copied, interface.keep
         self._held: Mapping[int, Hashable] = {}
-        self._passed = interface.passed
+        self._passed, self._overwrites = interface.passed, interface.overwrites
         self._sources = templates.sources
         self._hints = [operands[place].shape[axis] for place, axis in self._sources]
 
@@ -135,11 +137,17 @@ class GeneralStage(Stage):
         for place, buffer in self._copied.items():
             if held.get(place) != given[place]:
                 copies += copies_of(operands[place], buffer, dense_strides(operands[place].shape))
+        appends = True
+        if self._overwrites is not None:
+            if copies:
+                self._device.copy(copies)
+            appends, copies = not self._overwrites.run(operands, sized.sizes)[0], []
         bound = list(operands)
         grown: dict[int, Resident] = {}
         for _, shape, cache in self._outputs:
             if cache is not None and shape is not None and cache.place not in grown:
-                bound[cache.place], grown[cache.place] = cache.claim(operands[cache.place], sized.shapes[shape], copies)
+                claimed = cache.claim(operands[cache.place], sized.shapes[shape], copies, appends=appends)
+                bound[cache.place], grown[cache.place] = claimed
         if copies:
             self._device.copy(copies)
         self._held = given
@@ -148,12 +156,17 @@ class GeneralStage(Stage):
             present.allocation.ends[present.geometry] = True
         wanted = [(x.dtype, sized.shapes[x.shape]) for x in self._outputs if x.shape is not None and x.cache is None]
         varying = iter(() if not wanted else self._kept(wanted) if self._keep else self._read(wanted))
+        unused = dict(grown)  # Two outputs may name one cache.
         results = [
-            next(fixed) if shape is None else next(varying) if cache is None else grown[cache.place]
+            next(fixed)
+            if shape is None
+            else next(varying)
+            if cache is None
+            else unused.pop(cache.place, None) or grown[cache.place].lazy_copy()
             for _, shape, cache in self._outputs
         ]
         for number, place in self._passed.items():
-            results.insert(number, operands[place])
+            results.insert(number, operands[place].lazy_copy())
         return results
 
     def _kept(self, wanted: Sequence[tuple[DType, Shape]]) -> list[Resident]:

@@ -11,7 +11,7 @@ from vkinfer.ops.caches import Settle
 from vkinfer.runtime.cache import contents_key
 from vkinfer.runtime.engine import Engine
 from vkinfer.runtime.general import GeneralStage, Interface
-from vkinfer.runtime.growing import Cache, extended, room_for
+from vkinfer.runtime.growing import Cache, extended, overwrites_past, room_for
 from vkinfer.runtime.resident import Operand, Resident, on_host
 from vkinfer.runtime.segment import Segment, varying_sizes
 from vkinfer.runtime.templates import Templates
@@ -36,7 +36,7 @@ class GeneralTracer(Tracing):
         inputs = [self._input(index) for index in range(len(self._operands))]
         computed, ending = ending_of(*self._call(function, inputs, static), keep=keep)
         pasts = self._pasts(computed) if keep else {}
-        # Beside caches that grow, those that are only handed on share their storage too.
+        # Beside caches that grow, those that are only handed on are not copied either.
         passed = {
             n: self._feeds[x] for n, x in enumerate(computed) if pasts and x in self._feeds and self._is_resident(x)
         }
@@ -56,10 +56,16 @@ class GeneralTracer(Tracing):
         copied = {
             value: device.allocate(storage.nbytes)
             for value, storage in plan.inputs.items()
-            if not isinstance(value, StridedInput) and value is not self._seed and self._is_resident(value)
+            if not isinstance(value, StridedInput) and self._is_resident(value)
         }
         segment = Segment(self._engine, plan, earlier=copied, feeds=feeds, results=fixed, keep=keep)
         segment.nbytes += sum(buffer.size for buffer in copied.values())
+        sizes, overwrites = varying_sizes(plan), None
+        if (question := overwrites_past(caches)) is not None:
+            asking = compile_graph([question], self._engine.target)
+            overwrites = Segment(self._engine, asking, earlier=copied, feeds=feeds, results=[question])
+            sizes += [*varying_sizes(asking), *overwrites.pacing.varying]
+            segment.nbytes += overwrites.nbytes
         interface = Interface(
             self._pinned,
             {feeds[value]: buffer for value, buffer in copied.items()},
@@ -68,11 +74,12 @@ class GeneralTracer(Tracing):
             segment.outputs[len(segment.outputs) - len(varying) :],
             keep,
             passed,
+            overwrites,
         )
-        return GeneralStage(device, segment, ending, self._operands, self._templates, interface, varying_sizes(plan))
+        return GeneralStage(device, segment, ending, self._operands, self._templates, interface, sizes)
 
     def _is_resident(self, feed: Value) -> bool:
-        return isinstance(self._operands[self._feeds[feed]], Resident)
+        return self._is_operand(feed) and isinstance(self._operands[self._feeds[feed]], Resident)
 
     def _input(self, index: int) -> Value:
         operand, shape = self._operands[index], self._templates.shapes[index]
@@ -94,6 +101,11 @@ class GeneralTracer(Tracing):
             past = None if isinstance(output.op, Settle) and output in read else extended(output)
             if past in self._feeds and self._is_resident(past):
                 pasts.setdefault(past, output)
+        # Where the new tokens go must be known on the device before any cache is claimed.
+        starts = [output.inputs[1] for output in pasts.values() if isinstance(output.op, Settle)]
+        reached = walk(starts, lambda value: value.is_constant)
+        if all(start.is_constant for start in starts) or not pasts.keys().isdisjoint(reached):
+            return {past: output for past, output in pasts.items() if not isinstance(output.op, Settle)}
         return pasts
 
     def _make_room(self, outputs: Sequence[Value], inputs: Sequence[Value]) -> None:

@@ -112,7 +112,9 @@ class Generaliser:
             with collector_paused():
                 stage = GeneralTracer(self._engine, operands, templates).trace(self._function, static, keep=keep)
         except Exception as error:
-            if isinstance(error, DeviceError | PrecisionError) and not isinstance(error, OutOfMemoryError | LaunchError):
+            if isinstance(error, DeviceError | PrecisionError) and not isinstance(
+                error, OutOfMemoryError | LaunchError
+            ):
                 raise
             # Any fault of the model or the call is raised again, with real sizes, by the exact trace.
             _log.debug("no general plan: %s", error, exc_info=True)

@@ -1,7 +1,9 @@
 """Tensors that grow in place, such as a decoder's keys and values, and the copies that bring a resident into a plan."""
 
+import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ from vkinfer.core.sizes import most, varies
 from vkinfer.gpu import Buffer, Copy, Span
 from vkinfer.ops.caches import Settle
 from vkinfer.ops.creation import Concat
+from vkinfer.ops.reductions import reduce
 from vkinfer.runtime.resident import Allocation, Resident
 
 MOST_RUNS = 4096
@@ -24,15 +27,17 @@ class Cache(NamedTuple):
     place: int
     whole: Geometry
 
-    def claim(self, past: Resident, shape: Shape, copies: list[Copy]) -> tuple[Resident, Resident]:
+    def claim(self, past: Resident, shape: Shape, copies: list[Copy], *, appends: bool) -> tuple[Resident, Resident]:
         """Return the storage in which `past` will grow to `shape`, and the tensor that it then is.
 
-        That is the storage of `past`, unless something has grown from it already or it has no room. Then it is a new
-        one, which `copies` must fill.
+        That shares the buffer of `past` if the call only `appends`, there is room, and nothing has grown there already.
+        Otherwise it has a new one, which `copies` must fill.
         """
         allocation, strides = past.allocation, self.whole.strides
         fits = past.strides == strides and allocation.size == self.whole.size and not past.offset
-        if not (fits and allocation.ends.pop(past.geometry, False)):
+        if appends and fits and allocation.ends.pop(past.geometry, False):
+            allocation = allocation.lazy_copy()
+        else:
             allocation = Allocation(past.device, past.dtype, self.whole.size)
             copies += copies_of(past, allocation.buffer, strides)
         allocation.edition = object()
@@ -47,6 +52,12 @@ def extended(value: Value) -> Value | None:
         return None
     past = value.inputs[0]
     return past if [axis for axis, size in enumerate(past.shape) if varies(size)] == [value.op.axis] else None
+
+
+def overwrites_past(caches: Iterable[Value]) -> Value | None:
+    """Return whether any of these caches puts new tokens where its past lies, or None if none ever does."""
+    moved = [reduce("maximum", x.inputs[1] < x.op.first) for x in caches if isinstance(x.op, Settle)]
+    return functools.reduce(operator.or_, moved) if moved else None
 
 
 def room_for(value: Value) -> Geometry:

@@ -13,7 +13,7 @@ from vkinfer.core.dtypes import Array, DType
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.shapes import Shape, dense_strides
 from vkinfer.core.traits import ALIGNMENT
-from vkinfer.gpu import Device, Span
+from vkinfer.gpu import Copy, Device, Span
 from vkinfer.kernels.storage import Storage, View
 from vkinfer.runtime.faults import Doubt, verify
 
@@ -21,12 +21,28 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
 
-class Allocation:
-    """`size` elements on a device. When the last reference goes, their buffer becomes a spare."""
+class _Lease:
+    """A buffer for `size` elements. When the last reference goes, it becomes a spare."""
 
-    __slots__ = ("buffer", "device", "doubts", "dtype", "edition", "ends", "size")
+    __slots__ = ("buffer", "device")
 
     def __init__(self, device: Device, dtype: DType, size: int) -> None:
+        self.device = device
+        nbytes = Storage(dtype, size).nbytes
+        self.buffer = device.spares.take(nbytes) or device.allocate(nbytes)
+        device.ledger.live[id(self)] = size * dtype.itemsize, self.buffer
+
+    def __del__(self) -> None:
+        if self.device.ledger.live.pop(id(self), None) is not None:
+            self.device.spares.returned.append(self.buffer)
+
+
+class Allocation:
+    """`size` elements on a device. All views of it see each other's writes, and nothing else does."""
+
+    __slots__ = ("_lease", "_shared", "buffer", "device", "doubts", "dtype", "edition", "ends", "size")
+
+    def __init__(self, device: Device, dtype: DType, size: int, lease: _Lease | None = None) -> None:
         self.device = device
         self.dtype = dtype
         self.size = size
@@ -36,13 +52,24 @@ class Allocation:
         """Replaced by whoever writes in place, so that a copy of the contents is known to be current."""
         self.doubts: tuple[Doubt, ...] = ()
         """Runs that did not wait, and whose faults would make the contents wrong."""
-        nbytes = Storage(dtype, size).nbytes
-        self.buffer = device.spares.take(nbytes) or device.allocate(nbytes)
-        device.ledger.live[id(self)] = size * dtype.itemsize, self.buffer
+        self._shared = lease is not None
+        self._lease = lease or _Lease(device, dtype, size)
+        self.buffer = self._lease.buffer
 
-    def __del__(self) -> None:
-        if self.device.ledger.live.pop(id(self), None) is not None:
-            self.device.spares.returned.append(self.buffer)
+    def lazy_copy(self) -> Allocation:
+        """Return an allocation with the same contents. The two share a buffer until either is written."""
+        self._shared = True
+        other = Allocation(self.device, self.dtype, self.size, self._lease)
+        other.edition, other.doubts = self.edition, self.doubts
+        return other
+
+    def prepare_write(self) -> None:
+        """Call before writing in place. A buffer that has been shared is exchanged for a copy."""
+        if self._shared:
+            lease, nbytes = _Lease(self.device, self.dtype, self.size), self.size * self.dtype.itemsize
+            self.device.copy([Copy(Span(self.buffer, 0, nbytes), Span(lease.buffer, 0, nbytes))])
+            self._lease, self.buffer, self._shared = lease, lease.buffer, False
+        self.edition = object()
 
 
 @lru_cache(maxsize=4096)
@@ -99,6 +126,10 @@ class Resident:
     def viewed(self, shape: Shape, strides: Shape, offset: int) -> Resident:
         """Return other elements of the same allocation."""
         return Resident(self.allocation, shape, strides, offset)
+
+    def lazy_copy(self) -> Resident:
+        """Return the same elements, which are copied only when either side is written."""
+        return Resident(self.allocation.lazy_copy(), self.shape, self.strides, self.offset)
 
     def numpy(self) -> Array:
         """Return a row-major copy, as all earlier calls leave it. The gaps between the elements are read too."""

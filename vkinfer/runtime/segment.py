@@ -85,7 +85,7 @@ class Segment:
         if len(buffers) < len(constants):
             raise overflows.in_weights(plan.launches, [storage for storage in constants if storage not in buffers])
         arena = device.allocate(plan.arena_bytes)
-        self._device = device
+        self._device, self._runs = device, engine.runs
         self.costs = [[launch.cost for launch in wave] for wave in plan.waves]
         """What each dispatch computes, wave by wave."""
         self.pacing = Pacing(self.costs, device.submission_flops)
@@ -154,7 +154,7 @@ class Segment:
             lent = [resident.allocation.buffer for resident in residents]
             recording = self._recording_for(residents, lent)
         feeding = self._feedings[0]
-        feeding.write(operands)
+        feeding.write(operands, self._runs.count)
         if sizes is not None:
             recording.resize(sizes)
         work = feeding.reader = recording.next_run(lent)

@@ -3,18 +3,19 @@
 import contextlib
 import gc
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from vkinfer.core.dtypes import UINT32, Array, is_float
 from vkinfer.core.graph import Value, constant, evaluate, placeholder, walk
-from vkinfer.core.tracing import FUSING, TRACER
+from vkinfer.core.tracing import FUSING, ORIGIN, TRACER
 from vkinfer.ops.reductions import Reduce
 from vkinfer.ops.scanning import Scan
 from vkinfer.ops.views import Reshape
 from vkinfer.runtime.cache import Ending
 from vkinfer.runtime.engine import Engine
-from vkinfer.runtime.feeding import SEED
+from vkinfer.runtime.feeding import RUNS, SEED
 
 Function = Callable[[list[Value], Any], tuple[list[Value], Any]]
 
@@ -51,9 +52,10 @@ class Tracing(ABC):
     def __init__(self, engine: Engine) -> None:
         self.live: list[Callable[[], Iterable[Value]]] = []
         self._engine = engine
-        self._seed = placeholder(UINT32, (2,))
-        self._feeds: dict[Value, int] = {self._seed: SEED}
+        self._seed, self._runs = placeholder(UINT32, (2,)), placeholder(UINT32, (2,))
+        self._feeds: dict[Value, int] = {self._seed: SEED, self._runs: RUNS}
         self._draws = 0
+        self._rounds: Counter[str] = Counter()
         self._known: dict[Value, Array] = {}
         self._stand_ins: dict[Value, Value] = {}
 
@@ -61,6 +63,11 @@ class Tracing(ABC):
         """Return two words that are drawn anew for every run, and differ from those of every other call."""
         self._draws += 1
         return self._seed ^ constant([self._draws, 0], UINT32)
+
+    def progress(self) -> tuple[Value, int]:
+        """Return the number of the engine's earlier runs, and how often this node has asked in this run."""
+        self._rounds[ORIGIN.get()] += 1
+        return self._runs, self._rounds[ORIGIN.get()] - 1
 
     def read(self, value: Value) -> Array:
         """Return a value's contents, from the feeds if it is shape arithmetic, and else from the device."""
@@ -72,6 +79,9 @@ class Tracing(ABC):
                 self._known.update({feed: self._pin(self._feeds[feed]) for feed in feeds})
                 self._known[value] = evaluate([value], self._known)[0]
         return self._known[value]
+
+    def _is_operand(self, value: Value) -> bool:
+        return self._feeds.get(value, SEED) >= 0
 
     def _call(self, function: Function, inputs: list[Value], static: Hashable) -> tuple[list[Value], Any]:
         token, fusing = TRACER.set(self), FUSING.set(self._engine.target.fuse)
@@ -92,7 +102,7 @@ class Tracing(ABC):
     def _shape_arithmetic_feeds(self, root: Value) -> list[Value] | None:
         """Return the feeds from which the host may compute `root`, or None if that is the device's work."""
         plain = root.inputs[0] if isinstance(root.op, Reshape) else root
-        if plain in self._feeds and plain is not self._seed and plain not in self._known:
+        if self._is_operand(plain) and plain not in self._known:
             return [plain]
 
         def settled(value: Value) -> bool:
@@ -108,7 +118,7 @@ class Tracing(ABC):
             if value.size > SHAPE_ELEMENTS or value in self._stand_ins or isinstance(value.op, (Reduce, Scan)):
                 return None
             if value.op is None:
-                if is_float(value.dtype) or value is self._seed:
+                if is_float(value.dtype) or not self._is_operand(value):
                     return None
                 feeds.append(value)
         return feeds

@@ -49,7 +49,9 @@ class Trial:
             written |= {dispatch.bindings[0] for dispatch, cost in zip(dispatches, costs, strict=True) if cost.choice}
         for span in filter(None, written):
             self._device.upload(span, np.broadcast_to(np.uint8(0xFF), span.size))
-        return self._function(self._arrays, self._static)[0]
+        outputs = self._function(self._arrays, self._static)[0]
+        self._function.engine.runs.count -= 1  # It was not the user's, and seeded numbers must stay as they are.
+        return outputs
 
     def problem_seconds(self) -> dict[Hashable, float]:
         """Run once, one dispatch at a time, and add up the times of each problem's dispatches."""

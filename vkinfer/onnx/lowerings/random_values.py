@@ -1,4 +1,4 @@
-"""Operators that draw random numbers. With a seed they give the same numbers in every run."""
+"""Operators that draw random numbers. With a seed, every session draws the same sequence over its runs."""
 
 import numpy as np
 
