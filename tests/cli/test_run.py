@@ -212,11 +212,18 @@ def test_only_images_need_pillow(monkeypatch):
         picture("orange.png", None)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_labels_keep_their_places(tmp_path, encoding, newline):
     (tmp_path / "labels.txt").write_bytes(newline.join(["café", "", "tea", ""]).encode(encoding))
     assert run.read_labels(tmp_path / "labels.txt") == ["café", "", "tea"]
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("café", "cp1252"), ("tea", "utf-16"), ("tea", "utf-16-be")])
+def test_labels_in_another_encoding_are_refused(tmp_path, text, encoding):
+    (tmp_path / "labels.txt").write_bytes(text.encode(encoding))
+    with pytest.raises(InputError, match=r"labels.txt are not UTF-8 text: .*(can't decode|null bytes)"):
+        run.read_labels(tmp_path / "labels.txt")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import vkinfer
 from vkinfer.cli.made_up import FREE_SIZE
-from vkinfer.cli.options import add_model_arguments, get_feeds, open_session
+from vkinfer.cli.options import add_model_arguments, get_feeds, model_file, open_session
 from vkinfer.core.errors import InputError
 from vkinfer.core.text import printable
 
@@ -39,8 +39,9 @@ def run(args: argparse.Namespace) -> int:
 
     if args.tolerance is not None and not (args.compare and 0 <= args.tolerance < float("inf")):
         raise InputError("--tolerance goes with --compare, and is a number from 0 up")
-    graph = load(args.model)
-    print(f"{args.model}: every operator is supported")
+    file = model_file(args)
+    graph = load(file)
+    print(f"{file}: every operator is supported")
     _print_places(graph, name_nodes=args.nodes)
     del graph  # The session reads the weights again.
 
@@ -56,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         print(
             f"It runs on {session.device.name} in {args.precision}, on {'these' if args.inputs else 'made-up'} inputs"
         )
-        return int(args.compare and not compare(load(args.model), session, feeds, args.precision, args.tolerance))
+        return int(args.compare and not compare(load(file), session, feeds, args.precision, args.tolerance))
 
 
 def _print_places(graph: Graph, *, name_nodes: bool) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import vkinfer
 from vkinfer.cli.options import add_device_arguments, positive
 from vkinfer.core.errors import InputError
-from vkinfer.core.text import printable
+from vkinfer.core.text import decode_text, printable
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -30,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     text = _standard_input() if args.prompt == "-" else args.prompt
+    if not (text if args.raw else text.strip()):
+        raise InputError(f"the prompt{' on standard input' if args.prompt == '-' else ''} is empty")
     messages = [{"role": "system", "content": args.system}, {"role": "user", "content": text}]
     options = {name: getattr(args, name) for name in ("max_tokens", "temperature", "top_k", "top_p", "seed", "raw")}
     with vkinfer.LanguageModel(args.model, device=args.device, precision=args.precision) as model:
@@ -47,15 +49,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _standard_input() -> str:
+    if sys.stdin is None:
+        raise InputError("standard input is closed, so it cannot give the prompt")
     try:
-        return sys.stdin.read().removeprefix("\N{BYTE ORDER MARK}")
-    except UnicodeDecodeError as error:
-        raise InputError(f"the prompt on standard input is not text: {error}") from None
+        return decode_text(sys.stdin.buffer.read())
+    except UnicodeError as error:
+        raise InputError(f"the prompt on standard input is not UTF-8 text: {error}") from None
 
 
 def _shown(text: str) -> str:
-    """Spell out what the output cannot encode, and what would command a terminal."""
-    if sys.stdout.isatty():
-        text = _CONTROLS.sub(lambda match: printable(match[0]), text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    """Spell out what would command a terminal."""
+    return _CONTROLS.sub(lambda match: printable(match[0]), text) if sys.stdout.isatty() else text

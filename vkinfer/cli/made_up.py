@@ -21,10 +21,23 @@ _SUMS = {"total_sequence_length": "past_sequence_length + sequence_length"}
 _CHANNELS, _COLOURS = ("num_channels", "channels"), 3
 
 
+def is_cache(name: str, kind: DeclaredType) -> bool:
+    """Whether an input holds a decoder's earlier keys or values, as [batch, heads, tokens, width]."""
+    return name.startswith("past") and len(kind.shape or ()) == 4
+
+
 def make_up_feeds(
-    inputs: Mapping[str, DeclaredType], shapes: Sequence[str] = (), dims: Sequence[str] = (), free_size: int = FREE_SIZE
+    inputs: Mapping[str, DeclaredType],
+    shapes: Sequence[str] = (),
+    dims: Sequence[str] = (),
+    free_size: int = FREE_SIZE,
+    heads: int | None = None,
+    width: int | None = None,
 ) -> dict[str, Any]:
-    """`shapes` are INPUT=1x3x224x224 and `dims` are NAME=SIZE. Other free axes get `free_size`, or 1 if they lead."""
+    """`shapes` are INPUT=1x3x224x224 and `dims` are NAME=SIZE. Other free axes get `free_size`, or 1 if they lead.
+
+    `heads` and `width` are for those axes of a cache.
+    """
     axes = dict.fromkeys(size for kind in inputs.values() for size in kind.shape or () if isinstance(size, str))
     given = dict(_parse("--shape", text, list(inputs), "input") for text in shapes)
     sizes: dict[str | None, int] = {}
@@ -37,10 +50,10 @@ def make_up_feeds(
             raise InputError(f"--dim {text}: give one size, as in {name}=128")
         sizes[name] = shape[0]
 
-    def size_of(axis: int | str | None, place: int) -> int:
+    def size_of(axis: int | str | None, place: int, configured: int | None = None) -> int:
         if isinstance(axis, int):
             return axis
-        guess = free_size if place else 1
+        guess = configured or (free_size if place else 1)
         if axis is None:
             return guess
         terms = [term.strip() for term in _SUMS.get(axis, axis).split("+")]
@@ -51,7 +64,8 @@ def make_up_feeds(
     rng = np.random.default_rng(0)
     feeds = {}
     for name, kind in inputs.items():
-        guessed = [size_of(axis, place) for place, axis in enumerate(kind.shape or ())]
+        configured = {1: heads, 3: width} if is_cache(name, kind) else {}
+        guessed = [size_of(axis, place, configured.get(place)) for place, axis in enumerate(kind.shape or ())]
         array = _values(name, kind, given.get(name, guessed), rng)
         feeds[name] = [array] if kind.sequence else array
     return feeds
@@ -76,12 +90,12 @@ def _parse(option: str, text: str, names: Sequence[str], noun: str) -> tuple[str
 
 
 def _values(name: str, kind: DeclaredType, shape: Sequence[int], rng: np.random.Generator) -> Array:
-    """Integers are 0 or 1, which nearly any table has rows for. A mask hides nothing."""
+    """Integers are 0 or 1, which nearly any table has rows for. A mask hides nothing, and a cache is used."""
     dtype = np.dtype(np.float32) if kind.dtype is None else kind.dtype
     try:
         if dtype.hasobject:
             return np.full(shape, "text", dtype)
-        if "mask" in name.lower():
+        if "mask" in name.lower() or name == "use_cache_branch":
             return np.ones(shape, dtype)
         if is_float(dtype):
             return rng.standard_normal(shape, np.float32).astype(dtype, copy=False)

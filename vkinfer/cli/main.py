@@ -2,9 +2,11 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from vkinfer import __version__
 from vkinfer.core.errors import Error
@@ -24,10 +26,28 @@ SUBCOMMANDS = {
 _INTERRUPTED = 130
 
 
+class _Subcommand(argparse.ArgumentParser):
+    """Takes options between its inputs too, which argparse cannot do from the parser above it."""
+
+    _is_parsing = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        # The usual way goes first, since the other loses a `--` that comes before all inputs.
+        parsed, rest = super().parse_known_args(args, namespace)
+        # Older Pythons make both passes of intermixed parsing through this method.
+        if not rest or self._is_parsing:
+            return parsed, rest
+        self._is_parsing = True
+        try:
+            return self.parse_known_intermixed_args(args, namespace)
+        finally:
+            self._is_parsing = False
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="vkinfer", description="Run ONNX models on any GPU with a Vulkan driver.")
     parser.add_argument("--version", action="version", version=f"vkinfer {__version__}")
-    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True, parser_class=_Subcommand)
     for name, summary in SUBCOMMANDS.items():
         module = importlib.import_module(f"vkinfer.cli.{name}")
         subparser = subparsers.add_parser(name, help=summary, description=summary)
@@ -37,6 +57,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     args = build_parser().parse_args(argv)
     try:
         status: int = args.subcommand.run(args)

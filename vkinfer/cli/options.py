@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,11 @@ import numpy as np
 import vkinfer
 from vkinfer.cli.feeds import read_feeds
 from vkinfer.cli.images import NORMALIZATIONS
-from vkinfer.cli.made_up import FREE_SIZE, make_up_feeds
+from vkinfer.cli.made_up import FREE_SIZE, is_cache, make_up_feeds
 from vkinfer.core.arguments import PRECISIONS
 from vkinfer.core.errors import InputError
 from vkinfer.core.text import printable
+from vkinfer.generation.folder import Folder
 
 
 def positive(text: str) -> int:
@@ -31,7 +33,7 @@ def add_device_arguments(parser: argparse.ArgumentParser, precision: str | None 
 def add_model_arguments(
     parser: argparse.ArgumentParser, *, makes_up_inputs: bool = True, precision: str | None = "float32"
 ) -> None:
-    parser.add_argument("model", type=Path, help="an ONNX file")
+    parser.add_argument("model", type=Path, help="an ONNX file, or a model's folder")
     parser.add_argument(
         "inputs",
         nargs="*",
@@ -53,9 +55,14 @@ def add_model_arguments(
         parser.add_argument("--dim", metavar="NAME=SIZE", help="the size of a named free axis in them", **repeated)
 
 
+def model_file(args: argparse.Namespace) -> Path:
+    path: Path = args.model
+    return Folder(path, to_generate=False).model if os.path.isdir(path) else path
+
+
 def open_session(args: argparse.Namespace, **options: Any) -> vkinfer.InferenceSession:
     options = {"device": args.device, "precision": args.precision, "fuse": not args.no_fuse, **options}
-    return vkinfer.InferenceSession(args.model, **options)
+    return vkinfer.InferenceSession(model_file(args), **options)
 
 
 def get_feeds(
@@ -64,7 +71,14 @@ def get_feeds(
     from vkinfer.measure import declared_inputs  # Here, so that other commands do not wait for onnx to load.
 
     if not args.inputs:
-        return make_up_feeds(declared_inputs(session), args.shape, args.dim, free_size)
+        inputs, heads, width = declared_inputs(session), None, None
+        # The settings beside any other model may well be for something else.
+        if any(is_cache(name, kind) for name, kind in inputs.items()):
+            folder = Folder(args.model, to_generate=False)
+            heads, width = folder.cache_heads, folder.head_width
+            if folder.context_length is not None:  # It must hold the past and the new tokens.
+                free_size = min(free_size, max(folder.context_length // 2, 1))
+        return make_up_feeds(inputs, args.shape, args.dim, free_size, heads, width)
     if args.shape or args.dim:
         raise InputError("--shape and --dim are for made-up inputs; files have their own shapes")
     return read_feeds(args.inputs, session.get_inputs(), args.normalize)

@@ -1,7 +1,6 @@
 """`vkinfer run`: run a model once on arrays or images, and summarise its outputs."""
 
 import argparse
-import codecs
 import zipfile
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from vkinfer.cli.options import add_model_arguments, open_session
 from vkinfer.cli.outputs import flatten
 from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import InputError
-from vkinfer.core.text import printable
+from vkinfer.core.text import decode_text, printable
 
 VALUES_SHOWN = 10
 ROWS_RANKED = 8
@@ -54,16 +53,15 @@ def run(args: argparse.Namespace) -> int:
 
 def read_labels(path: Path) -> list[str]:
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = decode_text(path.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read the labels {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"the labels {path} are not UTF-8 text") from None
+    except UnicodeError as error:
+        raise InputError(f"the labels {path} are not UTF-8 text: {error}") from None
     if not text.strip():
         raise InputError(f"the labels {path} are empty")
     # A blank line within the file is a class with no name: dropping it would shift all that follow.
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n").split("\n")
+    return text.rstrip("\n").split("\n")
 
 
 def _in_plain_dtype(array: Array) -> Array:

@@ -1,22 +1,28 @@
 """What a model's folder says about it, in the layouts of Optimum, onnxruntime-genai and the Hugging Face hub."""
 
-import codecs
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from vkinfer.core.errors import InputError, ModelError, UnsupportedError
+from vkinfer.core.text import decode_text
 
 _USUAL_FILES = ("decoder_model_merged.onnx", "model.onnx")
 _CONTEXT = ("context_length", "max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
+_SHORT_CONTEXT = "original_max_position_embeddings"
+_TABLE_OFFSETS = ("multiRotaryCacheConcatOffset", "multi_rotary_cache_concat_offset")
 _HEADS = ("num_attention_heads", "n_head", "num_heads")
 
 
 class Folder:
-    """`path` is the folder, or one of the ONNX files in it or in its subfolder `onnx`."""
+    """`path` is the folder, or one of the ONNX files in it or in its subfolder `onnx`.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    With `to_generate`, an encoder-decoder is refused.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, to_generate: bool = True) -> None:
         given = Path(path).expanduser()
         if not os.path.exists(given):
             raise ModelError(f"there is no {given}: name the folder of a model that has been exported or downloaded")
@@ -24,7 +30,8 @@ class Folder:
         if self.path.absolute().name == "onnx" and not (self.path / "tokenizer.json").exists():
             self.path = self.path.absolute().parent
         config, genai = self.settings("config.json"), _section(self.settings("genai_config.json"), "model")
-        if config.get("is_encoder_decoder") is True or "encoder" in genai:
+        has_encoder = config.get("is_encoder_decoder") is True or "encoder" in genai
+        if has_encoder and to_generate:
             raise UnsupportedError(
                 f"{self.path} holds an encoder and a decoder, and text is generated only by decoders. "
                 "Run its files with InferenceSession."
@@ -38,7 +45,8 @@ class Folder:
             _section(config, "text_config"),
             config,
         ]
-        self.model = self._find_model(given, decoder.get("filename")) if given.is_dir() else given
+        names = () if has_encoder else (decoder.get("filename"), *_USUAL_FILES)
+        self.model = self._find_model(given, names) if given.is_dir() else given
 
     @property
     def context_length(self) -> int | None:
@@ -58,6 +66,27 @@ class Folder:
         return self._size("head_size", "head_dim") or (hidden // heads if hidden and heads else None)
 
     @property
+    def table_switches(self) -> set[int]:
+        """The lengths past which the settings of a long-rope model call for its long rotary tables."""
+        ropes = [_section(section, name) for section in self._sections for name in ("rope_scaling", "rope_parameters")]
+        ropes = [rope for rope in ropes if "long_factor" in rope]
+        lengths = [section.get(_SHORT_CONTEXT) for section in (*ropes, *self._sections)] if ropes else []
+        return {length for length in lengths if type(length) is int}
+
+    @property
+    def long_table_row(self) -> int | None:
+        """Where the long rotary table starts, in an export that joins it to the short one and tells the provider so."""
+        providers = _section(self._sections[0], "session_options").get("provider_options")
+        for provider in providers if isinstance(providers, list) else ():
+            for options in provider.values() if isinstance(provider, dict) else ():
+                for name in _TABLE_OFFSETS:
+                    if isinstance(options, dict) and name in options:
+                        if not str(options[name]).isdecimal():
+                            raise ModelError(f"the {name} in {self.path} is {options[name]!r}, not a whole number")
+                        return int(options[name]) or None
+        return None
+
+    @property
     def stop_tokens(self) -> set[int]:
         """Those that any of the files names. A chat model's end of turn is often in only one."""
         tokens = set()
@@ -71,25 +100,32 @@ class Folder:
 
     def text(self, name: str) -> str | None:
         """Return a file's contents, or None if there is none."""
+        data = self._bytes(name)
         try:
-            with open(self.path / name, "rb") as file:  # Windows PowerShell saves UTF-16.
-                wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            return (self.path / name).read_text(encoding="utf-16" if wide else "utf-8-sig")
-        except FileNotFoundError:
-            return None
-        except (OSError, UnicodeDecodeError) as error:
-            raise ModelError(f"cannot read {self.path / name}: {error}") from None
+            return None if data is None else decode_text(data)
+        except UnicodeError as error:
+            raise ModelError(f"{self.path / name} is not UTF-8 text: {error}") from None
 
     def settings(self, name: str) -> dict[str, Any]:
         """Return a JSON file's object, which is empty if there is no such file."""
-        text = self.text(name)
+        data = self._bytes(name)
         try:
-            contents = {} if text is None else json.loads(text)
+            contents = {} if data is None else json.loads(data)
+        except UnicodeError as error:
+            raise ModelError(f"{self.path / name} is not UTF-8 text: {error}") from None
         except (ValueError, RecursionError) as error:
             raise ModelError(f"{self.path / name} is not JSON: {error}") from None
         if not isinstance(contents, dict):
             raise ModelError(f"{self.path / name} holds a {type(contents).__name__}, not an object of settings")
         return contents
+
+    def _bytes(self, name: str) -> bytes | None:
+        try:
+            return (self.path / name).read_bytes()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise ModelError(f"cannot read {self.path / name}: {error.strerror}") from None
 
     def _size(self, *names: str) -> int | None:
         for section in self._sections:
@@ -100,9 +136,9 @@ class Folder:
                     return size
         return None
 
-    def _find_model(self, folder: Path, named: object) -> Path:
+    def _find_model(self, folder: Path, names: Sequence[object]) -> Path:
         files = sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")], key=lambda file: (len(file.parts), file))
-        for name in (named, *_USUAL_FILES):
+        for name in names:
             for file in files:
                 if name in (file.name, file.relative_to(folder).as_posix()):
                     return file
