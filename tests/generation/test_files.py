@@ -52,6 +52,29 @@ def test_settings_may_be_saved_as_utf_16(tmp_path):
     assert folder_with(tmp_path, "a.onnx").context_length == 7
 
 
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("config.json", "cp1252"), ("chat_template.jinja", "cp1252"), ("chat_template.jinja", "utf-16")],
+)
+def test_a_file_in_another_encoding_is_named(tmp_path, name, encoding):
+    (tmp_path / name).write_text('{"name": "café"}', encoding=encoding)
+    with pytest.raises(ModelError, match=f"{name} is not UTF-8 text: .*can't decode"):
+        Chat(folder_with(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("config", "switches"),
+    [
+        ({"original_max_position_embeddings": 9, "rope_scaling": {"type": "su", "long_factor": [2]}}, {9}),
+        ({"rope_parameters": {"original_max_position_embeddings": 9, "long_factor": [2]}}, {9}),
+        ({"original_max_position_embeddings": 9, "rope_scaling": None}, set()),
+        ({"rope_scaling": {"original_max_position_embeddings": 9, "rope_type": "llama3"}}, set()),
+    ],
+)
+def test_only_long_rope_switches_tables(tmp_path, config, switches):
+    assert folder_with(tmp_path, config_json=config).table_switches == switches
+
+
 def test_missing_and_ambiguous_files_are_named(tmp_path):
     with pytest.raises(ModelError, match="there is no .*absent"):
         Folder(tmp_path / "absent")

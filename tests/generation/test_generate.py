@@ -135,6 +135,15 @@ def test_text_goes_through_the_chat_template_unless_it_is_raw(tmp_path):
     assert finished(model, PROMPT, max_tokens=6, raw=True).tokens == expected(6) != chat
 
 
+def test_a_special_token_is_text_in_a_message_and_a_token_in_raw_text(tmp_path):
+    model = vkinfer.LanguageModel(write_merged(tmp_path, chat_template_jinja=TEMPLATE))
+    spelt = [TOKENS.index(token) for token in ("<|user|>", "▁", "<0x3C>", "<0x2F>", "s", "<0x3E>", "<|assistant|>")]
+    assert finished(model, "</s>", max_tokens=6).tokens == expected(6, spelt)
+    assert finished(model, "</s>", max_tokens=6, raw=True).tokens == expected(6, [0, 1])
+    with pytest.raises(InputError, match="the prompt is empty"):
+        vkinfer.generate(model, "")
+
+
 def test_a_seed_repeats_a_sample(model):
     def sample(**options):
         return finished(model, PROMPT, max_tokens=12, **options).tokens

@@ -1,7 +1,9 @@
 """Writes a conversation as a model expects it, by the model's own template."""
 
+import contextlib
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -11,10 +13,12 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from vkinfer.core.errors import InputError, ModelError
+from vkinfer.core.errors import Error, InputError, ModelError
 from vkinfer.generation.folder import Folder
 
 Message = Mapping[str, Any]
+
+_SAMPLE_ROLES = ("user", "system user", "user assistant user", "user assistant tool")
 
 
 class _Generation(Extension):
@@ -34,6 +38,13 @@ def _refuse(reason: object) -> NoReturn:
 def _to_json(item: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML."""
     return json.dumps(item, ensure_ascii=ensure_ascii, **options)
+
+
+def _environment() -> ImmutableSandboxedEnvironment:
+    extensions = [_Generation, loopcontrols]
+    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment.filters["tojson"] = _to_json
+    return environment
 
 
 class Chat:
@@ -57,12 +68,42 @@ class Chat:
     def has_template(self) -> bool:
         return bool(self._source)
 
-    def write(self, messages: Sequence[Message]) -> str:
+    @cached_property
+    def literals(self) -> list[str]:
+        """The pieces of text in the template, whether it writes them or looks for them."""
+        with self._blame():
+            tree = _environment().parse(str(self._source))
+        strings = [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
+        return list(dict.fromkeys([*strings, *(node.data for node in tree.find_all(nodes.TemplateData))]))
+
+    @cached_property
+    def fields(self) -> set[str]:
+        """The words in the template, among which are the names of all the fields that it reads."""
+        return set(re.findall(r"\w+", str(self._source)))
+
+    def samples(self) -> Iterator[str]:
+        """Yield conversations in the usual roles, which show the markers that the template builds from a role."""
+        for roles in _SAMPLE_ROLES:
+            with contextlib.suppress(Error):  # Many templates refuse some roles.
+                yield self.write([{"role": role, "content": ""} for role in roles.split()])
+
+    def write(self, messages: Sequence[Message], now: datetime | None = None) -> str:
         """Return the conversation up to where the assistant's answer starts."""
         if not self.has_template:
             raise InputError(f"{self._path} has no chat template, so the prompt must be text and not messages")
+        moment = now or datetime.now()
+
+        def strftime_now(form: str) -> str:
+            return moment.strftime(form)
+
+        names = {"messages": messages, "add_generation_prompt": True, "strftime_now": strftime_now}
+        with self._blame():
+            return self._template.render(self.special_tokens | names)
+
+    @contextlib.contextmanager
+    def _blame(self) -> Iterator[None]:
         try:
-            return self._template.render(self.special_tokens, messages=messages, add_generation_prompt=True)
+            yield
         except InputError:
             raise
         except Exception as error:  # noqa: BLE001 (a template can raise anything)
@@ -70,8 +111,5 @@ class Chat:
 
     @cached_property
     def _template(self) -> Template:
-        extensions = [_Generation, loopcontrols]
-        environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-        environment.filters["tojson"] = _to_json
-        names = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        return environment.from_string(str(self._source), names | {"tools": None, "documents": None})
+        names = {"raise_exception": _refuse, "tools": None, "documents": None}
+        return _environment().from_string(str(self._source), names)

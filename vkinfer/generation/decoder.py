@@ -1,6 +1,7 @@
 """The loop that turns tokens into more tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,10 @@ _LEAST_TEMPERATURE, _MOST_TEMPERATURE = 1e-30, 1e30
 
 
 class Choice(NamedTuple):
-    """A token, and for the last one its logits. Holding others would make the steps cycle through more buffers."""
+    """A token, and for the last one from a set of caches, its logits.
+
+    Holding others would make the steps cycle through more buffers.
+    """
 
     token: int
     logits: Resident | None
@@ -45,11 +49,14 @@ class _Queued(NamedTuple):
 
 
 class Decoder:
-    """A decoder on a device. Each step is one plan, which ends by choosing the token that the next one reads."""
+    """A decoder on a device. Each step is one plan, which ends by choosing the token that the next one reads.
 
-    def __init__(self, step: Step, device: Device, precision: Precision) -> None:
+    `switches` are the lengths past which the model rotates by other tables, so that its caches must be rebuilt.
+    """
+
+    def __init__(self, step: Step, device: Device, precision: Precision, switches: Collection[int] = ()) -> None:
         self.engine = Engine(device, precision)
-        self._step = step
+        self._step, self._switches = step, switches
         self._function = TracedFunction(self.engine, step, general=True)
         self._closed = False
 
@@ -59,8 +66,23 @@ class Decoder:
             self.engine.close()
 
     def continuation(self, prompt: Sequence[int], count: int, sampling: Sampling | None = None) -> Iterator[Choice]:
-        """Yield the `count` tokens that follow. The step after a token is queued before that token is waited for."""
-        steps = self._queue(prompt, count, sampling)
+        """Yield the `count` tokens that follow."""
+        tokens, end = list(prompt), len(prompt) + count
+        while len(tokens) < end:
+            # The step that reads `length` tokens is the last to use the short tables, and it adds one more token.
+            stop = min([end, *(length + 1 for length in self._switches if length >= len(tokens))])
+            for choice in self._from_scratch(tokens, stop - len(tokens), sampling, drawn=len(tokens) - len(prompt)):
+                tokens.append(choice.token)
+                yield choice
+
+    def _from_scratch(
+        self, tokens: Sequence[int], count: int, sampling: Sampling | None, drawn: int
+    ) -> Iterator[Choice]:
+        """Build new caches from `tokens`, of which the last `drawn` were generated, and yield `count` more.
+
+        The step after a token is queued before that token is waited for.
+        """
+        steps = self._queue(tokens, count, sampling, drawn)
         current = next(steps, None)
         # The first token does not wait for the plan of the second.
         if current is not None:
@@ -71,11 +93,11 @@ class Decoder:
             yield current.wait()
             current = following
 
-    def _queue(self, prompt: Sequence[int], count: int, sampling: Sampling | None) -> Iterator[_Queued]:
+    def _queue(self, prompt: Sequence[int], count: int, sampling: Sampling | None, drawn: int) -> Iterator[_Queued]:
         device = self.engine.device
         mailboxes: list[Buffer] = []
         method = None if sampling is None else Method(sampling.top_k, sampling.top_p < 1)
-        numbers = None if sampling is None else _numbers(sampling)
+        numbers = None if sampling is None else islice(_numbers(sampling), drawn, None)
         operands: list[Operand] = [np.array([prompt], self._step.token_dtype), *self._step.empty_caches]
         for number in range(count):
             if numbers is not None:

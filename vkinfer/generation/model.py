@@ -11,6 +11,7 @@ from vkinfer.core.errors import InputError, ModelError, UnsupportedError
 from vkinfer.generation.decoder import Decoder
 from vkinfer.generation.folder import Folder
 from vkinfer.generation.options import check_prompt, sampling_of
+from vkinfer.generation.rotary import table_switches, with_chosen_tables
 from vkinfer.generation.step import Step, with_growing_caches
 from vkinfer.onnx.loader import load
 
@@ -42,6 +43,7 @@ class LanguageModel:
         check_precision(precision)
         try:
             from vkinfer.generation.chat import Chat
+            from vkinfer.generation.markers import Markers
             from vkinfer.generation.vocabulary import Vocabulary
         except ModuleNotFoundError as error:
             raise UnsupportedError(f'generating text needs {error.name}: pip install "vkinfer[text]"') from None
@@ -52,8 +54,10 @@ class LanguageModel:
         self._stop_tokens = folder.stop_tokens
         if (end := self._vocabulary.number_of(self._chat.special_tokens.get("eos_token", ""))) is not None:
             self._stop_tokens.add(end)
-        step = Step(load(folder.model, with_growing_caches), folder.cache_heads, folder.head_width)
-        self._decoder = Decoder(step, finish_opening(), precision)
+        self._markers = Markers(self._chat, *self._vocabulary.added_tokens(self._stop_tokens))
+        graph = load(folder.model, lambda model: with_chosen_tables(with_growing_caches(model), folder.long_table_row))
+        step = Step(graph, folder.cache_heads, folder.head_width)
+        self._decoder = Decoder(step, finish_opening(), precision, table_switches(graph) | folder.table_switches)
 
     def close(self) -> None:
         """Release the weights and plans. The model cannot generate afterwards."""
@@ -69,10 +73,13 @@ class LanguageModel:
         self, prompt: str | Sequence[Mapping[str, Any]], raw: bool, max_tokens: int, sampling: Sampling | None
     ) -> Generation:
         is_plain = isinstance(prompt, str) and (raw or not self._chat.has_template)
-        if not is_plain:
-            prompt = self._chat.write([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-        # A template writes the special tokens itself.
-        tokens = self._vocabulary.encode(str(prompt), self._context_length, add_special_tokens=is_plain)
+        if is_plain:
+            tokens = self._vocabulary.encode(str(prompt), self._context_length, add_special_tokens=True)
+        elif prompt:
+            pieces = self._markers.split([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+            tokens = self._vocabulary.encode_chat(pieces, self._markers.tokens, self._context_length)
+        else:
+            tokens = []
         if not tokens:
             raise InputError("the prompt is empty")
         if self._vocabulary_size is not None and max(tokens) >= self._vocabulary_size:
@@ -138,7 +145,8 @@ def generate(
     """Return an iterator of the text that follows a prompt. `model` is a `LanguageModel`, or a path to load one from.
 
     Where the model has a chat template, text is sent as a user's message unless it is `raw`, and the prompt may be a
-    list of messages. Tokens are the likeliest, unless `temperature`, `top_k` or `top_p` asks for random ones.
+    list of messages. A special token that a message spells stays text. Tokens are the likeliest, unless `temperature`,
+    `top_k` or `top_p` asks for random ones.
     """
     check_prompt(prompt, raw)
     max_tokens, sampling = whole("max_tokens", max_tokens, 1), sampling_of(temperature, top_k, top_p, seed)

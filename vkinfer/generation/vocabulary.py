@@ -1,6 +1,9 @@
 """Between text and tokens, by a model's tokenizer.json."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import json
+import uuid
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import tokenizers
@@ -21,16 +24,23 @@ class Vocabulary:
         if text is None:
             raise ModelError(f"{folder.path} has no tokenizer.json: copy it from the model that was exported")
         try:
-            tokenizer: Any = tokenizers.Tokenizer.from_str(text)
-            if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later
-                tokenizer.padding = tokenizer.truncation = None
-                tokenizer = tokenizer.compile()
-            else:
-                tokenizer.no_padding()
-                tokenizer.no_truncation()
+            self._tokenizer = _load(text)
         except Exception as error:  # noqa: BLE001 (the library raises that very class)
             raise ModelError(f"cannot read {folder.path / 'tokenizer.json'}: {error}") from None
-        self._tokenizer = tokenizer
+        self._text = text
+        self._prefix = uuid.uuid4().hex
+        self._renamed: dict[frozenset[str], Any] = {}
+
+    def added_tokens(self, stops: Collection[int]) -> tuple[list[str], list[str]]:
+        """Return those that are special or stop the text, and the others."""
+        special: list[str] = []
+        others: list[str] = []
+        tokenizer = self._tokenizer
+        # tokenizers 1.0 and later have the property.
+        added = tokenizer.added_tokens if hasattr(tokenizer, "added_tokens") else tokenizer.get_added_tokens_decoder()
+        for number, token in added.items():
+            (special if token.special or number in stops else others).append(token.content)
+        return special, others
 
     def number_of(self, token: str) -> int | None:
         number: int | None = self._tokenizer.token_to_id(token)
@@ -38,18 +48,22 @@ class Vocabulary:
 
     def encode(self, text: str, context_length: int | None, *, add_special_tokens: bool) -> list[int]:
         """Return a prompt's tokens, which must leave room in the context for one more."""
-        size = _FIRST_SAMPLE
-        while True:
-            tokens = self._encode(text[:size], add_special_tokens)
-            is_whole = size >= len(text)
-            if context_length is not None and len(tokens) >= context_length * (1 if is_whole else 2):
-                raise InputError(
-                    f"the prompt has {'' if is_whole else 'over '}{len(tokens)} tokens, but the model's context length "
-                    f"is {context_length}, and that includes the answer"
-                )
-            if is_whole:
-                return tokens
-            size *= 4
+        return _encode(self._tokenizer, text, context_length, add_special_tokens)
+
+    def encode_chat(self, pieces: Sequence[str], markers: frozenset[str], context_length: int | None) -> list[int]:
+        """Like `encode`, for text and markers in turns. A marker in the text gets the tokens of its letters."""
+        tokens = self.encode("".join(pieces), context_length, add_special_tokens=False)
+        numbers = {self.number_of(marker): marker for marker in markers}
+        found = Counter(numbers[token] for token in tokens if token in numbers)
+        # The tokenizer has the last word: its normalizer may make a marker out of other characters, or hide one.
+        if found <= Counter(pieces[1::2]) and not any(marker in text for text in pieces[::2] for marker in markers):
+            return tokens
+        # Tokenising piece by piece would lose what depends on a piece's neighbours, such as a leading space.
+        names = {marker: f"<{self._prefix}-{number}>" for number, marker in numbers.items()}
+        if markers not in self._renamed:
+            self._renamed[markers] = _load(_with_names(self._text, names))
+        text = "".join(names[piece] if place % 2 else piece for place, piece in enumerate(pieces))
+        return _encode(self._renamed[markers], text, context_length, add_special_tokens=False)
 
     def stream(self, tokens: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:
         """Yield the text that tokens add to those `before`, holding back the bytes of an unfinished character."""
@@ -66,12 +80,55 @@ class Vocabulary:
         if rest := self._decode(window)[len(shown) :]:
             yield rest
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
-        except Exception as error:  # noqa: BLE001
-            raise InputError(f"cannot tokenise the prompt: {error}") from None
-
     def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+
+def _load(text: str) -> Any:
+    tokenizer: Any = tokenizers.Tokenizer.from_str(text)
+    if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later
+        tokenizer.padding = tokenizer.truncation = None
+        return tokenizer.compile()
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def _encode(tokenizer: Any, text: str, context_length: int | None, add_special_tokens: bool) -> list[int]:
+    size = _FIRST_SAMPLE
+    while True:
+        try:
+            text[:size].encode()
+            tokens = list(tokenizer.encode(text[:size], add_special_tokens=add_special_tokens).ids)
+        except Exception as error:  # noqa: BLE001
+            raise InputError(f"cannot tokenise the prompt: {error}") from None
+        is_whole = size >= len(text)
+        if context_length is not None and len(tokens) >= context_length * (1 if is_whole else 2):
+            raise InputError(
+                f"the prompt has {'' if is_whole else 'over '}{len(tokens)} tokens, but the model's context length "
+                f"is {context_length}, and that includes the answer"
+            )
+        if is_whole:
+            return tokens
+        size *= 4
+
+
+def _with_names(text: str, names: dict[str, str]) -> str:
+    """Return a tokenizer.json in which some added tokens keep their numbers, but answer only to new `names`."""
+    settings = json.loads(text)
+    settings["post_processor"] = None
+    for token in settings["added_tokens"]:
+        if token["content"] in names:
+            token |= {"content": names[token["content"]], "normalized": False, "single_word": False}
+    # The model's own vocabulary may list them too, and would then put them together from their letters.
+    model = settings["model"]
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {names.get(piece, piece): number for piece, number in model["vocab"].items()}
+    else:
+        model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    if "merges" in model:
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+        model["merges"] = [pair for pair in pairs if names.keys().isdisjoint([*pair, "".join(pair)])]
+    return json.dumps(settings)
