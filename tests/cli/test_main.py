@@ -57,8 +57,6 @@ def open_caches(tmp_path_factory):
     for declared in (*model.graph.input, *model.graph.output):
         if len(axes := declared.type.tensor_type.shape.dim) == 4:
             axes[1].dim_param, axes[3].dim_param = "heads", "kv_cache_dim"
-    axes = next(each for each in model.graph.input if each.name == "attention_mask").type.tensor_type.shape.dim
-    axes[1].dim_param = "past + tokens"
     onnx.save(model, folder / "model.onnx")
     config = {"num_key_value_heads": LLAMA.key_heads, "head_dim": LLAMA.width, "max_position_embeddings": 12}
     return write_files(folder, config_json=config)
@@ -77,6 +75,12 @@ def test_cache_sizes_come_from_the_configuration(open_caches, capsys, name):
 def test_a_size_that_is_given_wins_over_the_configuration(open_caches, capsys):
     assert main(["bench", str(open_caches), "--dim", "kv_cache_dim=3"]) == 1
     assert f"[1, {LLAMA.key_heads}, 6, 3]" in capsys.readouterr().out
+
+
+@pytest.mark.device
+def test_a_merged_decoder_gets_a_mask_over_its_past_and_new_tokens(tmp_path, capsys):
+    assert main(["check", str(write_merged(tmp_path)), "--dim", "past=5"]) == 0
+    assert "It runs on" in capsys.readouterr().out
 
 
 def test_a_folder_with_an_encoder_and_a_decoder_asks_which(tmp_path, capsys):

@@ -49,6 +49,7 @@ def make_up_feeds(
         if len(shape) != 1:
             raise InputError(f"--dim {text}: give one size, as in {name}=128")
         sizes[name] = shape[0]
+    told = set(sizes)
 
     def size_of(axis: int | str | None, place: int, configured: int | None = None) -> int:
         if isinstance(axis, int):
@@ -62,11 +63,21 @@ def make_up_feeds(
         return sizes.setdefault(axis, _COLOURS if axis in _CHANNELS else guess)
 
     rng = np.random.default_rng(0)
-    feeds = {}
+    guessed = {}
     for name, kind in inputs.items():
         configured = {1: heads, 3: width} if is_cache(name, kind) else {}
-        guessed = [size_of(axis, place, configured.get(place)) for place, axis in enumerate(kind.shape or ())]
-        array = _values(name, kind, given.get(name, guessed), rng)
+        guessed[name] = [size_of(axis, place, configured.get(place)) for place, axis in enumerate(kind.shape or ())]
+    chosen = guessed | given
+    # A decoder's mask covers the past and the new tokens, whatever its axis is called.
+    caches = [chosen[name] for name, kind in inputs.items() if is_cache(name, kind)]
+    mask, tokens = guessed.get("attention_mask", []), chosen.get("input_ids", [])
+    if caches and (len(caches[0]), len(mask), len(tokens)) == (4, 2, 2):
+        axis = (inputs["attention_mask"].shape or ())[1]
+        if not isinstance(axis, int) and axis not in told:
+            mask[1] = caches[0][2] + tokens[1]
+    feeds = {}
+    for name, kind in inputs.items():
+        array = _values(name, kind, chosen[name], rng)
         feeds[name] = [array] if kind.sequence else array
     return feeds
 

@@ -61,7 +61,7 @@ def read_labels(path: Path) -> list[str]:
     if not text.strip():
         raise InputError(f"the labels {path} are empty")
     # A blank line within the file is a class with no name: dropping it would shift all that follow.
-    return text.rstrip("\n").split("\n")
+    return [line.strip() for line in text.rstrip().split("\n")]
 
 
 def _in_plain_dtype(array: Array) -> Array:
