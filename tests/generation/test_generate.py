@@ -42,6 +42,18 @@ def test_greedy_tokens_are_onnxruntimes_until_the_context_is_full(model):
     assert len(set(generation.tokens)) > 10
 
 
+def test_a_step_that_overflows_float16_is_done_again(tmp_path):
+    graph = merged_decoder()
+    (places,) = (x for x in graph.graph.initializer if x.name == "places")
+    table = onnx.numpy_helper.to_array(places).copy()
+    table[9:] *= 1e6
+    places.CopyFrom(onnx.numpy_helper.from_array(table, "places"))
+    steps = islice(greedy_steps(onnxruntime_session(graph), PROMPT_TOKENS), 12)
+    with vkinfer.LanguageModel(write_merged(tmp_path, graph), precision="float16") as model:
+        assert finished(model, PROMPT, max_tokens=12).tokens == [int(logits.argmax()) for logits in steps]
+        assert model._decoder.engine.target.widened.stored
+
+
 def test_a_prompt_may_be_one_token(tmp_path):
     assert finished(write_merged(tmp_path), "", max_tokens=8).tokens == expected(8, PROMPT_TOKENS[:1])
 

@@ -1,6 +1,7 @@
 """The loop that turns tokens into more tokens."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from vkinfer.core.arguments import Precision
 from vkinfer.core.dtypes import FLOAT32, INT32, Array
-from vkinfer.core.errors import Error
+from vkinfer.core.errors import Error, PrecisionError
 from vkinfer.core.shapes import Shape
 from vkinfer.generation.sampling import NO_TOKEN, Method, Sampling
 from vkinfer.generation.step import Step
@@ -44,7 +45,7 @@ class _Queued(NamedTuple):
         assert self.mailbox.mapped is not None
         token = int(self.mailbox.mapped[: INT32.itemsize].view(INT32)[0])
         if token == NO_TOKEN:
-            raise Error("the model's logits are not finite; if it runs in float16, its activations may need float32")
+            raise Error("the model's logits are not finite; if its file is float16, it may need a float32 export")
         return Choice(token, self.logits)
 
 
@@ -71,9 +72,11 @@ class Decoder:
         while len(tokens) < end:
             # The step that reads `length` tokens is the last to use the short tables, and it adds one more token.
             stop = min([end, *(length + 1 for length in self._switches if length >= len(tokens))])
-            for choice in self._from_scratch(tokens, stop - len(tokens), sampling, drawn=len(tokens) - len(prompt)):
-                tokens.append(choice.token)
-                yield choice
+            # After an overflow the caches are wrong too. The engine allows for it now, so they are built again.
+            with suppress(PrecisionError):
+                for choice in self._from_scratch(tokens, stop - len(tokens), sampling, len(tokens) - len(prompt)):
+                    tokens.append(choice.token)
+                    yield choice
 
     def _from_scratch(
         self, tokens: Sequence[int], count: int, sampling: Sampling | None, drawn: int
