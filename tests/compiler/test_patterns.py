@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.graphs import assert_close, make_engine, normal, plan_of, reference, traced
+from tests.support.graphs import assert_close, make_engine, normal, plan_of, reference, traced, whole
 from tests.support.plans import names
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT16, FLOAT32
@@ -17,6 +17,7 @@ Q, K, V = normal(2, 4, 19, 16), normal(2, 4, 27, 16), normal(2, 4, 27, 16, seed=
 MASK = normal(2, 1, 1, 27)
 CAUSAL = np.arange(27) <= np.arange(19)[:, None]
 EMPTY_ROWS = np.where(CAUSAL & (np.arange(19)[:, None] % 5 > 0), 0, -np.inf).astype(np.float32)
+WHOLE = [whole(*Q.shape), whole(*K.shape)]
 X = normal(2, 13, 32) + 0.5
 
 
@@ -26,6 +27,10 @@ def scores(q, k):
 
 def mix(logits, v):
     return ops.matmul(ops.softmax(logits), v)
+
+
+def rounded(x):
+    return ops.cast(ops.cast(x, FLOAT16), FLOAT32)
 
 
 def flat_batches(q, k, v, mask):
@@ -85,6 +90,31 @@ CASES = {
         lambda q, k, v, c: mix(ops.where(c, scores(q, k) / 4, -1), v),
         [Q, K, V, CAUSAL],
         "attention",
+        1,
+    ),
+    "two selections that hide whole rows": (
+        lambda q, k, v, c, d: mix(ops.where(d, ops.where(c, scores(q, k) / 4, LOWEST), LOWEST), v),
+        [Q, K, V, CAUSAL, np.arange(27) > 5],
+        "attention",
+        1,
+    ),
+    "selections with different fills": (
+        lambda q, k, v, c, d: mix(ops.where(d, -2, ops.where(c, scores(q, k) / 4, -1)), v),
+        [Q, K, V, CAUSAL, MASK > 0],
+        "attention",
+        1,
+    ),
+    "a selection after a sum": (
+        lambda q, k, v, c, m: mix(ops.where(c, scores(q, k) / 4 + m, m * 2), v),
+        [Q, K, V, CAUSAL, MASK],
+        "attention",
+        1,
+    ),
+    "rounded scores": (lambda q, k, v: mix(rounded(scores(q, k)), v), [*WHOLE, V], "attention", 0),
+    "rounded weights": (
+        lambda q, k, v: ops.matmul(rounded(ops.softmax(scores(q, k) * 64)), v),
+        [*WHOLE, V],
+        "attention",
         0,
     ),
     "rows of minus infinity": (lambda q, k, v, m: mix(scores(q, k) / 4 + m, v), [Q, K, V, EMPTY_ROWS], "attention", 1),
@@ -127,6 +157,15 @@ def test_results_equal_the_unfused_ones(device, case, precision):
     for actual, plain, expected in zip(fused, unfused, reference(function, *arrays), strict=True):
         assert_close(plain, expected, 3e-5)
         assert_close(actual, plain, 1e-2 if half else 3e-5)
+
+
+@pytest.mark.parametrize("factor", [1e-25, 1e25])
+def test_factors_that_keep_the_scores_in_range_stay_on_their_operands(device, factor):
+    def scaled(q, k, v):
+        return mix(scores(q * factor, k * factor), v)
+
+    arrays = [Q / np.float32(factor), K / np.float32(factor), V]
+    assert_close(traced(make_engine(device), scaled)(*arrays)[0], reference(scaled, *arrays)[0], 1e-4)
 
 
 FLOAT16_CASES = {"plain": [Q, K, V], "guarded": [Q, K, V, EMPTY_ROWS], "grouped": [Q, K[:, :2], V[:, :2], MASK]}

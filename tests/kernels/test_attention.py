@@ -118,6 +118,51 @@ def test_a_guard_gives_zeros_to_rows_whose_weights_are_nan(device, splits):
         assert not result[:, :, [0, 3, 7]].any()
 
 
+def selecting(q, k, v, visible, *masks):
+    scores = ops.where(visible, ops.matmul(q, ops.move_axis(k, -1, -2)) * 0.2, -3.0)
+    return ops.matmul(ops.softmax(sum(masks, scores)), v)
+
+
+def each_kernel(device, splits=1):
+    """Yield an engine, a number of queries and a tolerance for each shader of attention."""
+    for blocking in one_of_each_shader(device.traits):
+        yield forced(device, replace(blocking, splits=splits)), 21, TOLERANCES[blocking.units]
+    yield make_engine(device), 2, TOLERANCES[False]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("keys", [45, 72])
+def test_a_selection_hides_keys_that_are_not_finite(device, keys, masked):
+    for engine, queries, tolerance in each_kernel(device):
+        q, k, v = operands(queries, keys)
+        visible = normal(3, queries, keys) > 0
+        k[:, :, 5], k[:, :, -1], visible[..., [5, -1]] = np.nan, np.inf, False
+        arrays = [q, k, v, visible, *[normal(keys)] * masked]
+        assert names(plan_of(selecting, *arrays, target=engine.target)) == ["attention"]
+        assert np.isfinite(check(engine, selecting, *arrays, tolerance=tolerance)).all()
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_an_infinity_in_the_last_value_stays_one(device, splits):
+    for engine, queries, tolerance in each_kernel(device, splits):
+        q, k, v = operands(queries, 77)
+        v[:, :, -1, 3] = np.inf
+        assert np.isposinf(check(engine, attend, q, k, v, tolerance=tolerance)[0][..., 3]).all()
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_a_guard_does_not_hide_values_that_are_not_finite(device, splits):
+    def guarded(q, k, v, mask):
+        weights = ops.softmax(ops.matmul(q, ops.move_axis(k, -1, -2)) * 0.2 + mask)
+        return ops.matmul(ops.where(ops.elementwise("isnan", weights), 0, weights), v)
+
+    for engine, queries, tolerance in each_kernel(device, splits):
+        (q, k, v), mask = operands(queries, 150), normal(queries, 150)
+        mask[0], mask[1, 100], v[0, :, 7, 2], v[0, :, 140, 9] = -np.inf, np.nan, np.nan, np.inf
+        (result,) = check(engine, guarded, q, k, v, mask, tolerance=tolerance)
+        assert np.isnan(result[0, :, :2]).sum() == 3 * 2 * 2
+
+
 @pytest.mark.parametrize("head", [24, 64, 128])
 @pytest.mark.parametrize("blocking", BLOCKINGS, ids=lambda b: f"{b.shader}-{b.queries}-{b.keys}-{b.teams}")
 def test_every_blocking_that_fits(device, blocking, head):
@@ -134,3 +179,6 @@ def test_every_blocking_that_fits(device, blocking, head):
     check_fused(engine, *arrays)
     check_fused(engine, *operands(150, 77, head, head))
     check_fused(engine, *operands(9, 72, head, head), normal(9, 72))
+    for keys in (72, 77):
+        arrays = [*operands(77, keys, head, head), normal(77, keys) > 0, normal(keys)]
+        check(engine, selecting, *arrays, tolerance=TOLERANCES[blocking.units])

@@ -2,6 +2,7 @@
 
 from vkinfer import ops
 from vkinfer.autodiff.backward import gradients, rule, watched
+from vkinfer.core.dtypes import BOOL
 from vkinfer.core.graph import Value
 from vkinfer.ops.linalg import Attention, MatMul
 
@@ -24,9 +25,10 @@ def _matmul(op: MatMul, y: Value, g: Value, index: int) -> Value:
 def _attention(op: Attention, y: Value, g: Value, index: int) -> Value:
     """Differentiate the formula. The compiler merges what the operands' gradients have in common."""
     copies = [watched(x) for x in y.inputs]
-    q, k, v, *mask = copies
+    q, k, v, *masks = copies
     scores = ops.matmul(q, _swapped(k)) * op.scale
-    scores = scores + ops.cast(mask[0], scores.dtype) if mask else scores
+    for mask in reversed(masks):
+        scores = ops.where(mask, scores, op.fill) if mask.dtype == BOOL else scores + ops.cast(mask, scores.dtype)
     weights = ops.softmax(scores)
     if op.guarded:  # Zeroing only the weights would leave NaN in their gradient.
         hidden = ops.elementwise("isnan", weights)

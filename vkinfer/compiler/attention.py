@@ -1,10 +1,11 @@
 """Recognises attention in the products, masks and softmax that exporters write."""
 
 import math
+from typing import NamedTuple
 
 from vkinfer import ops
-from vkinfer.compiler.matching import is_map, number, under_views, viewed, without_factor, without_float_casts
-from vkinfer.core.dtypes import FLOAT16, FLOAT32
+from vkinfer.compiler.matching import is_map, number, under_views, viewed, without_casts, without_factor
+from vkinfer.core.dtypes import FLOAT16, FLOAT32, DType
 from vkinfer.core.graph import Value, apply
 from vkinfer.core.shapes import Shape, same_shape
 from vkinfer.core.sizes import most, varies
@@ -15,53 +16,67 @@ from vkinfer.ops.linalg import Attention, FewQueries, MatMul
 from vkinfer.ops.reductions import Softmax
 from vkinfer.ops.views import Broadcast, Reshape, Transpose
 
-ABSORBING = -1e30
-"""Adding a score to a number below this leaves the number, so selecting it and adding it are the same mask."""
 FEW_QUERIES = 4
+SCORE_FACTORS, OPERAND_FACTORS = 2.0**16, 2.0**8
+"""The most by which the factors that move into the scale may grow or shrink a number. Larger ones may be what keeps
+the products in range, so they stay where they are."""
 
 
-def _plain(value: Value) -> Value:
-    """Look through float casts, and through reshapes of the batch axes alone."""
+class _Scores(NamedTuple):
+    """`where(visible, product * scale, fill) + mask`. Any chain of selections and sums can be brought to this form."""
+
+    product: Value
+    scale: float
+    visible: Value | None = None
+    fill: float = 0.0
+    mask: Value | None = None
+
+    def plus(self, mask: Value) -> "_Scores":
+        return self._replace(mask=mask if self.mask is None else self.mask + mask)
+
+    def where(self, condition: Value, other: Value) -> "_Scores":
+        visible, fill = condition if self.visible is None else self.visible & condition, number(other)
+        if fill is not None and self.mask is None and (self.visible is None or fill == self.fill):
+            return self._replace(visible=visible, fill=fill)
+        # One number cannot stand for all hidden scores. They become zero, and the mask holds what replaces them.
+        mask = ops.constant(0, other.dtype) if self.mask is None else self.mask
+        if self.visible is not None and self.fill != 0:
+            mask = ops.where(self.visible, mask, mask + self.fill)
+        return self._replace(visible=visible, fill=0.0, mask=ops.where(condition, mask, other))
+
+
+def _plain(value: Value, rounding_to: DType = FLOAT32) -> Value:
+    """Look through the casts that `without_casts` does, and through reshapes of the batch axes alone."""
     while True:
-        value = without_float_casts(value)
+        value = without_casts(value, rounding_to)
         if not (isinstance(value.op, Reshape) and same_shape(value.inputs[0].shape[-2:], value.shape[-2:])):
             return value
         value = value.inputs[0]
 
 
-def _product(value: Value) -> tuple[Value, float] | None:
-    """Match a matrix product times a number."""
-    product, factor = without_factor(_plain(value))
+def _scores(value: Value, most_masks: int = 3) -> _Scores | None:
+    """Match a scaled product under a few masks."""
+    product, factor = without_factor(_plain(value), SCORE_FACTORS)
     product = _plain(product)
-    return (product, factor) if isinstance(product.op, MatMul) and not product.is_constant else None
-
-
-def _scores(value: Value, most_masks: int = 3) -> tuple[Value, float, Value | None] | None:
-    """Match a scaled product under a few masks, and return it with its scale and the masks' sum."""
-    if product := _product(value):
-        return *product, None
-    options: list[tuple[Value, Value]] = []
-    if is_map(value, "add"):
-        a, b = value.inputs
-        options = [(a, b), (b, a)]
-    elif is_map(value, "where"):
-        condition, a, b = value.inputs
-        if (number(b) or 0) < ABSORBING:
-            options = [(a, ops.where(condition, 0, b))]
-        elif (number(a) or 0) < ABSORBING:
-            options = [(b, ops.where(condition, a, 0))]
-    for inner, mask in options:
-        found = _scores(inner, most_masks - 1) if most_masks and inner.shape == value.shape else None
+    if isinstance(product.op, MatMul) and not product.is_constant:
+        return _Scores(product, factor)
+    if not most_masks or not (is_map(value, "add") or is_map(value, "where")):
+        return None
+    *conditions, a, b = value.inputs
+    for inner, other in ((a, b), (b, a)):
+        found = _scores(inner, most_masks - 1) if inner.shape == value.shape else None
+        if found is not None and conditions:
+            return found.where(conditions[0] if inner is a else ~conditions[0], other)
         if found is not None:
-            return found[0], found[1], mask if found[2] is None else found[2] + mask
+            return found.plus(other)
     return None
 
 
 def _unscaled(value: Value) -> tuple[Value, float]:
     """Take out the numbers that scale an operand, also from under the views that split it into heads."""
-    value, factor = without_factor(value)
+    value, factor = without_factor(value, OPERAND_FACTORS)
     inner, views = under_views(value)
-    bare, inner_factor = without_factor(inner)
+    bare, inner_factor = without_factor(inner, OPERAND_FACTORS / max(abs(factor), 1 / abs(factor)))
     return (value, factor) if bare is inner else (viewed(bare, views), factor * inner_factor)
 
 
@@ -70,13 +85,30 @@ def _rebatched(operand: Value, own: Shape, batch: Shape) -> Value:
     return operand if own == batch else ops.reshape(ops.broadcast_to(operand, own + matrix), batch + matrix)
 
 
-def _unguarded(weights: Value) -> tuple[Value, bool]:
+def _unguarded(weights: Value, dtype: DType) -> tuple[Value, bool]:
     """Look through `where(isnan(x), 0, x)`, with which PyTorch's exporters follow the softmax."""
     if is_map(weights, "where"):
         condition, zero, x = weights.inputs
-        if is_map(condition, "isnan") and number(zero) == 0 and _plain(condition.inputs[0]) is _plain(x):
-            return _plain(x), True
+        tests_each = is_map(condition, "isnan") and same_shape(condition.shape, x.shape)
+        if tests_each and number(zero) == 0 and _plain(condition.inputs[0], dtype) is _plain(x, dtype):
+            return _plain(x, dtype), True
     return weights, False
+
+
+def _unreshaped(value: Value) -> Value:
+    while isinstance(value.op, Reshape):
+        value = value.inputs[0]
+    return value
+
+
+def _before_clearing(v: Value, visible: Value | None) -> Value | None:
+    """Match values whose rows are set to zero just where one query does not see their keys, and return them whole."""
+    if visible is None or visible.rank < 2 or not is_map(v, "where"):
+        return None
+    condition, whole, zero = v.inputs
+    as_column = same_shape(condition.shape, (*visible.shape[:-2], visible.shape[-1], 1))
+    matches = as_column and _unreshaped(condition) is _unreshaped(visible) and number(zero) == 0
+    return whole if matches and same_shape(whole.shape, v.shape) else None
 
 
 def _repeated(operand: Value) -> Value | None:
@@ -102,17 +134,18 @@ def _sharing_heads(operands: list[Value], batch: Shape) -> tuple[list[Value], Sh
 
 
 def recognise_attention(value: Value, target: Target) -> Value | None:
-    """Rewrite `softmax(Q K' * scale + mask) V`, where a kernel can take it."""
+    """Rewrite `softmax(Q K' * scale) V` with its masks, where a kernel can take it."""
     if not isinstance(value.op, MatMul) or value.inputs[0].shape[:-1] != value.shape[:-1]:
         return None
-    weights, guarded = _unguarded(_plain(value.inputs[0]))
+    # The kernels may keep weights more exactly than the product's dtype does, but not skip any other rounding.
+    weights, guarded = _unguarded(_plain(value.inputs[0], value.dtype), value.dtype)
     if not isinstance(weights.op, Softmax) or weights.is_constant:
         return None
     masked = _plain(weights.inputs[0])
     found = _scores(masked)
     if found is None:
         return None
-    product, scale, mask = found
+    product, scale, visible, fill, mask = found
     (q, q_scale), (k, k_scale) = (_unscaled(operand) for operand in product.inputs)
     k, v, batch = ops.move_axis(k, -1, -2), value.inputs[1], masked.shape[:-2]
     scale *= q_scale * k_scale
@@ -122,23 +155,23 @@ def recognise_attention(value: Value, target: Target) -> Value | None:
     mixed = (product.dtype, value.dtype) == (FLOAT16, FLOAT32)
     if (
         (product.dtype != value.dtype and not mixed)
-        or not math.isfinite(scale)
         or varies(k.shape[-1])  # The kernels are compiled for their widths.
         or varies(v.shape[-1])
         or not (can_decode if few else can_attend)(k, v, target)
     ):
         return None
+    whole = _before_clearing(v, visible) if few and same_shape(batch, value.shape[:-2]) else None
+    v = v if whole is None else whole
     if mixed and is_map(v, "cast") and v.inputs[0].dtype == FLOAT16:
         v = v.inputs[0]
     operands = [_rebatched(q, product.shape[:-2], batch), _rebatched(k, product.shape[:-2], batch)]
     operands.append(_rebatched(v, value.shape[:-2], batch))
-    if mask is not None:
-        operands.append(mask)
+    operands += [x for x in (mask, visible) if x is not None]
     operands, batch = _sharing_heads(operands, batch)
     operands[:3] = (ops.cast(x, value.dtype) for x in operands[:3])
-    op = Attention(scale, guarded)
+    op = Attention(scale, guarded, fill)
     if few:
-        op = FewQueries(scale, guarded)
+        op = FewQueries(scale, guarded, fill, skips=whole is not None)
         operands[1:3] = (x if (narrow := _before_widening(x)) is None else narrow for x in operands[1:3])
     return ops.reshape(apply(op, operands, value.dtype, batch + value.shape[-2:]), value.shape)
 
@@ -148,7 +181,7 @@ def _before_widening(value: Value) -> Value | None:
     if value.is_constant:
         return None
     if is_map(value, "cast"):
-        return value.inputs[0] if value.inputs[0].dtype == FLOAT16 else None
+        return value.inputs[0] if (value.inputs[0].dtype, value.dtype) == (FLOAT16, FLOAT32) else None
     inner = _before_widening(value.inputs[0]) if isinstance(value.op, (Reshape, Transpose, Broadcast)) else None
     return None if inner is None else Value(FLOAT16, value.shape, value.op, (inner,))
 

@@ -1,8 +1,9 @@
 """Small questions about a value, from which the passes build their patterns."""
 
+import math
 from collections.abc import Sequence
 
-from vkinfer.core.dtypes import SINGLE_OR_LESS
+from vkinfer.core.dtypes import FLOAT32, SINGLE_OR_LESS, DType
 from vkinfer.core.elementwise import Map
 from vkinfer.core.graph import Value
 from vkinfer.ops.views import Reshape, Transpose
@@ -33,23 +34,30 @@ def with_number(value: Value, function: str) -> tuple[Value, float] | None:
     return None
 
 
-def without_factor(value: Value) -> tuple[Value, float]:
-    """Return `x` and `f`, where `value` is `x * f` by any number of products and quotients with numbers."""
+def without_factor(value: Value, limit: float = math.inf) -> tuple[Value, float]:
+    """Return `x` and `f`, where `value` is `x * f` by any number of products and quotients with numbers.
+
+    The search stops before the magnitude of `f` would pass `limit` or its reciprocal.
+    """
     factor = 1.0
-    while True:
-        if not isinstance(value.op, Map):
-            return value, factor
+    while isinstance(value.op, Map):
         if product := with_number(value, "multiply"):
-            value, factor = product[0], factor * product[1]
+            inner, merged = product[0], factor * product[1]
         elif (quotient := with_number(value, "divide")) and quotient[1]:
-            value, factor = quotient[0], factor / quotient[1]
+            inner, merged = quotient[0], factor / quotient[1]
         else:
-            return value, factor
+            break
+        if not 1 / limit <= abs(merged) <= limit:
+            break
+        value, factor = inner, merged
+    return value, factor
 
 
-def without_float_casts(value: Value) -> Value:
-    """Look through casts between floats, as around a softmax that a float16 model computes in float32."""
+def without_casts(value: Value, rounding_to: DType = FLOAT32) -> Value:
+    """Look through the casts that widen a float, and so change no number, and those of floats to `rounding_to`."""
     while is_map(value, "cast") and {value.dtype, value.inputs[0].dtype} <= SINGLE_OR_LESS:
+        if value.dtype not in (FLOAT32, rounding_to):
+            break
         value = value.inputs[0]
     return value
 

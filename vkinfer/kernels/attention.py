@@ -1,10 +1,11 @@
 """The kernels of `Attention`."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from vkinfer.core.dtypes import FLOAT32, SINGLE_OR_LESS
+from vkinfer.core.dtypes import BOOL, FLOAT32, SINGLE_OR_LESS
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import ceil_div
 from vkinfer.core.traits import Traits
@@ -31,9 +32,14 @@ def can_attend(k: Value, v: Value, target: Target) -> bool:
     return can_read(k) and any(fitting(k.shape[-1], v.shape[-1], uses_units(k.dtype, target), target.traits))
 
 
+def mask_names(masks: Sequence[View]) -> dict[str, View]:
+    """Give the operands after V the names that the shaders' parameters have for them."""
+    return {"visible" if view.storage.dtype == BOOL else "mask": view for view in masks}
+
+
 @dataclass(frozen=True)
 class Attend(Kernel):
-    """Q, K, V and perhaps a mask, all with the same batch axes."""
+    """The operands of `Attention`, all with the same batch axes."""
 
     op: Attention
     blocking: Blocking
@@ -72,19 +78,22 @@ class Attend(Kernel):
         constants["PADDED"] = (constants["HEAD"], constants["VALUES"]) != (head, values)
         names, width = ("q_pitch", "k_pitch", "v_pitch"), chunk_width(blocking.units)
         pitches = {name: view.strides[-2] // width for name, view in zip(names, (q, k, v), strict=True)}
-        for mask in masks:
-            pitches["mask_row_pitch"], pitches["mask_pitch"] = mask.strides[-2:]
+        named = mask_names(masks)
+        for name, mask in named.items():
+            pitches[f"{name}_row_pitch"], pitches[f"{name}_pitch"] = mask.strides[-2:]
+        constants |= {"MASKED": "mask" in named, "SELECTS": "visible" in named}
         constants |= {"SPLIT": blocking.splits > 1, "GUARDED": self.op.guarded}
         groups = blocking.splits * batches * tiles
         divisors = {"tiles": divisor(tiles), "batches": divisor(batches)}
         sizes = {"groups": groups, "queries": queries, "keys": keys, "head": head, "values": values}
+        numbers = {"scale": self.op.scale, "fill": self.op.fill}
         return encoder.launch(
             shader,
             name=f"attention {batches}x{queries}x{keys}x{head}",
             threads=blocking.threads(traits),
             groups=groups,
-            constants={**constants, "TILE_Q": blocking.queries, "TILE_K": blocking.keys, "MASKED": bool(masks)},
-            params={**sizes, **pitches, **divisors, "split_keys": blocking.split_keys(keys), "scale": self.op.scale},
+            constants={**constants, "TILE_Q": blocking.queries, "TILE_K": blocking.keys},
+            params={**sizes, **pitches, **divisors, "split_keys": blocking.split_keys(keys), **numbers},
             flops=2 * batches * queries * keys * (head + values),
             program=True,
         )
@@ -134,7 +143,7 @@ def plan_attention(op: Attention, value: Value, builder: Builder) -> View:
     views = [builder.view(source) for source in value.inputs]
     views[:3] = [builder.aligned(view, chunk_width(units)) for view in views[:3]]
     queries, keys = value.shape[-2], views[1].shape[-2]
-    shapes = [view.shape[-2:] for view in views[:3]] + [(queries, keys)]
+    shapes = [view.shape[-2:] for view in views[:3]] + [(queries, keys)] * 2
     views = [view.broadcast(value.shape[:-2] + shape) for view, shape in zip(views, shapes, strict=False)]
 
     batches, head, values = math.prod(value.shape[:-2]), views[0].shape[-1], value.shape[-1]

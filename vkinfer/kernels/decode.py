@@ -9,7 +9,7 @@ from vkinfer.core.graph import Value
 from vkinfer.core.shapes import ceil_div, next_power_of_two
 from vkinfer.core.sizes import hint
 from vkinfer.core.traits import Traits
-from vkinfer.kernels.attention import JoinParts, can_read
+from vkinfer.kernels.attention import JoinParts, can_read, mask_names
 from vkinfer.kernels.encoding import LARGE_INPUTS, Encoder, divisor, threads_for
 from vkinfer.kernels.reduce import team_variant
 from vkinfer.kernels.storage import View
@@ -30,7 +30,7 @@ def can_decode(k: Value, v: Value, target: Target) -> bool:
 
 @dataclass(frozen=True)
 class Decode(Kernel):
-    """Q [*rows, head], K [*rows, keys, head], V [*rows, keys, values] and perhaps a mask [*rows, keys]."""
+    """Q [*rows, head], K [*rows, keys, head], V [*rows, keys, values] and any masks [*rows, keys]."""
 
     op: FewQueries
     threads: int
@@ -59,16 +59,18 @@ class Decode(Kernel):
         # Within a subgroup a team needs no barriers, which is worth a few quads for each member.
         across = min(quads, max(traits.subgroup_size or quads, quads // 4), self.threads)
         constants |= {"ACROSS": across, "BLOCKS": 1 if traits.software or quads > across else 2}
-        constants |= {"HEAD": head, "VALUES": values, "MASKED": bool(masks)}
+        named = mask_names(masks)
+        constants |= {"HEAD": head, "VALUES": values, "MASKED": "mask" in named, "SELECTS": "visible" in named}
         sizes = {"groups": rows * self.splits, "rows": rows, "keys": keys, "split_keys": ceil_div(keys, self.splits)}
-        sizes |= {"k_pitch": k.strides[-2], "v_pitch": v.strides[-2], "mask_pitch": job.inputs[-1].strides[-1]}
+        sizes |= {"k_pitch": k.strides[-2], "v_pitch": v.strides[-2]}
+        sizes |= {f"{name}_pitch": mask.strides[-1] for name, mask in named.items()}
         return encoder.launch(
             shader,
             name=f"attention {rows}x1x{keys}x{head}",
             threads=self.threads,
             groups=rows * self.splits,
-            constants={**constants, "GUARDED": self.op.guarded, "SPLIT": self.splits > 1},
-            params={**sizes, "splits": divisor(self.splits), "scale": self.op.scale},
+            constants={**constants, "GUARDED": self.op.guarded, "SKIPS": self.op.skips, "SPLIT": self.splits > 1},
+            params={**sizes, "splits": divisor(self.splits), "scale": self.op.scale, "fill": self.op.fill},
             flops=2 * rows * keys * (head + values),
             program=True,
         )

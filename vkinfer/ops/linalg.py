@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vkinfer.core.dtypes import FLOAT32, NARROW_FLOATS, Array, is_float
+from vkinfer.core.dtypes import BOOL, FLOAT32, NARROW_FLOATS, Array, is_float
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import Value, apply
 from vkinfer.core.primitive import Primitive
@@ -26,21 +26,35 @@ class MatMul(Primitive):
 
 @dataclass(frozen=True)
 class Attention(Primitive):
-    """softmax(Q K' * scale + mask) V, of Q, K, V and perhaps a mask. Only the compiler makes it, from that formula."""
+    """softmax(where(visible, Q K' * scale, fill) + mask) V. Only the compiler makes it, from that formula.
+
+    The operands are Q, K and V, then perhaps the mask, and then perhaps `visible`, which alone is boolean.
+    """
 
     scale: float
     guarded: bool = False
-    """Whether a query whose weights are NaN, as when its keys are all hidden, gets zeros."""
+    """Whether weights that are NaN, as when a query's keys are all hidden, count as zero."""
+    fill: float = 0.0
 
     def reference(self, *arrays: Array) -> Array:
-        q, k, v, *mask = (x.astype(np.float64) for x in arrays)
-        weights = Softmax().reference(q @ k.swapaxes(-1, -2) * self.scale + sum(mask))
+        q, k, v, *masks = (x if x.dtype == BOOL else x.astype(np.float64) for x in arrays)
+        scores = q @ k.swapaxes(-1, -2) * self.scale
+        for mask in reversed(masks):
+            scores = np.where(mask, scores, self.fill) if mask.dtype == BOOL else scores + mask
+        weights = Softmax().reference(scores)
         return np.asarray((np.nan_to_num(weights) if self.guarded else weights) @ v)
 
 
 @dataclass(frozen=True)
 class FewQueries(Attention):
     """Attention with too few queries to fill a tile. K and V may be narrower floats than Q."""
+
+    skips: bool = False
+    """Whether the values of keys that are not visible count as zero. All queries must then see the same keys."""
+
+    def reference(self, *arrays: Array) -> Array:
+        q, k, v, *masks = arrays
+        return super().reference(q, k, np.where(masks[-1].swapaxes(-1, -2), v, 0) if self.skips else v, *masks)
 
 
 def matmul(a: Value, b: Value) -> Value:

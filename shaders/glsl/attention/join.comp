@@ -29,5 +29,9 @@ void main() {
         sum = sum * earlier + statistics.y * own;
         maximum = highest;
     }
+    [[dont_flatten]] if (GUARDED && spoilt(sum)) {
+        result = vec4(0);
+        for (uint split = 0; split < splits; split++) result += times_zero(quad0(start + split * split_pitch + column));
+    }
     finish(quad * 4, 4, weighted_mean(result, sum), operands);
 }

@@ -62,14 +62,23 @@ void main() {
             masks[j] = scores[j] = vec4(0);
             [[unroll]] for (uint r = 0; r < ROWS; r++) masks[j][r] = mask_element(r * TEAMS + team, first + j * ACROSS + member);
         }
+        uint visible[KEYS];
+        if (SELECTS) {
+            [[unroll]] for (uint j = 0; j < KEYS; j++) {
+                visible[j] = 0;
+                [[unroll]] for (uint r = 0; r < ROWS; r++) visible[j] |= visible_byte(r * TEAMS + team, first + j * ACROSS + member) << 8 * r;
+            }
+        }
         EACH_CHUNK(K_LOADS, TILE_K, K_CHUNKS, k_tile[line * K_PITCH + chunk] = chunk_values(VIEW1, k_chunks[i]))
         EACH_CHUNK(V_LOADS, TILE_K, V_CHUNKS, v_tile[line * V_CHUNKS + chunk] = chunk_values(VIEW2, v_chunks[i]))
+        CLEAR_LAST_VALUES(first, v_tile[line * V_CHUNKS + chunk] = vec4(0))
         barrier();
         if (!UNROLLED && first + TILE_K < last_key) load_keys(first + TILE_K);
 
         EACH(chunk, K_CHUNKS, score(chunk))
         vec4 previous = maximum;
         [[unroll]] for (uint j = 0; j < KEYS; j++) {
+            if (SELECTS) scores[j] = selected(scores[j], visible[j]);
             scores[j] = first + j * ACROSS + member < keys ? (MASKED ? scores[j] + masks[j] : scores[j]) : vec4(-INF);
             maximum = max(maximum, scores[j]);
         }

@@ -47,9 +47,16 @@ void main() {
         [[unroll]] for (uint i = 0; i < BANDS * 2 * KEY_FRAGMENTS; i++) {
             x[i] = mask_quad(own_row + i / KEY_FRAGMENTS * 8 + LANE_LINE, first + i % KEY_FRAGMENTS * 16 + LANE_PART * 4);
         }
+        uint visible[BANDS * 2 * KEY_FRAGMENTS];
+        if (SELECTS) {
+            [[unroll]] for (uint i = 0; i < BANDS * 2 * KEY_FRAGMENTS; i++) {
+                visible[i] = visible_bytes(own_row + i / KEY_FRAGMENTS * 8 + LANE_LINE, first + i % KEY_FRAGMENTS * 16 + LANE_PART * 4);
+            }
+        }
         barrier();
         EACH_CHUNK(K_LOADS, TILE_K, K_CHUNKS, tile[seat_of(line) * K_PITCH + chunk] = k_chunks[i])
         EACH_CHUNK(V_LOADS, TILE_K, V_CHUNKS, tile[V_BASE + seat_of(line) * V_PITCH + chunk] = v_chunks[i])
+        CLEAR_LAST_VALUES(first, tile[V_BASE + seat_of(line) * V_PITCH + chunk] = uvec4(0))
         barrier();
         if (first + TILE_K < last_key) load_keys(first + TILE_K);
 
@@ -63,6 +70,7 @@ void main() {
             }
             [[unroll]] for (uint r = 0; r < BANDS * 2; r++) {
                 vec4 scaled = LINE_OF(scores[r / 2], r % 2) * scale;
+                if (SELECTS) scaled = selected(scaled, visible[r * KEY_FRAGMENTS + j]);
                 x[r * KEY_FRAGMENTS + j] = MASKED ? x[r * KEY_FRAGMENTS + j] + scaled : scaled;
             }
         }

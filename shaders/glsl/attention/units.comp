@@ -56,8 +56,15 @@ void main() {
         [[unroll]] for (uint i = 0; i < ROW_CHUNKS * 2; i++) {
             x[i] = mask_quad(row, first + (i / 2 * ACROSS + member) * CHUNK + i % 2 * 4);
         }
+        uint visible[ROW_CHUNKS * 2];
+        if (SELECTS) {
+            [[unroll]] for (uint i = 0; i < ROW_CHUNKS * 2; i++) {
+                visible[i] = visible_bytes(row, first + (i / 2 * ACROSS + member) * CHUNK + i % 2 * 4);
+            }
+        }
         EACH_CHUNK(K_LOADS, TILE_K, K_CHUNKS, tile[line * K_PITCH + chunk] = k_chunks[i])
         EACH_CHUNK(V_LOADS, TILE_K, V_CHUNKS, tile[V_BASE + line * V_PITCH + chunk] = v_chunks[i])
+        CLEAR_LAST_VALUES(first, tile[V_BASE + line * V_PITCH + chunk] = uvec4(0))
         barrier();
         if (first + TILE_K < last_key) load_keys(first + TILE_K);
 
@@ -76,6 +83,7 @@ void main() {
         [[unroll]] for (uint i = 0; i < ROW_CHUNKS * 2; i++) {
             uint quad = (i / 2 * ACROSS + member) * 2 + i % 2;
             vec4 scores = uintBitsToFloat(tile[SCORE_BASE + row * SCORE_PITCH + quad]) * scale;
+            if (SELECTS) scores = selected(scores, visible[i]);
             x[i] = MASKED ? x[i] + scores : scores;
         }
         [[dont_flatten]] if (first + TILE_K > keys) {
