@@ -9,6 +9,7 @@ from tests.support.plans import names
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT16, FLOAT32
 from vkinfer.kernels import decode
+from vkinfer.onnx.lowerings import dot_product
 from vkinfer.ops.caches import settle
 
 
@@ -83,6 +84,19 @@ def test_a_float16_cache_is_read_as_it_is(device):
     check(engine, widened, q, k, v, tolerance=TOLERANCES[False])
 
 
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16])
+@pytest.mark.parametrize("key_heads", [1, 3, 6])
+def test_the_free_places_of_a_cache_are_skipped_without_a_copy(device, key_heads, dtype):
+    def attended(q, k, v, held):
+        return dot_product.attend(q, k, v, held=held).output
+
+    q, k, v = normal(2, 6, 1, 32), *(normal(2, key_heads, 37, 32, dtype=dtype, seed=seed) for seed in (1, 2))
+    k[0, :, 20:], v[0, :, 20:] = np.inf, np.nan
+    engine, arrays = make_engine(device), [q, k, v, np.arange(37) < np.reshape([20, 37], (2, 1, 1, 1))]
+    assert names(plan_of(attended, *arrays, target=engine.target)) == ["attention"]
+    assert np.isfinite(check(engine, attended, *arrays, tolerance=TOLERANCES[False])).all()
+
+
 def test_a_written_out_rotation_is_one_kernel(device):
     def rotated(x, cos, sin):
         x = ops.transpose(x, [0, 2, 1, 3])
@@ -99,6 +113,11 @@ def test_settling_closes_each_sequences_gap(engine, dtype):
     x, starts = whole(5, 2, 9, 8, dtype=dtype, low=1), np.array([5, 4, 0, -3, 99], np.int32)
     (result,) = check(engine, lambda x, starts: settle(x, 5, starts), x, starts)
     np.testing.assert_array_equal(result[1], np.concatenate([x[1, :, :4], x[1, :, 5:], 0 * x[1, :, :1]], 1))
+
+
+def test_settling_clears_long_padding(engine):
+    (result,) = check(engine, lambda x, starts: settle(x, 70, starts), whole(2, 2, 72, 8, low=1), np.int32([3, 70]))
+    assert result.any(3).sum(2).tolist() == [[5, 5], [72, 72]]
 
 
 def test_settling_leaves_its_operand_to_later_readers(device):

@@ -147,6 +147,80 @@ def test_group_query_attention_ignores_what_lies_in_a_caches_free_places(run):
     assert_same_outputs(attended(np.nan), attended(0))
 
 
+def grouped_step(lengths, tokens, earlier, total=None, new=None):
+    """The first seven inputs of GroupQueryAttention, with NaN in the past wherever it holds no token."""
+    batch, new = len(lengths), tokens if new is None else new
+    past = [floats(batch, 2, earlier, 16, seed=seed) for seed in (3, 4)]
+    for row, length in enumerate(lengths):
+        past[0][row, :, max(length - new, 0) :] = past[1][row, :, max(length - new, 0) :] = np.nan
+    operands = [floats(batch, tokens, 64), floats(batch, new, 32, seed=1), floats(batch, new, 32, seed=2)]
+    return [*operands, *past, i32(lengths) - 1, i32(total or max(lengths))]
+
+
+def grouped_agrees(run, inputs, **attributes):
+    agrees(run, "GroupQueryAttention", inputs, outputs=3, num_heads=4, kv_num_heads=2, **attributes, **MICROSOFT)
+
+
+STEPS = {
+    "padded prompt": ([5, 2], 5, 0),
+    "padded batch": ([7, 3], 1, 6),
+    "rewind": ([5], 2, 6, 8),
+    "preallocated": ([4, 6], 1, 9),
+    "preallocated prompt": ([3, 1], 3, 9),
+}
+
+
+@pytest.mark.parametrize("attributes", [{}, {"local_window_size": 0}, {"local_window_size": 2}, {"causal": 0}])
+@pytest.mark.parametrize("step", STEPS)
+def test_group_query_attention_reads_no_padding(run, step, attributes):
+    grouped_agrees(run, grouped_step(*STEPS[step]), **attributes)
+
+
+def test_group_query_attention_ignores_the_keys_and_values_that_pad_a_prompt(run):
+    inputs = grouped_step(*STEPS["padded prompt"])
+    inputs[1][1, 2:] = inputs[2][1, 2:] = np.nan
+    grouped_agrees(run, inputs)
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_group_query_attention_with_position_ids_and_a_bias(run, step):
+    inputs = grouped_step(*STEPS[step])
+    batch, tokens, _ = inputs[0].shape
+    extras = [*ANGLES, integers(1, 7, batch, tokens), floats(batch, 1, tokens, int(inputs[6]))]
+    grouped_agrees(run, inputs + extras[:3], do_rotary=1)
+    grouped_agrees(run, inputs + extras, do_rotary=1)
+
+
+@pytest.mark.parametrize("constants", [(), (5, 6)])
+@pytest.mark.parametrize("step", [([4, 4], 4, 4), ([4, 2], 4, 4), ([6], 1, 6), ([6, 3], 1, 8), ([5], 2, 8)])
+def test_group_query_attention_over_a_borrowed_cache(run, step, constants):
+    grouped_agrees(run, [*grouped_step(*step, new=0), *ANGLES], do_rotary=1, local_window_size=3, constants=constants)
+
+
+def test_group_query_attention_takes_its_attributes_at_their_defaults(run):
+    numbers = {"causal": 1, "kv_cache_bit_width": 0, "local_window_size": -1, "qk_output": 0, "smooth_softmax": -1}
+    grouped_agrees(run, grouped_step([4], 2, 2), k_quant_type="NONE", v_quant_type="NONE", softcap=0.0, **numbers)
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_multi_head_attention_ignores_the_free_places_of_a_preallocated_cache(run, tokens):
+    past = cache(8)
+    past[0][:, :, 2:] = past[1][:, :, 2:] = np.nan
+    inputs = [*qkv(tokens, tokens), None, None, None, *past, i32([2])]
+    y = result(run, "MultiHeadAttention", inputs, outputs=3, num_heads=2, **MICROSOFT)
+    model, feeds = single_node("MultiHeadAttention", inputs, outputs=3, num_heads=2, **MICROSOFT)
+    assert_same_outputs([y], onnxruntime_session(model).run(["y0"], feeds))
+
+
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize("queries", [1, 3])
+def test_keys_past_the_stated_length_are_ignored(run, queries, causal):
+    q, k, v = qkv(queries)
+    k[0, 3:] = np.nan
+    inputs = [q, k, v, None, None, None, i64(3, 5)]
+    agrees(run, "Attention", inputs, q_num_heads=2, kv_num_heads=2, is_causal=causal, opset=24)
+
+
 def test_group_query_attention_normalises_heads_before_it_rotates_them(run):
     new, weights = [floats(1, 3, 32, seed=seed) for seed in range(3)], [floats(16, seed=seed) for seed in (3, 4)]
     rest, sizes = [None, None, i32([2]), i32(3), *ANGLES], {"num_heads": 2, "kv_num_heads": 2, "do_rotary": 1}

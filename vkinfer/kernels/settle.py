@@ -11,6 +11,9 @@ from vkinfer.kernels.storage import View
 from vkinfer.kernels.task import Builder, Job, Kernel, Launch, planner
 from vkinfer.ops.caches import Settle
 
+SHARES = 16
+"""Invocations that clear one word of a sequence's padding between them, which keeps their loops short."""
+
 
 @dataclass(frozen=True)
 class MoveDown(Kernel):
@@ -29,7 +32,7 @@ class MoveDown(Kernel):
     def launch(self, job: Job, traits: Traits) -> Launch:
         (batches, heads, tokens, width), itemsize = job.output.shape, job.output.storage.stored_dtype.itemsize
         words, batch_pitch, head_pitch, pitch = (count * itemsize // 4 for count in (width, *job.output.strides[:3]))
-        threads, total = threads_for(traits, 128), batches * heads * words
+        threads, total = threads_for(traits, 128), batches * heads * SHARES * words
         encoder = Encoder(job, traits)
         encoder.read(job.inputs[0])
         sizes = {"total": total, "first": self.first, "end": tokens, "words": divisor(words), "heads": divisor(heads)}
@@ -37,6 +40,7 @@ class MoveDown(Kernel):
             "settle",
             threads=threads,
             groups=ceil_div(total, threads),
+            constants={"SHARES": SHARES},
             params={**sizes, "batch_pitch": batch_pitch, "head_pitch": head_pitch, "pitch": pitch},  # type: ignore[dict-item]
         )
 

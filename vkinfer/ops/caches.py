@@ -17,7 +17,7 @@ MOST_SETTLED = 1 << 15
 class Settle(Primitive):
     """In [batch, heads, tokens, width], move the tokens from `first` on down to each sequence's int32 start.
 
-    Zeros take their place. Starts are clamped to `first`, and width is a multiple of four.
+    Zeros follow them to the end. Starts are clamped to `first`, and width is a multiple of four.
     """
 
     first: int
@@ -27,8 +27,8 @@ class Settle(Primitive):
     def reference(self, *arrays: Array) -> Array:
         x, starts = arrays
         result = x.copy()
-        result[:, :, self.first :] = 0
         for batch, start in enumerate(np.clip(starts, 0, self.first)):
+            result[batch, :, start:] = 0
             result[batch, :, start : start + x.shape[2] - self.first] = x[batch, :, self.first :]
         return result
 

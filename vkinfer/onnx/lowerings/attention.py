@@ -66,10 +66,11 @@ def attention(
 
     masks = [] if attn_mask is None else [_given_mask(attn_mask, keys, dtype)]
     offset: Value | int = keys - new_key.shape[2]
+    held = None
     if nonpad_kv_seqlen is not None:
         check_shape(nonpad_kv_seqlen, "nonpad_kv_seqlen", [batch])
         lengths = ops.reshape(ops.cast(nonpad_kv_seqlen, INT32), (batch, 1, 1, 1))
-        masks.append(additive(ops.positions([keys], 0) < lengths, dtype))
+        held = ops.positions([keys], 0) < lengths
         if past_key is None:
             offset = lengths - queries
     reach = 0 if is_causal else right_window_size
@@ -79,7 +80,9 @@ def attention(
         masks.append(additive(distances(queries, keys, offset) >= -min(left_window_size, queries + keys), dtype))
 
     may_hide_all = attn_mask is not None or nonpad_kv_seqlen is not None or left_window_size >= 0
-    result = attend(query, key, value, combined(masks), scale=scale, softcap=softcap, guard_empty_rows=may_hide_all)
+    result = attend(
+        query, key, value, combined(masks), held=held, scale=scale, softcap=softcap, guard_empty_rows=may_hide_all
+    )
     output = ops.cast(result.output, q.dtype)
     stage = (result.scores, result.capped, result.masked, result.weights)[qk_matmul_output_mode]
     return merge_heads(output) if q.rank == 3 else output, key, value, ops.cast(stage, q.dtype)

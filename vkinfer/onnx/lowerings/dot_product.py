@@ -1,6 +1,6 @@
 """Scaled dot-product attention, which every attention operator shares.
 
-It is written as softmax(q kT * scale + mask) v and nothing else, since that is the form that the compiler fuses.
+It is written as softmax(q kT * scale) v with masks that add or select, since that is the form that the compiler fuses.
 """
 
 import math
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from vkinfer import ops
 from vkinfer.core.dtypes import DType
 from vkinfer.core.errors import ShapeError
+from vkinfer.core.sizes import same
 from vkinfer.onnx.lowerings.operands import check_broadcasts, check_rank, check_shape
 from vkinfer.ops import Value
 
@@ -91,26 +92,33 @@ def _check_operands(query: Value, key: Value, value: Value) -> None:
         )
 
 
+def _without_rows(value: Value, kept: Value) -> Value:
+    """Zero the values where `kept` [..., 1, keys] is false. A weight of zero would not hide a NaN in them."""
+    return ops.where(ops.reshape(kept, (*kept.shape[:-2], kept.shape[-1], 1)), value, 0)
+
+
 def attend(
     query: Value,
     key: Value,
     value: Value,
     mask: Value | None = None,
     *,
+    visible: Value | None = None,
+    held: Value | None = None,
     scale: float | None = None,
     softcap: float = 0.0,
     guard_empty_rows: bool = False,
 ) -> Attended:
     """Attend over [batch, heads, tokens, width] in at least float32. Adjacent query heads may share a key head.
 
-    With `guard_empty_rows`, a query whose whole row of `mask` is minus infinity gets zeros, not NaN.
+    `mask` is added to the scores. Where `visible` is false, a score is minus infinity whatever its key holds. `held`,
+    of shape [batch, 1, 1, keys], is false for the places of a cache that hold no token, whose values do not count
+    either. With `guard_empty_rows`, a query from which all keys are hidden gets zeros, not NaN.
     """
     _check_operands(query, key, value)
     batch, heads, queries, width = query.shape
     _, key_heads, keys, _ = key.shape
     square = (batch, heads, queries, keys)
-    query = ops.widen(query)
-    key, value = ops.cast(key, query.dtype), ops.cast(value, query.dtype)
 
     def grouped(x: Value) -> Value:
         if key_heads in (1, heads):
@@ -118,21 +126,37 @@ def attend(
         groups = (key_heads, heads // key_heads) if x.shape[1] == heads else (x.shape[1], 1)
         return ops.reshape(x, (x.shape[0], *groups, *x.shape[2:]))
 
-    scores = ops.matmul(grouped(query), ops.move_axis(grouped(key), -1, -2))
+    def like_scores(x: Value) -> Value:
+        check_broadcasts(x, "the mask", square)
+        return grouped(ops.reshape(x, (*[1] * (4 - x.rank), *x.shape)))
+
+    if held is not None:
+        visible = held if visible is None else visible & held
+        if not same(queries, 1):
+            value, held = _without_rows(value, held), None
+    query = ops.widen(query)
+    key, value = (grouped(ops.cast(x, query.dtype)) for x in (key, value))
+    mask = None if mask is None else like_scores(ops.cast(mask, query.dtype))
+    visible = None if visible is None else like_scores(visible)
+    if held is not None and visible is not None:
+        value = _without_rows(value, visible)  # In this form, the kernel for one query skips them and needs no copy.
+
+    def hidden(x: Value) -> Value:
+        return x if visible is None else ops.where(visible, x, -math.inf)
+
+    scores = ops.matmul(grouped(query), ops.move_axis(key, -1, -2))
     scores = scores * (1 / math.sqrt(max(width, 1)) if scale is None else scale)
-    capped = ops.tanh(scores / softcap) * softcap if softcap else scores
-    masked = logits = capped
+    capped = ops.tanh(scores / softcap) * softcap if softcap > 0 else scores
+    masked = logits = hidden(capped if mask is None else capped + mask)
     empty = None
-    if mask is not None:
-        check_broadcasts(mask, "the mask", square)
-        mask = grouped(ops.reshape(ops.cast(mask, query.dtype), (*[1] * (4 - mask.rank), *mask.shape)))
-        masked = logits = capped + mask
-        if guard_empty_rows:
-            empty = ops.equal(ops.reduce("maximum", mask, [-1], keepdims=True), -math.inf)
-            logits = capped + ops.where(empty, 0, mask)
+    if guard_empty_rows and (mask is not None or visible is not None):
+        penalties = hidden(ops.constant(0, query.dtype) if mask is None else mask)
+        empty = ops.equal(ops.reduce("maximum", penalties, [-1], keepdims=True), -math.inf)
+        if mask is not None:
+            logits = hidden(capped + ops.where(empty, 0, mask))
     weights = ops.softmax(logits)
-    output = ops.matmul(weights, grouped(value))
+    output = ops.matmul(weights, value)
     if empty is not None:
         output, weights = ops.where(empty, 0, output), ops.where(empty, 0, weights)
     stages = (ops.reshape(stage, square) for stage in (scores, capped, masked, weights))
-    return Attended(ops.reshape(output, (batch, heads, queries, value.shape[3])), *stages)
+    return Attended(ops.reshape(output, (batch, heads, queries, value.shape[-1])), *stages)

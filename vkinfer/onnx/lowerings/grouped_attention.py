@@ -3,21 +3,12 @@
 from typing import NamedTuple
 
 from vkinfer import ops
-from vkinfer.core.dtypes import INT32, accumulator
-from vkinfer.core.errors import ShapeError, UnsupportedError
+from vkinfer.core.dtypes import INT32
+from vkinfer.core.errors import ModelError, ShapeError, UnsupportedError
 from vkinfer.core.measures import Measures
 from vkinfer.core.sizes import same, varies
-from vkinfer.onnx.lowerings.dot_product import (
-    additive,
-    attend,
-    combined,
-    distances,
-    extend,
-    merge_heads,
-    split_heads,
-    write_cache,
-)
-from vkinfer.onnx.lowerings.operands import check_rank, check_shape, scalar
+from vkinfer.onnx.lowerings.dot_product import attend, distances, extend, merge_heads, split_heads, write_cache
+from vkinfer.onnx.lowerings.operands import check_choice, check_rank, check_shape, scalar
 from vkinfer.onnx.lowerings.rotary import angles, rotate
 from vkinfer.onnx.registry import MICROSOFT, lowering
 from vkinfer.ops import Value
@@ -36,28 +27,41 @@ def _grown(past: Value | None, new: Value, capacity: int, start: Value) -> Value
     return write_cache(_cleared(ops.pad(past, [(0, 0), (0, 0), (0, capacity - past.shape[2])]), start), new, start)
 
 
-def _all_are(starts: Value, place: int) -> bool:
+def _all_are(lengths: Value, length: int) -> bool:
     """Tell whether the trace knows that no sequence is padded, as when the mask is made of ones in the graph."""
-    is_known = starts.is_constant or isinstance(starts.op, Measures)
-    return is_known and all(same(start, place) for start in starts.numpy().ravel().tolist())
+    is_known = lengths.is_constant or isinstance(lengths.op, Measures)
+    return is_known and all(same(each, length) for each in lengths.numpy().ravel().tolist())
 
 
 class _Seen(NamedTuple):
-    """What queries attend to: how far each key lies ahead of each, and whether they may see it."""
+    """What queries attend to: how far each key lies ahead of each, and which places hold a token, if not all do."""
 
     key: Value
     value: Value
     present: list[Value]
     ahead: Value
-    allowed: Value
+    held: Value | None
 
 
-def _after_a_gap(tokens: int, earlier: int, filled: Value) -> tuple[Value, Value]:
-    """Return `ahead` and `allowed` for new tokens after `earlier` places, of which the first are `filled`."""
-    keys = earlier + tokens
-    places = ops.positions((1, keys), 1)
-    ahead = ops.where(places < earlier, distances(tokens, keys, filled), distances(tokens, keys, earlier))
-    return ahead, (ahead <= 0) & ((places < filled) | (places >= earlier))
+class _Step(NamedTuple):
+    """The number of new tokens, and as [batch, 1, 1, 1] the positions of each sequence's first and last one."""
+
+    tokens: int
+    start: Value
+    last: Value
+
+    def in_order(self, keys: int) -> tuple[Value, Value]:
+        """Return `ahead` and `held` for keys that each stand at their position."""
+        places = ops.positions((1, keys), 1)
+        return distances(self.tokens, keys, self.start), places <= self.last
+
+    def after_a_gap(self, earlier: int, filled: Value) -> tuple[Value, Value]:
+        """Return `ahead` and `held` for new tokens after `earlier` places, of which the first are `filled`."""
+        places = ops.positions((1, earlier + self.tokens), 1)
+        is_new = places >= earlier
+        key_positions = places + self.start - ops.where(is_new, earlier, filled)
+        ahead = key_positions - (self.start + ops.positions((self.tokens, 1), 0))
+        return ahead, ops.where(is_new, key_positions <= self.last, places < filled)
 
 
 def _capacity(total: Value, past_key: Value | None) -> int:
@@ -72,7 +76,7 @@ def _whole(
     past_value: Value | None,
     key: Value,
     value: Value,
-    start: Value,
+    step: _Step,
     capacity: int,
     *,
     in_order: bool,
@@ -81,37 +85,68 @@ def _whole(
     batch, _, tokens, width = key.shape
     earlier = 0 if past_key is None else past_key.shape[2]
     grows = capacity == earlier + tokens
-    if grows and _all_are(start, earlier):
+    if grows and _all_are(step.last, capacity - 1):
         key, value = extend(past_key, past_value, key, value)
-        ahead = distances(tokens, capacity, earlier)
-        return _Seen(key, value, [key, value], ahead, ops.constant(True) if tokens == 1 else ahead <= 0)
+        return _Seen(key, value, [key, value], distances(tokens, capacity, earlier), None)
     if grows and not in_order and width % 4 == 0 and tokens <= MOST_SETTLED:
         # The new tokens go after the past, which lets a cache grow in place, and move to `start` only at the end.
         key, value = extend(past_key, past_value, key, value)
-        start = ops.minimum(start, earlier)
+        start = ops.minimum(step.start, earlier)
         present = [settle(x, earlier, ops.reshape(start, (batch,))) for x in (key, value)]
-        return _Seen(key, value, present, *_after_a_gap(tokens, earlier, start))
-    key, value = (_grown(*pair, capacity, start) for pair in ((past_key, key), (past_value, value)))
-    ahead = distances(tokens, capacity, start)
-    return _Seen(key, value, [key, value], ahead, ahead <= 0)
+        return _Seen(key, value, present, *step.after_a_gap(earlier, start))
+    key, value = (_grown(*pair, capacity, step.start) for pair in ((past_key, key), (past_value, value)))
+    return _Seen(key, value, [key, value], *step.in_order(capacity))
 
 
-def _sliding(
-    past_key: Value, past_value: Value, key: Value, value: Value, start: Value, end: Value, window: int
-) -> _Seen:
+def _borrowed(past_key: Value | None, past_value: Value | None, step: _Step, capacity: int | None) -> _Seen:
+    """Attend over the cache of another layer, which holds this step's tokens already."""
+    if capacity is None:
+        raise UnsupportedError("an empty key and value are not supported with sliding_window_cache")
+    if past_key is None or past_value is None or capacity != past_key.shape[2]:
+        raise ShapeError("with an empty key and value, the past must hold all of total_sequence_length")
+    if _all_are(step.last, capacity - 1):
+        ahead = distances(step.tokens, capacity, capacity - step.tokens)
+        return _Seen(past_key, past_value, [past_key, past_value], ahead, None)
+    present = [_cleared(past, step.last + 1) for past in (past_key, past_value)]
+    return _Seen(past_key, past_value, present, *step.in_order(capacity))
+
+
+def _sliding(past_key: Value, past_value: Value, key: Value, value: Value, step: _Step, window: int) -> _Seen:
     """Attend over a cache that keeps its size. When it is full, it drops all but what the next token needs."""
-    tokens, capacity = key.shape[2], past_key.shape[2]
-    step = capacity - window + 1
+    start, capacity = step.start, past_key.shape[2]
+    at_once = capacity - window + 1
 
     def dropped(length: Value) -> Value:
-        return (ops.maximum(length - capacity, 0) + (step - 1)) / step * step
+        return (ops.maximum(length - capacity, 0) + (at_once - 1)) / at_once * at_once
 
     filled = start - dropped(start)
     key, value = extend(_cleared(past_key, filled), _cleared(past_value, filled), key, value)
-    kept = ops.positions(past_key.shape, 2) + dropped(end)
+    kept = ops.positions(past_key.shape, 2) + dropped(step.last + 1)
     rows = ops.broadcast_to(ops.where(kept < start, kept - dropped(start), kept - start + capacity), past_key.shape)
     present = [ops.take_along_axis(x, rows, 2) for x in (key, value)]
-    return _Seen(key, value, present, *_after_a_gap(tokens, capacity, filled))
+    return _Seen(key, value, present, *step.after_a_gap(capacity, filled))
+
+
+def _rotary_positions(position_ids: Value | None, step: _Step, total: Value) -> Value:
+    """Return [batch, tokens]. On a first prompt, all sequences count on from the first of `position_ids`."""
+    batch, tokens = step.start.shape[0], step.tokens
+    offsets = ops.positions([tokens], 0)
+    if position_ids is None:
+        return ops.reshape(step.start, (batch, 1)) + offsets
+    check_rank(position_ids, "position_ids", 2)
+    if position_ids.shape[0] not in (1, batch) or position_ids.shape[1] < tokens:
+        raise ShapeError(f"position_ids has shape {list(position_ids.shape)}, but the query has {[batch, tokens]}")
+    rows, flat = position_ids.shape[0], ops.reshape(position_ids, (position_ids.size,))
+    given = ops.reshape(ops.slice_axis(flat, 0, 0, rows * tokens), (rows, tokens))
+    counted = ops.slice_axis(flat, 0, 0, 1) + ops.cast(offsets, flat.dtype)
+    return ops.where(ops.equal(scalar(total, "total_sequence_length"), tokens), counted, given)
+
+
+def _visible(seen: _Seen, tokens: int, causal: int, window: int) -> Value | None:
+    """Return which of the keys that the cache holds each query may see, or None for all."""
+    if window > 0:
+        return (seen.ahead <= 0) & (seen.ahead > -window)
+    return seen.ahead <= 0 if causal and tokens != 1 else None
 
 
 def _lengths(last_positions: Value, capacity: int | None) -> Value:
@@ -150,21 +185,31 @@ def group_query_attention(
     *,
     kv_num_heads: int,
     num_heads: int,
+    causal: int = 1,
     do_rotary: int = 0,
+    k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
     local_window_size: int = -1,
     qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
     q_norm_epsilon: float | None = None,
     k_norm_epsilon: float | None = None,
     rotary_interleaved: int = 0,
     scale: float = 0.0,
     sliding_window_cache: int = 0,
-    smooth_softmax: int = 0,
+    smooth_softmax: int = -1,
     softcap: float = 0.0,
+    v_quant_type: str = "NONE",
 ) -> tuple[Value, Value, Value]:
     if head_sink is not None or smooth_softmax == 1:
         raise UnsupportedError("head_sink and smooth_softmax are not supported")
-    if k_scale is not None or v_scale is not None:
+    if k_scale is not None or v_scale is not None or kv_cache_bit_width or {k_quant_type, v_quant_type} != {"NONE"}:
         raise UnsupportedError("a quantised cache is not supported")
+    if qk_output:
+        raise UnsupportedError("qk_output is not supported")
+    check_choice("causal", causal, (0, 1))
+    if not causal and local_window_size != -1:
+        raise ModelError(f"local_window_size is {local_window_size}, but must be -1 when causal is 0")
     if k is None or v is None:
         packed = split_heads(q, num_heads + 2 * kv_num_heads, "a query without keys")
         query, key, value = ops.split(packed, [num_heads, kv_num_heads, kv_num_heads], 1)
@@ -174,6 +219,9 @@ def group_query_attention(
     query = _normalized(query, q_norm_weight, "q_norm_weight", q_norm_epsilon or qk_norm_epsilon)
     key = _normalized(key, k_norm_weight, "k_norm_weight", k_norm_epsilon or qk_norm_epsilon)
     batch, _, tokens, _ = query.shape
+    borrows = key.shape[2] != tokens
+    if borrows and key.shape[2] != 0:
+        raise ShapeError(f"key has {key.shape[2]} tokens, but must have the query's {tokens}, or none")
     if last_positions.size != batch:
         raise ShapeError(f"seqlens_k has shape {list(last_positions.shape)}, but the batch has {batch} sequences")
     for past in (past_key, past_value):
@@ -182,33 +230,39 @@ def group_query_attention(
     capacity = None if sliding_window_cache else _capacity(total_sequence_length, past_key)
     lengths = _lengths(last_positions, capacity)
     # A prompt that is padded on the right is shorter than its tokens, and starts at zero.
-    start = ops.maximum(lengths - tokens, 0)
+    step = _Step(tokens, ops.maximum(lengths - tokens, 0), ops.maximum(lengths - 1, 0))
 
     if do_rotary:
         if cos_cache is None or sin_cache is None:
             raise ShapeError("do_rotary needs cos_cache and sin_cache")
-        if position_ids is None:
-            position_ids = ops.reshape(start, (batch, 1)) + ops.positions([tokens], 0)
-        cos, sin = angles(cos_cache, sin_cache, position_ids)
-        query, key = rotate(query, cos, sin, rotary_interleaved), rotate(key, cos, sin, rotary_interleaved)
+        cos, sin = angles(cos_cache, sin_cache, _rotary_positions(position_ids, step, total_sequence_length))
+        query = rotate(query, cos, sin, rotary_interleaved)
+        key = key if borrows else rotate(key, cos, sin, rotary_interleaved)
 
-    if capacity is None:
+    if borrows:
+        seen = _borrowed(past_key, past_value, step, capacity)
+    elif capacity is None:
         if past_key is None or past_value is None or not 0 < local_window_size <= past_key.shape[2]:
             raise ShapeError(
                 f"sliding_window_cache needs a past that holds the local_window_size of {local_window_size}"
             )
         if attention_bias is not None:
             raise UnsupportedError("attention_bias is not supported with sliding_window_cache")
-        seen = _sliding(past_key, past_value, key, value, start, lengths, local_window_size)
+        seen = _sliding(past_key, past_value, key, value, step, local_window_size)
     else:
-        seen = _whole(past_key, past_value, key, value, start, capacity, in_order=attention_bias is not None)
-    key, value, present, ahead, allowed = seen
-    if local_window_size > 0:
-        allowed = allowed & (ahead > -local_window_size)
-    masks = [additive(allowed, accumulator(q.dtype))] if allowed.rank else []
-    if attention_bias is not None:
-        check_rank(attention_bias, "attention_bias", 4)
-        bias = ops.pad(attention_bias, [(0, 0)] * 3 + [(0, key.shape[2] - attention_bias.shape[3])])
-        masks.append(ops.cast(bias, accumulator(q.dtype)))
-    result = attend(query, key, value, combined(masks), scale=scale or None, softcap=softcap)
-    return merge_heads(ops.cast(result.output, q.dtype)), present[0], present[1]
+        seen = _whole(past_key, past_value, key, value, step, capacity, in_order=attention_bias is not None)
+    bias = attention_bias
+    if bias is not None:
+        check_rank(bias, "attention_bias", 4)
+        bias = ops.pad(bias, [(0, 0)] * 3 + [(0, seen.key.shape[2] - bias.shape[3])])
+    visible = _visible(seen, tokens, causal, local_window_size)
+    result = attend(
+        query, seen.key, seen.value, bias, visible=visible, held=seen.held, scale=scale or None, softcap=softcap
+    )
+    output = merge_heads(ops.cast(result.output, q.dtype))
+    if local_window_size == 0:  # The window counts the query's own token, so this one holds no key at all.
+        output = ops.full(output.shape, 0, q.dtype)
+    elif local_window_size > 0 and seen.held is not None and tokens != 1:  # Nor may that of a query in the padding.
+        past_the_end = ops.reshape(step.start - step.last, (batch, 1, 1)) + ops.positions((tokens, 1), 0)
+        output = ops.where(past_the_end >= local_window_size, 0, output)
+    return output, seen.present[0], seen.present[1]

@@ -184,7 +184,7 @@ def multi_head_attention(
     tokens = query.shape[2]
 
     earlier: Value | int
-    masks = []
+    held = None
     if past_sequence_length is None or past_key is None or past_value is None:
         key, value = present = extend(past_key, past_value, key, value)
         earlier = key.shape[2] - parts[1].shape[2]
@@ -198,9 +198,9 @@ def multi_head_attention(
             # Those tensors span only the filled part of the cache, so its length is a shape.
             key, value = (ops.slice_axis(cache, 2, 0, int(total.numpy())) for cache in (key, value))
         else:
-            masks.append(additive(ops.positions(key.shape[2:3], 0) < total, accumulator(q.dtype)))
+            held = ops.positions((1, 1, 1, key.shape[2]), 3) < total
 
     causal_from = earlier if unidirectional and tokens > 1 else None
-    masks += _masks(query, key.shape[2], key_padding_mask, mask_filter_value, attention_bias, causal_from)
-    result = attend(query, key, value, combined(masks), scale=scale or None)
+    masks = _masks(query, key.shape[2], key_padding_mask, mask_filter_value, attention_bias, causal_from)
+    result = attend(query, key, value, combined(masks), held=held, scale=scale or None)
     return merge_heads(ops.cast(result.output, q.dtype)), *present, ops.cast(result.masked, q.dtype)
