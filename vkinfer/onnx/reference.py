@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vkinfer.core.dtypes import Array
-from vkinfer.core.graph import Value, constant, evaluate, walk
+from vkinfer.core.graph import Value, constant, evaluate, placeholder, walk
 from vkinfer.core.tracing import ORIGIN, TRACER
 from vkinfer.onnx.blame import raise_at
 from vkinfer.onnx.calls import regroup, trace
@@ -15,35 +15,46 @@ from vkinfer.onnx.feeds import FeedBinder
 from vkinfer.onnx.files import Source
 from vkinfer.onnx.loader import load
 from vkinfer.onnx.program import Graph
-from vkinfer.ops.statistics import with_wide_statistics
+from vkinfer.ops.statistics import HALVES, with_wide_statistics
 
 
 class Reference:
-    """A graph on the host. It is the tracer too, and can answer every question since every input is a constant."""
+    """A graph on the host. It is the tracer too, and can answer every question since it has all the inputs."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.live: list[Callable[[], Iterable[Value]]] = []
         self.drew_numbers = False
         self._rounds: Counter[str] = Counter()
+        self._feeds: dict[Value, Array] = {}
 
     def run(self, feeds: Mapping[str, Any], names: Sequence[str] | None = None) -> list[Any]:
         """Return the outputs as `InferenceSession.run` does, or the results of any nodes by their `names`."""
         arrays, call = FeedBinder(self._graph).bind(None, feeds)
         call = call._replace(outputs=tuple(names or call.outputs))
         self._rounds.clear()
+        self._feeds.clear()
         token = TRACER.set(self)
         try:
-            values, layouts = trace(self._graph, [constant(array) for array in arrays], call)
+            values, layouts = trace(self._graph, list(map(self._input, arrays)), call)
         finally:
             TRACER.reset(token)
         try:
-            return regroup([np.array(array) for array in evaluate(with_wide_statistics(values, walk(values)))], layouts)
+            results = evaluate(with_wide_statistics(values, walk(values)), self._feeds)
+            return regroup(list(map(np.array, results)), layouts)
         except Exception as error:  # noqa: BLE001
             raise_at("the reference", error)
 
+    def _input(self, array: Array) -> Value:
+        """Small results of constants are computed at once, which would round a float16 norm's statistics."""
+        if array.dtype not in HALVES or not array.size:
+            return constant(array)
+        value = placeholder(array.dtype, array.shape)
+        self._feeds[value] = array
+        return value
+
     def read(self, value: Value) -> Array:
-        return evaluate([value])[0]
+        return evaluate([value], self._feeds)[0]
 
     def seed(self) -> Value:
         self.drew_numbers = True

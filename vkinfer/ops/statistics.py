@@ -14,7 +14,7 @@ from vkinfer.core.graph import Value
 from vkinfer.ops.reductions import Reduce
 from vkinfer.ops.views import Broadcast, Reshape, Transpose
 
-_HALVES = SINGLE_OR_LESS - {FLOAT32}
+HALVES = SINGLE_OR_LESS - {FLOAT32}
 
 
 class _Role(Enum):
@@ -27,7 +27,7 @@ class _Role(Enum):
 
 def sums_halves(value: Value) -> bool:
     """Tell whether a value is a sum of 16-bit floats. A graph with none has nothing to widen."""
-    return isinstance(value.op, Reduce) and value.op.function == "add" and value.inputs[0].dtype in _HALVES
+    return isinstance(value.op, Reduce) and value.op.function == "add" and value.inputs[0].dtype in HALVES
 
 
 def with_wide_statistics(roots: Sequence[Value], order: Sequence[Value]) -> list[Value]:
@@ -40,7 +40,7 @@ def with_wide_statistics(roots: Sequence[Value], order: Sequence[Value]) -> list
         """Return a value in float32. One that has a role has never been rounded."""
         if value not in twins:
             own = new.get(value, value)
-            twins[value] = _like(value, Map("cast", FLOAT32), own) if value.dtype in _HALVES else own
+            twins[value] = _like(value, Map("cast", FLOAT32), own) if value.dtype in HALVES else own
         return twins[value]
 
     for old in order:
@@ -69,8 +69,8 @@ def with_wide_statistics(roots: Sequence[Value], order: Sequence[Value]) -> list
 def _is_step(value: Value) -> bool:
     """Tell whether a value is a view or an elementwise function of 16-bit floats."""
     if isinstance(value.op, Map):
-        return value.dtype in _HALVES and value.op.function not in ("cast", "bitcast")
-    return value.dtype in _HALVES and isinstance(value.op, (Broadcast, Reshape, Transpose))
+        return value.dtype in HALVES and value.op.function not in ("cast", "bitcast")
+    return value.dtype in HALVES and isinstance(value.op, (Broadcast, Reshape, Transpose))
 
 
 def _is_square(value: Value) -> bool:
