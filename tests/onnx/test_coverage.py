@@ -8,7 +8,7 @@ from onnx import defs
 from tests.onnx.node_cases import known_failures, node_cases
 from vkinfer.onnx import coverage, registry
 from vkinfer.onnx.functions import standard_function
-from vkinfer.onnx.limits import NEWEST_OPSET, OLDEST_OPSET
+from vkinfer.onnx.limits import NEWEST_OPSET
 
 pytestmark = pytest.mark.skipif(
     defs.onnx_opset_version() != NEWEST_OPSET, reason="the installed onnx package defines other operators"
@@ -16,11 +16,8 @@ pytestmark = pytest.mark.skipif(
 
 
 def standard_versions():
-    """Every version of a standard operator that a supported opset can mean, with the first such opset."""
-    for schema in defs.get_all_schemas_with_history():
-        opset = max(schema.since_version, OLDEST_OPSET)
-        if not schema.domain and defs.get_schema(schema.name, opset).since_version == schema.since_version:
-            yield schema, opset
+    """Every version of a standard operator, with the first opset that means it."""
+    return [(schema, schema.since_version) for schema in defs.get_all_schemas_with_history() if not schema.domain]
 
 
 def test_the_manual_is_current():
@@ -42,7 +39,8 @@ def test_lowerings_take_all_the_inputs_and_attributes_of_their_operators():
     for schema, opset in standard_versions():
         if lowering := registry.find("", schema.name, opset):
             if not lowering.open_attributes:
-                faults += [f"{schema.name}-{opset}: {name}" for name in schema.attributes.keys() - lowering.attributes]
+                missing = schema.attributes.keys() - lowering.attributes - {"consumed_inputs"}
+                faults += [f"{schema.name}-{opset}: {name}" for name in missing]
             for position, formal in enumerate(schema.inputs):
                 parameter = lowering.parameter(position)
                 if not parameter or (

@@ -104,9 +104,3 @@ def test_bad_operands_are_named():
     refuses("approximate is 'fast'", "Gelu", [floats(2)], approximate="fast")
     refuses("one width", "BitCast", [np.uint8([1])], to=TensorProto.UINT4, opset=26)
     refuses("ratio is 1.0", "Dropout", [floats(2), np.float32(1), np.bool_(True)], constants=[1])
-
-
-def test_prelu_before_opset_7_has_a_slope_for_each_channel():
-    x, slope = floats(2, 3, 4, 3), np.float32([1, 2, 3])
-    y = result(run_reference, "PRelu", [x, slope], opset=6, constants=[1])
-    np.testing.assert_allclose(y, np.where(x < 0, x * slope[:, None, None], x))

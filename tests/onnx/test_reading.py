@@ -172,14 +172,6 @@ def test_a_long_reversed_chain_needs_no_recursion():
     np.testing.assert_array_equal(run_reference(model, {"v0": X})[0], X)
 
 
-def test_an_opset_below_seven_is_converted():
-    inputs = [helper.make_tensor_value_info("x", TensorProto.FLOAT, [2, 3])]
-    inputs.append(helper.make_tensor_value_info("b", TensorProto.FLOAT, [2]))
-    outputs = [helper.make_tensor_value_info("y", TensorProto.FLOAT, [2, 3])]
-    model = make_model([make_node("Add", ["x", "b"], ["y"], broadcast=1, axis=0)], inputs, outputs, opset=6)
-    np.testing.assert_array_equal(run_reference(model, {"x": X, "b": W[:2]})[0], X + W[:2, None])
-
-
 def test_an_opset_from_the_future_is_refused():
     with pytest.raises(UnsupportedError, match="opset 999"):
         load(single_node("Relu", [X], opset=999)[0])

@@ -12,7 +12,7 @@ from vkinfer.onnx.functions import standard_function
 _INTRODUCTION = f"""\
 # Operators
 
-vkinfer runs opsets {limits.OLDEST_OPSET} to {limits.NEWEST_OPSET}. Older models go through ONNX's version converter.
+vkinfer runs opsets 1 to {limits.NEWEST_OPSET}, with the experimental operators that ONNX dropped in opset 10, such as ImageScaler.
 `vkinfer check model.onnx` says whether one model runs, and which of its nodes the host takes care of.
 
 This page is written by `python -m vkinfer.onnx.coverage > docs/operators.md`.
@@ -36,9 +36,27 @@ back from the device on every run.
 | Rank | {limits.MOST_AXES} |
 | Nodes, with every function call expanded | {limits.MOST_NODES:,} |
 | Levels of subgraphs and function calls | {limits.MOST_NESTING} |
-| Iterations of one Loop or Scan, which are unrolled | {limits.MOST_ITERATIONS:,} |
+| Iterations of one Loop, Scan, recurrent layer or LinearAttention, which are unrolled | {limits.MOST_ITERATIONS:,} |
+| Iterations of loops that stand inside each other, in all | {limits.MOST_NESTED_ITERATIONS:,} |
+| Parts that SplitToSequence makes | {limits.MOST_ITERATIONS:,} |
+
+The limit on elements also holds for an operator's intermediate results, such as the windows of a pool. Past a limit,
+a run raises `UnsupportedError` before it allocates. A Loop that decides its own end is refused when it reaches the limit.
 
 Complex numbers, maps and sequences of sequences are not supported.
+
+## Integers
+
+Operators on integers give the exact result if their dtype holds it, and need no float64. A result with a fraction is
+truncated toward zero. These cases have rules of their own:
+
+| Case | Result |
+|---|---|
+| A sum, product or whole power that does not fit | It wraps. |
+| ReduceL2 or Resize that does not fit | It saturates. |
+| Cubic or antialiased Resize | It is rounded to nearest. |
+| Resize and GridSample between unequal neighbours | The weights have the precision of float32. |
+| Pow with a fractional exponent | It is rounded to 53 bits, as in float64, and then truncated. |
 
 ## Products of 8-bit codes
 

@@ -9,8 +9,7 @@ from onnx import ModelProto
 
 from vkinfer.core.errors import KindError, ModelError, UnsupportedError
 from vkinfer.onnx.datafile import DataFile
-from vkinfer.onnx.limits import MOST_FILE_BYTES, MOST_NESTING, OLDEST_OPSET
-from vkinfer.onnx.opsets import canonical_domain
+from vkinfer.onnx.limits import MOST_FILE_BYTES, MOST_NESTING
 from vkinfer.onnx.outline import outline
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
@@ -68,13 +67,11 @@ def read_proto(source: Source) -> tuple[ModelProto, DataFile | None]:
 
 
 def _outlined(contents: bytes | None) -> ModelProto | None:
-    """Parse an outline. None calls for the whole file: to say what is wrong with it, or to convert its opset."""
+    """Parse an outline. None calls for the whole file, to say what is wrong with it."""
     try:
-        model = _parse(contents or b"", "the outline")
+        return _parse(contents or b"", "the outline")
     except ModelError:
         return None
-    versions = [entry.version for entry in model.opset_import if not canonical_domain(entry.domain)]
-    return model if min(versions, default=0) >= OLDEST_OPSET else None
 
 
 def recognise(head: bytes) -> str | None:

@@ -6,11 +6,11 @@ MOST_NESTING = 32
 MOST_NODES = 1_000_000
 """Counted with every function call expanded."""
 MOST_ITERATIONS = 100_000
-"""Of one Loop or Scan. They are unrolled, so a plan grows with each iteration."""
+"""Of one Loop, Scan or recurrent layer. They are unrolled, so a plan grows with each iteration."""
+MOST_NESTED_ITERATIONS = 1_000_000
+"""The product of the counts of loops that stand inside each other."""
 MOST_FILE_BYTES = 2**31 - 1
 """Protobuf's limit. Larger models keep their weights as external data."""
 
-OLDEST_OPSET = 7
-"""Older models go through ONNX's version converter."""
 NEWEST_OPSET = 29
 """The newest opset that the lowerings were checked against."""

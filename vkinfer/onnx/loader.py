@@ -18,7 +18,7 @@ from vkinfer.onnx.files import Source, read_proto
 from vkinfer.onnx.functions import call_function, check_inputs, dependent_call, standard_function
 from vkinfer.onnx.inference import inferred_outputs
 from vkinfer.onnx.limits import MOST_AXES, MOST_NESTING, MOST_NODES, NEWEST_OPSET
-from vkinfer.onnx.opsets import canonical_domain, imported_opsets, upgraded
+from vkinfer.onnx.opsets import canonical_domain, imported_opsets, model_opsets
 from vkinfer.onnx.program import Graph, Step, sort_steps
 from vkinfer.onnx.shortcuts import with_shortcuts
 from vkinfer.onnx.tensors import decode_sparse, decode_weight
@@ -34,9 +34,8 @@ def load(source: Source, adapt: Callable[[ModelProto], ModelProto] = lambda mode
     external = ExternalData(file)
     try:
         _check_extent(model)
-        model = upgraded(model)
         loader = _Loader(model.functions, external)
-        graph = loader.graph(model.graph, _Context(imported_opsets(model.opset_import)))
+        graph = loader.graph(model.graph, _Context(model_opsets(model)))
     except Exception as error:  # noqa: BLE001
         raise_at("", error)
     if graph.captures:
@@ -162,7 +161,7 @@ class _Loader:
     def _resolve(self, step: Step, node: NodeProto, context: _Context) -> Step:
         """Find what `step` calls. A step that cannot run is noted and kept, so that the others are found too."""
         domain = canonical_domain(node.domain)
-        attributes = {a.name: a for a in node.attribute if not a.name.startswith("__")}
+        attributes = {a.name: a for a in node.attribute if not _is_hint(a.name)}
         graphs = {
             name: self.graph(attribute.g, context.nested())
             for name, attribute in attributes.items()
@@ -224,6 +223,11 @@ def _dependent_body(proto: FunctionProto, node: NodeProto, defaults: Mapping[str
     graph = loader.function(proto, arguments, _Context({"": NEWEST_OPSET}, named=False))
     loader.refuse_unsupported()
     return graph
+
+
+def _is_hint(attribute: str) -> bool:
+    """Tell a tool's own notes, and opset 1's list of inputs that may be overwritten. Neither changes a result."""
+    return attribute.startswith("__") or attribute == "consumed_inputs"
 
 
 def _is_constant(node: NodeProto, step: Step) -> bool:

@@ -11,7 +11,10 @@ from vkinfer.core.graph import Value, apply, constant
 from vkinfer.core.primitive import Primitive
 from vkinfer.core.shapes import check_size, next_power_of_two, normalize_axis
 from vkinfer.core.sizes import most, varies
+from vkinfer.ops.pointwise import cast
 from vkinfer.ops.views import broadcast_to, reshape, slice_axis, unsqueeze
+
+_MOST_LISTED = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,12 @@ def positions(shape: Sequence[int], axis: int, dtype: DType = INT32) -> Value:
         enough = positions([next_power_of_two(most(shape[axis]))], 0, dtype)
         return reshape(slice_axis(enough, 0, 0, shape[axis]), sizes)
     check_size(sizes)
-    return constant(np.arange(shape[axis]).astype(dtype).reshape(sizes))
+    if shape[axis] <= _MOST_LISTED:
+        return constant(np.arange(shape[axis]).astype(dtype).reshape(sizes))
+    # As a sum of two short tables it takes no memory until a plan needs it, by when every limit has been checked.
+    starts = constant(np.arange(0, shape[axis], _MOST_LISTED)[:, None], INT32)
+    every = reshape(starts + positions([_MOST_LISTED], 0), [-1])
+    return reshape(cast(slice_axis(every, 0, 0, shape[axis]), dtype), sizes)
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:

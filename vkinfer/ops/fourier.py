@@ -7,7 +7,7 @@ import numpy as np
 
 from vkinfer.core.dtypes import Array, DType
 from vkinfer.core.graph import Value, constant, weight
-from vkinfer.core.shapes import next_power_of_two
+from vkinfer.core.shapes import check_size, next_power_of_two
 from vkinfer.ops.creation import pad
 from vkinfer.ops.linalg import matmul
 from vkinfer.ops.views import flip, move_axis, reshape, slice_axis
@@ -22,10 +22,12 @@ def dft(x: Value, *, inverse: bool = False, bins: int | None = None) -> Value:
     """Transform [..., length, 1 or 2] into the first `bins` of [..., length, 2]. The inverse is not scaled."""
     *batch, length, parts = x.shape
     bins = length if bins is None else bins
+    check_size([*batch, bins, 2])
     sign = 1 if inverse else -1
     if length <= LONGEST_DIRECT:
         rows = reshape(x, (math.prod(batch), length * parts))
         return reshape(matmul(rows, _matrix(length, parts, bins, sign, x.dtype)), (*batch, bins, 2))
+    check_size([*batch, length, 2])
     rows = reshape(x, (math.prod(batch), length, parts))
     divisors = [radix for radix in range(2, LONGEST_DIRECT + 1) if length % radix == 0]
     if divisors:
@@ -72,6 +74,7 @@ def _bluestein(x: Value, sign: int) -> Value:
     """Write a transform of any length as a circular convolution with a chirp, whose length is a power of two."""
     length = x.shape[1]
     padded = next_power_of_two(2 * length - 1)
+    check_size([x.shape[0], padded, 2])
     chirp = _turns(sign * np.arange(length, dtype=np.int64) ** 2, 2 * length)
     kernel = np.concatenate([chirp, np.zeros(padded - 2 * length + 1), chirp[:0:-1]]).conj()
     spectrum = dft(pad(_times(x, chirp), [(0, 0), (0, padded - length)]))

@@ -10,7 +10,7 @@ from vkinfer.core.dtypes import INT32, SINGLE_OR_LESS, Array, accumulator
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import Value, apply
 from vkinfer.core.primitive import Primitive
-from vkinfer.core.shapes import Shape, broadcast_shapes, ceil_div, dense_strides, normalize_axis
+from vkinfer.core.shapes import Shape, broadcast_shapes, ceil_div, check_size, dense_strides, normalize_axis
 from vkinfer.ops.creation import pad, positions
 from vkinfer.ops.indexing import locate, take
 from vkinfer.ops.pointwise import cast, clip, where
@@ -50,6 +50,7 @@ def blend(
     axis = normalize_axis(axis, table.rank)
     *places, taps = every = broadcast_shapes(indices.shape, weights.shape)
     before, after = table.shape[:axis], table.shape[axis + 1 :]
+    check_size(every)
     wide = accumulator(table.dtype)
     indices, weights = broadcast_to(indices, every), broadcast_to(cast(weights, wide), every)
     if table.dtype not in SINGLE_OR_LESS or table.size == 0 or taps == 0:

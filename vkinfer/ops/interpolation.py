@@ -58,7 +58,11 @@ def cross_taps(image: Value, axes: Sequence[Taps], lengths: Sequence[int]) -> Ta
     return Taps(reshape(indices, shape), reshape(broadcast_to(weights, indices.shape), shape))
 
 
+def pixel_rows(x: Value) -> Value:
+    """Turn [images, channels, *space] into the table that taps from `cross_taps` read, with a row for each pixel."""
+    return reshape(move_axis(x, 1, -1), (x.shape[0] * math.prod(x.shape[2:]), x.shape[1]))
+
+
 def sample(x: Value, taps: Taps, function: Literal["add", "maximum"] = "add") -> Value:
     """Blend pixels of [images, channels, *space] by taps from `cross_taps`. Channels come last in the result."""
-    pixels = reshape(move_axis(x, 1, -1), (x.shape[0] * math.prod(x.shape[2:]), x.shape[1]))
-    return blend(pixels, taps.indices, taps.weights, 0, function)
+    return blend(pixel_rows(x), taps.indices, taps.weights, 0, function)

@@ -1,11 +1,14 @@
 """Activation functions, and dropout."""
 
+import math
+
 from vkinfer import ops
-from vkinfer.core.dtypes import BOOL, FLOAT32, is_float
+from vkinfer.core.dtypes import BOOL, FLOAT32, extremes, is_float
 from vkinfer.core.errors import InputError
 from vkinfer.onnx.lowerings.operands import check_broadcasts, check_choice, check_shape, scalar
 from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
+from vkinfer.ops.long_integers import scaled_sum
 
 
 @lowering("Relu")
@@ -18,7 +21,7 @@ def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
     return ops.where(x < 0, x * alpha, x)
 
 
-@lowering("PRelu")
+@lowering("PRelu", since=7)
 def parametric_relu(x: Value, slope: Value) -> Value:
     check_broadcasts(slope, "slope", x.shape)
     return ops.where(x < 0, x * slope, x)
@@ -34,7 +37,7 @@ def elu(x: Value, *, alpha: float = 1.0) -> Value:
     return ops.where(x < 0, ops.elementwise("expm1", x) * alpha, x)
 
 
-@lowering("Selu")
+@lowering("Selu", since=6)
 def selu(x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Value:
     return ops.cast(elu(ops.widen(x), alpha=alpha) * gamma, x.dtype)
 
@@ -101,11 +104,22 @@ def swish_gate(gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
 
 @lowering("Shrink")
 def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
-    wide = ops.widen(x) if is_float(x.dtype) else ops.cast(x, FLOAT32)
+    if not is_float(x.dtype):
+        return _shrink_integers(x, bias, lambd)
+    wide = ops.widen(x)
     return ops.cast(ops.where(wide < -lambd, wide + bias, ops.where(wide > lambd, wide - bias, 0)), x.dtype)
 
 
-@lowering("Dropout")
+def _shrink_integers(x: Value, bias: float, lambd: float) -> Value:
+    least, greatest = extremes(x.dtype)
+    always = ops.constant(True)
+    below = always if -lambd > greatest else x < math.ceil(max(-lambd, least))
+    above = always if lambd < least else x > math.floor(min(lambd, greatest))
+    raised, lowered = (scaled_sum([(x, 1), (ops.constant(1), shift)]) for shift in (bias, -bias))
+    return ops.where(below, raised, ops.where(above, lowered, 0))
+
+
+@lowering("Dropout", since=7)
 def dropout_with_typed_mask(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
     return x, ops.full(x.shape, 1, x.dtype)
 

@@ -2,11 +2,14 @@
 
 from functools import reduce
 
+import numpy as np
+
 from vkinfer import ops
-from vkinfer.core.dtypes import FLOAT32, is_float
+from vkinfer.core.dtypes import FLOAT32, INT64, is_float
 from vkinfer.onnx.lowerings.operands import check_choice, scalar, selector_for
 from vkinfer.onnx.registry import Node, lowering
 from vkinfer.ops import Value
+from vkinfer.ops.fractional_powers import fractional_power
 
 UNARY = {
     "Abs": "absolute",
@@ -42,13 +45,15 @@ BINARY = {
 
 VARIADIC = {"Max": "maximum", "Min": "minimum"}
 
+_GREATEST_FLOAT = float(np.finfo(FLOAT32).max)
+
 
 @lowering(*UNARY)
 def unary(x: Value, *, node: Node) -> Value:
     return ops.elementwise(UNARY[node.op_type], x)
 
 
-@lowering(*BINARY)
+@lowering(*BINARY, since=7)
 def binary(a: Value, b: Value, *, node: Node) -> Value:
     return ops.elementwise(BINARY[node.op_type], a, b)
 
@@ -70,7 +75,7 @@ def mean(first: Value, *others: Value) -> Value:
     return ops.cast(sum(map(ops.widen, others), ops.widen(first)) / (1 + len(others)), first.dtype)
 
 
-@lowering("Greater")
+@lowering("Greater", since=7)
 def greater(a: Value, b: Value) -> Value:
     return a > b
 
@@ -118,20 +123,37 @@ def bit_shift(x: Value, amount: Value, *, direction: str) -> Value:
     return ops.elementwise(f"shift_{direction.lower()}", x, amount)
 
 
-@lowering("Pow")
+@lowering("Pow", since=7)
 def power(x: Value, exponent: Value) -> Value:
     if x.dtype == exponent.dtype:
         return ops.power(x, exponent)
     if is_float(x.dtype):
-        wide = ops.widen(x)
-        return ops.cast(ops.power(wide, ops.cast(exponent, wide.dtype)), x.dtype)
-    exact = ops.power(x, ops.cast(exponent, x.dtype))
+        return ops.cast(_float_power(ops.widen(x), exponent), x.dtype)
     if not is_float(exponent.dtype):
-        return exact
+        return _whole_power(x, exponent)
     # A float power that is one bit short would truncate to the wrong integer, so whole exponents avoid it.
     exponent = ops.widen(exponent)
-    rounded = ops.cast(ops.power(ops.cast(x, exponent.dtype), exponent), x.dtype)
-    return ops.where(ops.equal(ops.floor(exponent), exponent), exact, rounded)
+    whole = ops.equal(ops.floor(exponent), exponent)
+    exact = _whole_power(x, ops.clip(exponent, -(2.0**62), 2.0**62))
+    if whole.is_constant and whole.numpy().all():
+        return exact
+    if exponent.dtype == FLOAT32:
+        return ops.where(whole, exact, fractional_power(x, exponent))
+    return ops.where(whole, exact, ops.cast(ops.power(ops.cast(x, exponent.dtype), exponent), x.dtype))
+
+
+def _whole_power(x: Value, exponent: Value) -> Value:
+    return ops.cast(ops.power(ops.cast(x, INT64), ops.cast(exponent, INT64)), x.dtype)
+
+
+def _float_power(x: Value, exponent: Value) -> Value:
+    rounded = ops.cast(exponent, x.dtype)
+    result = ops.power(x, rounded)
+    if is_float(exponent.dtype):
+        return result
+    # An odd exponent that is too long for the float becomes even, and would lose a negative base's sign.
+    lost = ~ops.equal(exponent & 1, 0) & ops.equal(rounded % 2, 0)
+    return result if lost.is_constant and not lost.numpy().any() else ops.where(lost & (x < 0), -result, result)
 
 
 @lowering("Where")
@@ -143,6 +165,11 @@ def where(condition: Value, a: Value, b: Value) -> Value:
 def clip_by_attributes(x: Value, *, min: float | None = None, max: float | None = None) -> Value:
     low, high = (None if bound is None else ops.cast(ops.constant(bound), x.dtype) for bound in (min, max))
     return clip(x, low, high)
+
+
+@lowering("Clip", since=6)
+def clip_to_finite(x: Value, *, min: float = -_GREATEST_FLOAT, max: float = _GREATEST_FLOAT) -> Value:
+    return clip_by_attributes(x, min=min, max=max)
 
 
 @lowering("Clip", since=11)

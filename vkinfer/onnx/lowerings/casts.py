@@ -54,7 +54,7 @@ def _to_exponent(x: Value, saturate: int, round_mode: str) -> Value:
     return ops.bitcast(ops.cast(ops.where(invalid, EXPONENT_ONLY_NAN, exponent), UINT8), EXPONENT_ONLY)
 
 
-@lowering("Cast")
+@lowering("Cast", since=6)
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     return convert(x, from_onnx(to), saturate=saturate, round_mode=round_mode)
 

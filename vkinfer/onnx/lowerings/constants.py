@@ -31,6 +31,6 @@ def constant(**attributes: Any) -> Value:
     raise ModelError(f"it needs exactly one attribute that holds its value, but has {sorted(attributes)}")
 
 
-@lowering("Identity")
+@lowering("Identity", "MemcpyFromHost", "MemcpyToHost")  # onnxruntime saves the copies that it puts between providers
 def identity(x: Item) -> Item:
     return x

@@ -6,11 +6,12 @@ from typing import Any
 
 from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, FLOAT32, INT64, Array, DType
-from vkinfer.core.errors import ModelError, ShapeError, UnsupportedError
+from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.onnx.interpreter import Subgraph, keeping_items
 from vkinfer.onnx.limits import MOST_ITERATIONS
 from vkinfer.onnx.program import Graph
 from vkinfer.onnx.registry import Host, Item, lowering
+from vkinfer.onnx.unrolling import check_iterations, unrolling
 from vkinfer.ops import Value
 
 
@@ -18,11 +19,6 @@ def _single(array: Array, role: str) -> int:
     if array.size != 1:
         raise ShapeError(f"{role} must have one element, but has shape {list(array.shape)}")
     return int(array.reshape(()))
-
-
-def _check_iterations(count: int) -> None:
-    if count > MOST_ITERATIONS:
-        raise UnsupportedError(f"it runs for more than the limit of {MOST_ITERATIONS} iterations")
 
 
 @lowering("If", host=True)
@@ -46,8 +42,8 @@ def loop(trip_count: Host | None, condition: Value | None, *initial: Item, body:
             if going is not checked and not _single(going.numpy(), "the condition"):
                 break
             checked = going
-            _check_iterations(trips if counted else iteration + 1)
-            results = body(_scalar_input(body, 0, iteration, INT64), going, *state)
+            with unrolling(trips if counted else iteration + 1):
+                results = body(_scalar_input(body, 0, iteration, INT64), going, *state)
             going, state = results[0], results[1 : 1 + len(initial)]
             for position, parts in scanned.items():
                 parts.append(results[position])
@@ -57,8 +53,9 @@ def loop(trip_count: Host | None, condition: Value | None, *initial: Item, body:
 def _keeps_condition(body: Graph) -> bool:
     """Tell whether the body cannot end the loop, which then runs for its whole trip count."""
     given, returned = body.inputs[1], body.outputs[0]
-    copies = [step.outputs for step in body.steps if step.op_type == "Identity" and step.inputs == (given,)]
-    return returned == given or (returned,) in copies
+    copied = [step.inputs[0] for step in body.steps if step.op_type == "Identity" and step.outputs == (returned,)]
+    fixed = [body.constants[name] for name in (returned, *copied) if name in body.constants and name not in body.inputs]
+    return given in (returned, *copied) or any(condition.numpy().all() for condition in fixed)
 
 
 def _scalar_input(body: Subgraph, position: int, number: int, dtype: DType) -> Value:
@@ -119,14 +116,13 @@ def _scan_first_axis(body: Subgraph, initial: Sequence[Value], sources: Sequence
     lengths = [x.shape[0] for x in sources]
     if len(set(lengths)) != 1:
         raise ShapeError(f"the scanned inputs have different lengths: {lengths}")
-    _check_iterations(lengths[0])
     if lengths[0] == 0:
         # Tracing the body once tells the shapes of the rows. Nothing of it is run, since nothing uses it.
         rows = body(*initial, *(ops.full(x.shape[1:], 0, x.dtype) for x in sources))[len(initial) :]
         return [*initial, *(ops.full((0, *row.shape), 0, row.dtype) for row in rows)]
     state = initial
     steps: list[tuple[Any, ...]] = []
-    with keeping_items(lambda: chain(state, sources, *steps)):
+    with unrolling(lengths[0]), keeping_items(lambda: chain(state, sources, *steps)):
         for index in range(lengths[0]):
             results = body(*state, *(ops.index_axis(x, 0, index) for x in sources))
             state = results[: len(initial)]
@@ -141,6 +137,7 @@ def batched_scan(
     """In opset 8 every tensor has a batch axis, and each entry of the batch is scanned by itself."""
     carried = _count_carried(inputs, num_scan_inputs, body)
     batch, longest = inputs[-1].shape[:2]
+    check_iterations(batch)
     lengths = [longest] * batch if sequence_lens is None else sequence_lens.reshape(-1).tolist()
     if len(lengths) != batch or not all(0 <= length <= longest for length in lengths):
         raise ShapeError(f"sequence lengths {lengths} do not fit a batch of {batch} with {longest} steps")
@@ -148,8 +145,9 @@ def batched_scan(
     for index, length in enumerate(lengths):
         entry = [ops.index_axis(x, 0, index) for x in inputs]
         sources = [ops.slice_axis(x, 0, 0, length) for x in entry[carried:]]
-        results = scan(
-            *entry[:carried], *sources, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions
-        )
+        with unrolling(batch):
+            results = scan(
+                *entry[:carried], *sources, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions
+            )
         entries.append([*results[:carried], *(ops.pad(rows, [(0, longest - length)]) for rows in results[carried:])])
     return tuple(ops.stack(parts) for parts in zip(*entries, strict=True))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT32, INT64
 from vkinfer.core.errors import ModelError, ShapeError
+from vkinfer.core.shapes import check_size
 from vkinfer.onnx.lowerings.operands import scalar
 from vkinfer.onnx.registry import Host, Node, lowering
 from vkinfer.ops import Value
@@ -98,6 +99,7 @@ def roi_align(
         raise ModelError(f"the output's height and width must be positive, not {output_height} and {output_width}")
     if rois.size == 0 or x.size == 0:
         return ops.full((rois.shape[0], x.shape[1], output_height, output_width), 0, x.dtype)
+    check_size([rois.shape[0], x.shape[1], output_height, output_width])
     shifted, average = transformation == "half_pixel", mode == "avg"
     corners = ops.widen(rois) * spatial_scale - (0.5 if shifted else 0)
     starts, ends = ops.split(ops.unsqueeze(corners, [2, 3]), [2, 2], 1)  # x, then y
@@ -135,6 +137,7 @@ def max_roi_pool(x: Value, rois: Value, *, pooled_shape: list[int], spatial_scal
         )
     if rois.size == 0 or x.size == 0:
         return ops.full((rois.shape[0], x.shape[1], *pooled_shape), 0, x.dtype)
+    check_size([rois.shape[0], x.shape[1], *pooled_shape])
     rois = ops.widen(rois)
     corners = ops.slice_axis(rois, 1, 1, None) * spatial_scale
     corners = ops.cast(corners + ops.elementwise("sign", corners) * 0.5, INT32)  # halves round away from zero

@@ -5,7 +5,7 @@ import math
 from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, INT32, INT64, STRING, UINT64, accumulator, is_float, is_integer
 from vkinfer.core.errors import ModelError, ShapeError
-from vkinfer.core.shapes import Shape, normalize_axis
+from vkinfer.core.shapes import Shape, check_size, normalize_axis
 from vkinfer.onnx.lowerings.operands import selector_for
 from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
@@ -158,6 +158,7 @@ def one_hot(indices: Value, depth: Host, values: Value, *, axis: int = -1) -> Va
         raise ShapeError(f"depth must be one positive number and values two, not {depth.tolist()} and {values.size}")
     classes = int(depth.item())
     axis = normalize_axis(axis, indices.rank + 1)
+    check_size([*indices.shape, classes])
     if not (is_integer(indices.dtype) and indices.dtype.itemsize < 4) and indices.dtype != INT32:
         indices = ops.clip(ops.cast(indices, INT64), -classes - 1, classes)
     indices = ops.unsqueeze(ops.cast(indices, INT32), [axis])

@@ -1,10 +1,12 @@
 """Operators that make a tensor from positions: fills, ranges, diagonals and triangles."""
 
 import math
+from typing import Any
 
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT32, INT64, is_float
-from vkinfer.core.errors import InputError
+from vkinfer.core.errors import InputError, UnsupportedError
+from vkinfer.core.measures import Measures
 from vkinfer.core.shapes import MOST_ELEMENTS, ceil_div
 from vkinfer.core.sizes import hint
 from vkinfer.onnx.dtypes import from_onnx
@@ -27,13 +29,25 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     limit = ops.cast(scalar(limit, "limit"), working)
     delta = ops.cast(scalar(delta, "delta"), working)
     # Only the span and the step are read, so a window that slides, as in decoding, keeps its plan.
-    span, step = (limit - start).numpy().item(), delta.numpy().item()
-    if step == 0 or not hint(span) / hint(step) <= MOST_ELEMENTS:
+    from_zero = start.data is not None and start.data == 0
+    span = _wide_span(start, limit) if dtype == INT64 and not from_zero else (limit - start).numpy().item()
+    step = delta.numpy().item()
+    if step == 0 or math.isnan(hint(span) / hint(step)):
         raise InputError(f"a range cannot cover a span of {span} in steps of {step}")
+    if hint(span) / hint(step) > MOST_ELEMENTS:
+        raise UnsupportedError(f"a span of {span} in steps of {step} is past the limit of {MOST_ELEMENTS} elements")
     count = math.ceil(max(span / step, 0)) if is_float(dtype) else max(ceil_div(span, step), 0)
     steps = ops.positions([count], 0, working)
     steps = steps if step == 1 else steps * step
-    return ops.cast(steps if start.data is not None and start.data == 0 else start + steps, dtype)
+    return ops.cast(steps if from_zero else start + steps, dtype)
+
+
+def _wide_span(start: Value, limit: Value) -> Any:
+    """Read the difference of two int64, which may need 65 bits."""
+    if all(x.is_constant or isinstance(x.op, Measures) for x in (start, limit)):
+        return limit.numpy().item() - start.numpy().item()
+    wrapped, negative = ops.stack([limit - start, ops.cast(limit < start, INT64)]).numpy().tolist()
+    return wrapped % 2**64 - negative * 2**64
 
 
 def _diagonals(x: Value) -> Value:

@@ -10,6 +10,7 @@ from vkinfer.onnx.lowerings.convolution import conv
 from vkinfer.onnx.lowerings.dot_product import merge_heads, split_heads
 from vkinfer.onnx.lowerings.operands import check_broadcasts, check_choice, check_rank, check_shape
 from vkinfer.onnx.registry import Node, lowering
+from vkinfer.onnx.unrolling import check_iterations
 from vkinfer.ops import Value
 
 
@@ -79,6 +80,7 @@ def linear_attention(
     if heads % kv_num_heads or q_num_heads % kv_num_heads or (v_num_heads and q_num_heads != kv_num_heads):
         raise ShapeError(f"{q_num_heads} query, {kv_num_heads} key and {heads} value heads do not form groups")
     batch, _, tokens, depth = q.shape
+    check_iterations(tokens)
     width = v.shape[3]
     check_shape(key, "key", (batch, tokens, kv_num_heads * depth))
     check_shape(value, "value", (batch, tokens, heads * width))

@@ -40,7 +40,10 @@ def matmul_n_bits(
     block_size: int,
     bits: int = 4,
     accuracy_level: int = 0,  # the least accuracy that is acceptable, and the input's own is never below it
+    weight_prepacked: int = 0,
 ) -> Value:
+    if weight_prepacked:
+        raise UnsupportedError("weights that are prepacked for CUDA are not supported; export without prepacking")
     check_choice("bits", bits, (2, 4, 8))
     if block_size < 1 or block_size * bits % 8:
         raise ModelError(f"a block of {block_size} codes of {bits} bits does not fill whole bytes")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from vkinfer import ops
 from vkinfer.core.errors import ModelError, ShapeError
-from vkinfer.core.shapes import normalize_axis
+from vkinfer.core.shapes import check_size, normalize_axis
 from vkinfer.onnx.dtypes import from_onnx
 from vkinfer.onnx.lowerings.operands import (
     check_broadcasts,
@@ -67,7 +67,7 @@ def rms_normalization(x: Value, scale: Value, *, axis: int = -1, epsilon: float 
     return layer_norm(x, scale, None, epsilon, axis, center=False)
 
 
-@lowering("BatchNormalization")
+@lowering("BatchNormalization", since=7)
 def batch_normalization(
     x: Value,
     scale: Value,
@@ -129,7 +129,7 @@ def group_normalization(
     return _affine(ops.reshape(groups, x.shape), scale, bias)
 
 
-@lowering("MeanVarianceNormalization")
+@lowering("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
     mean, variance = moments(x, axes or range(x.rank))
     return ops.cast((ops.widen(x) - mean) / (ops.sqrt(variance) + epsilon), x.dtype)
@@ -152,6 +152,7 @@ def local_response_normalization(
     if size < 1:
         raise ModelError(f"size is {size}, but must be positive")
     wide = ops.widen(x)
+    check_size([*x.shape, size])
     squares = ops.pad(wide * wide, [(0, 0), ((size - 1) // 2, size // 2)])
     energy = ops.reduce("add", ops.windows(squares, 1, size), [-1])
     return ops.cast(wide * ops.power(energy * (alpha / size) + bias, -beta), x.dtype)

@@ -77,11 +77,12 @@ def _reciprocal_counts(space: Sequence[int], window: Window, counted: Window | N
     """Return one over the number of taps in each window that meet the input or the pads of `counted`."""
     counts = ops.constant(1, dtype)
     for axis, length in enumerate(window.output(space)):
-        check_size([length, window.size[axis]])
-        starts = np.arange(length) * window.strides[axis] - window.before[axis]
-        taps = starts[:, None] + np.arange(window.size[axis]) * window.dilations[axis]
         head, tail = (0, 0) if counted is None else (counted.before[axis], counted.after[axis])
-        along = ((taps >= -head) & (taps < space[axis] + tail)).sum(1).clip(min=1)
+        starts, dilation = np.arange(length) * window.strides[axis] - window.before[axis], window.dilations[axis]
+        first, stop = (
+            np.clip(-((starts - edge) // dilation), 0, window.size[axis]) for edge in (-head, space[axis] + tail)
+        )
+        along = (stop - first).clip(min=1)
         uniform = np.unique(along).size == 1
         counts = counts * ops.constant(
             along[0] if uniform else along.reshape(-1, *[1] * (len(space) - axis - 1)), dtype
@@ -107,6 +108,9 @@ def average_pool(
         return global_average_pool(x)
     window = _rounded_up(stated, space) if ceil_mode else stated
     sums = ops.pool("add", ops.widen(x), window)
+    check_size(sums.shape)
+    for length, size in zip(sums.shape[2:], window.size, strict=True):
+        check_size([length, size])
     shares = _reciprocal_counts(space, window, stated if count_include_pad else None, sums.dtype)
     return ops.cast(sums * shares, x.dtype)
 

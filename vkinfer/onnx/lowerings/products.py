@@ -1,11 +1,12 @@
 """Matrix products."""
 
 from vkinfer import ops
-from vkinfer.core.dtypes import FLOAT32, is_float
+from vkinfer.core.dtypes import INT64, UINT64, is_float
 from vkinfer.core.errors import ShapeError
 from vkinfer.onnx.lowerings.operands import check_broadcasts, check_least_rank, check_rank, check_shape
 from vkinfer.onnx.registry import lowering
 from vkinfer.ops import Value
+from vkinfer.ops.long_integers import scaled_sum
 
 
 @lowering("MatMul")
@@ -20,8 +21,8 @@ def scaled(x: Value, factor: float) -> Value:
     if is_float(x.dtype):
         return ops.cast(ops.widen(x) * factor, x.dtype)
     if factor == int(factor):
-        return x * ops.cast(ops.constant(int(factor)), x.dtype)
-    return ops.cast(ops.cast(x, FLOAT32) * factor, x.dtype)
+        return x * ops.cast(ops.constant(int(factor) % 2**64, UINT64), x.dtype)
+    return scaled_sum([(x, factor)])
 
 
 def swap_last_axes(x: Value) -> Value:
@@ -29,7 +30,7 @@ def swap_last_axes(x: Value) -> Value:
     return ops.move_axis(x, -1, -2) if x.rank > 1 else x
 
 
-@lowering("Gemm")
+@lowering("Gemm", since=7)
 def gemm(
     a: Value,
     b: Value,
@@ -42,11 +43,18 @@ def gemm(
 ) -> Value:
     check_least_rank(a, "A", 1)
     check_rank(b, "B", 2)
-    product = scaled(ops.matmul(swap_last_axes(a) if transA else a, swap_last_axes(b) if transB else b), alpha)
-    if c is None or beta == 0:
-        return product
-    check_broadcasts(c, "C", product.shape)
-    return product + scaled(c, beta)
+    a, b, dtype = swap_last_axes(a) if transA else a, swap_last_axes(b) if transB else b, a.dtype
+    fractional = not is_float(dtype) and (alpha % 1 or beta % 1)
+    if fractional and dtype.itemsize < INT64.itemsize:  # The product may overflow, though its share does not.
+        a, b = ops.cast(a, INT64), ops.cast(b, INT64)
+    terms = [(ops.matmul(a, b), alpha)]
+    if c is not None and beta != 0:
+        check_broadcasts(c, "C", terms[0][0].shape)
+        terms.append((c, beta))
+    if fractional:
+        return ops.cast(scaled_sum(terms), dtype)
+    product, *bias = (scaled(*term) for term in terms)
+    return sum(bias, product)
 
 
 @lowering("GroupedMatMul")

@@ -10,6 +10,7 @@ from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.onnx.lowerings.activations import elu, hard_sigmoid, leaky_relu, softplus, softsign, thresholded_relu
 from vkinfer.onnx.lowerings.operands import check_shape
 from vkinfer.onnx.registry import lowering
+from vkinfer.onnx.unrolling import check_iterations
 from vkinfer.ops import Value
 
 Activation: TypeAlias = Callable[[Value], Value]
@@ -121,6 +122,7 @@ def _run(
     dtype, wide = x.dtype, accumulator(x.dtype)
     batch_axis = 0 if options.layout else 1
     x = ops.move_axis(ops.cast(x, wide), batch_axis, 1)
+    check_iterations(x.shape[0])
     directions, batch = len(_BACKWARDS[options.direction]), x.shape[1]
     hidden = options.hidden_size or recurrence.shape[2]
     _expect("W", weights, directions, gates * hidden, x.shape[2])
@@ -156,7 +158,7 @@ def _gates(x: Value, count: int) -> list[Value]:
     return ops.split(x, [x.shape[-1] // count] * count, -1)
 
 
-@lowering("RNN")
+@lowering("RNN", since=7)
 def rnn(
     x: Value,
     weights: Value,
@@ -184,7 +186,7 @@ def rnn(
     return _run(cell, 1, ["Tanh"], (x, weights, recurrence, bias, sequence_lens), [initial_h], options)
 
 
-@lowering("GRU")
+@lowering("GRU", since=7)
 def gru(
     x: Value,
     weights: Value,
@@ -228,7 +230,7 @@ def gru(
     return _run(cell, 3, ["Sigmoid", "Tanh"], (x, weights, recurrence, bias, sequence_lens), [initial_h], options)
 
 
-@lowering("LSTM")
+@lowering("LSTM", since=7)
 def lstm(
     x: Value,
     weights: Value,

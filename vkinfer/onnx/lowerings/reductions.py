@@ -1,26 +1,39 @@
 """Reductions along axes."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
+from decimal import Context, Decimal
 
 from vkinfer import ops
-from vkinfer.core.dtypes import FLOAT32, INT64, is_float, is_integer
+from vkinfer.core.dtypes import FLOAT32, INT64, UINT64, extremes, is_float, is_integer
 from vkinfer.core.shapes import normalize_axis
 from vkinfer.onnx.lowerings.operands import integers
 from vkinfer.onnx.registry import Host, Node, lowering
 from vkinfer.ops import Value
+from vkinfer.ops.long_integers import euclidean_norm
 
 
 def _sum(x: Value, axes: Sequence[int]) -> Value:
     return ops.reduce("add", x, axes, keepdims=True)
 
 
+def _widest(x: Value) -> Value:
+    return x if x.dtype == UINT64 else ops.cast(x, INT64)
+
+
 def _mean(x: Value, axes: Sequence[int]) -> Value:
-    narrow = is_integer(x.dtype) and x.dtype.itemsize < INT64.itemsize  # its sum may overflow, though its mean cannot
-    return ops.mean(ops.cast(x, INT64) if narrow else x, axes, keepdims=True)
-
-
-def _real(x: Value) -> Value:
-    return ops.widen(x) if is_float(x.dtype) else ops.cast(x, FLOAT32)
+    if not is_integer(x.dtype):
+        return ops.mean(x, axes, keepdims=True)
+    if x.dtype.itemsize < INT64.itemsize:
+        return ops.mean(_widest(x), axes, keepdims=True)
+    # Quotients and remainders are summed apart, so that neither sum can overflow.
+    count = math.prod(x.shape[axis] for axis in axes)
+    quotients = x / count
+    remainders = _sum(x - quotients * count, axes)
+    carried = remainders / count
+    whole, rest = _sum(quotients, axes) + carried, remainders - carried * count
+    return whole + ops.cast((whole < 0) & (rest > 0), x.dtype) - ops.cast((whole > 0) & (rest < 0), x.dtype)
 
 
 def _sum_of_squares(x: Value, axes: Sequence[int]) -> Value:
@@ -28,11 +41,37 @@ def _sum_of_squares(x: Value, axes: Sequence[int]) -> Value:
     return _sum(wide * wide, axes)
 
 
+def _l2(x: Value, axes: Sequence[int]) -> Value:
+    if is_float(x.dtype):
+        return ops.sqrt(_sum_of_squares(x, axes))
+    return ops.minimum(euclidean_norm(x, axes), extremes(x.dtype)[1])
+
+
+@functools.cache
+def _powers_of_e() -> list[int]:
+    """The least integers whose logarithms reach 1, 2, 3..., as far as int64 holds them."""
+    return [math.ceil(Decimal(exponent).exp(Context(prec=30))) for exponent in range(1, 44)]
+
+
+def _log_sum(x: Value, axes: Sequence[int]) -> Value:
+    if is_float(x.dtype):
+        return ops.log(_sum(ops.widen(x), axes))
+    total, rough = _sum(ops.cast(x, INT64), axes), _sum(ops.cast(x, FLOAT32), axes)
+    reached = ops.unsqueeze(total, [-1]) >= ops.constant(_powers_of_e(), INT64)
+    exact = ops.reduce("add", ops.cast(reached, FLOAT32), [-1])
+    return ops.where((total > 0) & (abs(rough) < 2.0**63), exact, ops.log(rough))
+
+
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
-    x = _real(x)
+    x = ops.widen(x) if is_float(x.dtype) else _widest(x)
     peak = ops.reduce("maximum", x, axes, keepdims=True)
-    peak = ops.where(ops.elementwise("isinf", peak), 0, peak)  # infinity less itself would be NaN
-    return ops.log(_sum(ops.exp(x - peak), axes)) + peak
+    if is_float(x.dtype):
+        peak = ops.where(ops.elementwise("isinf", peak), 0, peak)  # infinity less itself would be NaN
+        return ops.log(_sum(ops.exp(x - peak), axes)) + peak
+    # Only distances from the peak become floats. Those too long for float32 add nothing to the sum.
+    excess = ops.log(ops.maximum(_sum(ops.exp(-ops.cast(ops.cast(peak - x, UINT64), FLOAT32)), axes), 1))
+    whole = peak + ops.cast(excess, x.dtype)
+    return whole + ops.cast((whole < 0) & (excess > ops.floor(excess)), x.dtype)
 
 
 # Each keeps the reduced axes, and may answer in a wider dtype.
@@ -43,9 +82,9 @@ REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
     "ReduceMax": lambda x, axes: ops.reduce("maximum", x, axes, keepdims=True),
     "ReduceMin": lambda x, axes: ops.reduce("minimum", x, axes, keepdims=True),
     "ReduceL1": lambda x, axes: _sum(abs(x), axes),
-    "ReduceL2": lambda x, axes: ops.sqrt(_sum_of_squares(_real(x), axes)),
+    "ReduceL2": _l2,
     "ReduceSumSquare": _sum_of_squares,
-    "ReduceLogSum": lambda x, axes: ops.log(_sum(_real(x), axes)),
+    "ReduceLogSum": _log_sum,
     "ReduceLogSumExp": _log_sum_exp,
 }
 

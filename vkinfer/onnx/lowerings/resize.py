@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from vkinfer import ops
-from vkinfer.core.dtypes import FLOAT32, FLOAT64, INT32, DType, extremes, is_float, is_integer
+from vkinfer.core.dtypes import FLOAT32, FLOAT64, INT32, DType, is_float, is_integer
 from vkinfer.core.errors import ModelError, ShapeError
-from vkinfer.core.shapes import normalize_axes
+from vkinfer.core.shapes import check_size, normalize_axes
 from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
-from vkinfer.ops.interpolation import cubic_weight, linear_weight
+from vkinfer.ops.integer_blends import blend_integers
+from vkinfer.ops.interpolation import Taps, cubic_weight, linear_weight
 
 _CROP = "tf_crop_and_resize"
 
@@ -46,6 +47,7 @@ def _lengths(source: list[int], scales: Host | None, sizes: Host | None, policy:
         if not (np.isfinite(scales) & (scales > 0)).all():
             raise ShapeError(f"scales {scales.tolist()} must be positive and finite")
         # The product is rounded to float32, so that 10 * 0.7 is 7.
+        check_size([int(old * scale) for old, scale in zip(source, scales.tolist(), strict=True)])
         return [int(length) for length in np.array(source, FLOAT32) * scales.astype(FLOAT32)], scales.tolist()
     target = [int(size) for size in given[0]]
     if any(new < 0 or (old == 0 and new) for old, new in zip(source, target, strict=True)):
@@ -103,7 +105,8 @@ def _pick(x: Value, picks: dict[int, Value]) -> Value:
     repeats = [1] * x.rank
     for axis, indices in picks.items():
         factor = indices.size // x.shape[axis]
-        if indices.is_constant and np.array_equal(indices.numpy(), np.arange(x.shape[axis]).repeat(factor)):
+        repeating = indices.is_constant and indices.size == factor * x.shape[axis]
+        if repeating and np.array_equal(indices.numpy(), np.arange(x.shape[axis]).repeat(factor)):
             repeats[axis] = factor
         else:
             x = ops.take(x, indices, axis)
@@ -113,11 +116,12 @@ def _pick(x: Value, picks: dict[int, Value]) -> Value:
     return ops.reshape(x, [size * factor for size, factor in pairs])
 
 
-def _interpolate(x: Value, position: int, axis: _Axis, coordinates: Value, kind: _Filter) -> Value:
+def _taps(axis: _Axis, coordinates: Value, kind: _Filter) -> Taps:
     shrink = min(axis.scale, 1) if kind.antialias else 1
     reach = math.ceil((2 if kind.mode == "cubic" else 1) / shrink)
+    check_size([axis.target, 2 * reach])
     coordinates = ops.unsqueeze(coordinates, [1])
-    taps = ops.floor(coordinates) + ops.constant(np.arange(1 - reach, reach + 1), coordinates.dtype)
+    taps = ops.floor(coordinates) + (ops.positions([2 * reach], 0, coordinates.dtype) + (1 - reach))
     distances = (taps - coordinates) * shrink
     weights = cubic_weight(distances, kind.cubic_coefficient) if kind.mode == "cubic" else linear_weight(distances)
     inside = ops.clip(taps, 0, axis.source - 1)
@@ -125,18 +129,16 @@ def _interpolate(x: Value, position: int, axis: _Axis, coordinates: Value, kind:
         weights = ops.where(ops.equal(inside, taps), weights, 0)
     if kind.exclude_outside or kind.antialias:
         weights = weights / ops.reduce("add", weights, [1], keepdims=True)
-    return ops.blend(x, ops.where(ops.equal(weights, 0), -1, ops.cast(inside, INT32)), weights, position)
+    return Taps(ops.where(ops.equal(weights, 0), -1, ops.cast(inside, INT32)), weights)
 
 
-def _to_integers(x: Value, dtype: DType, kind: _Filter) -> Value:
-    if kind.mode == "linear" and not kind.antialias:
-        # onnxruntime truncates these. The nudge keeps a flat area from dropping by one where weights sum to under one.
-        x = x + ops.elementwise("sign", x) * 1e-4
-    else:
-        x = ops.elementwise("round", x)
-    least, greatest = extremes(dtype)
-    below = greatest if dtype.itemsize < 4 else float(np.nextafter(np.array(greatest, x.dtype), 0, dtype=x.dtype))
-    return ops.where(x > below, greatest, ops.cast(ops.clip(x, least, below), dtype))
+def _interpolate(x: Value, taps: dict[int, Taps], kind: _Filter) -> Value:
+    if not is_float(x.dtype):
+        # onnxruntime truncates the results of the plain linear filter, and rounds the others.
+        return blend_integers(x, taps, truncate=kind.mode == "linear" and not kind.antialias)
+    for axis, along in taps.items():
+        x = ops.blend(x, along.indices, along.weights, axis)
+    return x
 
 
 def _regions(roi: Value | None, count: int) -> list[tuple[Value, Value] | None]:
@@ -173,7 +175,7 @@ def resize(
         raise ModelError(f'mode "{mode}" is not nearest, linear or cubic')
     if mode != "nearest" and not (is_float(x.dtype) or is_integer(x.dtype)):
         raise ShapeError(f"elements of dtype {x.dtype} cannot be interpolated")
-    chosen = normalize_axes(range(x.rank) if axes is None else axes, x.rank)
+    chosen = normalize_axes(axes or range(x.rank), x.rank)
     source = [x.shape[axis] for axis in chosen]
     target, ratios = _lengths(source, scales, sizes, keep_aspect_ratio_policy)
     regions = _regions(roi, len(chosen)) if coordinate_transformation_mode == _CROP else [None] * len(chosen)
@@ -181,6 +183,7 @@ def resize(
     shape = [dict(zip(chosen, target, strict=True)).get(axis, size) for axis, size in enumerate(x.shape)]
     if 0 in shape:
         return ops.constant(np.empty(shape, x.dtype))
+    check_size(shape)
     # Shrinking first keeps intermediate results small.
     changed = sorted((axis for axis in every if not _is_unchanged(axis)), key=lambda axis: axis.target / axis.source)
     if not changed:
@@ -197,10 +200,8 @@ def resize(
         )
     else:
         kind = _Filter(mode, bool(antialias), cubic_coeff_a, bool(exclude_outside))
-        result = result if is_float(x.dtype) else ops.cast(result, real)
-        for axis in changed:
-            result = _interpolate(result, order.index(axis.index), axis, places[axis], kind)
-        result = result if is_float(x.dtype) else _to_integers(result, x.dtype, kind)
+        taps = {order.index(axis.index): _taps(axis, places[axis], kind) for axis in changed}
+        result = _interpolate(result, taps, kind)
     result = ops.transpose(result, [order.index(axis) for axis in range(x.rank)])
     for axis in changed:
         if axis.region is not None:

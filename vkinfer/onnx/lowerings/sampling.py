@@ -5,12 +5,14 @@ import math
 import numpy as np
 
 from vkinfer import ops
-from vkinfer.core.dtypes import FLOAT32, accumulator, is_float
+from vkinfer.core.dtypes import accumulator, is_float
 from vkinfer.core.errors import ModelError, ShapeError
+from vkinfer.core.shapes import check_size
 from vkinfer.onnx.lowerings.convolution import explicit_window
 from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
-from vkinfer.ops.interpolation import Taps, cross_taps, cubic_weight, linear_weight, sample, taps_within
+from vkinfer.ops.integer_blends import blend_integers
+from vkinfer.ops.interpolation import Taps, cross_taps, cubic_weight, linear_weight, pixel_rows, sample, taps_within
 
 _TAP_OFFSETS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
 
@@ -56,8 +58,9 @@ def grid_sample(
         place = unit * (0.5 * (length - 1)) if align_corners else (unit * length - 1) * 0.5
         axes.append(_axis_taps(place, length, mode, padding_mode, align_corners))
     taps = cross_taps(ops.positions(grid.shape[:-1], 0), axes, space)
-    blended = x if is_float(x.dtype) or mode == "nearest" else ops.cast(x, FLOAT32)
-    return ops.cast(ops.move_axis(sample(blended, taps), -1, 1), x.dtype)
+    if is_float(x.dtype) or mode == "nearest":
+        return ops.move_axis(sample(x, taps), -1, 1)
+    return ops.move_axis(blend_integers(pixel_rows(x), {0: taps}, truncate=True), -1, 1)
 
 
 @lowering("AffineGrid")
@@ -66,6 +69,7 @@ def affine_grid(theta: Value, size: Host, *, align_corners: int = 0) -> Value:
     rank = len(space)
     if not space or min(space) < 0 or theta.shape != (size.flat[0], rank, rank + 1):
         raise ShapeError(f"theta of shape {list(theta.shape)} does not fit the size {size.tolist()}")
+    check_size([theta.shape[0], *space, rank])
     wide = accumulator(theta.dtype)
     matrices = ops.unsqueeze(ops.cast(theta, wide), range(1, rank + 1))
     grid = ops.index_axis(matrices, -1, rank)
@@ -113,6 +117,7 @@ def deform_conv(
     # Every offset group is sampled as an image of its own, at places [images, points, pixels].
     images, pixels, wide = batch * offset_group, math.prod(output), accumulator(x.dtype)
     offset = ops.reshape(ops.cast(offset, wide), (images, points, rank, pixels))
+    check_size([images, points, pixels, max(2**rank, channels // offset_group)])
     in_kernel, in_output = np.indices(window.size).reshape(rank, points, 1), np.indices(output).reshape(rank, 1, pixels)
     axes = []
     for axis, length in enumerate(space):

@@ -8,12 +8,14 @@ from onnx import TensorProto
 
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT64, Array, DType
-from vkinfer.core.errors import InputError, ModelError, ShapeError
-from vkinfer.core.shapes import normalize_axis
+from vkinfer.core.errors import InputError, ModelError, ShapeError, UnsupportedError
+from vkinfer.core.shapes import ceil_div, normalize_axis
 from vkinfer.onnx.declarations import DeclaredType
 from vkinfer.onnx.dtypes import from_onnx
 from vkinfer.onnx.interpreter import Subgraph, keeping_items
+from vkinfer.onnx.limits import MOST_ITERATIONS
 from vkinfer.onnx.registry import Host, Item, TensorSequence, lowering
+from vkinfer.onnx.unrolling import unrolling
 from vkinfer.ops import Value
 
 
@@ -68,14 +70,21 @@ def sequence_erase(sequence: TensorSequence, position: Host | None = None) -> Te
     return TensorSequence(sequence.dtype, sequence.tensors[:index] + sequence.tensors[index + 1 :])
 
 
+def _check_parts(count: int) -> None:
+    if count > MOST_ITERATIONS:
+        raise UnsupportedError(f"{count} parts are past the limit of {MOST_ITERATIONS}")
+
+
 @lowering("SplitToSequence")
 def split_to_sequence(x: Value, split: Host | None = None, *, axis: int = 0, keepdims: int = 1) -> TensorSequence:
     length = x.shape[normalize_axis(axis, x.rank)]
     if split is not None and split.ndim:
+        _check_parts(split.size)
         return TensorSequence(x.dtype, tuple(ops.split(x, split.tolist(), axis)))
     size = 1 if split is None else int(split)
     if size < 1:
         raise ShapeError(f"the size of the parts must be positive, not {size}")
+    _check_parts(ceil_div(length, size))
     parts = [ops.slice_axis(x, axis, start, start + size) for start in range(0, length, size)]
     if split is None and not keepdims:
         parts = [ops.squeeze(part, [axis]) for part in parts]
@@ -97,7 +106,7 @@ def sequence_map(first: TensorSequence, *others: Value | TensorSequence, body: S
         dtypes = [body.graph.types[name].dtype for name in body.graph.outputs]
         return tuple(TensorSequence(FLOAT32 if dtype is None else dtype) for dtype in dtypes)
     steps: list[tuple[Any, ...]] = []
-    with keeping_items(lambda: chain(*steps)):
+    with unrolling(lengths[0]), keeping_items(lambda: chain(*steps)):
         for index in range(lengths[0]):
             steps.append(body(*(item.tensors[index] if isinstance(item, TensorSequence) else item for item in inputs)))
     return tuple(_sequence(tensors[0].dtype, tensors) for tensors in zip(*steps, strict=True))

@@ -31,7 +31,7 @@ def size_of(data: Value) -> Value:
     return measures([data.size], ())
 
 
-@lowering("Reshape")
+@lowering("Reshape", since=5)
 def reshape(data: Value, shape: Host, *, allowzero: int = 0) -> Value:
     sizes = integers(shape, "shape")
     if not allowzero:
@@ -78,7 +78,7 @@ def expand(x: Value, shape: Host) -> Value:
     return ops.broadcast_to(x, broadcast_shapes(x.shape, tuple(integers(shape, "shape"))))
 
 
-@lowering("Tile")
+@lowering("Tile", since=6)
 def tile(x: Value, repeats: Host) -> Value:
     counts = integers(repeats, "repeats")
     if len(counts) != x.rank or any(count < 0 for count in counts):

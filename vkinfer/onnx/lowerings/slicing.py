@@ -1,11 +1,10 @@
 """Operators that cut tensors, join them and pad them."""
 
+import operator
 from collections.abc import Sequence
 
-import numpy as np
-
 from vkinfer import ops
-from vkinfer.core.dtypes import INT32
+from vkinfer.core.dtypes import INT32, INT64
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import ceil_div, check_size, normalize_axes, normalize_axis
 from vkinfer.onnx.lowerings.operands import blank, check_choice, integers, scalar, selector_for
@@ -18,7 +17,7 @@ def gather(data: Value, indices: Value, *, axis: int = 0) -> Value:
     return ops.take(data, selector_for(data, indices), axis, checked=True)
 
 
-@lowering("Concat")
+@lowering("Concat", since=4)
 def concat(*inputs: Value, axis: int) -> Value:
     # Exporters start a growing tensor from an empty one whose other sizes are arbitrary, and onnxruntime allows that.
     return ops.concat([part for part in inputs if part.size] or inputs, axis)
@@ -58,7 +57,7 @@ def slice_by_inputs(
     )
 
 
-@lowering("Split")
+@lowering("Split", since=2)
 def split_by_attribute(x: Value, *, axis: int = 0, split: Sequence[int] = (), node: Node) -> tuple[Value, ...]:
     if not split:
         length = x.shape[normalize_axis(axis, x.rank)]
@@ -89,6 +88,7 @@ def _pad(data: Value, pads: Sequence[int], axes: Sequence[int], mode: str, fill:
         widths[axis] = pads[position], pads[position + len(axes)]
     if mode == "constant":
         return ops.pad(data, widths, fill)
+    check_size([size + before + after for size, (before, after) in zip(data.shape, widths, strict=True)])
     data = ops.pad(data, [(min(before, 0), min(after, 0)) for before, after in widths], fill)
     for axis, (before, after) in enumerate(widths):
         if before > 0 or after > 0:
@@ -101,17 +101,16 @@ def _pad_sources(length: int, before: int, after: int, mode: str) -> Value:
     """Return which element each position of a padded axis repeats."""
     if length == 0:
         raise ShapeError(f"an empty axis cannot be padded in mode {mode!r}")
-    check_size([before + length + after])
-    positions = np.arange(-before, length + after)
-    if mode == "wrap":
-        return ops.constant(positions % length, INT32)
-    if mode == "edge" or length == 1:
-        return ops.constant(positions.clip(0, length - 1), INT32)
+    places = ops.positions([operator.index(before + length + after)], 0, INT64) - before
     last = length - 1
-    return ops.constant(last - abs(positions % (2 * last) - last), INT32)
+    if mode == "wrap":
+        return ops.cast(places % length, INT32)
+    if mode == "edge" or length == 1:
+        return ops.cast(ops.clip(places, 0, last), INT32)
+    return ops.cast(last - abs(places % (2 * last) - last), INT32)
 
 
-@lowering("Pad")
+@lowering("Pad", since=2)
 def pad_by_attributes(data: Value, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0) -> Value:
     return _pad(data, pads, range(data.rank), mode, ops.cast(ops.constant(value), data.dtype))
 

@@ -24,9 +24,9 @@ def _fit(x: Value, length: int) -> Value:
 
 def _real_inverse(half: Value, length: int) -> Value:
     """Invert a one-sided spectrum. Counting each bin once for its mirror image too gives the same real part."""
-    bins = np.arange(length // 2 + 1)
-    counts = np.where((bins == 0) | (2 * bins == length), 1, 2)
-    weighted = _fit(half, bins.size) * ops.constant(counts[:, None] / length, half.dtype)
+    bins = ops.positions((length // 2 + 1, 1), 0)
+    counts = ops.cast(~(ops.equal(bins, 0) | ops.equal(2 * bins, length)), FLOAT64) + 1
+    weighted = _fit(half, bins.size) * ops.cast(counts / length, half.dtype)
     return ops.slice_axis(ops.dft(_fit(weighted, length), inverse=True), -1, 0, 1)
 
 
@@ -83,9 +83,9 @@ def stft(
 def _cosine_window(size: Host, coefficients: list[float], periodic: int, datatype: int) -> Value:
     length = _count(size, "size", 0)
     check_size([length, len(coefficients)])
-    angles = 2 * np.pi * np.arange(length) / max(length if periodic else length - 1, 1)
-    window = np.cos(np.outer(angles, np.arange(len(coefficients)))) @ coefficients
-    return ops.constant(window.astype(from_onnx(datatype)))
+    angles = ops.positions([length], 0, FLOAT64) * (2 * np.pi / max(length if periodic else length - 1, 1))
+    terms = [ops.elementwise("cos", angles * turns) * coefficient for turns, coefficient in enumerate(coefficients)]
+    return ops.cast(sum(terms[1:], terms[0]), from_onnx(datatype))
 
 
 @lowering("HannWindow")

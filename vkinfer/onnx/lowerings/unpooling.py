@@ -7,6 +7,7 @@ import numpy as np
 from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, INT32, accumulator
 from vkinfer.core.errors import ShapeError
+from vkinfer.core.shapes import check_size
 from vkinfer.onnx.lowerings.convolution import explicit_window
 from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
@@ -60,6 +61,9 @@ def col2im(
     image = ops.reshape(ops.cast(x, wide), (*leading, *window.size, *counts))
     image = ops.transpose(image, (0, 1, *(2 + axis + half for axis in range(rank) for half in (0, rank))))
     image = ops.reshape(image, (*leading, *(size * count for size, count in zip(window.size, counts, strict=True))))
+    check_size([*leading, *image_shape.tolist()])
+    for length, size in zip(image_shape.tolist(), window.size, strict=True):
+        check_size([length, size])
     for axis, count in enumerate(counts):
         place = np.arange(window.size[axis])
         start = np.arange(image_shape[axis])[:, None] + window.before[axis] - place * window.dilations[axis]
