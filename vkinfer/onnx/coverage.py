@@ -58,6 +58,12 @@ truncated toward zero. These cases have rules of their own:
 | Resize and GridSample between unequal neighbours | The weights have the precision of float32. |
 | Pow with a fractional exponent | It is rounded to 53 bits, as in float64, and then truncated. |
 
+## Infinity and NaN
+
+In Resize, GridSample, RoiAlign and DeformConv, a pixel whose interpolation weight is zero does not count, so its
+infinity or NaN does not reach the result. onnxruntime gives NaN at some of those places. A maximum or minimum over
+elements that include NaN is NaN, in pools and reductions alike.
+
 ## Products of 8-bit codes
 
 These multiply int8 or uint8 codes on integer matrix units or dot products, where the device has them. Weights keep one

@@ -34,8 +34,12 @@ class Taps:
 
 
 def taps_within(places: Value, weights: Value, length: int) -> Taps:
-    """Return taps at places that are whole floats. Those outside the axis, or NaN, are missing."""
-    return Taps(cast(where((places >= 0) & (places < length), places, -1), INT32), weights)
+    """Return taps at places that are whole floats. Those outside the axis, or NaN, are missing.
+
+    So are those of no weight, which would turn an infinite neighbour into NaN.
+    """
+    counted = (places >= 0) & (places < length) & (abs(weights) > 0)
+    return Taps(cast(where(counted, places, -1), INT32), weights)
 
 
 def cross_taps(image: Value, axes: Sequence[Taps], lengths: Sequence[int]) -> Taps:

@@ -63,9 +63,16 @@ def _aligned_taps(bins: _Bins, *, average: bool) -> Taps:
     weights = ops.where(exists & (place >= -1) & (place <= bins.length), linear_weight(pixels - inside), 0)
     if average:
         weights = (ops.reduce("add", weights, [2], keepdims=True) if merged else weights) / bins.counts
-        exists = weights > 0
-    taps = taps_within(ops.where(exists, ops.minimum(pixels, last), -1), weights, bins.length)
+    else:
+        weights = ops.where(exists, weights, -1)  # tells a sample that does not exist from one of no weight
+    taps = taps_within(ops.where(weights > 0, ops.minimum(pixels, last), -1), weights, bins.length)
     return Taps(*(ops.reshape(part, (*shape[:2], -1)) for part in (taps.indices, taps.weights)))
+
+
+def _count_zero_terms(pooled: Value, rows: Taps, columns: Taps) -> Value:
+    """RoiAlign's maximum is over weighted pixels, so a tap of no weight stands for zero."""
+    in_rows, in_columns = (ops.reduce("maximum", ops.equal(taps.weights, 0), [2]) for taps in (rows, columns))
+    return ops.where(ops.unsqueeze(in_rows, [1, 3]) | ops.unsqueeze(in_columns, [1, 2]), ops.relu(pooled), pooled)
 
 
 def _zero_empty_bins(pooled: Value, rows: Taps, columns: Taps) -> Value:
@@ -116,7 +123,7 @@ def roi_align(
         start, step, count = (ops.slice_axis(both, 1, column, column + 1) for both in (starts, steps, counts))
         axes.append(_aligned_taps(_Bins(number, length, start, step, count, samples, adaptive), average=average))
     pooled = _pool_regions(x, batch_indices, *axes, average=average)
-    return pooled if average else _zero_empty_bins(pooled, *axes)
+    return pooled if average else _zero_empty_bins(_count_zero_terms(pooled, *axes), *axes)
 
 
 def _covering_taps(first: Value, last: Value, bins: int, length: int) -> Taps:

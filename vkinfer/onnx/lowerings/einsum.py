@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -110,10 +111,12 @@ def _contract(a: Term, b: Term, needed: set[str], sizes: dict[str, int]) -> Term
 
 @lowering("Einsum")
 def einsum(*inputs: Value, equation: str) -> Value:
-    if len(inputs) > 2 and (wide := ops.widen(inputs[0])).dtype != inputs[0].dtype:
-        # A product on the way may overflow a narrow float, though the result does not.
-        return ops.cast(einsum(wide, *map(ops.widen, inputs[1:]), equation=equation), inputs[0].dtype)
     terms, output = _parse(equation, inputs)
+    uses = Counter([*output, *(label for term in terms for label in set(term.labels))])
+    in_steps = len(inputs) > 2 or (len(inputs) == 2 and 1 in uses.values())
+    if in_steps and (wide := ops.widen(inputs[0])).dtype != inputs[0].dtype:
+        # A product or a sum on the way may overflow a narrow float, though the result does not.
+        return ops.cast(einsum(wide, *map(ops.widen, inputs[1:]), equation=equation), inputs[0].dtype)
     terms = [_diagonal(term) for term in terms]
     sizes = _sizes(terms)
     terms = [_without_unit_axes(term) for term in terms]

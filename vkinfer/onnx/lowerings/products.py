@@ -53,8 +53,10 @@ def gemm(
         terms.append((c, beta))
     if fractional:
         return ops.cast(scaled_sum(terms), dtype)
+    if alpha != 1 or beta != 1:  # Either term may overflow a narrow float, though their sum does not.
+        terms = [(ops.widen(x), factor) for x, factor in terms]
     product, *bias = (scaled(*term) for term in terms)
-    return sum(bias, product)
+    return ops.cast(sum(bias, product), dtype)
 
 
 @lowering("GroupedMatMul")

@@ -127,6 +127,15 @@ def _taps(axis: _Axis, coordinates: Value, kind: _Filter) -> Taps:
     inside = ops.clip(taps, 0, axis.source - 1)
     if kind.exclude_outside:
         weights = ops.where(ops.equal(inside, taps), weights, 0)
+    elif kind.antialias and kind.mode == "cubic":
+        # An edge takes the weights of the taps beyond it. Their signs differ, so apart they would make infinity NaN.
+        for edge in (0, axis.source - 1):
+            merged = ops.equal(inside, edge)
+            total = ops.reduce("add", ops.where(merged, weights, 0), [1], keepdims=True)
+            nearest = ops.clip(
+                ops.constant(edge, taps.dtype), ops.slice_axis(taps, 1, 0, 1), ops.slice_axis(taps, 1, -1, None)
+            )
+            weights = ops.where(merged, ops.where(ops.equal(taps, nearest), total, 0), weights)
     if kind.exclude_outside or kind.antialias:
         weights = weights / ops.reduce("add", weights, [1], keepdims=True)
     return Taps(ops.where(ops.equal(weights, 0), -1, ops.cast(inside, INT32)), weights)
