@@ -9,9 +9,8 @@ from onnx.helper import make_node
 
 from tests.support.models import make_graph, make_model, single_node
 from vkinfer import Error, InputError, ModelError, ShapeError, UnsupportedError
-from vkinfer.onnx import loader
+from vkinfer.onnx import loader, unrolling
 from vkinfer.onnx.loader import load
-from vkinfer.onnx.lowerings import control_flow
 from vkinfer.onnx.reference import run_reference
 
 X = np.ones((2, 3), np.float32)
@@ -183,7 +182,7 @@ def test_an_input_past_the_rank_limit_is_refused_at_load():
 
 
 def test_damaged_bytes_give_a_result_or_an_error(monkeypatch):
-    monkeypatch.setattr(control_flow, "MOST_ITERATIONS", 10)
+    monkeypatch.setattr(unrolling, "MOST_ITERATIONS", 10)
     body = make_graph(
         [make_node("Add", ["s", "h"], ["t"]), make_node("Identity", ["c"], ["d"])], ["i", "c", "s"], ["d", "t"]
     )

@@ -7,7 +7,6 @@ from onnx import TensorProto
 
 from tests.support.models import single_node
 from tests.support.operators import agrees, floats, i64, refuses, result
-from vkinfer.onnx.reference import run_reference
 
 EXTREMES = np.float32([-1e30, -300, -88, -20, -1, -1e-6, 0, 1e-6, 1, 20, 88, 300, 1e30])
 

@@ -12,7 +12,7 @@ from vkinfer.onnx.functions import standard_function
 _INTRODUCTION = f"""\
 # Operators
 
-vkinfer runs opsets 1 to {limits.NEWEST_OPSET}, with the experimental operators that ONNX dropped in opset 10, such as ImageScaler.
+vkinfer runs opsets 1 to {limits.NEWEST_OPSET}, and the experimental operators that ONNX dropped in opset 10.
 `vkinfer check model.onnx` says whether one model runs, and which of its nodes the host takes care of.
 
 This page is written by `python -m vkinfer.onnx.coverage > docs/operators.md`.
@@ -41,7 +41,7 @@ back from the device on every run.
 | Parts that SplitToSequence makes | {limits.MOST_ITERATIONS:,} |
 
 The limit on elements also holds for an operator's intermediate results, such as the windows of a pool. Past a limit,
-a run raises `UnsupportedError` before it allocates. A Loop that decides its own end is refused when it reaches the limit.
+a run raises `UnsupportedError` before it allocates. A Loop that decides its own end is refused on reaching one.
 
 Complex numbers, maps and sequences of sequences are not supported.
 
