@@ -34,8 +34,12 @@ class Taps:
 
 
 def taps_within(places: Value, weights: Value, length: int) -> Taps:
-    """Return taps at places that are whole floats. Those outside the axis, or NaN, are missing."""
-    return Taps(cast(where((places >= 0) & (places < length), places, -1), INT32), weights)
+    """Return taps at places that are whole floats. Those outside the axis, or NaN, are missing.
+
+    So are those of no weight, which would turn an infinite neighbour into NaN.
+    """
+    counted = (places >= 0) & (places < length) & (abs(weights) > 0)
+    return Taps(cast(where(counted, places, -1), INT32), weights)
 
 
 def cross_taps(image: Value, axes: Sequence[Taps], lengths: Sequence[int]) -> Taps:
@@ -58,7 +62,11 @@ def cross_taps(image: Value, axes: Sequence[Taps], lengths: Sequence[int]) -> Ta
     return Taps(reshape(indices, shape), reshape(broadcast_to(weights, indices.shape), shape))
 
 
+def pixel_rows(x: Value) -> Value:
+    """Turn [images, channels, *space] into the table that taps from `cross_taps` read, with a row for each pixel."""
+    return reshape(move_axis(x, 1, -1), (x.shape[0] * math.prod(x.shape[2:]), x.shape[1]))
+
+
 def sample(x: Value, taps: Taps, function: Literal["add", "maximum"] = "add") -> Value:
     """Blend pixels of [images, channels, *space] by taps from `cross_taps`. Channels come last in the result."""
-    pixels = reshape(move_axis(x, 1, -1), (x.shape[0] * math.prod(x.shape[2:]), x.shape[1]))
-    return blend(pixels, taps.indices, taps.weights, 0, function)
+    return blend(pixel_rows(x), taps.indices, taps.weights, 0, function)

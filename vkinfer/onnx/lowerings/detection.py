@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT32, INT64
 from vkinfer.core.errors import ModelError, ShapeError
+from vkinfer.core.shapes import check_size
 from vkinfer.onnx.lowerings.operands import scalar
 from vkinfer.onnx.registry import Host, Node, lowering
 from vkinfer.ops import Value
@@ -62,9 +63,16 @@ def _aligned_taps(bins: _Bins, *, average: bool) -> Taps:
     weights = ops.where(exists & (place >= -1) & (place <= bins.length), linear_weight(pixels - inside), 0)
     if average:
         weights = (ops.reduce("add", weights, [2], keepdims=True) if merged else weights) / bins.counts
-        exists = weights > 0
-    taps = taps_within(ops.where(exists, ops.minimum(pixels, last), -1), weights, bins.length)
+    else:
+        weights = ops.where(exists, weights, -1)  # tells a sample that does not exist from one of no weight
+    taps = taps_within(ops.where(weights > 0, ops.minimum(pixels, last), -1), weights, bins.length)
     return Taps(*(ops.reshape(part, (*shape[:2], -1)) for part in (taps.indices, taps.weights)))
+
+
+def _count_zero_terms(pooled: Value, rows: Taps, columns: Taps) -> Value:
+    """RoiAlign's maximum is over weighted pixels, so a tap of no weight stands for zero."""
+    in_rows, in_columns = (ops.reduce("maximum", ops.equal(taps.weights, 0), [2]) for taps in (rows, columns))
+    return ops.where(ops.unsqueeze(in_rows, [1, 3]) | ops.unsqueeze(in_columns, [1, 2]), ops.relu(pooled), pooled)
 
 
 def _zero_empty_bins(pooled: Value, rows: Taps, columns: Taps) -> Value:
@@ -98,6 +106,7 @@ def roi_align(
         raise ModelError(f"the output's height and width must be positive, not {output_height} and {output_width}")
     if rois.size == 0 or x.size == 0:
         return ops.full((rois.shape[0], x.shape[1], output_height, output_width), 0, x.dtype)
+    check_size([rois.shape[0], x.shape[1], output_height, output_width])
     shifted, average = transformation == "half_pixel", mode == "avg"
     corners = ops.widen(rois) * spatial_scale - (0.5 if shifted else 0)
     starts, ends = ops.split(ops.unsqueeze(corners, [2, 3]), [2, 2], 1)  # x, then y
@@ -114,7 +123,7 @@ def roi_align(
         start, step, count = (ops.slice_axis(both, 1, column, column + 1) for both in (starts, steps, counts))
         axes.append(_aligned_taps(_Bins(number, length, start, step, count, samples, adaptive), average=average))
     pooled = _pool_regions(x, batch_indices, *axes, average=average)
-    return pooled if average else _zero_empty_bins(pooled, *axes)
+    return pooled if average else _zero_empty_bins(_count_zero_terms(pooled, *axes), *axes)
 
 
 def _covering_taps(first: Value, last: Value, bins: int, length: int) -> Taps:
@@ -135,6 +144,7 @@ def max_roi_pool(x: Value, rois: Value, *, pooled_shape: list[int], spatial_scal
         )
     if rois.size == 0 or x.size == 0:
         return ops.full((rois.shape[0], x.shape[1], *pooled_shape), 0, x.dtype)
+    check_size([rois.shape[0], x.shape[1], *pooled_shape])
     rois = ops.widen(rois)
     corners = ops.slice_axis(rois, 1, 1, None) * spatial_scale
     corners = ops.cast(corners + ops.elementwise("sign", corners) * 0.5, INT32)  # halves round away from zero
