@@ -13,7 +13,7 @@ from vkinfer.compiler.launches import launches_of
 from vkinfer.compiler.layout import Check, Choices
 from vkinfer.compiler.norms import recognise_norm
 from vkinfer.compiler.oversize import BoundedLayout
-from vkinfer.compiler.precision import narrow
+from vkinfer.compiler.precision import narrow, saturating
 from vkinfer.compiler.projections import projection_rule
 from vkinfer.compiler.prologues import with_prologues
 from vkinfer.compiler.quantized import with_integer_products
@@ -108,6 +108,8 @@ def compile_graph(
     if target.fuse:
         jobs = note_extremes(jobs, kept, target.traits)
     waves = [wave for turn in in_turns(jobs, written) for wave in schedule(launches_of(turn, target.traits))]
+    if target.widened != Widened():
+        waves = [list(map(saturating, wave)) for wave in waves]
     memory = place(waves, outside)
     return Plan(layout.inputs, outputs, waves, *memory, layout.choices, layout.borrowed, layout.checks, target.widened)
 

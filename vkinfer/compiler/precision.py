@@ -5,11 +5,12 @@ and so do the storages that hold the values of `sensitivity`.
 """
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from vkinfer.core.dtypes import FLOAT32
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.storage import Storage
-from vkinfer.kernels.task import Job
+from vkinfer.kernels.task import Job, Launch
 
 
 def narrow(jobs: Sequence[Job], kept: Collection[Storage], traits: Traits) -> None:
@@ -29,3 +30,8 @@ def narrow(jobs: Sequence[Job], kept: Collection[Storage], traits: Traits) -> No
         follows = any(view.storage.narrowed for view in job.inputs + job.operands)
         if job.kernel.narrow_output == "always" or (job.kernel.narrow_output == "like inputs" and follows):
             mark(job.output.storage)
+
+
+def saturating(launch: Launch) -> Launch:
+    """Make a launch keep what overflows finite, so that one run finds the overflows of the later launches too."""
+    return replace(launch, constants={**launch.constants, "SATURATES": True}) if launch.may_overflow else launch

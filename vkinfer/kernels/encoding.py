@@ -184,8 +184,8 @@ class Encoder:
         self._bindings.append(binding)
         self._nbytes += min(high - low, touched.size, key=hint) * itemsize
         form = mode << 5 | len(flat.shape) << 7 | len(self._table) // 4 << 11
-        saturates = storage.narrowed and constant == "OUTPUT_VIEW"
-        self._constants[constant] = dtype_code(storage.stored_dtype) | form | saturates << 19
+        narrowed = storage.narrowed and constant == "OUTPUT_VIEW"
+        self._constants[constant] = dtype_code(storage.stored_dtype) | form | narrowed << 19
         self._table += (flat.offset - binding.start // itemsize, 0, 0, flat.strides[0])
         for size, stride in zip(flat.shape[:0:-1], flat.strides[:0:-1], strict=True):
             self._table += (*divisor(size), stride)

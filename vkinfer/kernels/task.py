@@ -99,6 +99,11 @@ class Launch:
     grid: tuple[int, int, int]
     cost: Cost
 
+    @property
+    def may_overflow(self) -> bool:
+        """Whether it turns float32 into float16, and so needs an overflow record after its other bindings."""
+        return "OPTIONAL_BINDING" in self.constants
+
 
 class Kernel:
     """A shader with all its choices made. Subclasses are frozen dataclasses."""

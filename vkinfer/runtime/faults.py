@@ -79,9 +79,9 @@ class FaultRecords:
         assert memory is not None
         self.overflows = overflows
         self.places = {storage: (buffer, number * ALIGNMENT) for number, storage in enumerate(checks)}
-        self._words = memory.data.cast("i")  # Far quicker than NumPy for a few words.
+        words = memory.data.cast("i")  # Far quicker than NumPy for a few words.
         self._memory = memory
-        self._checks = list(checks.values())
+        self._read = functools.partial(_first_fault, words, list(checks.values()), overflows)
         self._latest: Verdict | None = None
 
     def watch(self, work: Work) -> Verdict:
@@ -91,7 +91,7 @@ class FaultRecords:
             self._memory.fill(0)
             if self.overflows is not None:
                 self.overflows.clear()
-        self._latest = Verdict(work, functools.partial(_first_fault, self._words, self._checks, self.overflows))
+        self._latest = Verdict(work, self._read)
         return self._latest
 
 
@@ -99,8 +99,7 @@ def _first_fault(words: memoryview, checks: list[Check], overflows: OverflowReco
     """An overflow comes first, since the wrong values that it leaves may be what made an index stray."""
     if overflows is not None and (message := overflows.report()) is not None:
         return _Fault(PrecisionError, message)
-    claims = words[::_WORDS]
-    if not any(claims):
+    if not (checks and any(claims := words[::_WORDS])):
         return None
     first = claims.tolist().index(1)
     _, least, greatest, low, high = words[first * _WORDS :][:5]

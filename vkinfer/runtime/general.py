@@ -17,6 +17,7 @@ from vkinfer.runtime.growing import Cache, can_copy, copies_of
 from vkinfer.runtime.resident import Operand, Resident, on_host
 from vkinfer.runtime.results import typed
 from vkinfer.runtime.segment import Segment
+from vkinfer.runtime.starts import Starts
 from vkinfer.runtime.templates import Templates
 
 
@@ -34,8 +35,8 @@ class Interface(NamedTuple):
     keep: bool
     passed: Mapping[int, int]
     """The results that are operands as they came, and not among `outputs`: the place of each, and its operand's."""
-    overwrites: Segment | None
-    """Tells whether a call would write over the past of its caches, as one with a padded batch does."""
+    starts: Starts | None
+    """Set if a call may put new tokens where the past of its caches lies."""
 
 
 class Sized(NamedTuple):
@@ -75,7 +76,7 @@ class GeneralStage(Stage):
         self._device = device
         self._pinned, self._copied, self._keep = interface.pinned, interface.copied, interface.keep
         self._held: Mapping[int, Hashable] = {}
-        self._passed, self._overwrites = interface.passed, interface.overwrites
+        self._passed, self._starts = interface.passed, interface.starts
         self._sources = templates.sources
         self._hints = [operands[place].shape[axis] for place, axis in self._sources]
 
@@ -137,11 +138,7 @@ class GeneralStage(Stage):
         for place, buffer in self._copied.items():
             if held.get(place) != given[place]:
                 copies += copies_of(operands[place], buffer, dense_strides(operands[place].shape))
-        appends = True
-        if self._overwrites is not None:
-            if copies:
-                self._device.copy(copies)
-            appends, copies = not self._overwrites.run(operands, sized.sizes)[0], []
+        appends = self._starts is None or self._starts.all_append(operands, sized.sizes)
         bound = list(operands)
         grown: dict[int, Resident] = {}
         for _, shape, cache in self._outputs:

@@ -11,9 +11,10 @@ from vkinfer.ops.caches import Settle
 from vkinfer.runtime.cache import contents_key
 from vkinfer.runtime.engine import Engine
 from vkinfer.runtime.general import GeneralStage, Interface
-from vkinfer.runtime.growing import Cache, extended, overwrites_past, room_for
+from vkinfer.runtime.growing import Cache, extended, room_for
 from vkinfer.runtime.resident import Operand, Resident, on_host
 from vkinfer.runtime.segment import Segment, varying_sizes
+from vkinfer.runtime.starts import Starts, follows_from
 from vkinfer.runtime.templates import Templates
 from vkinfer.runtime.tracing import Function, Tracing, ending_of
 
@@ -60,12 +61,9 @@ class GeneralTracer(Tracing):
         }
         segment = Segment(self._engine, plan, earlier=copied, feeds=feeds, results=fixed, keep=keep)
         segment.nbytes += sum(buffer.size for buffer in copied.values())
-        sizes, overwrites = varying_sizes(plan), None
-        if (question := overwrites_past(caches)) is not None:
-            asking = compile_graph([question], self._engine.target)
-            overwrites = Segment(self._engine, asking, earlier=copied, feeds=feeds, results=[question])
-            sizes += [*varying_sizes(asking), *overwrites.pacing.varying]
-            segment.nbytes += overwrites.nbytes
+        settled = [cache for cache in caches if isinstance(cache.op, Settle)]
+        starts = Starts(settled, self._feeds) if settled else None
+        sizes = varying_sizes(plan) + (starts.sizes if starts else [])
         interface = Interface(
             self._pinned,
             {feeds[value]: buffer for value, buffer in copied.items()},
@@ -74,7 +72,7 @@ class GeneralTracer(Tracing):
             segment.outputs[len(segment.outputs) - len(varying) :],
             keep,
             passed,
-            overwrites,
+            starts,
         )
         return GeneralStage(device, segment, ending, self._operands, self._templates, interface, sizes)
 
@@ -98,14 +96,12 @@ class GeneralTracer(Tracing):
         # Settling in place must come after every read of the cache, so nothing may depend on it.
         read = {operand for value in walk(outputs, lambda value: value.is_constant) for operand in value.inputs}
         for output in outputs:
-            past = None if isinstance(output.op, Settle) and output in read else extended(output)
+            settles = isinstance(output.op, Settle)
+            if settles and (output in read or not follows_from(output.inputs[1], self._is_operand)):
+                continue
+            past = extended(output)
             if past in self._feeds and self._is_resident(past):
                 pasts.setdefault(past, output)
-        # Where the new tokens go must be known on the device before any cache is claimed.
-        starts = [output.inputs[1] for output in pasts.values() if isinstance(output.op, Settle)]
-        reached = walk(starts, lambda value: value.is_constant)
-        if all(start.is_constant for start in starts) or not pasts.keys().isdisjoint(reached):
-            return {past: output for past, output in pasts.items() if not isinstance(output.op, Settle)}
         return pasts
 
     def _make_room(self, outputs: Sequence[Value], inputs: Sequence[Value]) -> None:

@@ -1,9 +1,7 @@
 """Tensors that grow in place, such as a decoder's keys and values, and the copies that bring a resident into a plan."""
 
-import functools
 import math
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -14,7 +12,6 @@ from vkinfer.core.sizes import most, varies
 from vkinfer.gpu import Buffer, Copy, Span
 from vkinfer.ops.caches import Settle
 from vkinfer.ops.creation import Concat
-from vkinfer.ops.reductions import reduce
 from vkinfer.runtime.resident import Allocation, Resident
 
 MOST_RUNS = 4096
@@ -52,12 +49,6 @@ def extended(value: Value) -> Value | None:
         return None
     past = value.inputs[0]
     return past if [axis for axis, size in enumerate(past.shape) if varies(size)] == [value.op.axis] else None
-
-
-def overwrites_past(caches: Iterable[Value]) -> Value | None:
-    """Return whether any of these caches puts new tokens where its past lies, or None if none ever does."""
-    moved = [reduce("maximum", x.inputs[1] < x.op.first) for x in caches if isinstance(x.op, Settle)]
-    return functools.reduce(operator.or_, moved) if moved else None
 
 
 def room_for(value: Value) -> Geometry:

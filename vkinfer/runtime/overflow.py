@@ -17,11 +17,6 @@ from vkinfer.kernels.task import Launch, Widened
 _MOST_NAMED = 3
 
 
-def has_record(launch: Launch) -> bool:
-    """Tell whether a launch needs an overflow record after its other bindings."""
-    return "OPTIONAL_BINDING" in launch.constants
-
-
 class Overflows:
     """What one plan tells its engine. `planned` is what the plan had widened, and `found` the engine's list."""
 

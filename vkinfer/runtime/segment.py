@@ -18,7 +18,7 @@ from vkinfer.runtime import host_memory
 from vkinfer.runtime.engine import Engine
 from vkinfer.runtime.faults import FaultRecords, Verdict
 from vkinfer.runtime.feeding import Feeding
-from vkinfer.runtime.overflow import OverflowRecords, Overflows, has_record, record_pitch
+from vkinfer.runtime.overflow import OverflowRecords, Overflows, record_pitch
 from vkinfer.runtime.pacing import Pacing
 from vkinfer.runtime.resident import Resident
 from vkinfer.runtime.results import Results
@@ -106,11 +106,14 @@ class Segment:
         places = {storage: (buffer, 0) for storage, buffer in buffers.items()}
         places.update({storage: (arena, offset) for storage, offset in plan.offsets.items()})
         # The plan is not kept, since its constants hold host memory.
-        watched = [launch.cost.origins for launch in plan.launches if has_record(launch)]
+        watched = [launch.cost.origins for launch in plan.launches if launch.may_overflow]
         pitch = record_pitch(device)
         records = (Binding(_RECORDS, start, start + pitch) for start in range(0, len(watched) * pitch, pitch))
         self._waves = [
-            [_dispatch(x, _placed([*x.bindings, next(records)] if has_record(x) else x.bindings, places)) for x in wave]
+            [
+                _dispatch(x, _placed([*x.bindings, next(records)] if x.may_overflow else x.bindings, places))
+                for x in wave
+            ]
             for wave in plan.waves
         ]
         self._results = Results(device, [] if keep else results, self.outputs)

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from vkinfer.core.dtypes import FLOAT16, Array, DType
+from vkinfer.core.errors import OutOfMemoryError
 from vkinfer.core.graph import digest
 from vkinfer.core.stored import release
 from vkinfer.core.workers import Workers
@@ -43,8 +44,11 @@ def _fits_float16(array: Array) -> bool:
 def _contents(storage: Storage) -> Array | None:
     """Return the elements as they are stored, or None if they are narrowed and float16 cannot hold them."""
     assert storage.constant is not None
-    array = storage.constant.numpy()
-    return None if storage.narrowed and not _fits_float16(array) else _packed(array, storage.stored_dtype)
+    try:
+        array = storage.constant.numpy()
+        return None if storage.narrowed and not _fits_float16(array) else _packed(array, storage.stored_dtype)
+    except MemoryError as error:
+        raise OutOfMemoryError(f"the host is out of memory: {error}") from error
 
 
 def _all_contents(storages: Sequence[Storage]) -> Iterator[tuple[Storage, Array | None]]:

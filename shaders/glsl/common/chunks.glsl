@@ -2,7 +2,7 @@
 
 #if CHUNK == 8
 uvec4 narrowed_chunk(vec4 low, vec4 high) {
-    return uvec4(pack_halves(saturate(low, 4, IN_LOAD)), pack_halves(saturate(high, 4, IN_LOAD)));
+    return uvec4(pack_halves(watch_range(low, 4, IN_LOAD)), pack_halves(watch_range(high, 4, IN_LOAD)));
 }
 
 // Eight float16, whatever the buffer holds.

@@ -17,7 +17,7 @@ Operands fetch_operands(uint index, uint count) {
 }
 
 // A result that is rounded to 11 bits has no use for the instructions that get the last of 24 right.
-const bool ROUGH = view_saturates(OUTPUT_VIEW);
+const bool ROUGH = view_is_narrowed(OUTPUT_VIEW);
 
 #define RUN_STEP(step, result) { \
         float a = r[step_a(step)], b = r[step_b(step)]; \

@@ -68,16 +68,16 @@ uvec2 own_reach = NO_REACH;
 #ifdef MATRIX_UNITS
 const bool NATIVE_HALVES = view_mode(OUTPUT_VIEW) == CONTIGUOUS ? OUTPUT_DTYPE == FLOAT16 : false;
 #else
-const bool NATIVE_HALVES = view_mode(OUTPUT_VIEW) == CONTIGUOUS ? view_saturates(OUTPUT_VIEW) : false;
+const bool NATIVE_HALVES = view_mode(OUTPUT_VIEW) == CONTIGUOUS ? view_is_narrowed(OUTPUT_VIEW) : false;
 #endif
 
-vec4 noted_and_saturated(uint index, uint count, vec4 values) {
+vec4 noted_and_watched(uint index, uint count, vec4 values) {
     if (view_notes_extremes(OUTPUT_VIEW)) NOTE(index / 4, reach_bits(values, count));
-    return view_saturates(OUTPUT_VIEW) ? saturate(values, count, IN_STORE) : values;
+    return view_is_narrowed(OUTPUT_VIEW) ? watch_range(values, count, IN_STORE) : values;
 }
 
 void store_floats(uint index, uint count, vec4 values) {
-    values = noted_and_saturated(index, count, values);
+    values = noted_and_watched(index, count, values);
     if (NATIVE_HALVES) {
         output_pairs[address(OUTPUT_VIEW, index) / 4] = pack_halves(values);
         return;
@@ -91,7 +91,7 @@ void store_floats(uint index, uint count, vec4 values) {
 
 // Stores two quads that make an aligned run of NATIVE_HALVES.
 void store_chunk(uint index, vec4 low, vec4 high) {
-    uvec2 first = pack_halves(noted_and_saturated(index, 4, low));
-    uvec2 second = pack_halves(noted_and_saturated(index + 4, 4, high));
+    uvec2 first = pack_halves(noted_and_watched(index, 4, low));
+    uvec2 second = pack_halves(noted_and_watched(index + 4, 4, high));
     output_quads[address(OUTPUT_VIEW, index) / 8] = uvec4(first, second);
 }

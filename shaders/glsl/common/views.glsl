@@ -19,7 +19,7 @@ const uint REPEATED = 2;    // on one element
 #define view_mode(view) (((view) >> 5) & 3u)
 #define view_rank(view) (((view) >> 7) & 15u)  // zero marks an unused slot
 #define view_start(view) (((view) >> 11) & 255u)
-#define view_saturates(view) ((((view) >> 19) & 1u) != 0)  // float32 values that are stored as float16
+#define view_is_narrowed(view) ((((view) >> 19) & 1u) != 0)  // float32 values that are stored as float16
 #define view_notes_extremes(view) ((((view) >> 20) & 1u) != 0)  // see vkinfer/compiler/extremes.py
 
 // Divides `n`, which is below 2^31, in place, and returns the remainder.

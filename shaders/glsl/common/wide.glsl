@@ -40,7 +40,7 @@ uvec2 encode(uint dtype, uvec2 value) {
 #define LOAD(slot, at) decode(view_dtype(VIEW##slot), bits##slot(at))
 
 uvec2 encode_output(uvec2 value) {
-    if (view_saturates(OUTPUT_VIEW)) value = wide_float(saturate(vec4(uintBitsToFloat(value.x)), 1, IN_STORE).x);
+    if (view_is_narrowed(OUTPUT_VIEW)) value = wide_float(watch_range(vec4(uintBitsToFloat(value.x)), 1, IN_STORE).x);
     return encode(view_dtype(OUTPUT_VIEW), value);
 }
 

@@ -127,6 +127,8 @@ def bit_shift(x: Value, amount: Value, *, direction: str) -> Value:
 def power(x: Value, exponent: Value) -> Value:
     if x.dtype == exponent.dtype:
         return ops.power(x, exponent)
+    if is_float(x.dtype) and exponent.is_constant and exponent.size == 1 and exponent.numpy().item() == 2:
+        return ops.power(x, ops.cast(exponent, x.dtype))  # With no casts around it, a norm's square is recognised.
     if is_float(x.dtype):
         return ops.cast(_float_power(ops.widen(x), exponent), x.dtype)
     if not is_float(exponent.dtype):
