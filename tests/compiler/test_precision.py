@@ -1,6 +1,5 @@
 """Which tensors float16 precision stores as float16."""
 
-import numpy as np
 import pytest
 
 from tests.support.graphs import check, make_engine, plan_of, whole

@@ -48,7 +48,7 @@ class Plan:
     """Whether any of those choices came from another plan."""
     checks: Mapping[Storage, Check] = field(default_factory=dict)
     """The records to which launches report stray indices, in the graph's order. They are outside the arena too."""
-    widened: Widened = Widened()
+    widened: Widened = field(default_factory=Widened)
     """That of the target for which it was compiled."""
 
     @property

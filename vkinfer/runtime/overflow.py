@@ -6,6 +6,7 @@ the engine learns which nodes to widen, plans anew, and the run is done again if
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -63,7 +64,7 @@ class OverflowRecords:
         if self._memory.tobytes() == self._zeros:
             return None
         flags = self._memory.view(np.uint32).reshape(-1, self._pitch // 4)
-        storing, loading = ([self._nodes[number] for number in np.flatnonzero(flags[:, site])] for site in (0, 1))
+        storing, loading = (list(compress(self._nodes, flags[:, site])) for site in (0, 1))
         return self._overflows.in_kernels(storing, loading)
 
     def clear(self) -> None:
