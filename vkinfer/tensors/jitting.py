@@ -3,117 +3,72 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import threading
+import warnings
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from vkinfer.core.errors import InputError, KindError
-from vkinfer.core.graph import Value, walk
+from vkinfer.core.errors import InputError, KindError, PerformanceWarning
 from vkinfer.runtime import Engine, Resident, TracedFunction
-from vkinfer.tensors.array import Tensor, resident_of, source_of
-from vkinfer.tensors.execution import device_for, require_writable, values_of
+from vkinfer.tensors import changes
+from vkinfer.tensors.array import Tensor, resident_of
+from vkinfer.tensors.execution import device_for, require_writable
 from vkinfer.tensors.host import as_array
-from vkinfer.tensors.traced import TRACE, Trace
+from vkinfer.tensors.nesting import rebuild
+from vkinfer.tensors.programs import Program, Programs, replay
+from vkinfer.tensors.reach import Reach, Route
+from vkinfer.tensors.recording import record
+from vkinfer.tensors.traced import TRACE
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Hashable, Iterator, Sequence
+    from collections.abc import Callable, Hashable, Sequence
 
-    from vkinfer.gpu import Device
+    from vkinfer.core.dtypes import Array
+    from vkinfer.tensors.guards import Guards
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-MOST_SIGNATURES = 128
+MOST_TRACES = 128
+MOST_COPIED_BYTES = 64 << 20
+"""For the copies of arrays that only a function's older traces compare with."""
 
-
-def flatten(item: Any, leaves: list[Any]) -> Any:
-    """Move the tensors and arrays in nested tuples, lists and dictionaries to `leaves`, and return what is left."""
-    kind = type(item)
-    if isinstance(item, Tensor | np.ndarray):
-        leaves.append(item)
-        return None
-    if kind is dict:
-        return kind, tuple(item), tuple([flatten(part, leaves) for part in item.values()])
-    if kind in (list, tuple) or (isinstance(item, tuple) and hasattr(item, "_fields")):
-        return kind, None, tuple([flatten(part, leaves) for part in item])
-    # Equal numbers can differ in type or in the sign of zero, and NaN equals nothing.
-    return (kind, repr(item), _Same(item)) if isinstance(item, float | np.floating) else (kind, item)
-
-
-class _Same:
-    """Carries a number without taking part in comparisons."""
-
-    def __init__(self, item: Any) -> None:
-        self.item = item
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same)
-
-    def __hash__(self) -> int:
-        return 0
-
-
-def rebuild(form: Any, leaves: Iterator[Any]) -> Any:
-    if form is None:
-        return next(leaves)
-    if len(form) == 2:
-        return form[1]
-    kind, keys, parts = form
-    if isinstance(parts, _Same):
-        return parts.item
-    items = [rebuild(part, leaves) for part in parts]
-    return (
-        dict(zip(keys, items, strict=True)) if kind is dict else kind(items) if kind in (list, tuple) else kind(*items)
-    )
+_TRACING = threading.RLock()
+"""A trace puts tensors in the places of arrays, where another thread's trace must not find them."""
 
 
 @dataclass(frozen=True, eq=False)
-class _Graph:
-    """A trace. Its inputs are the arguments' leaves and then `captured`; its outputs start with those it changed."""
+class _Replay:
+    """A program, and how to call it. `sources` are the places of its inputs, of which it writes those in `changed`."""
 
-    inputs: Sequence[Value]
-    captured: Sequence[Tensor]
+    guards: Guards | None
+    program: Program
+    sources: Sequence[int]
+    constants: Sequence[Array]
     changed: Sequence[int]
-    outputs: Sequence[Value]
     form: Any
 
 
-def _trace(function: Callable[..., Any], form: Any, operands: Sequence[Any], device: Device) -> _Graph:
-    trace = Trace(device)
-    outer = TRACE.get()
-    try:
-        TRACE.set(trace)  # In here, or Ctrl-C could leave all later calls tracing.
-        leaves = [Tensor(trace.new_input(operand.dtype, operand.shape)) for operand in operands]
-        arguments, options = rebuild(form, iter(leaves))
-        results: list[Any] = []
-        result_form = flatten(function(*arguments, **options), results)
-        sources = [source_of(result) for result in results]
-    finally:
-        TRACE.set(outer)
-    changed = {
-        place: variable.value for place, (first, variable) in enumerate(trace.inputs) if variable.value is not first
-    }
-    outputs = [*changed.values(), *values_of(sources)]
-    captured = [tensor for tensor, _ in trace.captured.values()]
-    return _Graph([first for first, _ in trace.inputs], captured, list(changed), outputs, result_form)
+def _kind(argument: Any) -> Hashable:
+    """Return enough of an argument to tell most traces apart. Their guards check the rest."""
+    if isinstance(argument, Tensor | np.ndarray):
+        return argument.shape, argument.dtype
+    kind = type(argument)
+    if isinstance(argument, float | complex | np.generic):
+        return kind, repr(argument)  # NaN equals nothing.
+    if isinstance(argument, tuple | list | dict) or hasattr(argument, "__dict__") or hasattr(kind, "__slots__"):
+        return kind
+    return kind, argument
 
 
-def _replay(inputs: list[Value], graph: _Graph) -> tuple[list[Value], None]:
-    """Return the graph's outputs as computed from the runtime's inputs, which know how they lie in memory."""
-    new = dict(zip(graph.inputs, inputs, strict=True))
-    for value in walk(graph.outputs, lambda value: value.is_constant):
-        if value.op is not None and not value.is_constant:
-            new[value] = value.with_inputs(tuple(map(new.get, value.inputs, value.inputs)))
-    return [new.get(value, value) for value in graph.outputs], None
-
-
-def _targets(graph: _Graph, operands: Sequence[Any]) -> list[Resident]:
+def _targets(changed: Sequence[int], operands: Sequence[Any]) -> list[Resident]:
     """Return the inputs that a call writes. The trace took each for the only view of its storage."""
     views = Counter(operand.allocation for operand in operands if isinstance(operand, Resident))
-    targets = [operands[place] for place in graph.changed]
+    targets = [operands[place] for place in changed]
     for target in targets:
         if not isinstance(target, Resident):
             raise InputError("a jitted function cannot write to an array: pass a tensor")
@@ -123,43 +78,135 @@ def _targets(graph: _Graph, operands: Sequence[Any]) -> list[Resident]:
     return targets
 
 
-def jit(function: Callable[P, R]) -> Callable[P, R]:
-    """Trace a function once for each signature, and from then on replay it fused, in one submission.
+class _Traces:
+    """The traces of one function. `exact` is as for `record`."""
 
-    Tensors and arrays among the arguments, also within tuples, lists and dictionaries, count by shape and dtype.
-    Every other argument counts by value, and must be hashable.
-    """
-    if not callable(function):
-        raise KindError(f"jit takes a function, not a {type(function).__name__}")
-    graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
-    lock = threading.Lock()
-    runner = functools.cache(lambda device: TracedFunction(Engine(device), _replay, drafts=False))
+    def __init__(self, function: Callable[..., Any], exact: bool) -> None:
+        self._function, self._exact = function, exact
+        self._by_signature: dict[Hashable, tuple[_Replay, ...]] = {}
+        self._by_age: OrderedDict[_Replay, Hashable] = OrderedDict()
+        self._lock = threading.Lock()
+        self._programs = Programs()
+        self._runner = functools.cache(lambda device: TracedFunction(Engine(device), replay, drafts=False))
+        self._inputs = Route.ARGUMENT if exact else Route.ATTRIBUTE
+        self._obstacles = 0
 
-    @functools.wraps(function)
-    def jitted(*arguments: P.args, **options: P.kwargs) -> Any:
-        if TRACE.get():
-            return function(*arguments, **options)
-        leaves: list[Any] = []
-        form = flatten((arguments, options), leaves)
+    def call(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        signature = (*map(_kind, arguments), *options, *map(_kind, options.values()))
+        roots = self._function, list(arguments), options
+        found = self._find(signature, roots)
+        if found is None:
+            with _TRACING:
+                found = self._find(signature, roots)
+                if found is None:
+                    return self._trace(signature, roots)
+        return self._run(*found)
+
+    def _find(self, signature: Hashable, roots: Sequence[Any]) -> tuple[_Replay, list[Any]] | None:
+        try:
+            candidates = self._by_signature.get(signature, ())
+        except TypeError as error:
+            raise KindError(
+                f"a jitted function takes tensors, arrays, objects with attributes and hashable values: {error}"
+            ) from None
+        for candidate in candidates:
+            assert candidate.guards is not None
+            if (values := candidate.guards.check(roots)) is not None:
+                with self._lock:
+                    if candidate in self._by_age:
+                        self._by_age.move_to_end(candidate)
+                return candidate, values
+        return None
+
+    def _run(self, trace: _Replay, values: Sequence[Any], stored: Sequence[Tensor] = ()) -> Any:
+        leaves = [values[place] for place in trace.sources]
         operands = [resident_of(leaf) if isinstance(leaf, Tensor) else as_array(leaf) for leaf in leaves]
-        key = (form, *[(operand.shape, operand.dtype) for operand in operands])
-        with lock:
-            try:
-                graph = graphs.get(key)
-            except TypeError as error:
-                raise KindError(f"a jitted function takes tensors, arrays and hashable values: {error}") from None
-            if graph is None:
-                graph = graphs[key] = _trace(function, form, operands, _device(operands))
-                if len(graphs) > MOST_SIGNATURES:
-                    graphs.popitem(last=False)
-            graphs.move_to_end(key)
-        operands += map(resident_of, graph.captured)
-        into = _targets(graph, operands) if graph.changed else ()
-        results, _ = runner(_device(operands))(operands, graph, keep=True, into=into)
-        return rebuild(graph.form, map(Tensor, results[len(into) :]))
+        into = _targets(trace.changed, operands) if trace.changed else ()
+        device = next((x.device for x in operands if isinstance(x, Resident)), None) or device_for(None)
+        operands += trace.constants
+        results, _ = self._runner(device)(operands, trace.program, keep=True, into=into)
+        for tensor in reversed(stored):
+            tensor._held = results.pop()
+            tensor._device = device.info
+        return rebuild(trace.form, map(Tensor, results[len(into) :]))
+
+    def _trace(self, signature: Hashable, roots: Sequence[Any]) -> Any:
+        """Arrays on attributes are inputs, unless the function does with one what only NumPy can."""
+        reach = Reach(roots, self._inputs)
+        if all(place.route is Route.ARGUMENT for place in reach.inputs):
+            return self._attempt(signature, roots, reach)
+        before = reach.to_guards()
+        try:
+            return self._attempt(signature, roots, reach)
+        except Exception:
+            if before.check(roots) is None:  # A second run would repeat what could not be undone.
+                raise
+        result = self._attempt(signature, roots, Reach(roots, Route.ARGUMENT))
+        self._inputs = Route.ARGUMENT
+        return result
+
+    def _attempt(self, signature: Hashable, roots: Sequence[Any], reach: Reach) -> Any:
+        try:
+            made = record(roots, reach, exact=self._exact)
+            program, constants = self._programs.find(signature, made.inputs, made.outputs)
+            trace = _Replay(made.guards, program, made.sources, constants, made.changed, made.form)
+            result = self._run(trace, made.values, made.stored)
+        except BaseException:
+            changes.undo(reach)
+            raise
+        if made.guards is not None:
+            self._keep(signature, trace)
+        elif not self._exact:
+            self._warn(made.obstacle)
+        return result
+
+    def _keep(self, signature: Hashable, trace: _Replay) -> None:
+        self._obstacles = 0
+        with self._lock:
+            self._by_age[trace] = signature
+            self._by_signature[signature] = (trace, *self._by_signature.get(signature, ()))
+            while len(self._by_age) > MOST_TRACES or self._older_bytes(trace) > MOST_COPIED_BYTES:
+                oldest, key = self._by_age.popitem(last=False)
+                if others := tuple(other for other in self._by_signature.pop(key, ()) if other is not oldest):
+                    self._by_signature[key] = others
+
+    def _older_bytes(self, newest: _Replay) -> int:
+        copies = {copy for trace in self._by_age if trace.guards for _, copy in trace.guards.contents}
+        copies -= {copy for _, copy in (newest.guards.contents if newest.guards else ())}
+        return sum(len(copy.bytes) for copy in copies)
+
+    def _warn(self, obstacle: str) -> None:
+        """A function that only sets something up in its first calls is no cause for a warning."""
+        self._obstacles += 1
+        if self._obstacles == 3:
+            name = getattr(self._function, "__qualname__", type(self._function).__name__)
+            warnings.warn(
+                f"jit traces {name} again in each call, since it {obstacle}", PerformanceWarning, stacklevel=6
+            )
+
+
+def wraps(function: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """As `functools.wraps`, but leave out a callable object's attributes, whose copies would go stale."""
+    return functools.wraps(function, updated=functools.WRAPPER_UPDATES if inspect.isroutine(function) else ())
+
+
+def traced(function: Callable[P, R], *, exact: bool) -> Callable[P, R]:
+    """Return a function that replays traces of this one. `exact` is as for `record`."""
+    traces = _Traces(function, exact)
+
+    @wraps(function)
+    def jitted(*arguments: P.args, **options: P.kwargs) -> Any:
+        return function(*arguments, **options) if TRACE.get() else traces.call(arguments, options)
 
     return jitted
 
 
-def _device(operands: Sequence[Any]) -> Device:
-    return next((operand.device for operand in operands if isinstance(operand, Resident)), None) or device_for(None)
+def jit(function: Callable[P, R]) -> Callable[P, R]:
+    """Trace a function once for each signature, and from then on replay it fused, in one submission.
+
+    Tensors count by shape and dtype wherever the function finds them, and so do arrays among its arguments and their
+    attributes. All else that it reads counts by value, so a change to an attribute, a closure or a global is noticed.
+    """
+    if not callable(function):
+        raise KindError(f"jit takes a function, not a {type(function).__name__}")
+    return traced(function, exact=False)
