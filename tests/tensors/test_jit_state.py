@@ -1,5 +1,7 @@
 """A jitted function and a gradient see the Python state of each call, not that of the first."""
 
+# ruff: noqa: PLW0108, PLW0603 (How a function comes by a name is what is tested.)
+
 import argparse
 import collections
 import contextvars
@@ -315,15 +317,12 @@ def test_a_failed_trace_leaves_attributes_as_they_were():
 
 
 def test_hidden_tensors_and_files_are_read_in_each_call(tmp_path):
-    cached, path = functools.cache(lambda: None), tmp_path / "scale"
+    cached, path = functools.cache(vkinfer.ones), tmp_path / "scale"
+    reading, hidden = vkinfer.jit(lambda x: x * int(path.read_text())), vkinfer.jit(lambda x: x * cached(2))
     for number in (2, 3):
         path.write_text(str(number))
-        if number == 2:
-            reading = vkinfer.jit(lambda x: x * int(path.read_text()))
-            cached = functools.cache(lambda: vkinfer.full(2, int(os.stat(path).st_size)))
-            hidden = vkinfer.jit(lambda x: x * cached())
         cached.cache_clear()
-        cached().fill_(number)
+        cached(2).fill_(number)
         assert [first(reading(tensor(1))), first(hidden(tensor(1)))] == [number, number]
 
 

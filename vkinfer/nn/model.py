@@ -38,10 +38,10 @@ def _checked(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
-def _require_not_diverged(epoch: str, arrays: Iterable[ArrayLike]) -> None:
+def _require_not_diverged(what: str, arrays: Iterable[ArrayLike]) -> None:
     if not all(np.isfinite(array).all() for array in arrays):
         raise Error(
-            f"{epoch} diverged, and was not saved: its loss or its weights are not finite. "
+            f"{what} diverged, and was not saved: its loss or its weights are not finite. "
             "Start again, or from a checkpoint, with a lower learning rate or inputs of a smaller scale."
         )
 
@@ -140,14 +140,17 @@ class Model:
         names = [prefix + name for prefix in ("", "val_")[: 1 + bool(held_out)] for name in trainer.loss._metrics]
         history: dict[str, list[float]] = {name: [] for name in names}
         feed = Feed(trainer.device, examples, trainer.forms, min(batch_size, len(examples[0])))
-        for _ in range(epochs):
+        for left in range(epochs, 0, -1):
             title = f"Epoch {self.epochs + 1}"
             means = self._epoch(feed, shuffle, title, progress)
             _require_not_diverged(title, [means])
+            # The last update comes after the last loss, so only the weights show what it did.
             if checkpoint is not None:
                 state = trainer.checkpoint()
-                _require_not_diverged(title, state.weights.values())  # The last update comes after the last loss.
+                _require_not_diverged(title, state.weights.values())
                 checkpoints.write(checkpoint, state)
+            elif left == 1:
+                _require_not_diverged(title, trainer.weights().values())
             means += self._means(*held_out, batch_size) if held_out else []
             for name, mean in zip(names, means, strict=True):
                 history[name].append(mean)
@@ -214,10 +217,14 @@ class Model:
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint: the layers, the weights, the optimiser's state, and how far training has come."""
-        checkpoints.write(path, self._trainer.checkpoint())
+        state = self._trainer.checkpoint()
+        _require_not_diverged("The model", state.weights.values())
+        checkpoints.write(path, state)
 
     def export(self, path: PathLike) -> None:
         """Write an ONNX model that computes `predict`, from "input" to "output"."""
         from vkinfer.nn.export import to_onnx  # onnx takes long to import.
 
-        write_atomically(path, to_onnx(self._trainer.network, self.get_weights()))
+        weights = self.get_weights()
+        _require_not_diverged("The model", weights.values())
+        write_atomically(path, to_onnx(self._trainer.network, weights))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import threading
 import warnings
 from collections import Counter, OrderedDict
@@ -36,6 +37,10 @@ R = TypeVar("R")
 MOST_TRACES = 128
 MOST_COPIED_BYTES = 64 << 20
 """For the copies of arrays that only a function's older traces compare with."""
+MOST_EXACT_VARIANTS = 4
+"""Of one signature. A gradient whose closure has a new batch in each call would check them all in vain."""
+MOST_SEARCHED_ITEMS = 128
+"""Where a function may as well run again, that is cheaper than to search a longer list, such as one of batches."""
 
 _TRACING = threading.RLock()
 """A trace puts tensors in the places of arrays, where another thread's trace must not find them."""
@@ -53,7 +58,7 @@ class _Replay:
     form: Any
 
 
-def _kind(argument: Any) -> Hashable:
+def _kind(argument: Any) -> Any:
     """Return enough of an argument to tell most traces apart. Their guards check the rest."""
     if isinstance(argument, Tensor | np.ndarray):
         return argument.shape, argument.dtype
@@ -89,15 +94,16 @@ class _Traces:
         self._programs = Programs()
         self._runner = functools.cache(lambda device: TracedFunction(Engine(device), replay, drafts=False))
         self._inputs = Route.ARGUMENT if exact else Route.ATTRIBUTE
-        self._obstacles = 0
+        self._kept = self._obstacles = 0
 
     def call(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         signature = (*map(_kind, arguments), *options, *map(_kind, options.values()))
         roots = self._function, list(arguments), options
+        kept = self._kept
         found = self._find(signature, roots)
         if found is None:
             with _TRACING:
-                found = self._find(signature, roots)
+                found = None if kept == self._kept else self._find(signature, roots)  # Another thread may have traced.
                 if found is None:
                     return self._trace(signature, roots)
         return self._run(*found)
@@ -132,7 +138,7 @@ class _Traces:
 
     def _trace(self, signature: Hashable, roots: Sequence[Any]) -> Any:
         """Arrays on attributes are inputs, unless the function does with one what only NumPy can."""
-        reach = Reach(roots, self._inputs)
+        reach = Reach(roots, self._inputs, most_items=MOST_SEARCHED_ITEMS if self._exact else math.inf)
         if all(place.route is Route.ARGUMENT for place in reach.inputs):
             return self._attempt(signature, roots, reach)
         before = reach.to_guards()
@@ -161,10 +167,14 @@ class _Traces:
         return result
 
     def _keep(self, signature: Hashable, trace: _Replay) -> None:
-        self._obstacles = 0
+        self._kept, self._obstacles = self._kept + 1, 0
         with self._lock:
             self._by_age[trace] = signature
-            self._by_signature[signature] = (trace, *self._by_signature.get(signature, ()))
+            alike = (trace, *self._by_signature.get(signature, ()))
+            if self._exact and len(alike) > MOST_EXACT_VARIANTS:
+                self._by_age.pop(alike[-1], None)
+                alike = alike[:-1]
+            self._by_signature[signature] = alike
             while len(self._by_age) > MOST_TRACES or self._older_bytes(trace) > MOST_COPIED_BYTES:
                 oldest, key = self._by_age.popitem(last=False)
                 if others := tuple(other for other in self._by_signature.pop(key, ()) if other is not oldest):

@@ -16,6 +16,7 @@ import functools
 import importlib.util
 import io
 import logging
+import math
 import operator
 import random
 import sys
@@ -118,10 +119,13 @@ class _Namespace:
 class Reach:
     """What can be reached from a function, the list of its positional arguments and the dictionary of the others.
 
-    Arrays are inputs up to the route `inputs`, and constants beyond it.
+    Arrays are inputs up to the route `inputs`, and constants beyond it. A container of more than `most_items` that is
+    no argument is not searched, and counts as unguarded.
     """
 
-    def __init__(self, roots: Sequence[Any], inputs: Route, *, every_attribute: bool = False) -> None:
+    def __init__(
+        self, roots: Sequence[Any], inputs: Route, *, every_attribute: bool = False, most_items: float = math.inf
+    ) -> None:
         self.places: list[Place] = []
         self.tensors: list[Place] = []
         self.inputs: list[Place] = []
@@ -143,6 +147,7 @@ class Reach:
         """Whether the code can get at attributes without naming them."""
         self.namespaces: list[_Namespace] = []
         self._last_input = inputs
+        self._most_items = most_items
         self._by_identity = False
         self._attributes = {"__wrapped__"}
         self._read = {"__wrapped__"}
@@ -284,6 +289,8 @@ class Reach:
                 self.unguarded.append(place.name)
         elif kind in _PARTS:
             self._parts(place, kind)
+        elif kind in (list, tuple, dict) and place.route is not Route.ARGUMENT and len(value) > self._most_items:
+            self.unguarded.append(place.name)
         else:
             understood = self._items(place) or self._holder(place)
             if kind not in (list, tuple, dict):
@@ -373,8 +380,9 @@ class Reach:
             return
         if issubclass(kind, int | float | str | bytes) or not (has_dict or slots or understood):
             place.expect(guards.same_value, value)
+            hashing: Any = kind.__hash__
             is_code = callable(value) or hasattr(kind, "__get__")
-            if origin is not Origin.PROGRAM and not is_code and kind.__hash__ in (None, object.__hash__):
+            if origin is not Origin.PROGRAM and not is_code and hashing in (None, object.__hash__):
                 self.unguarded.append(place.name)
         elif issubclass(kind, enum.Enum) or (callable(value) and not written and not understood):
             place.expect(guards.never, value)
@@ -478,8 +486,11 @@ class Reach:
     def _library_call(self, place: Place) -> None:
         """Note what a function or a class of the standard library or NumPy does, since its code is not followed."""
         value = place.value
-        name = getattr(value, "__qualname__", "")
-        package = package_of(getattr(value, "__module__", None) or type(value).__module__).lstrip("_")
+        if type(value) is types.FunctionType:  # `functools.wraps` may have given it another's name and module.
+            name, module = value.__code__.co_name, value.__globals__.get("__name__")
+        else:
+            name, module = getattr(value, "__qualname__", ""), getattr(value, "__module__", None)
+        package = package_of(module or type(value).__module__).lstrip("_")
         if name in libraries.UNREPEATABLE:
             self.unrepeatable.append(name)
         elif name in libraries.READERS:

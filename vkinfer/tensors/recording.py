@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -58,11 +59,11 @@ def record(roots: Sequence[Any], reach: Reach, *, exact: bool) -> Recording:
             raise _untrackable(f"draws random numbers (from `{place.name}`)")
 
     appended = [item for place, length in reach.logs for item in place.value[length:]]
-    stored = _tensors_in((None, [*appended, *run.others], None), every_attribute=True)
+    stored = _tensors_in((None, [*appended, *run.others], None), every_attribute=True) if appended or run.others else []
     if guards is not None and _has_assigned(reach, guards.check(roots)):
         obstacle = "assigns to a name, an attribute or an item outside itself"
     if obstacle:
-        stored += _tensors_in(roots)
+        stored += _tensors_in(roots) if run.has_survivors() else []
     elif not all(is_plain(other) or isinstance(other, type) for other in run.others):
         obstacle = "returns an object that is no tensor, plain value, tuple, list or dictionary"
     elif stored:
@@ -114,19 +115,20 @@ class _Run:
         self._given = [place for place in reach.tensors if place.route is Route.ARGUMENT]
         self._trace = trace = Trace(resident_of(self._given[0].value).device if self._given else device_for(None))
         self._sources: dict[Variable, int] = {}
-        self._loans: list[tuple[Place, Tensor]] = []
         function, arguments, options = roots
         leaves: list[Any] = []
+        loans: list[tuple[Place, Tensor]] = []
         outer = TRACE.get()
         try:
             TRACE.set(trace)  # In here, or Ctrl-C could leave all later calls tracing.
-            self._lend(reach)
+            self._lend(reach, loans)
             self._form = flatten(function(*arguments, **options), leaves, self.others)
             self._results = values_of([source_of(leaf) for leaf in leaves])
         finally:
             TRACE.set(outer)
-            for place, tensor in reversed(self._loans):
+            for place, tensor in reversed(loans):
                 changes.replace(place, tensor, place.value)
+        self._originals = [(weakref.ref(new), place.value) for place, new in loans if isinstance(place.value, Tensor)]
         numbers = {id(place.value): place.number for place in reach.tensors}
         for tensor, traced in trace.captured.values():
             if id(tensor) not in numbers:
@@ -134,7 +136,7 @@ class _Run:
                 self.values.append(tensor)
             self._sources[traced.variable] = numbers[id(tensor)]
 
-    def _lend(self, reach: Reach) -> None:
+    def _lend(self, reach: Reach, loans: list[tuple[Place, Tensor]]) -> None:
         """Put traced tensors in the places of the arrays that are inputs, and of the arguments that are tensors.
 
         A tensor that the function can also find elsewhere stays itself, so that `is` still knows it.
@@ -143,19 +145,24 @@ class _Run:
         for place in self._given:
             data = place.value._data
             if place.owner and not place.owner.owner and place.number not in shared:
-                self._loans.append((place, Tensor(data)))
+                loans.append((place, Tensor(data)))
         for place in reach.inputs:
             array = as_array(place.value)
             traced = self._trace.new_input(array.dtype, array.shape)
             self._sources[traced.variable] = place.number
-            self._loans.append((place, Tensor(traced)))
-        for place, tensor in self._loans:
+            loans.append((place, Tensor(traced)))
+        for place, tensor in loans:
             changes.replace(place, place.value, tensor)
+
+    def has_survivors(self) -> bool:
+        """Say whether anything still refers to a tensor of the trace. If not, there is no need to search for one."""
+        trace = self._trace
+        return len(trace.alive) > len(trace.captured) or any(new() is not None for new, _ in self._originals)
 
     def finish(self, reached: list[Tensor], guards: Guards | None, obstacle: str) -> Recording:
         """Return the recording. Those of `reached` that the run made become outputs."""
         trace = self._trace
-        originals = {id(tensor): place.value for place, tensor in self._loans if isinstance(place.value, Tensor)}
+        originals = {id(stand_in()): original for stand_in, original in self._originals}
         stored, kept = [], []
         for key, tensor in {id(tensor): tensor for tensor in reached}.items():
             if key in originals:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
+from weakref import WeakSet
 
 import numpy as np
 
@@ -39,6 +40,9 @@ class Traced:
     strides: Shape
     offset: int = 0
     steps: tuple[tuple[ViewStep, Shape], ...] = ()
+
+    def __post_init__(self) -> None:
+        self.trace.alive.add(self)
 
     @property
     def dtype(self) -> DType:
@@ -90,6 +94,8 @@ class Trace:
     inputs: list[tuple[Value, Variable]] = field(default_factory=list)
     captured: dict[int, tuple[Any, Traced]] = field(default_factory=dict)
     """Those other tensors, by their ids."""
+    alive: WeakSet[Traced] = field(default_factory=WeakSet)
+    """All that is still referred to. After the run, that shows whether the function has stored a tensor."""
 
     def holding(self, value: Value) -> Traced:
         """Return a new row-major tensor."""
