@@ -212,7 +212,7 @@ def imported(x):
 def test_rebound_names_are_noticed(make, wrap, monkeypatch):
     monkeypatch.setitem(sys.modules, "config_for_jit", config)
     variable = contextvars.ContextVar("scale")
-    inner = vkinfer.jit(scaled)
+    inner, vectorized = vkinfer.jit(scaled), np.vectorize(lambda _: number)
     functions = [
         lambda x: x * w,
         lambda x: x * SCALE,
@@ -224,6 +224,7 @@ def test_rebound_names_are_noticed(make, wrap, monkeypatch):
         lambda x: x * table["w"],
         lambda x: x * variable.get(),
         lambda x: helper(x),
+        lambda x: x * vectorized(0).astype(np.float32),
         imported,
     ]
     wrapped = list(map(wrap, functions))
@@ -324,6 +325,14 @@ def test_hidden_tensors_and_files_are_read_in_each_call(tmp_path):
         cached.cache_clear()
         cached(2).fill_(number)
         assert [first(reading(tensor(1))), first(hidden(tensor(1)))] == [number, number]
+
+
+def test_what_is_too_large_to_check_is_traced_in_each_call():
+    batches = [array(number) for number in range(jitting.MOST_ITEMS + 1)]
+    jitted = vkinfer.jit(lambda x: x * batches[-1] * sys.modules["math"].pow(1, 1))
+    for number in (2, 3):
+        batches[-1] = array(number)
+        assert first(jitted(tensor(1))) == number
 
 
 def unrepeatable():

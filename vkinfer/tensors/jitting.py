@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import math
 import threading
 import warnings
 from collections import Counter, OrderedDict
@@ -37,9 +36,11 @@ R = TypeVar("R")
 MOST_TRACES = 128
 MOST_COPIED_BYTES = 64 << 20
 """For the copies of arrays that only a function's older traces compare with."""
+MOST_ITEMS = 4096
+"""To check a longer list or dictionary in each call would take as long as a trace."""
 MOST_EXACT_VARIANTS = 4
 """Of one signature. A gradient whose closure has a new batch in each call would check them all in vain."""
-MOST_SEARCHED_ITEMS = 128
+MOST_EXACT_ITEMS = 128
 """Where a function may as well run again, that is cheaper than to search a longer list, such as one of batches."""
 
 _TRACING = threading.RLock()
@@ -65,7 +66,7 @@ def _kind(argument: Any) -> Any:
     kind = type(argument)
     if isinstance(argument, float | complex | np.generic):
         return kind, repr(argument)  # NaN equals nothing.
-    if isinstance(argument, tuple | list | dict) or hasattr(argument, "__dict__") or hasattr(kind, "__slots__"):
+    if isinstance(argument, tuple | list | dict | slice) or hasattr(argument, "__dict__") or hasattr(kind, "__slots__"):
         return kind
     return kind, argument
 
@@ -138,7 +139,7 @@ class _Traces:
 
     def _trace(self, signature: Hashable, roots: Sequence[Any]) -> Any:
         """Arrays on attributes are inputs, unless the function does with one what only NumPy can."""
-        reach = Reach(roots, self._inputs, most_items=MOST_SEARCHED_ITEMS if self._exact else math.inf)
+        reach = Reach(roots, self._inputs, most_items=MOST_EXACT_ITEMS if self._exact else MOST_ITEMS)
         if all(place.route is Route.ARGUMENT for place in reach.inputs):
             return self._attempt(signature, roots, reach)
         before = reach.to_guards()
@@ -147,7 +148,7 @@ class _Traces:
         except Exception:
             if before.check(roots) is None:  # A second run would repeat what could not be undone.
                 raise
-        result = self._attempt(signature, roots, Reach(roots, Route.ARGUMENT))
+        result = self._attempt(signature, roots, Reach(roots, Route.ARGUMENT, most_items=MOST_ITEMS))
         self._inputs = Route.ARGUMENT
         return result
 

@@ -30,7 +30,6 @@ from typing import Any
 
 import numpy as np
 
-from vkinfer.gpu import DeviceInfo
 from vkinfer.kernels.encoding import DTYPE_CODES
 from vkinfer.tensors import guards, libraries, places
 from vkinfer.tensors.array import Tensor
@@ -39,6 +38,9 @@ from vkinfer.tensors.guards import MISSING, is_plain
 from vkinfer.tensors.libraries import Origin, origin_of, package_of
 from vkinfer.tensors.nesting import is_nest
 from vkinfer.tensors.places import Access
+
+MOST_PLACES = 50_000
+"""The search gives up beyond this many."""
 
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -52,7 +54,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
 }
 """Objects that only pass on to these attributes of theirs."""
 _BUFFERS = (bytearray, memoryview, array.array, ctypes.Array, ctypes._SimpleCData, np.void)
-_INERT = (type(threading.Lock()), type(threading.RLock()), DeviceInfo)
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _CONSTRUCTORS = frozenset(["__init__", "__new__", "__post_init__"])
 _ONLY_BY_NAME = frozenset(
     [
@@ -158,7 +160,7 @@ class Reach:
         self._scanned: set[tuple[int, int]] = set()
         self._classes: dict[type, Place] = {}
         self._constructed: set[type] = set()
-        self._libraries: list[tuple[Place, set[str]]] = []
+        self._libraries: dict[tuple[int, str], tuple[Place, set[str]]] = {}
         self._near: deque[Place] = deque()
         self._far: deque[Place] = deque()
         function, arguments, options = roots
@@ -183,6 +185,9 @@ class Reach:
     def _search(self) -> None:
         """Outside places wait for the others, so that what lies on both routes counts as an attribute."""
         while self._near or self._far:
+            if len(self.places) > MOST_PLACES:
+                self.unguarded.append((self._near or self._far)[0].name)
+                break
             while self._near:
                 self._enter(self._near.popleft())
             self._follow_names()
@@ -283,18 +288,26 @@ class Reach:
             self.pure = False
             if issubclass(kind, io.IOBase) and value not in (sys.stdout, sys.stderr):
                 self.unguarded.append(place.name)
-        elif issubclass(kind, _INERT) or package_of(kind.__module__) == "vkinfer":
+        elif issubclass(kind, _LOCKS):
+            pass
+        elif package_of(kind.__module__) == "vkinfer":
             place.expect(guards.same_value, value)
-            if not issubclass(kind, _INERT):
+            if kind.__hash__ is object.__hash__:  # A session or a model, and no description such as `DeviceInfo`.
                 self.unguarded.append(place.name)
+        elif kind is np.ufunc and "(vectorized)" in value.__name__:  # `frompyfunc` does not show its function.
+            self.unguarded.append(place.name)
         elif kind in _PARTS:
             self._parts(place, kind)
-        elif kind in (list, tuple, dict) and place.route is not Route.ARGUMENT and len(value) > self._most_items:
+        elif kind in (list, tuple, dict) and self._is_too_large(place):
             self.unguarded.append(place.name)
         else:
             understood = self._items(place) or self._holder(place)
             if kind not in (list, tuple, dict):
                 self._instance(place, understood)
+
+    def _is_too_large(self, place: Place) -> bool:
+        long = place.route is not Route.ARGUMENT and len(place.value) > self._most_items
+        return long or place.value is sys.modules
 
     def _generator(self, place: Place) -> None:
         if isinstance(place.value, random.SystemRandom):
@@ -405,7 +418,7 @@ class Reach:
             for name in [name for name in namespace.keys if self._is_wanted(namespace, name)]:
                 read = self.reflective or name in self._read or name in self._strings
                 self._follow(namespace.owner, namespace.access, namespace.keys.pop(name), name, read=read)
-        for place, done in self._libraries:
+        for place, done in self._libraries.values():
             # Of a library's many names, take only those that the code spells out after this one.
             members = getattr(place.value, "__dict__", {})
             names = self._dotted.get(place.name) or members.keys() & self._attributes
@@ -451,7 +464,7 @@ class Reach:
         if self._origin_of_class(kind) is Origin.STANDARD:
             self._library_call(place)
             if package_of(kind.__module__) not in libraries.PURE_PACKAGES:
-                self._libraries.append((place, set()))
+                self._libraries.setdefault((id(kind), place.name), (place, set()))
         else:
             self._constructed.update(kind.__mro__)
             self._class(kind, place.route)
@@ -459,8 +472,7 @@ class Reach:
     def _module(self, place: Place) -> None:
         namespace = vars(place.value)
         if self._origin(namespace) is not Origin.PROGRAM:
-            if not any(other.value is place.value and other.name == place.name for other, _ in self._libraries):
-                self._libraries.append((place, set()))
+            self._libraries.setdefault((id(place.value), place.name), (place, set()))
         elif self._seen.setdefault(id(place.value), place) is place:
             owner = self._fixed(namespace, Route.OUTSIDE, place.name)
             self._namespace(owner, places.DICT_ITEM)
@@ -512,7 +524,7 @@ class Reach:
             self._library_call(place)
         if vars(function):
             self._namespace(self._add(place, places.FIXED_ATTRIBUTE, "__dict__"), places.DICT_ITEM)
-        if package in ("numpy", "vkinfer") or (origin is Origin.STANDARD and _is_top_level(function)):
+        if package == "vkinfer" or (origin is Origin.STANDARD and _is_top_level(function)):
             return
         names = names_in(code)
         for number, name in enumerate(code.co_freevars):

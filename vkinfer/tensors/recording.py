@@ -78,7 +78,7 @@ def _foreseen_obstacle(reach: Reach, exact: bool) -> str:
     if reach.unrepeatable and not exact and not reach.reflective:
         raise _untrackable(f"uses `{reach.unrepeatable[0]}`, which gives something new each time")
     if hidden := [*reach.unrepeatable, *reach.unguarded]:
-        return f"uses `{hidden[0]}`, whose changes cannot be seen"
+        return f"uses `{hidden[0]}`, which cannot be checked for changes"
     if exact and (not reach.pure or reach.logs or reach.generators):
         return "may do more than compute"
     if exact and sum(np.asarray(place.value).nbytes for place in reach.constants) > MOST_COMPARED_BYTES:
