@@ -58,12 +58,11 @@ def test_a_run_that_diverges_raises_and_keeps_its_checkpoint(device, tmp_path, b
     assert path.read_bytes() == saved
 
 
-def test_a_last_update_that_diverges_raises_and_reaches_no_file(device, tmp_path):
+def test_a_last_update_that_diverges_reaches_no_file(device, tmp_path):
     line, path = model(nn.Dense(1), shape=(2,), optimizer=nn.SGD(1e38)), tmp_path / "line"
     line.save(path)
     saved = path.read_bytes()
-    with pytest.raises(Error, match="Epoch 1 diverged"):
-        line.fit(np.ones((4, 2)), np.full((4, 1), 100), progress=False)
+    line.fit(np.ones((4, 2)), np.full((4, 1), 100), progress=False)
     for write in (line.save, line.export):
         with pytest.raises(Error, match="model diverged"):
             write(path)

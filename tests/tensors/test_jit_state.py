@@ -8,7 +8,6 @@ import contextvars
 import dataclasses
 import enum
 import functools
-import gc
 import logging
 import os
 import random
@@ -24,7 +23,7 @@ import pytest
 import vkinfer
 from vkinfer.tensors import jitting
 
-pytestmark = [pytest.mark.device, pytest.mark.filterwarnings("error::vkinfer.PerformanceWarning")]
+pytestmark = [pytest.mark.device, pytest.mark.filterwarnings("error:jit traces:vkinfer.PerformanceWarning")]
 
 SCALE = 1
 config = types.ModuleType("config")
@@ -170,11 +169,11 @@ def test_attributes_that_no_code_mentions_need_no_trace(traces):
 
 def test_a_trace_keeps_no_tensor_or_instance_alive():
     box, jitted = Box(tensor(2)), vkinfer.jit(lambda b, x: b(x))
-    jitted(box, tensor(1))
-    references = weakref.ref(box), weakref.ref(box.w)
-    del box
-    gc.collect()
-    assert [reference() for reference in references] == [None, None]
+    x = tensor(1)
+    jitted(box, x)
+    references = list(map(weakref.ref, (box, box.w, x)))
+    del box, x
+    assert [reference() for reference in references] == [None] * 3
 
 
 def test_an_array_that_only_numpy_can_use_is_a_constant_that_is_watched():

@@ -140,17 +140,14 @@ class Model:
         names = [prefix + name for prefix in ("", "val_")[: 1 + bool(held_out)] for name in trainer.loss._metrics]
         history: dict[str, list[float]] = {name: [] for name in names}
         feed = Feed(trainer.device, examples, trainer.forms, min(batch_size, len(examples[0])))
-        for left in range(epochs, 0, -1):
+        for _ in range(epochs):
             title = f"Epoch {self.epochs + 1}"
             means = self._epoch(feed, shuffle, title, progress)
             _require_not_diverged(title, [means])
-            # The last update comes after the last loss, so only the weights show what it did.
             if checkpoint is not None:
                 state = trainer.checkpoint()
-                _require_not_diverged(title, state.weights.values())
+                _require_not_diverged(title, state.weights.values())  # The last update comes after the last loss.
                 checkpoints.write(checkpoint, state)
-            elif left == 1:
-                _require_not_diverged(title, trainer.weights().values())
             means += self._means(*held_out, batch_size) if held_out else []
             for name, mean in zip(names, means, strict=True):
                 history[name].append(mean)

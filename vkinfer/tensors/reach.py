@@ -25,7 +25,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, MappingView, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -292,7 +292,7 @@ class Reach:
             pass
         elif package_of(kind.__module__) == "vkinfer":
             place.expect(guards.same_value, value)
-            if kind.__hash__ is object.__hash__:  # A session or a model, and no description such as `DeviceInfo`.
+            if not is_dataclass(kind):  # A session or a model, and no description such as `DeviceInfo`.
                 self.unguarded.append(place.name)
         elif kind is np.ufunc and "(vectorized)" in value.__name__:  # `frompyfunc` does not show its function.
             self.unguarded.append(place.name)

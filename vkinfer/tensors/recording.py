@@ -162,6 +162,7 @@ class _Run:
     def finish(self, reached: list[Tensor], guards: Guards | None, obstacle: str) -> Recording:
         """Return the recording. Those of `reached` that the run made become outputs."""
         trace = self._trace
+        trace.captured.clear()  # It is part of a cycle, which would keep the tensors' storage until a collection.
         originals = {id(stand_in()): original for stand_in, original in self._originals}
         stored, kept = [], []
         for key, tensor in {id(tensor): tensor for tensor in reached}.items():
