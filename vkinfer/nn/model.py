@@ -38,10 +38,10 @@ def _checked(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
-def _require_not_diverged(epoch: str, arrays: Iterable[ArrayLike]) -> None:
+def _require_not_diverged(what: str, arrays: Iterable[ArrayLike]) -> None:
     if not all(np.isfinite(array).all() for array in arrays):
         raise Error(
-            f"{epoch} diverged, and was not saved: its loss or its weights are not finite. "
+            f"{what} diverged, and was not saved: its loss or its weights are not finite. "
             "Start again, or from a checkpoint, with a lower learning rate or inputs of a smaller scale."
         )
 
@@ -214,10 +214,14 @@ class Model:
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint: the layers, the weights, the optimiser's state, and how far training has come."""
-        checkpoints.write(path, self._trainer.checkpoint())
+        state = self._trainer.checkpoint()
+        _require_not_diverged("The model", state.weights.values())
+        checkpoints.write(path, state)
 
     def export(self, path: PathLike) -> None:
         """Write an ONNX model that computes `predict`, from "input" to "output"."""
         from vkinfer.nn.export import to_onnx  # onnx takes long to import.
 
-        write_atomically(path, to_onnx(self._trainer.network, self.get_weights()))
+        weights = self.get_weights()
+        _require_not_diverged("The model", weights.values())
+        write_atomically(path, to_onnx(self._trainer.network, weights))
