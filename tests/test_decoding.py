@@ -54,7 +54,7 @@ def test_group_query_attention(as_tensors, padding):
         if as_tensors:
             homes.append(resident_of(ours[0]).allocation)
         mask = np.pad(mask, [(0, 0), (0, 1)], constant_values=1)
-    assert len(session._engine.plans) == 3  # the prompt, the first step, and all the others
+    assert len(session.runner.engine.plans) == 3  # the prompt, the first step, and all the others
     assert len(set(homes[2:])) == as_tensors
 
 

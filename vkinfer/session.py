@@ -1,40 +1,37 @@
-"""`InferenceSession`: an ONNX model on a device."""
+"""`InferenceSession`: onnxruntime's interface, and vkinfer's additions to it, on top of a `Runner`."""
 
 from __future__ import annotations
 
-import functools
-import time
+import warnings
+from collections.abc import Mapping
 from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from vkinfer import gpu
 from vkinfer.core.arguments import Precision, check_precision
-from vkinfer.core.errors import Error, KindError, PrecisionError
-from vkinfer.dropin.methods import OnnxRuntimeMethods
-from vkinfer.dropin.model import save_model
-from vkinfer.dropin.options import RunOptions, SessionOptions, stoppable_by
-from vkinfer.dropin.providers import ProviderOptions, Providers, requested_device
-from vkinfer.dropin.values import unwrapped
+from vkinfer.core.errors import Error, InputError, KindError
+from vkinfer.dropin.binding import IOBinding, run_bound
+from vkinfer.dropin.model import ModelMetadata, adapted, metadata_of, save_model
+from vkinfer.dropin.options import RunOptions, SessionOptions, added_providers, stoppable_by
+from vkinfer.dropin.profiler import Profiler
+from vkinfer.dropin.providers import VULKAN, ProviderOptions, Providers, requested_device
+from vkinfer.dropin.values import OrtValue, unwrapped
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Coroutine, Mapping, Sequence
+    from collections.abc import Callable, Coroutine, Iterator, Sequence
 
+    from onnx import ModelProto
     from typing_extensions import Self
 
-    from vkinfer.core.dtypes import Array
-    from vkinfer.onnx.calls import Call
-    from vkinfer.onnx.declarations import DeclaredType, NodeArg
+    from vkinfer.onnx.declarations import NodeArg
     from vkinfer.onnx.files import Source
     from vkinfer.profiling import Profile
-    from vkinfer.runtime import TracedFunction
-    from vkinfer.runtime.background import Launch
-    from vkinfer.runtime.profile import KernelTime
+    from vkinfer.runner import Scope
 
-
-def _describe(entries: Sequence[tuple[str, DeclaredType]]) -> list[NodeArg]:
-    from vkinfer.onnx.declarations import NodeArg
-
-    return [NodeArg.describe(*entry) for entry in entries]
+_KEYWORDS_WITHOUT_EFFECT = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 
 
 async def _awaited(future: Future[list[Any]]) -> list[Any]:
@@ -43,7 +40,18 @@ async def _awaited(future: Future[list[Any]]) -> list[Any]:
     return await asyncio.wrap_future(future)
 
 
-class InferenceSession(OnnxRuntimeMethods):
+@contextmanager
+def _watched(options: RunOptions | None, profiler: Profiler | None) -> Iterator[None]:
+    """Let a run be stopped through its options, and give its time to the profiler."""
+    with ExitStack() as stack:
+        if profiler is not None:
+            stack.enter_context(profiler.timing())
+        if options is not None:
+            stack.enter_context(stoppable_by(options))
+        yield
+
+
+class InferenceSession:
     """Runs one ONNX model on one device. Any number of threads may call `run` at once.
 
     The model is a path, the bytes of a file, or an `onnx.ModelProto`. It and the next three arguments are as in
@@ -53,9 +61,6 @@ class InferenceSession(OnnxRuntimeMethods):
     `profile=True` keeps a copy of the latest run's feeds, for `profile()`. `tune=True` makes the first run with new
     shapes search for faster kernels, which takes seconds; what it finds is remembered for all later sessions.
     """
-
-    _function: TracedFunction | None
-    _function_on: Callable[[gpu.Device], TracedFunction] | None
 
     def __init__(
         self,
@@ -76,67 +81,51 @@ class InferenceSession(OnnxRuntimeMethods):
         source = model if path_or_bytes is None else path_or_bytes
         if source is None or (model is not None and path_or_bytes is not None):
             raise KindError("a session needs one model: a path, bytes or an onnx.ModelProto")
-        super().__init__(sess_options, ignored)
-        options = self._options
+        if not isinstance(sess_options, SessionOptions | None):
+            kind = f"{type(sess_options).__module__}.{type(sess_options).__name__}".removeprefix("builtins.")
+            raise KindError(f"sess_options must be vkinfer.SessionOptions, not {kind}")
+        # onnxruntime ignores what it does not know, so working programs have misspelt keywords.
+        if unknown := sorted(set(ignored) - _KEYWORDS_WITHOUT_EFFECT):
+            warnings.warn(f"InferenceSession ignores the unknown arguments {', '.join(unknown)}", stacklevel=2)
+        options = self._options = copy(sess_options) if sess_options else SessionOptions()
+        self._profiler = Profiler(options.profile_file_prefix) if options.enable_profiling else None
+        self._profiling_start_ns = self._profiler.start_ns if self._profiler else 0
+        self._profiles = profile
         if providers is None or (isinstance(providers, list | tuple) and not providers):
-            providers, provider_options = list(options._providers.items()), None
+            providers, provider_options = added_providers(options), None
         numbered = requested_device(providers, provider_options)
         # A driver takes about as long to start as a model to read. The model's faults are reported first.
         finish_opening = gpu.start_opening(numbered if device is None else device)
         # Imported only now, so that this too happens while the driver starts.
-        from vkinfer.onnx import calls, feeds, loader
-        from vkinfer.profiling import host_nodes
-        from vkinfer.runtime import Engine, TracedFunction
-        from vkinfer.tensors import Tensor, resident_of
+        from vkinfer.onnx.loader import load
+        from vkinfer.runner import Runner
 
-        graph = loader.load(source, self._adapt)
+        graph = load(source, self._adapt)
         if options.optimized_model_filepath:
             save_model(source, options)
-        opened = finish_opening()
+        self.runner = Runner(
+            graph,
+            finish_opening(),
+            precision=precision,
+            fuse=fuse,
+            profile=profile or options.enable_profiling,
+            tune=tune,
+            deterministic=options.use_deterministic_compute,
+        )
+        """What runs the model. It is for vkinfer's own tools, and is not part of the public interface."""
 
-        self._inputs = [(name, graph.types[name]) for name in graph.inputs if name not in graph.constants]
-        self._defaulted = [(name, graph.types[name]) for name in graph.inputs if name in graph.constants]
-        self._outputs = [(name, graph.types[name]) for name in graph.outputs]
-        self._binder = feeds.FeedBinder(graph, Tensor)
-        self._tensor, self._resident_of = Tensor, resident_of
-        self._regroup = calls.regroup
-        self._host_nodes = host_nodes(graph) if profile or options.enable_profiling else None
-        self._keeps_feeds = profile
-        self._latest: tuple[list[Array], Call] | None = None
-        # Drafts and general plans give way to better kernels later, which may round differently.
-        adaptive = not options.use_deterministic_compute
-        kind: Callable[..., TracedFunction] = functools.partial(TracedFunction, general=adaptive, drafts=adaptive)
-        if tune:
-            from vkinfer.runtime.tuner import TuningFunction
+    def _adapt(self, proto: ModelProto) -> ModelProto:
+        """Note what the model says of itself, and apply the options to it."""
+        self._metadata, self._ir_version = metadata_of(proto), proto.ir_version
+        return adapted(proto, self._options)
 
-            kind = TuningFunction
-        trace = functools.partial(calls.trace, graph)
-        self._function_on = lambda opened: kind(Engine(opened, precision, fuse=fuse), trace)
-        self._start_on(opened)
-
-    def _start_on(self, device: gpu.Device) -> None:
-        from vkinfer.runtime.background import Background
-
-        assert self._function_on is not None
-        function = self._function_on(device)
-        self._function, self._engine, self._background = function, function.engine, Background(device)
+    def _scope(self, options: RunOptions | None) -> Scope:
+        return None if options is None and self._profiler is None else partial(_watched, options, self._profiler)
 
     @property
     def device(self) -> gpu.DeviceInfo:
         """The device that runs the model."""
-        return self._engine.device.info
-
-    def get_inputs(self) -> list[NodeArg]:
-        """Describe the inputs that need a feed. Those with an initializer may be fed too, but are not listed."""
-        return _describe(self._inputs)
-
-    def get_outputs(self) -> list[NodeArg]:
-        """Describe the outputs."""
-        return _describe(self._outputs)
-
-    def get_overridable_initializers(self) -> list[NodeArg]:
-        """Describe the inputs that have an initializer. Before IR version 4 all weights did, so none is listed."""
-        return _describe(self._defaulted if self._ir_version >= 4 else [])
+        return self.runner.device
 
     def run(
         self,
@@ -152,11 +141,7 @@ class InferenceSession(OnnxRuntimeMethods):
         builds a plan, which later runs replay. Feeds may be tensors, which are read where they lie. With `as_tensors`
         the outputs stay on the device too, but for strings, and the run does not wait for them.
         """
-        feeds, call = self._binder.bind(output_names, unwrapped(input_feed))
-        outputs, layouts = self._execute(feeds, call, run_options, as_tensors)
-        if as_tensors:
-            outputs = [output if output.dtype.hasobject else self._tensor(output) for output in outputs]
-        return self._regroup(outputs, layouts)
+        return self.runner.run(output_names, unwrapped(input_feed), self._scope(run_options), as_tensors=as_tensors)
 
     def submit(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -165,28 +150,25 @@ class InferenceSession(OnnxRuntimeMethods):
 
         Runs start in order, and several are on the device at once. While eight are unfinished, this waits.
         """
-        return self._submit(Future(), output_names, input_feed, run_options, wait=True)
+        return self.runner.submit(Future(), output_names, unwrapped(input_feed), self._scope(run_options), wait=True)
 
     def arun(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> Coroutine[Any, Any, list[Any]]:
         """As `submit`, for asyncio. The run is queued at once, however many are unfinished, and not when awaited."""
-        return _awaited(self._submit(Future(), output_names, input_feed, run_options, wait=False))
+        scope = self._scope(run_options)
+        return _awaited(self.runner.submit(Future(), output_names, unwrapped(input_feed), scope, wait=False))
 
     def profile(self) -> Profile:
         """Repeat the latest run with a timestamp around each kernel. The session needs `profile=True`."""
-        from vkinfer.profiling import Profile
-
-        kernels = self._latest_kernels()
-        if self._host_nodes is None or self._latest is None:
+        profile = self.runner.profile()
+        if profile is None:
             raise Error("there is nothing to profile: create the session with profile=True, and run it")
-        return Profile(self.device.name, tuple(kernels), self._host_nodes)
+        return profile
 
     def close(self) -> None:
         """Finish the submitted runs, and release the weights and plans. The session cannot run afterwards."""
-        self._background.close()
-        self._function = self._function_on = self._latest = None
-        self._engine.close()
+        self.runner.close()
 
     def __getstate__(self) -> NoReturn:
         raise KindError("a session cannot be pickled or copied: make one in each process, from the model's path")
@@ -197,74 +179,91 @@ class InferenceSession(OnnxRuntimeMethods):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @property
-    def _traced(self) -> TracedFunction:
-        function = self._function
-        if function is None:
-            raise Error("the session is closed")
-        return function
+    def get_inputs(self) -> list[NodeArg]:
+        """Describe the inputs that need a feed. Those with an initializer may be fed too, but are not listed."""
+        return self.runner.describe_inputs()
 
-    def _execute(self, feeds: list[Any], call: Call, options: RunOptions | None, keep: bool) -> tuple[list[Any], Any]:
-        """Run bound feeds. Return the outputs as arrays, or with `keep` as residents, and their layouts."""
-        tensor, profiler = self._tensor, self._profiler
-        operands = [self._resident_of(feed) if type(feed) is tensor else feed for feed in feeds]
-        start = time.perf_counter() if profiler else 0
-        if options is None:
-            result = self._traced(operands, call, keep=keep)
-        else:
-            with stoppable_by(options):
-                result = self._traced(operands, call, keep=keep)
-        if self._function is None:  # Another thread has closed the session, and this run may have made a plan since.
-            self._engine.close()
-        if profiler:
-            profiler.add_run(start)
-        if profiler or self._keeps_feeds:
-            self._latest = [feed.numpy() if type(feed) is tensor else feed.copy() for feed in feeds], call
-        return result
+    def get_outputs(self) -> list[NodeArg]:
+        """Describe the outputs."""
+        return self.runner.describe_outputs()
 
-    def _submit(
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """Describe the inputs that have an initializer. Before IR version 4 all weights did, so none is listed."""
+        return self.runner.describe_defaulted_inputs() if self._ir_version >= 4 else []
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._metadata
+
+    def get_session_options(self) -> SessionOptions:
+        """Return the options as they were when the session was made."""
+        return copy(self._options)
+
+    def get_providers(self) -> list[str]:
+        """Whichever providers were asked for, the Vulkan device runs the model."""
+        return [VULKAN]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {VULKAN: {"device_id": str(self.device.index)}}
+
+    def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
+        """Move the session if a `device_id` names another device."""
+        index = requested_device(providers, provider_options)
+        if index is not None and index != self.device.index:
+            self.runner.move_to(gpu.open_device(index))
+
+    def disable_fallback(self) -> None:
+        """No effect: there is no other provider to fall back on."""
+
+    enable_fallback = disable_fallback
+
+    def run_with_ort_values(
         self,
-        future: Future[list[Any]],
         output_names: Sequence[str] | None,
-        feeds: Mapping[str, Any],
-        options: RunOptions | None,
-        *,
-        wait: bool,
-    ) -> Future[list[Any]]:
-        def prepare() -> Launch:
-            given, call = self._binder.bind(output_names, unwrapped(feeds))
-            return functools.partial(self._launch, [feed.copy() for feed in given], call, options)
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """As `run`, with the results as values on the host."""
+        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
 
-        self._background.submit(future, prepare, wait=wait)
-        return future
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """As `submit`, but call `callback(results, user_data, "")`, or `callback([], user_data, message)`."""
+        if not callable(callback):
+            raise KindError(f"callback must be a function, not {callback!r}")
+        needed = [entry.name for entry in self.get_inputs() if not entry.type.startswith("optional")]
+        if missing := [name for name in needed if not (isinstance(input_feed, Mapping) and name in input_feed)]:
+            raise InputError(f"no feed for {missing}; the model takes {needed}")
 
-    def _launch(self, feeds: list[Any], call: Call, options: RunOptions | None) -> tuple[list[Any], Any]:
-        outputs, layouts = self._execute(feeds, call, options, keep=True)
+        def report(future: Future[list[Any]]) -> None:
+            error = future.exception()
+            callback([] if error else future.result(), user_data, (str(error) or repr(error)) if error else "")
 
-        def complete(collect: Callable[[], list[Array]]) -> list[Any]:
-            try:
-                return self._regroup(collect(), layouts)
-            except PrecisionError:  # The feeds are this run's own copies, so it can be repeated.
-                return self._regroup(*self._execute(feeds, call, options, keep=False))
+        future: Future[list[Any]] = Future()
+        future.add_done_callback(report)
+        self.runner.submit(future, output_names, unwrapped(input_feed), self._scope(run_options), wait=True)
 
-        return outputs, complete
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
 
-    def _move_to(self, index: int) -> None:
-        device, engine = gpu.open_device(index), self._traced.engine
-        self._background.close()
-        self._start_on(device)
-        engine.close()
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        run_bound(iobinding, self.runner, run_options, self._scope(run_options))
 
-    def _synchronize(self) -> None:
-        self._engine.device.synchronize()
+    def get_profiling_start_time_ns(self) -> int:
+        return self._profiling_start_ns
 
-    def _latest_kernels(self) -> list[KernelTime]:
-        from vkinfer.runtime.profile import time_kernels
-
-        function = self._traced
-        return time_kernels(function, *self._latest) if self._latest else []
-
-    def _bind(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> tuple[list[Array], Call]:
-        """Return a run's feeds on the host, for those who measure it."""
-        given, call = self._binder.bind(output_names, feeds)
-        return [feed.numpy() if type(feed) is self._tensor else feed for feed in given], call
+    def end_profiling(self) -> str:
+        """Write the profile and return its file's name, or "" if the session is not profiling."""
+        if self._profiler is None:
+            return ""
+        latest = self.runner.profile()
+        path = self._profiler.save(latest.kernels if latest else ())
+        self._profiler = None
+        if not self._profiles:
+            self.runner.stop_profiling()
+        return path

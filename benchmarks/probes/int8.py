@@ -74,7 +74,6 @@ def _load(file: Path, feeds: Feeds) -> _Loaded:
 
 
 def against_float(seconds: float, networks: Mapping[str, Network] = NETWORKS) -> Reading:
-    from vkinfer.measure import weight_bytes
 
     pending: dict[tuple[str, str], Future[_Loaded]] = {}
     # Pipelines are built while the next network is being quantised.
@@ -92,5 +91,5 @@ def against_float(seconds: float, networks: Mapping[str, Network] = NETWORKS) ->
         ours, theirs = (float(np.linalg.norm(y - exact) / np.linalg.norm(exact)) for y in (run()[0], expected))
         require_right(ours, 1e-4 if form == "float" else NOISE_MARGIN * theirs)
         values[f"{name}_{form}_ms"] = min(times[name, form] for times in rounds)
-        values[f"{name}_{form}_mb"] = weight_bytes(session) / 1e6
+        values[f"{name}_{form}_mb"] = session.runner.engine.weights.uploaded_bytes / 1e6
     return Reading(values)

@@ -19,12 +19,11 @@ TOLERANCES = {"float32": 2e-5, "float16": 2e-3}
 
 def our_gemm(runner: Runner, seconds: float, side: int = SIDE) -> Reading:
     import vkinfer
-    from vkinfer.measure import resident_run
 
     a, b = _operands(runner, side)
     session = vkinfer.InferenceSession(one_node_model("MatMul", a, b), precision=runner.precision)
     product = session.run(None, {"x": a})[0]
-    return _reading(a, b, product, resident_run(session, {"x": a}), seconds)
+    return _reading(a, b, product, session.runner.without_transfers({"x": a}), seconds)
 
 
 def cublas_gemm(runner: Runner, seconds: float, side: int = SIDE) -> Reading:

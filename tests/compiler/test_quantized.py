@@ -11,7 +11,6 @@ from benchmarks.probes.int8 import FORMS, NOISE_MARGIN, write_forms
 from tests.support.graphs import normal, whole
 from tests.support.models import assert_same_outputs, make_model, onnxruntime_session
 from vkinfer.gpu import open_device
-from vkinfer.measure import profile, weight_bytes
 
 pytestmark = pytest.mark.device
 f32, i8, u8 = np.float32, np.int8, np.uint8
@@ -26,7 +25,7 @@ def kernels_of(nodes, feeds, constants, outputs=("y",)):
     model = make_model(nodes, feeds, outputs, constants)
     session = vkinfer.InferenceSession(model)
     assert_same_outputs(session.run(None, feeds), onnxruntime_session(model).run(None, feeds), rtol=0, atol=0)
-    return [kernel.name.split()[0] for kernel in profile(session, feeds, runs=1)]
+    return [kernel.name.split()[0] for kernel in session.runner.time_kernels(feeds, runs=1)]
 
 
 def round_trip(source, result, there="a", back="a"):
@@ -90,7 +89,7 @@ def test_only_the_rows_that_are_taken_are_dequantised(scales, axis):
     kernels_of(nodes, feeds, constants)
     session = vkinfer.InferenceSession(make_model(nodes, feeds, constants=constants))
     session.run(None, feeds)
-    assert weight_bytes(session) < 2 * constants["table"].size
+    assert session.runner.engine.weights.uploaded_bytes < 2 * constants["table"].size
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -144,12 +143,14 @@ def assert_within_noise(session, forms, form, x):
 def test_quantised_networks_multiply_codes_in_about_as_many_waves(files, name, form):
     x, session = normal(*NETWORKS[name][1]), vkinfer.InferenceSession(files[name][form])
     assert_within_noise(session, files[name], form, x)
-    kernels = profile(session, {"x": x}, runs=1)
+    kernels = session.runner.time_kernels({"x": x}, runs=1)
     assert {"matmul", "conv", "winograd", "depthwise", "matmul_wide"}.isdisjoint(k.name.split()[0] for k in kernels)
     original = onnx.load(files[name]["float"]).graph
     layers = sum(node.op_type in ("Conv", "MatMul", "Gemm", "LayerNormalization") for node in original.node)
     assert kernels[-1].wave < layers + 6
-    assert weight_bytes(session) < 0.5 * sum(len(tensor.raw_data) for tensor in original.initializer)
+    assert session.runner.engine.weights.uploaded_bytes < 0.5 * sum(
+        len(tensor.raw_data) for tensor in original.initializer
+    )
 
 
 @pytest.mark.parametrize(

@@ -262,7 +262,7 @@ def test_deterministic_sessions_never_change_a_shapes_kernels():
     session = vkinfer.InferenceSession(MODEL, options)
     for rows in range(2, 14):
         session.run(None, {"x": np.ones((rows, 3), np.float32)})
-    stages = session._engine.plans.roots.values()
+    stages = session.runner.engine.plans.roots.values()
     assert [stage.draft for stage in stages] == [None] * 12
 
 

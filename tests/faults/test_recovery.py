@@ -152,7 +152,7 @@ def test_a_child_forked_in_the_middle_of_a_run_gets_errors_and_can_exit():
         answers(session, 3)
 
         def busy():
-            with session._engine.lock:
+            with session.runner.engine.lock:
                 running.set()
                 stop.wait()
 

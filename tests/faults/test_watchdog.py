@@ -57,13 +57,13 @@ def test_a_plan_for_many_sizes_is_parted_by_each_calls_own(device, monkeypatch):
     session = chain(16)
     for rows in range(8, 14):
         session.run(None, {"x": whole(rows, WIDTH)})
-    plans = len(session._engine.plans)
+    plans = len(session.runner.engine.plans)
     short = submissions_of(session, 9, 16, monkeypatch)
     assert short <= 4  # On a discrete card, with the parameters' upload and the result's copy.
     assert submissions_of(session, 250, 16, monkeypatch) >= short + 3
     assert submissions_of(session, 1000, 16, monkeypatch) >= 16
     assert submissions_of(session, 10, 16, monkeypatch) == short
-    assert len(session._engine.plans) == plans
+    assert len(session.runner.engine.plans) == plans
     # These launches must be cut, which takes a plan of their own.
     assert submissions_of(session, 4000, 16, monkeypatch) >= 16 * 5
 

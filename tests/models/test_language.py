@@ -28,7 +28,7 @@ def check_own_loop(paths, prompt, attentions, open_reference=reference_session, 
     with counting_work() as work:
         logits += islice(ours, STEADY)
     assert not work
-    assert latest_kernels(session._engine)["attention"] == attentions
+    assert latest_kernels(session.runner.engine)["attention"] == attentions
     assert_close(logits, list(islice(greedy_steps(reference, prompt, *first, **given), len(logits))))
 
 

@@ -30,7 +30,7 @@ def bytes_held(model, *all_feeds, tolerance=1e-4):
             expected = onnxruntime_session(model).run(None, feeds)
             for actual in (run_reference(model, feeds), session.run(None, feeds)):
                 assert_same_outputs(actual, expected, rtol=tolerance, atol=tolerance)
-        return session._engine.weights.uploaded_bytes
+        return session.runner.engine.weights.uploaded_bytes
 
 
 def one_row_and_many(dtype=np.float32):

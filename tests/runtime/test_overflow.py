@@ -104,14 +104,14 @@ def test_an_overflow_on_a_later_input_is_found_and_remembered_for_all_shapes(blo
     for rows, scale in [(16, 1), (16, 1), (16, 500)]:
         x = normal(rows, 64) * scale
         expect(*session.run(None, {"x": x}), x)
-    widened = session._engine.target.widened
+    widened = session.runner.engine.target.widened
     assert widened.stored
     assert not any("hidden" in name or "normal" in name for name in widened.stored | widened.computed)
     for rows in (17, 19, 23):
         x = normal(rows, 64) * 500
         expect(*session.run(None, {"x": x}), x)
-    assert session._engine.target.widened == widened
-    assert session._engine.target.half
+    assert session.runner.engine.target.widened == widened
+    assert session.runner.engine.target.half
 
 
 def test_a_plan_for_many_sizes_overflows_and_is_replaced_by_another(block):
@@ -119,7 +119,7 @@ def test_a_plan_for_many_sizes_overflows_and_is_replaced_by_another(block):
     for rows, scale in [(16, 1), (17, 1), (18, 1), (19, 500), (20, 500), (21, 500)]:
         x = normal(rows, 64) * scale
         expect(*session.run(None, {"x": x}), x)
-    assert not session._engine.plans.roots
+    assert not session.runner.engine.plans.roots
 
 
 def test_the_first_run_for_tensors_is_repeated(block):

@@ -10,7 +10,6 @@ from onnx.helper import make_node
 
 import vkinfer
 from tests.support.models import make_model
-from vkinfer import measure
 from vkinfer.cli.main import main
 from vkinfer.kernels.attention import AttentionProblem
 from vkinfer.kernels.choices import options
@@ -38,7 +37,7 @@ def _brief(tmp_path, monkeypatch):
 
 
 def trial_of(session, feeds=FEEDS):
-    return Trial(session._traced, *session._bind(None, feeds))
+    return Trial(session.runner.function, *session.runner._bind_on_host(feeds))
 
 
 def changed(defaults):
@@ -73,12 +72,12 @@ def test_only_clear_winners_are_kept_and_later_sessions_use_them(script, default
     np.testing.assert_allclose(session.run(None, FEEDS)[0], Y, atol=1e-4)
     assert changed(defaults) == {32}
     assert trial_of(session).options == trial_of(vkinfer.InferenceSession(MODEL)).options
-    assert measure.tune(vkinfer.InferenceSession(MODEL), FEEDS).problems == 0
+    assert vkinfer.InferenceSession(MODEL).runner.autotune(FEEDS).problems == 0
 
 
 def test_winners_that_do_not_speed_up_the_whole_run_are_dropped(script, defaults):
     script({32: 0.5, 16: 0.5}, whole=1.01)
-    tuning = measure.tune(vkinfer.InferenceSession(MODEL), FEEDS)
+    tuning = vkinfer.InferenceSession(MODEL).runner.autotune(FEEDS)
     assert (tuning.whole, tuning.winners, changed(defaults)) == ((1, 1.01), [], set())
 
 
@@ -100,7 +99,7 @@ def test_a_faulty_candidate_loses_and_does_not_take_the_others_along(script, def
 
     monkeypatch.setattr(Product, "launch", faulty)
     script({32: 0.5, 16: 0.1})
-    assert measure.tune(vkinfer.InferenceSession(MODEL), FEEDS).refused > 0
+    assert vkinfer.InferenceSession(MODEL).runner.autotune(FEEDS).refused > 0
     assert changed(defaults) == {32}
 
 
@@ -127,7 +126,7 @@ def test_attention_is_timed_and_checked(device):
     assert isinstance(problem, AttentionProblem)
     other = next(each for each in options(problem, device.traits) if each != default.options[problem])
     assert default.with_options({problem: other}).options == {problem: other}
-    tuning = measure.tune(session, feeds, 1)
+    tuning = session.runner.autotune(feeds, 1)
     assert (tuning.problems, tuning.timed, tuning.refused) == (1, 1, 0)
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from vkinfer.cli.options import add_model_arguments, announce_feeds, open_session
+from vkinfer.cli.options import add_model_arguments, announce_feeds, open_runner
 from vkinfer.cli.outputs import difference, flatten
 from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import InputError
@@ -22,23 +22,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from vkinfer.measure import resident_run  # Here, so that other commands do not wait for onnx to load.
-
     if not 0 <= args.seconds < float("inf"):
         raise InputError(f"--seconds must be 0 or more, not {args.seconds}")
     feeds: dict[str, Any] = {}
     outputs: dict[str, dict[str, Array | None]] = {}
     for precision in ["float32"] if args.precision == "float32" else ["float32", "float16"]:
-        with open_session(args, precision=precision) as session:
+        with open_runner(args, precision=precision) as runner:
             if not outputs:
-                print(f"Device: {session.device.name}")
-                feeds = announce_feeds(args, session)
-            results = zip(session.get_outputs(), session.run(None, feeds), strict=True)
+                print(f"Device: {runner.device.name}")
+                feeds = announce_feeds(args, runner)
+            results = zip(runner.describe_outputs(), runner.run(None, feeds), strict=True)
             outputs[precision] = dict(item for output, value in results for item in flatten(output.name, value))
             if args.precision in (None, precision):
-                whole = _median(functools.partial(session.run, None, feeds), args.seconds)
+                whole = _median(functools.partial(runner.run, None, feeds), args.seconds)
                 print(f"{precision}, transfers included (NumPy to NumPy): {whole}", flush=True)
-                resident = _median(resident_run(session, feeds), args.seconds)
+                resident = _median(runner.without_transfers(feeds), args.seconds)
                 print(f"{precision}, without transfers:                   {resident}", flush=True)
     if "float16" in outputs:
         print("Error of float16 against float32:")

@@ -6,14 +6,14 @@ import argparse
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-import vkinfer
 from vkinfer.cli.made_up import FREE_SIZE
-from vkinfer.cli.options import add_model_arguments, get_feeds, model_file, open_session
+from vkinfer.cli.options import add_model_arguments, get_feeds, model_file, open_runner
 from vkinfer.core.errors import InputError
 from vkinfer.core.text import printable
 
 if TYPE_CHECKING:
     from vkinfer.onnx.program import Graph
+    from vkinfer.runner import Runner
 
 TRIAL_SIZES = (1, FREE_SIZE)
 """For the free axes of made-up inputs. The first axis is taken for a batch, and stays 1."""
@@ -43,21 +43,19 @@ def run(args: argparse.Namespace) -> int:
     graph = load(file)
     print(f"{file}: every operator is supported")
     _print_places(graph, name_nodes=args.nodes)
-    del graph  # The session reads the weights again.
+    del graph  # The runner reads the weights again.
 
-    with open_session(args) as session:
-        feeds = get_feeds(args, session) if args.inputs else _try_made_up(args, session)
+    with open_runner(args) as runner:
+        feeds = get_feeds(args, runner) if args.inputs else _try_made_up(args, runner)
         if isinstance(feeds, InputError):
             reason = printable(str(feeds))
-            print(f"Not tried on {session.device.name}, because made-up inputs do not suit the model: {reason}")
+            print(f"Not tried on {runner.device.name}, because made-up inputs do not suit the model: {reason}")
             print("Give input files, or sizes with --shape or --dim, to try it.")
             return int(args.compare)
         if args.inputs:
-            session.run(None, feeds)
-        print(
-            f"It runs on {session.device.name} in {args.precision}, on {'these' if args.inputs else 'made-up'} inputs"
-        )
-        return int(args.compare and not compare(load(file), session, feeds, args.precision, args.tolerance))
+            runner.run(None, feeds)
+        print(f"It runs on {runner.device.name} in {args.precision}, on {'these' if args.inputs else 'made-up'} inputs")
+        return int(args.compare and not compare(load(file), runner, feeds, args.precision, args.tolerance))
 
 
 def _print_places(graph: Graph, *, name_nodes: bool) -> None:
@@ -77,17 +75,15 @@ def _print_places(graph: Graph, *, name_nodes: bool) -> None:
             print(f"{'':14}{printable(line)}")
 
 
-def _try_made_up(args: argparse.Namespace, session: vkinfer.InferenceSession) -> dict[str, Any] | InputError:
+def _try_made_up(args: argparse.Namespace, runner: Runner) -> dict[str, Any] | InputError:
     """Return feeds that run, or the fault if no guess at the free sizes fits. With none free, the model is at fault."""
-    from vkinfer.measure import declared_inputs
-
-    inputs = declared_inputs(session).values()
+    inputs = runner.inputs.values()
     guessed = any(kind.shape is None or not all(isinstance(n, int) for n in kind.shape) for kind in inputs)
     faults = []
     for size in TRIAL_SIZES:
-        feeds = get_feeds(args, session, size)
+        feeds = get_feeds(args, runner, size)
         try:
-            session.run(None, feeds)
+            runner.run(None, feeds)
         except InputError as error:
             # The values may be bad, too, where an input gives a shape, a step or a file.
             if not guessed and all(kind.dtype is not None and kind.dtype.kind == "f" for kind in inputs):

@@ -7,20 +7,18 @@ from typing import Any
 import numpy as np
 
 import vkinfer
-from vkinfer import measure
 from vkinfer.cli.outputs import Difference, difference, flatten
 from vkinfer.core.dtypes import is_float
 from vkinfer.core.errors import InputError
 from vkinfer.core.text import printable
 from vkinfer.onnx.program import Graph, Step
 from vkinfer.onnx.reference import Reference
+from vkinfer.runner import Runner
 
 TOLERANCES = {"float32": 1e-3, "float16": 3e-2}
 
 
-def compare(
-    graph: Graph, session: vkinfer.InferenceSession, feeds: Mapping[str, Any], precision: str, tolerance: float | None
-) -> bool:
+def compare(graph: Graph, runner: Runner, feeds: Mapping[str, Any], precision: str, tolerance: float | None) -> bool:
     """Print where the device departs from the reference, and tell whether it agrees."""
     runs = list(_runs(graph))
     names = list(dict.fromkeys([*graph.outputs, *(name for run in runs for name in run[-1].outputs if name)]))
@@ -33,7 +31,7 @@ def compare(
     limit = TOLERANCES["float16" if narrow else "float32"] if tolerance is None else tolerance
 
     def differences(wanted: Sequence[str]) -> dict[str, Difference]:
-        actual = measure.run_to(session, feeds, wanted) if wanted else []
+        actual = runner.run_until(feeds, wanted) if wanted else []
         return {name: _worst(name, got, expected[name]) for name, got in zip(wanted, actual, strict=True)}
 
     def departing(last: int) -> dict[str, Difference]:
@@ -51,11 +49,11 @@ def compare(
     first = bisect_left(range(len(runs) - 1), True, key=lambda last: bool(departing(last)))
     if runs:
         _report(runs[first], departing(first), expected | dict(feeds), graph)
-        kernels = measure.profile(session, feeds, runs=1, outputs=_live(graph, runs, first))
+        kernels = runner.time_kernels(feeds, runs=1, results=_live(graph, runs, first))
         origins = {step.origin for step in runs[first]}
         behind = dict.fromkeys(kernel.name for kernel in kernels if origins.intersection(kernel.nodes))
         print(f"  kernels: {', '.join(behind) or 'none of its own'}")
-    device = session.device
+    device = runner.device
     print(f"vkinfer {vkinfer.__version__}, {precision}, {device.name}, Vulkan {device.api_version}, {device.driver}")
     return False
 

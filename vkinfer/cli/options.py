@@ -1,15 +1,15 @@
-"""The arguments that every subcommand with a model takes, and the session and feeds that they describe."""
+"""The arguments that every subcommand with a model takes, and the runner and feeds that they describe."""
 
 from __future__ import annotations
 
 import argparse
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import vkinfer
+from vkinfer import gpu
 from vkinfer.cli.feeds import read_feeds
 from vkinfer.cli.images import NORMALIZATIONS
 from vkinfer.cli.made_up import FREE_SIZE, is_cache, make_up_feeds
@@ -17,6 +17,9 @@ from vkinfer.core.arguments import PRECISIONS
 from vkinfer.core.errors import InputError
 from vkinfer.core.text import printable
 from vkinfer.generation.folder import Folder
+
+if TYPE_CHECKING:
+    from vkinfer.runner import Runner
 
 
 def positive(text: str) -> int:
@@ -60,18 +63,19 @@ def model_file(args: argparse.Namespace) -> Path:
     return Folder(path, to_generate=False).model if os.path.isdir(path) else path
 
 
-def open_session(args: argparse.Namespace, **options: Any) -> vkinfer.InferenceSession:
-    options = {"device": args.device, "precision": args.precision, "fuse": not args.no_fuse, **options}
-    return vkinfer.InferenceSession(model_file(args), **options)
+def open_runner(args: argparse.Namespace, **options: Any) -> Runner:
+    """Load the model. The driver starts meanwhile, and so that it starts early, onnx is only imported here."""
+    file, finish_opening = model_file(args), gpu.start_opening(args.device)
+    from vkinfer.onnx.loader import load
+    from vkinfer.runner import Runner
+
+    options = {"precision": args.precision, "fuse": not args.no_fuse, **options}
+    return Runner(load(file), finish_opening(), **options)
 
 
-def get_feeds(
-    args: argparse.Namespace, session: vkinfer.InferenceSession, free_size: int = FREE_SIZE
-) -> dict[str, Any]:
-    from vkinfer.measure import declared_inputs  # Here, so that other commands do not wait for onnx to load.
-
+def get_feeds(args: argparse.Namespace, runner: Runner, free_size: int = FREE_SIZE) -> dict[str, Any]:
     if not args.inputs:
-        inputs, heads, width = declared_inputs(session), None, None
+        inputs, heads, width = runner.inputs, None, None
         # The settings beside any other model may well be for something else.
         if any(is_cache(name, kind) for name, kind in inputs.items()):
             folder = Folder(args.model, to_generate=False)
@@ -81,16 +85,16 @@ def get_feeds(
         return make_up_feeds(inputs, args.shape, args.dim, free_size, heads, width)
     if args.shape or args.dim:
         raise InputError("--shape and --dim are for made-up inputs; files have their own shapes")
-    return read_feeds(args.inputs, session.get_inputs(), args.normalize)
+    return read_feeds(args.inputs, runner.describe_inputs(), args.normalize)
 
 
-def announce_feeds(args: argparse.Namespace, session: vkinfer.InferenceSession) -> dict[str, Any]:
+def announce_feeds(args: argparse.Namespace, runner: Runner) -> dict[str, Any]:
     """Return the feeds, having said what they are and checked that the model takes them."""
-    feeds = get_feeds(args, session)
+    feeds = get_feeds(args, runner)
     shapes = ", ".join(f"{name} {list(np.shape(value))}" for name, value in feeds.items())
     print(printable(f"{'Inputs' if args.inputs else 'Made-up inputs'}: {shapes or 'none'}"), flush=True)
     try:
-        session.run(None, feeds)
+        runner.run(None, feeds)
     except InputError as error:
         if args.inputs:
             raise

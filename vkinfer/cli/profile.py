@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from vkinfer.cli.options import add_model_arguments, announce_feeds, open_session, positive
+from vkinfer.cli.options import add_model_arguments, announce_feeds, open_runner, positive
 from vkinfer.core.errors import InputError
 
 
@@ -16,9 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.trace and args.trace.suffix.lower() != ".json":
         raise InputError(f"--trace must name a .json file, not {args.trace}")
-    with open_session(args, profile=True) as session:
-        announce_feeds(args, session)
-        profile = session.profile()
+    with open_runner(args, profile=True) as runner:
+        announce_feeds(args, runner)
+        profile = runner.profile()
+    assert profile is not None
     print(profile.table(args.top))
     if args.trace:
         profile.save_trace(args.trace)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from vkinfer.cli.feeds import read_feeds
-from vkinfer.cli.options import add_model_arguments, open_session
+from vkinfer.cli.options import add_model_arguments, open_runner
 from vkinfer.cli.outputs import flatten
 from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import InputError
@@ -33,11 +33,11 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"cannot write {args.output}: there is no folder {args.output.parent}")
     labels = read_labels(args.labels) if args.labels else None
 
-    session = open_session(args)
-    results = session.run(None, read_feeds(args.inputs, session.get_inputs(), args.normalize))
+    runner = open_runner(args)
+    results = runner.run(None, read_feeds(args.inputs, runner.describe_inputs(), args.normalize))
     outputs: dict[str, Array] = {}
-    print(f"Ran on {session.device.name} in {args.precision}")
-    for declared, result in zip(session.get_outputs(), results, strict=True):
+    print(f"Ran on {runner.device.name} in {args.precision}")
+    for declared, result in zip(runner.describe_outputs(), results, strict=True):
         for name, value in flatten(declared.name, result):
             if value is None:
                 print(f"{printable(name)}: nothing")

@@ -2,7 +2,7 @@
 
 import argparse
 
-from vkinfer.cli.options import add_model_arguments, announce_feeds, open_session, positive
+from vkinfer.cli.options import add_model_arguments, announce_feeds, open_runner, positive
 from vkinfer.gpu.cache import cache_dir
 
 
@@ -12,17 +12,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from vkinfer import measure  # Here, so that other commands do not wait for onnx to load.
-
-    with open_session(args) as session:
-        measure.forget_tuning(session)
-        tuning = measure.tune(session, announce_feeds(args, session), args.candidates)
+    with open_runner(args) as runner:
+        runner.engine.winners.start_afresh()
+        tuning = runner.autotune(announce_feeds(args, runner), args.candidates)
     if not tuning.problems:
         print("The model has no matrix product, convolution or attention that can be tuned.")
         return 0
-    print(
-        f"Problems: {tuning.problems}, candidates timed: {tuning.timed}, on {session.device.name} in {args.precision}"
-    )
+    print(f"Problems: {tuning.problems}, candidates timed: {tuning.timed}, on {runner.device.name} in {args.precision}")
     if tuning.refused:
         print(f"Candidates left out, because they changed the outputs or could not run: {tuning.refused}")
     for winner in tuning.winners:

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from vkinfer.core.errors import InputError, PrecisionError, StateError
-from vkinfer.dropin.values import OrtValue, is_on_device, require_value, value_at
+from vkinfer.dropin.values import OrtValue, is_on_device, require_value, unwrapped, value_at
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
 
     from vkinfer.core.dtypes import Array
-    from vkinfer.dropin.methods import OnnxRuntimeMethods
     from vkinfer.dropin.options import RunOptions
+    from vkinfer.onnx.declarations import NodeArg
+    from vkinfer.runner import Runner, Scope
+
+
+class _Session(Protocol):
+    runner: Runner
+
+    def get_inputs(self) -> list[NodeArg]: ...
+
+    def get_overridable_initializers(self) -> list[NodeArg]: ...
 
 
 def _on_host(result: Any) -> Any:
@@ -38,7 +47,7 @@ def _raise_faults(results: Iterable[Any]) -> None:
 class IOBinding:
     """Bound memory is read and written at each run, not when it is bound. One thread may use a binding at a time."""
 
-    def __init__(self, session: OnnxRuntimeMethods) -> None:
+    def __init__(self, session: _Session) -> None:
         self._session = session
         self._inputs: dict[str, Any] = {}
         self._targets: dict[str, OrtValue | bool] = {}
@@ -98,16 +107,16 @@ class IOBinding:
 
     def synchronize_inputs(self) -> None:
         """Wait for the device."""
-        self._session._synchronize()
+        self._session.runner.synchronize()
 
     synchronize_outputs = synchronize_inputs
 
     def _bind_target(self, name: str, target: OrtValue | bool) -> None:
-        _require_among(name, "output", self._session.get_outputs())
+        _require_among(name, "output", self._session.runner.describe_outputs())
         self._targets[name] = target
         self._results[name] = target if isinstance(target, OrtValue) else OrtValue(None)
 
-    def _run(self, options: RunOptions | None) -> None:
+    def _run(self, options: RunOptions | None, scope: Scope) -> None:
         targets = self._targets
         if not targets:
             raise StateError("no output is bound: call bind_output first")
@@ -115,7 +124,7 @@ class IOBinding:
         waits = keep and not (options and options._entries.get("disable_synchronize_execution_providers") == "1")
 
         def run() -> dict[str, Any]:
-            outputs = self._session.run(list(targets), self._inputs, options, as_tensors=keep)
+            outputs = self._session.runner.run(list(targets), unwrapped(self._inputs), scope, as_tensors=keep)
             if waits:
                 _raise_faults(outputs)
             return dict(zip(targets, outputs, strict=True))
@@ -136,6 +145,13 @@ class IOBinding:
                 self._results[name] = OrtValue(results[name] if target else _on_host(results[name]))
         if waits:
             self.synchronize_outputs()
+
+
+def run_bound(binding: IOBinding, runner: Runner, options: RunOptions | None, scope: Scope) -> None:
+    """Run a binding's inputs, and fill its outputs."""
+    if not isinstance(binding, IOBinding) or binding._session.runner is not runner:
+        raise InputError("run_with_iobinding needs a binding from this session's io_binding()")
+    binding._run(options, scope)
 
 
 def _require_among(name: str, kind: str, arguments: Sequence[Any]) -> None:

@@ -196,6 +196,11 @@ class RunOptions(_Options):
         raise UnsupportedError("add_active_adapter: feed the adapter's weights as inputs, or merge them into the model")
 
 
+def added_providers(options: SessionOptions) -> list[Any]:
+    """Return what `add_provider` has added, in the form of a session's `providers`."""
+    return list(options._providers.items())
+
+
 @contextmanager
 def stoppable_by(options: RunOptions) -> Iterator[None]:
     """Look at the terminate flag before a call, between its stages and after it."""

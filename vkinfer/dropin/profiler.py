@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from collections import deque
+from contextlib import contextmanager
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -30,8 +31,11 @@ class Profiler:
         self._origin = time.perf_counter()
         self._runs: deque[tuple[float, float, int]] = deque(maxlen=_MOST_RUNS)
 
-    def add_run(self, start: float) -> None:
-        """Note a run that began at this `perf_counter`, and ends now."""
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        """Note the time of the run that takes place within the block."""
+        start = time.perf_counter()
+        yield
         self._runs.append((start - self._origin, time.perf_counter() - start, threading.get_native_id()))
 
     def save(self, kernels: Sequence[KernelTime]) -> str:

@@ -1,0 +1,208 @@
+"""`Runner`: an ONNX graph on one device. Sessions, the command line and the benchmarks all run models through it."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+from vkinfer import gpu
+from vkinfer.core.arguments import Precision
+from vkinfer.core.dtypes import Array
+from vkinfer.core.errors import Error, PrecisionError
+from vkinfer.onnx import calls
+from vkinfer.onnx.calls import Call, regroup
+from vkinfer.onnx.declarations import NodeArg
+from vkinfer.onnx.feeds import FeedBinder
+from vkinfer.onnx.program import Graph
+from vkinfer.profiling import Profile, host_nodes
+from vkinfer.runtime import Engine, TracedFunction, tuner
+from vkinfer.runtime.background import Background, Launch
+from vkinfer.runtime.profile import KernelTime, segments, time_kernels
+from vkinfer.tensors import Tensor, resident_of
+
+Names: TypeAlias = Sequence[str] | None
+"""The outputs that a run returns. None stands for all of the graph's."""
+Scope: TypeAlias = Callable[[], AbstractContextManager[object]] | None
+"""Makes a context that is entered around a run, on the thread that launches it."""
+
+
+class Runner:
+    """Binds feeds, and runs them through the graph's cached plans. Any number of threads may share it.
+
+    `precision`, `fuse`, `profile` and `tune` are as for `InferenceSession`. With `deterministic`, every set of shapes
+    gets its final kernels at once, so its results are rounded alike in every run.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        device: gpu.Device,
+        *,
+        precision: Precision = "float32",
+        fuse: bool = True,
+        profile: bool = False,
+        tune: bool = False,
+        deterministic: bool = False,
+    ) -> None:
+        self.inputs = {name: graph.types[name] for name in graph.inputs if name not in graph.constants}
+        """The types of the inputs that need a feed."""
+        self._defaulted = {name: graph.types[name] for name in graph.inputs if name in graph.constants}
+        self._outputs = [(name, graph.types[name]) for name in graph.outputs]
+        self._binder = FeedBinder(graph, Tensor)
+        self._host_nodes = host_nodes(graph) if profile else None
+        self._latest: tuple[list[Array], Call] | None = None
+        """A copy of the latest run's feeds, if it is to be profiled."""
+        trace = functools.partial(calls.trace, graph)
+
+        def function_on(device: gpu.Device) -> TracedFunction:
+            engine = Engine(device, precision, fuse=fuse)
+            if tune:
+                return tuner.TuningFunction(engine, trace)
+            return TracedFunction(engine, trace, general=not deterministic, drafts=not deterministic)
+
+        self._function_on: Callable[[gpu.Device], TracedFunction] | None = function_on
+        self._function: TracedFunction | None = None
+        self._start_on(device)
+
+    def _start_on(self, device: gpu.Device) -> None:
+        assert self._function_on is not None
+        function = self._function_on(device)
+        self._function, self.engine, self._background = function, function.engine, Background(device)
+
+    @property
+    def device(self) -> gpu.DeviceInfo:
+        return self.engine.device.info
+
+    @property
+    def function(self) -> TracedFunction:
+        """The graph as a function of tensors, with its cached plans."""
+        function = self._function
+        if function is None:
+            raise Error("the session is closed")
+        return function
+
+    def describe_inputs(self) -> list[NodeArg]:
+        """Describe the inputs that need a feed."""
+        return [NodeArg.describe(*entry) for entry in self.inputs.items()]
+
+    def describe_defaulted_inputs(self) -> list[NodeArg]:
+        """Describe the inputs that have an initializer, which a feed may replace."""
+        return [NodeArg.describe(*entry) for entry in self._defaulted.items()]
+
+    def describe_outputs(self) -> list[NodeArg]:
+        return [NodeArg.describe(*entry) for entry in self._outputs]
+
+    def run(
+        self, names: Names, feeds: Mapping[str, Any], scope: Scope = None, *, as_tensors: bool = False
+    ) -> list[Any]:
+        """Return the outputs as new arrays. With `as_tensors` they stay on the device, and the run does not wait."""
+        given, call = self._binder.bind(names, feeds)
+        outputs, layouts = self._execute(given, call, scope, as_tensors)
+        if as_tensors:
+            outputs = [output if output.dtype.hasobject else Tensor(output) for output in outputs]
+        return regroup(outputs, layouts)
+
+    def submit(
+        self, future: Future[list[Any]], names: Names, feeds: Mapping[str, Any], scope: Scope = None, *, wait: bool
+    ) -> Future[list[Any]]:
+        """Queue a run on a copy of the feeds. `future` gets its outputs or its error, and is returned.
+
+        With `wait`, this blocks while the queue is full.
+        """
+
+        def prepare() -> Launch:
+            given, call = self._binder.bind(names, feeds)
+            return functools.partial(self._launch, [feed.copy() for feed in given], call, scope)
+
+        self._background.submit(future, prepare, wait=wait)
+        return future
+
+    def synchronize(self) -> None:
+        """Wait for all work on the device."""
+        self.engine.device.synchronize()
+
+    def move_to(self, device: gpu.Device) -> None:
+        """Finish the submitted runs, and run on another device from now on."""
+        engine = self.function.engine
+        self._background.close()
+        self._start_on(device)
+        engine.close()
+
+    def close(self) -> None:
+        """Finish the submitted runs, and release the weights and plans. Nothing can run afterwards."""
+        self._background.close()
+        self._function = self._function_on = self._latest = None
+        self.engine.close()
+
+    def __enter__(self) -> "Runner":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def profile(self) -> Profile | None:
+        """Repeat the latest run with a timestamp around each kernel. None means that no run's feeds were kept."""
+        function = self.function
+        if self._latest is None or self._host_nodes is None:
+            return None
+        return Profile(self.device.name, tuple(time_kernels(function, *self._latest)), self._host_nodes)
+
+    def stop_profiling(self) -> None:
+        """Keep no more copies of feeds."""
+        self._latest = self._host_nodes = None
+
+    def run_until(self, feeds: Mapping[str, Any], results: Sequence[str]) -> list[Any]:
+        """Run the graph as far as these results of any of its nodes, and return them."""
+        return regroup(*self.function(*self._bind_on_host(feeds, results)))
+
+    def time_kernels(self, feeds: Mapping[str, Any], runs: int = 9, results: Sequence[str] = ()) -> list[KernelTime]:
+        """Time each kernel that these feeds run, as far as `results` if there are any."""
+        return time_kernels(self.function, *self._bind_on_host(feeds, results), runs)
+
+    def without_transfers(self, feeds: Mapping[str, Any]) -> Callable[[], None]:
+        """Return a function that runs these feeds once and waits, with the inputs and outputs left on the device."""
+        function = self.function
+        device = function.engine.device
+        recordings = [device.record(part.commands()) for part in segments(function, *self._bind_on_host(feeds))]
+
+        def run() -> None:
+            with function.engine.lock:
+                for recording in recordings:
+                    recording.run()
+
+        return run
+
+    def autotune(self, feeds: Mapping[str, Any], candidates: int | None = None) -> tuner.Tuning:
+        """Find and remember the fastest configuration of each kernel that these feeds run."""
+        return tuner.tune(self.function, *self._bind_on_host(feeds), candidates or tuner.CANDIDATES)
+
+    def _bind_on_host(self, feeds: Mapping[str, Any], results: Sequence[str] = ()) -> tuple[list[Array], Call]:
+        given, call = self._binder.bind(None, feeds)
+        arrays = [feed.numpy() if type(feed) is Tensor else feed for feed in given]
+        return arrays, call._replace(outputs=tuple(results) or call.outputs)
+
+    def _execute(self, feeds: list[Any], call: Call, scope: Scope, keep: bool) -> tuple[list[Any], Any]:
+        """Run bound feeds. Return the outputs as arrays, or with `keep` as device arrays, and how to group them."""
+        operands = [resident_of(feed) if type(feed) is Tensor else feed for feed in feeds]
+        if scope is None:
+            result = self.function(operands, call, keep=keep)
+        else:
+            with scope():
+                result = self.function(operands, call, keep=keep)
+        if self._function is None:  # Another thread has closed the runner, and this run may have made a plan since.
+            self.engine.close()
+        if self._host_nodes is not None:
+            self._latest = [feed.numpy() if type(feed) is Tensor else feed.copy() for feed in feeds], call
+        return result
+
+    def _launch(self, feeds: list[Any], call: Call, scope: Scope) -> tuple[list[Any], Any]:
+        outputs, layouts = self._execute(feeds, call, scope, keep=True)
+
+        def complete(collect: Callable[[], list[Array]]) -> list[Any]:
+            try:
+                return regroup(collect(), layouts)
+            except PrecisionError:  # The feeds are this run's own copies, so it can be repeated.
+                return regroup(*self._execute(feeds, call, scope, keep=False))
+
+        return outputs, complete
