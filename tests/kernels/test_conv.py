@@ -58,6 +58,32 @@ def test_weights_that_are_inputs(device, name):
     check(make_engine(device), lambda x, w: ops.conv(x, w, slide, groups), whole(*shape, seed=1), weights)
 
 
+def with_infinities(x):
+    """Return `x` with an infinity of each sign and a NaN, in places that depend only on its size."""
+    x = x.copy()
+    x.flat[np.random.default_rng(x.size).choice(x.size, 3, replace=False)] = np.inf, -np.inf, np.nan
+    return x
+
+
+# The shapes for which a product on matrix units has more terms than the convolution.
+FILLED = {
+    "stem": CONVOLUTIONS["stem"],
+    "a stem of one column": ((1, 3, 9, 12), 8, 1, window((3, 1), 2)),
+    "narrow groups": CONVOLUTIONS["narrow groups"],
+    "pointwise groups": CONVOLUTIONS["pointwise groups"],
+    "ragged groups": ((1, 6, 4, 5, 6), 10, 2, window((2, 2, 3), 2, before=1)),
+}
+
+
+@pytest.mark.parametrize("name", FILLED)
+def test_what_is_not_finite_stays_within_its_windows_and_groups(device, name):
+    shape, filters, groups, slide = FILLED[name]
+    weights = ops.constant(whole(filters, shape[1] // groups, *slide.size, low=1))
+    for profile in ("native", "wide"):
+        engine = make_engine(device, profile, half=True)
+        check(engine, lambda x: ops.conv(x, weights, slide, groups) + 1, with_infinities(whole(*shape, seed=1)))
+
+
 def test_a_residual_block_keeps_float32_accuracy(engine):
     first, second, bias = (ops.constant(x) for x in (normal(8, 8, 3, 3), normal(8, 1, 3, 3), normal(8, 1, 1)))
     slide = window((3, 3), before=1)
@@ -79,6 +105,12 @@ def test_a_residual_block_keeps_float32_accuracy(engine):
 def test_transposed_convolution(either_precision, shape, filters, groups, slide):
     weights = ops.constant(whole(shape[1], filters // groups, *slide.size))
     check(either_precision, lambda x: ops.conv_transpose(x, weights, slide, groups), whole(*shape, seed=1))
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(8, 1), (3, 1), (8, 4), (8, 8)])
+def test_a_transposed_convolution_multiplies_no_padding(either_precision, channels, groups):
+    weights, slide = ops.constant(with_infinities(whole(channels, 8 // groups, 3, 2))), window((3, 2), (2, 1))
+    check(either_precision, lambda x: ops.conv_transpose(x, weights, slide, groups), whole(1, channels, 3, 4, low=1))
 
 
 @pytest.mark.parametrize(("channels", "stride"), [(8, 1), (7, 2)])
@@ -175,8 +207,15 @@ def test_winograd_keeps_float32_accuracy_at_any_magnitude(device, scale):
         assert np.abs(result - exact).max() < 1e-6 * np.abs(exact).max()
 
 
-def test_winograd_keeps_a_nan_within_its_windows(device):
-    x, weights = whole(1, 16, 8, 9), ops.constant(whole(16, 16, 3, 3))
-    x[0, 3, 2, 5] = x[0, 0, 7, 0] = np.nan
+@pytest.mark.parametrize("number", [np.nan, np.inf, 2.0**127])
+def test_winograd_keeps_extreme_numbers_as_a_direct_sum_does(device, number):
+    x, weights = whole(2, 16, 8, 9), ops.constant(whole(16, 16, 3, 3, low=-1, high=1))
+    x[0, 3, 2, 5], x[1, 0, 7, 0] = number, -number
     for engine in winograd_engines(device):
-        check(engine, lambda x: ops.conv(x, weights, window((3, 3), before=1)), x)
+        check(engine, lambda x: ops.conv(x, weights, window((3, 3), before=1)), x, tolerance=1e-6)
+
+
+def test_winograd_can_skip_the_padding(device):
+    x, weights = whole(1, 16, 5, 6, low=1), ops.constant(with_infinities(whole(16, 16, 3, 3)))
+    for engine in winograd_engines(device):
+        check(engine, lambda x: ops.conv(x, weights, window((3, 3), before=2), skips_padding=True), x)

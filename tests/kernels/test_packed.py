@@ -8,10 +8,11 @@ from tests.support.graphs import check, make_engine, plan_of, whole
 from tests.support.plans import assert_within_limits
 from vkinfer import ops
 from vkinfer.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from vkinfer.core.graph import digest, placeholder
+from vkinfer.core.graph import apply, digest, placeholder
 from vkinfer.kernels import tiling
 from vkinfer.kernels.task import Target
 from vkinfer.ops.packed import PackedMatMul
+from vkinfer.ops.prepared import PreparedProduct
 
 # Bits, block, whether there are zero points, and the scales' dtype.
 FORMATS = [
@@ -52,6 +53,21 @@ def test_few_rows(device, form, profile, rows, depth, columns):
     engine, product, x = make_engine(device, profile), linear(depth, columns, *form), whole(rows, depth)
     assert shaders(plan_of(product, x, target=engine.target)) == ["matmul_vector"]
     check(engine, product, x)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("form", [form for form in FORMATS if form[2]])
+def test_zero_points_keep_an_infinity_in_one_row(device, form, gated):
+    op, codes, scales = weights(128, 22, *form)
+    product = PreparedProduct(op, None, scaled=gated, dtype=FLOAT32)
+
+    def multiplied(*operands):
+        return apply(product, [*operands, ops.constant(codes), ops.constant(scales)], FLOAT32, (1, 22))
+
+    x = whole(1, 128)
+    x[0, 77] = np.inf
+    (result,) = check(make_engine(device), multiplied, x, *[whole(1, 1, 128, low=-2, high=-1)] * gated)
+    assert np.isinf(result).sum() > 11
 
 
 @pytest.mark.parametrize("rows", [1, 20])

@@ -37,6 +37,22 @@ def test_conv_transpose(run, attributes):
     agrees(run, "ConvTranspose", [floats(2, 4, 4, 5), floats(4, 3, 3, 2), bias], **attributes)
 
 
+@pytest.mark.parametrize("spoilt", [0, 1], ids=["input", "weights"])
+@pytest.mark.parametrize(
+    ("size", "attributes"),
+    [
+        ((3,), {"strides": [2]}),
+        ((5,), {"strides": [4], "dilations": [6], "group": 2}),
+        ((3, 2), {"strides": [2, 3], "pads": [1, 0, 1, 0], "output_padding": [1, 1]}),
+        ((2, 4), {"strides": [1, 3], "dilations": [3, 2]}),
+    ],
+)
+def test_conv_transpose_keeps_an_infinity_where_it_lands(run, size, attributes, spoilt):
+    operands = [floats(2, 4, *[4] * len(size)), floats(4, 3, *size)]
+    operands[spoilt].flat[[1, -1]] = np.inf, np.nan
+    agrees(run, "ConvTranspose", operands, **attributes)
+
+
 WINDOWS = [
     {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 0, 2, 1]},
     {"kernel_shape": [3, 3], "strides": [2, 3], "pads": [1, 1, 1, 1], "ceil_mode": 1},

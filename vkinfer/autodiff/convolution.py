@@ -23,7 +23,7 @@ def _conv(op: Conv, y: Value, g: Value, index: int) -> Value:
     reached = tuple((count - 1) * stride + extent - before - size for count, stride, extent, before, size in axes)
     window = replace(window, after=reached)
     if index == 0:
-        return ops.move_axis(ops.conv_transpose(g, weights, window, op.groups), 1, -1)
+        return ops.move_axis(ops.conv_transpose(g, weights, window, op.groups, skips_padding=op.skips_padding), 1, -1)
     return ops.move_axis(_weight_gradient(x, g, window, op.groups), 0, -1)
 
 

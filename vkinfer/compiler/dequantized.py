@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from vkinfer import ops
 from vkinfer.compiler.matching import applies, is_map, number, under_views, viewed, with_number
 from vkinfer.compiler.rewrite import Rule
@@ -59,6 +61,12 @@ def _dequantized(value: Value) -> Dequantized | None:
     return None if own_zero is None or own_scale is None else Dequantized(viewed(codes, views), own_zero, own_scale)
 
 
+def _can_merge(a: Value, b: Value) -> bool:
+    """Tell whether the product of two constant scales is finite, and has lost no precision to underflow."""
+    merged, limits = np.abs(a.numpy().astype(np.float64) * b.numpy()), np.finfo(FLOAT32)
+    return bool(((merged == 0) | ((limits.smallest_normal <= merged) & (merged <= limits.max))).all())
+
+
 def product_of_codes(value: Value) -> tuple[Value, Value] | None:
     """Return the integer sums behind a `MatMul` or a `Conv` of dequantised operands, and their scale."""
     x = _dequantized(value.inputs[0])
@@ -67,7 +75,7 @@ def product_of_codes(value: Value) -> tuple[Value, Value] | None:
         return None
     shape = weights.codes.shape
     axis, depth = (0, math.prod(shape[1:])) if isinstance(value.op, Conv) else (-1, shape[-2])
-    if not weights.varies_only_along(axis) or depth > DEEPEST:
+    if not weights.varies_only_along(axis) or depth > DEEPEST or not _can_merge(x.scale, weights.scale):
         return None
     scale = x.scale * ops.reshape(weights.scale, (-1,))
     if not isinstance(value.op, Conv):

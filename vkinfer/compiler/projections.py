@@ -41,7 +41,8 @@ def projection_rule(order: Sequence[Value], target: Target) -> Rule:
         ends = [_biased(product, readers[product]) for product in products]
         axis = 1 if isinstance(products[0].op, MatMul) else 0
         weights = [ops.concat(alike, axis) for alike in zip(*[p.inputs[1:] for p in products], strict=True)]
-        biases = [ops.full(end.shape[-1:], 0, x.dtype) if bias is None else bias for end, bias in ends]
+        # Only a negative zero leaves every number as it is when added.
+        biases = [ops.full(end.shape[-1:], -0.0, x.dtype) if bias is None else bias for end, bias in ends]
         bias = ops.concat(biases, 0) if any(bias is not None for _, bias in ends) else None
         start = 0
         for end, _ in ends:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from vkinfer import ops
 from vkinfer.compiler.layout import Choices
-from vkinfer.compiler.matching import is_map
+from vkinfer.compiler.matching import is_map, without_casts
 from vkinfer.compiler.rewrite import computed, rewrite
-from vkinfer.core.dtypes import FLOAT32, SINGLE_OR_LESS
+from vkinfer.core.dtypes import FLOAT32, SINGLE_OR_LESS, DType
 from vkinfer.core.elementwise import Map
 from vkinfer.core.graph import Value, apply, walk
 from vkinfer.core.sizes import same
@@ -67,39 +67,43 @@ def _is_thin(value: Value, target: Target) -> bool:
     return weights.rank == 2 and is_thin(x.size // x.shape[-1], x.shape[-1], value.shape[-1], value.dtype, target)
 
 
-def _same_rows(value: Value, *, rounding: bool = True) -> Value:
-    """Look through reshapes that keep the rows, and casts between floats: all of them, or those that do not round."""
-    while not value.is_constant and value.inputs and value.inputs[0].dtype in SINGLE_OR_LESS:
+def _same_rows(value: Value, rounding_to: DType = FLOAT32) -> Value:
+    """Look through reshapes that keep the rows, and through the casts that `without_casts` does.
+
+    The kernel may keep an operand more exactly than the product's dtype does, but must not skip any other rounding.
+    """
+    while True:
+        value = without_casts(value, rounding_to)
+        if value.is_constant or not isinstance(value.op, Reshape):
+            return value
         source = value.inputs[0]
-        reshaped = isinstance(value.op, Reshape) and source.rank and same(source.shape[-1], value.shape[-1])
-        if not (reshaped or (is_map(value, "cast") and (rounding or value.dtype == FLOAT32))):
-            break
+        if not (source.rank and same(source.shape[-1], value.shape[-1])):
+            return value
         value = source
-    return value
 
 
-def _with_vector(value: Value, function: str) -> tuple[Value, Value | None]:
+def _with_vector(value: Value, function: str, dtype: DType) -> tuple[Value, Value | None]:
     """Match a sum or a product with a constant that is the same for all rows."""
     if is_map(value, function):
         for x, vector in (value.inputs, value.inputs[::-1]):
             if vector.is_constant and vector.shape[-1:] == x.shape[-1:] == (vector.size,):
-                return _same_rows(x), ops.reshape(ops.cast(vector, FLOAT32), (1, 1, -1))
+                return _same_rows(x, dtype), ops.reshape(ops.cast(vector, FLOAT32), (1, 1, -1))
     return value, None
 
 
 def _normalised(x: Value) -> _Prologue | None:
-    scaled, shift = _with_vector(_same_rows(x), "add")
-    normal, scale = _with_vector(scaled, "multiply")
+    scaled, shift = _with_vector(_same_rows(x, x.dtype), "add", x.dtype)
+    normal, scale = _with_vector(scaled, "multiply", x.dtype)
     if not isinstance(normal.op, Normalize) or normal.is_constant:
         return None
     if shift is not None:
         scale = ops.concat([ops.full(shift.shape, 1, FLOAT32) if scale is None else scale, shift], 1)
-    return _Prologue(_same_rows(normal.inputs[0], rounding=False), normal.op, scale)
+    return _Prologue(_same_rows(normal.inputs[0]), normal.op, scale)
 
 
 def _gated(x: Value, products: set[Value]) -> _Prologue | None:
     """Match a gate times its values. Their two products then have an epilogue each, and share a wave."""
-    x = _same_rows(x)
+    x = _same_rows(x, x.dtype)
     if not is_map(x, "multiply") or any(factor.shape != x.shape for factor in x.inputs):
         return None
 
@@ -109,5 +113,5 @@ def _gated(x: Value, products: set[Value]) -> _Prologue | None:
     gate, values = ({v for v in walk([f], is_source) if is_source(v) and not v.is_constant} for f in x.inputs)
     if gate == values or not (len(gate) == len(values) == 1 and gate | values <= products):
         return None
-    a, b = (_same_rows(factor, rounding=False) for factor in x.inputs)
+    a, b = (_same_rows(factor) for factor in x.inputs)
     return _Prologue(a, None, ops.reshape(b, (-1, 1, x.shape[-1])))

@@ -60,11 +60,11 @@ def _per_block(spread: Value, shape: Sequence[int], axis: int) -> tuple[Value, i
 
 
 def _packed(x: Value, weights: Value) -> tuple[PackedMatMul, Value, Value] | None:
-    """Match `(codes - zeros) * scales`, perhaps transposed or rounded to a narrower float."""
+    """Match `(codes - zeros) * scales`, perhaps transposed or rounded to the product's own dtype."""
     if not (weights.is_constant and weights.rank == 2):
         return None
     axis = 0
-    while isinstance(weights.op, Transpose) or (applies(weights, "cast") and weights.dtype in SINGLE_OR_LESS):
+    while isinstance(weights.op, Transpose) or (applies(weights, "cast") and weights.dtype in (FLOAT32, x.dtype)):
         axis ^= isinstance(weights.op, Transpose)
         weights = weights.inputs[0]
     if weights.dtype != FLOAT32 or not applies(weights, "multiply"):

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from vkinfer.core.dtypes import FLOAT16, FLOAT32, DType
 from vkinfer.core.graph import Value
@@ -34,6 +34,20 @@ def _has_chunks(view: View, depth_axis: int, units: bool) -> bool:
     return divides(chunk_width(units), view.shape[depth_axis]) and view.has_chunks(depth_axis, chunk_width(units))
 
 
+class Terms(NamedTuple):
+    """The terms that belong to a convolution whose product also has others, with a factor of zero.
+
+    Zero times an infinity is NaN, so the kernels sum a result that is NaN again, over these terms alone.
+    """
+
+    group_channels: int
+    group_filters: int
+    """A filter takes only the channels of its own group, where several were merged."""
+    last_channels: int
+    """The channels that count in a window's last column."""
+    skips_padding: bool
+
+
 @dataclass(frozen=True)
 class Product(Kernel):
     """A [*batch, rows, depth] times B [*batch, depth, columns].
@@ -47,6 +61,7 @@ class Product(Kernel):
     interleaved: bool
     packing: PackedMatMul | None = None
     """If set, B is codes [bytes, columns], and their scales follow."""
+    terms: Terms | None = None
 
     @property
     def choice(self) -> Choice:
@@ -84,6 +99,9 @@ class Product(Kernel):
             encoder.read_batches(scales[0], 0, chunks=True)
             constants |= code_constants(self.packing, scales[0])
             params["scale_pitch"] = scales[0].strides[0]
+        if self.terms:
+            constants |= {"REPAIRS": True, "SKIPS_PADDING": self.terms.skips_padding}
+            params |= {name: getattr(self.terms, name) for name in ("group_channels", "group_filters", "last_channels")}
         kind = "conv" if self.window else "matmul"
         return encoder.launch(
             tiles.shader(problem.units),
@@ -157,6 +175,7 @@ def multiply(
     window: Window | None = None,
     groups: int = 1,
     packed: tuple[PackedMatMul, View] | None = None,
+    terms: Terms | None = None,
 ) -> View:
     """Emit a product of views that have the same batch axes, and the sum of its splits if it has any.
 
@@ -193,9 +212,10 @@ def multiply(
     )
     if isinstance(tiles, winograd.Block):
         assert window is not None
-        return builder.emit(winograd.Winograd(problem, tiles, window), [a, b], output)
+        skips_padding = terms is not None and terms.skips_padding
+        return builder.emit(winograd.Winograd(problem, tiles, window, skips_padding), [a, b], output)
     tiles = tiles.covering(depth, target.traits) if varies(depth) else tiles.filled(depth)
-    kernel = Product(problem, tiles, window, groups > 1, packing)
+    kernel = Product(problem, tiles, window, groups > 1, packing, terms)
     if tiles.splits == 1:
         return builder.emit(kernel, operands, output)
     partials = builder.emit(kernel, operands, builder.temporary(FLOAT32, (tiles.splits, output.size)))

@@ -38,26 +38,26 @@ class PackPixels(Kernel):
         )
 
 
-def packed(x: Value, weights: Value, window: Window, builder: Builder) -> tuple[View, Value, Window] | None:
+def packed(
+    x: Value, weights: Value, window: Window, builder: Builder, *, padded: bool
+) -> tuple[View, Value, Window] | None:
     """Return an input, weights and window that give the same convolution, with channels that fill whole chunks.
 
-    Where the stride is even, two neighbours of four channels count as one pixel, which halves the padding.
+    If `padded`, the input holds the window's padding along its width. Where the stride is even, two neighbours of four
+    channels then count as one pixel, which halves the channels that are added.
     """
     channels, stride, taps = x.shape[-1], window.strides[-1], window.size[-1]
-    pair = 2 if channels <= WIDEST_CHUNK // 2 and stride % 2 == 0 and window.dilations[-1] == 1 else 1
+    pair = 2 if padded and channels <= WIDEST_CHUNK // 2 and stride % 2 == 0 and window.dilations[-1] == 1 else 1
     depth, extra_taps = round_up(channels, WIDEST_CHUNK // pair), -taps % pair
     width = (window.output(x.shape[1:-1])[-1] - 1) * stride + window.extents[-1] + extra_taps
+    width, margin = (width, window.before[-1]) if padded else (x.shape[-2], 0)
     shape = (*x.shape[:-2], width, depth)
     if math.prod(shape) * x.dtype.itemsize > builder.target.traits.max_binding_bytes:
         return None
-    copy = builder.emit(PackPixels(window.before[-1]), [builder.view(x)], builder.temporary(x.dtype, shape))
+    copy = builder.emit(PackPixels(margin), [builder.view(x)], builder.temporary(x.dtype, shape))
     weights = pad(weights, [(0, 0)] * (weights.rank - 2) + [(0, extra_taps), (0, depth - channels)])
     weights = reshape(weights, (*weights.shape[:-2], -1, depth * pair))
-    window = replace(
-        window,
-        size=weights.shape[1:-1],
-        strides=(*window.strides[:-1], stride // pair),
-        before=(*window.before[:-1], 0),
-        after=(*window.after[:-1], 0),
-    )
+    window = replace(window, size=weights.shape[1:-1], strides=(*window.strides[:-1], stride // pair))
+    if padded:
+        window = replace(window, before=(*window.before[:-1], 0), after=(*window.after[:-1], 0))
     return View.dense(copy.storage, (*shape[:-2], width // pair, depth * pair)), weights, window

@@ -52,6 +52,7 @@ class SlidingWindow(Kernel):
     window: Window
     function: str
     weighted: bool
+    skips_padding: bool = False
 
     @property
     def has_epilogue(self) -> bool:
@@ -86,6 +87,7 @@ class SlidingWindow(Kernel):
             constants={
                 "OP": OPCODES[self.function],
                 "WEIGHTED": self.weighted,
+                "SKIPS_PADDING": self.skips_padding,
                 "STRIP": strip,
                 "WIDTH": window_width,
                 "HEIGHT": window_height,

@@ -98,6 +98,7 @@ class Winograd(Kernel):
     problem: Problem
     block: Block
     window: Window
+    skips_padding: bool
 
     @property
     def choice(self) -> Choice:
@@ -133,6 +134,7 @@ class Winograd(Kernel):
                 "TILE_K": block.channels,
                 "THREAD_ROWS": block.thread_patches,
                 "THREAD_QUADS": block.thread_filters // 4,
+                "SKIPS_PADDING": self.skips_padding,
             },
             params={
                 "tiles_n": divisor(ceil_div(problem.columns, block.filters)),

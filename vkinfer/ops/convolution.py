@@ -4,10 +4,12 @@ The functions take ONNX's layout, [batch, channels, *space]. The primitives put 
 between the two are views, and cancel along a chain of layers.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -16,10 +18,10 @@ from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import Value, apply, constant, evaluate
 from vkinfer.core.primitive import Primitive
 from vkinfer.core.shapes import Shape, ceil_div
-from vkinfer.ops.creation import full, pad, placed, spaced
+from vkinfer.ops.creation import concat, full, pad, placed
 from vkinfer.ops.linalg import matmul
 from vkinfer.ops.reductions import identity, reduce
-from vkinfer.ops.views import flip, move_axis, reshape, transpose, windows
+from vkinfer.ops.views import flip, index_axis, move_axis, reshape, slice_axis, transpose, windows
 
 MOST_TAPS = 128
 """The pooling and depthwise kernel unrolls its window up to this size."""
@@ -63,10 +65,13 @@ class Conv(Primitive):
 
     window: Window
     groups: int
+    skips_padding: bool = False
+    """Whether taps in the padding are left out. Otherwise they read zeros, which an infinite weight turns into NaN."""
 
     def reference(self, *arrays: Array) -> Array:
         x, weights = (constant(array, np.dtype(np.float64)) for array in arrays)
-        return evaluate([_conv_as_matmul(x, weights, self.window, self.groups)])[0]
+        formula = _conv_by_taps if self.skips_padding else _conv_as_matmul
+        return evaluate([formula(x, weights, self.window, self.groups)])[0]
 
 
 @dataclass(frozen=True)
@@ -96,13 +101,28 @@ def _conv_as_matmul(x: Value, weights: Value, window: Window, groups: int) -> Va
     return reshape(move_axis(matmul(move_axis(rows, 1, 0), move_axis(columns, 1, 2)), 0, 1), shape)
 
 
+def _conv_by_taps(x: Value, weights: Value, window: Window, groups: int) -> Value:
+    """Multiply each pixel by every tap, and pad those products instead of the pixels."""
+    filters, *size, channels = weights.shape
+    ones, zeros = (1,) * len(size), (0,) * len(size)
+    products = _conv_as_matmul(
+        x, reshape(weights, (-1, *ones, channels)), Window(ones, ones, ones, zeros, zeros), groups
+    )
+    every = patches(reshape(products, (*x.shape[:-1], filters, *size)), window, first_axis=1)
+
+    def term(tap: Shape) -> Value:
+        return functools.reduce(lambda rest, index: index_axis(rest, x.rank, index), (*tap, *tap), every)
+
+    return functools.reduce(operator.add, map(term, np.ndindex(*size)))
+
+
 def _pool_as_reduction(x: Value, window: Window, function: Literal["add", "maximum"]) -> Value:
     every = patches(x, window, identity(function, x.dtype), first_axis=1)
     return reduce(function, every, range(x.rank, every.rank))
 
 
-def conv(x: Value, weights: Value, window: Window, groups: int = 1) -> Value:
-    """Convolve with weights [filters, channels / groups, *window.size]."""
+def conv(x: Value, weights: Value, window: Window, groups: int = 1, *, skips_padding: bool = False) -> Value:
+    """Convolve with weights [filters, channels / groups, *window.size]. See `Conv` for `skips_padding`."""
     _check_weights(x, weights, window)
     if groups < 1 or weights.shape[0] % groups:
         raise ShapeError(f"{weights.shape[0]} filters cannot form {groups} groups")
@@ -113,9 +133,9 @@ def conv(x: Value, weights: Value, window: Window, groups: int = 1) -> Value:
     if x.size == 0 or weights.size == 0:
         result = full(shape, 0, x.dtype)
     elif x.dtype in SINGLE_OR_LESS and len(window.size) <= 3:
-        result = apply(Conv(window, groups), [x, weights], x.dtype, shape)
+        result = apply(Conv(window, groups, skips_padding), [x, weights], x.dtype, shape)
     else:
-        result = _conv_as_matmul(x, weights, window, groups)
+        result = (_conv_by_taps if skips_padding else _conv_as_matmul)(x, weights, window, groups)
     return move_axis(result, -1, 1)
 
 
@@ -128,40 +148,95 @@ def _check_weights(x: Value, weights: Value, window: Window) -> None:
         raise ShapeError(f"input has dtype {x.dtype}, weights have {weights.dtype}")
 
 
-def conv_transpose(x: Value, weights: Value, window: Window, groups: int = 1, bias: Value | None = None) -> Value:
+class _Phases(NamedTuple):
+    """`width` neighbouring phases of a stride, on each of which `taps` taps land. The earliest is `first_tap`."""
+
+    width: int
+    taps: int = 0
+    first_tap: int = 0
+    delay: int = 0
+    """How many whole strides past its pixel that tap lands."""
+
+
+def _phases(size: int, stride: int, dilation: int) -> list[_Phases]:
+    """Divide the phases of one axis of a transposed convolution into runs that one window can serve."""
+    period = stride // math.gcd(stride, dilation)
+    first_taps = {tap * dilation % stride: tap for tap in range(min(size, period))}
+    runs: list[_Phases] = []
+    covered = 0
+    for phase, tap in sorted(first_taps.items()):
+        if phase > covered:
+            runs.append(_Phases(phase - covered))
+        run = _Phases(1, ceil_div(size - tap, period), tap, tap * dilation // stride)
+        if runs and (runs[-1].taps, runs[-1].delay) == (run.taps, run.delay):
+            runs[-1] = runs[-1]._replace(width=runs[-1].width + 1)
+        else:
+            runs.append(run)
+        covered = phase + 1
+    return [*runs, _Phases(stride - covered)] if covered < stride else runs
+
+
+def _phase_conv(x: Value, weights: Value, window: Window, runs: Sequence[_Phases], *, skips_padding: bool) -> Value:
+    """Return one run of phases along each axis, as [batch, *space, groups, *phases, filters / groups].
+
+    The weights are [groups, channels / groups, filters / groups, *window.size].
+    """
+    (groups, channels, filters), rank = weights.shape[:3], len(runs)
+    dilations, before, after, space = [], [], [], []
+    for i, (run, stride, dilation) in enumerate(zip(runs, window.strides, window.dilations, strict=True)):
+        common, axis, overhang = math.gcd(stride, dilation), 3 + 2 * i, (window.extents[i] - 1) // stride
+        weights = placed(weights, axis, -run.first_tap, run.taps * stride // common)
+        weights = reshape(weights, (*weights.shape[:axis], run.taps, stride // common, *weights.shape[axis + 1 :]))
+        weights = slice_axis(weights, axis + 1, 0, run.width)
+        dilations.append(dilation // common)
+        before.append(run.delay + (run.taps - 1) * dilation // common)
+        after.append(overhang - run.delay)
+        space.append(x.shape[2 + i] + overhang)
+    shape = (x.shape[0], *space, groups, *(run.width for run in runs), filters)
+    taps = tuple(run.taps for run in runs)
+    if not all(taps):
+        return full(shape, 0, x.dtype)
+    tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
+    weights = transpose(flip(weights, tap_axes), (0, *phase_axes, 2, 1, *tap_axes))
+    weights = reshape(weights, (math.prod(shape[1 + rank :]), channels, *taps))
+    sliding = Window(taps, (1,) * rank, tuple(dilations), tuple(before), tuple(after))
+    result = conv(x, weights, sliding, groups, skips_padding=skips_padding and any(before + after))
+    return reshape(move_axis(result, 1, -1), shape)
+
+
+def conv_transpose(
+    x: Value, weights: Value, window: Window, groups: int = 1, bias: Value | None = None, *, skips_padding: bool = True
+) -> Value:
     """Transposed convolution with weights [channels, filters / groups, *window.size], and a bias [filters].
 
-    The window's pads are cut from the result, and negative ones extend it. Each phase of the stride becomes
-    a set of filters of one ordinary convolution, so no time goes into multiplying inserted zeros.
+    The window's pads are cut from the result, and negative ones extend it. Each phase of the stride becomes a set of
+    filters of an ordinary convolution, which the phases with the same taps share. So no zeros are inserted, which would
+    cost time and turn infinities into NaN. Without `skips_padding`, an infinite weight gives NaN along the edges.
     """
     _check_weights(x, weights, window)
     if groups < 1 or x.shape[1] != weights.shape[0] or x.shape[1] % groups:
         raise ShapeError(f"input has {x.shape[1]} channels, weights expect {weights.shape[0]} in {groups} groups")
-    rank, filters, channels = (len(window.size), weights.shape[1] * groups, x.shape[1] // groups)
+    rank, filters = len(window.size), weights.shape[1] * groups
     if bias is not None and bias.shape != (filters,):
         raise ShapeError(f"bias has shape {list(bias.shape)}, but there are {filters} filters")
-    taps = tuple(ceil_div(extent, stride) for extent, stride in zip(window.extents, window.strides, strict=True))
-    for axis, (dilation, count, stride) in enumerate(zip(window.dilations, taps, window.strides, strict=True), 2):
-        weights = placed(spaced(weights, axis, dilation), axis, 0, count * stride)
-    split = [size for pair in zip(taps, window.strides, strict=True) for size in pair]
-    tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
-    weights = flip(reshape(weights, (groups, channels, filters // groups, *split)), tap_axes)
-    weights = reshape(transpose(weights, (0, *phase_axes, 2, 1, *tap_axes)), (-1, channels, *taps))
-
-    margin = tuple(count - 1 for count in taps)
-    phases = move_axis(conv(x, weights, Window(taps, (1,) * rank, (1,) * rank, margin, margin), groups), 1, -1)
-    batch, *space, _ = phases.shape
-    phases = reshape(phases, (batch, *space, groups, *window.strides, filters // groups))
+    weights = reshape(weights, (groups, x.shape[1] // groups, *weights.shape[1:]))
+    axes = [_phases(*slide) for slide in zip(window.size, window.strides, window.dilations, strict=True)]
     grows = any(cut < 0 for cut in window.before + window.after)
-    if bias is not None and not grows:
-        # Added before the phases are interleaved, the bias fuses into the convolution.
-        phases = phases + reshape(bias, (groups, *[1] * rank, filters // groups))
     interleaved = [axis for i in range(1, rank + 1) for axis in (i, rank + 1 + i)]
-    sizes = [size * stride for size, stride in zip(space, window.strides, strict=True)]
-    result = reshape(transpose(phases, (0, *interleaved, rank + 1, -1)), (batch, *sizes, filters))
-    excess = [
-        count * stride - extent for count, stride, extent in zip(taps, window.strides, window.extents, strict=True)
-    ]
+
+    def joined(*runs: _Phases) -> Value:
+        if len(runs) < rank:
+            return concat([joined(*runs, run) for run in axes[len(runs)]], 2 + 2 * len(runs))
+        phases = _phase_conv(x, weights, window, runs, skips_padding=skips_padding)
+        if bias is not None and not grows:
+            # Added before the phases are interleaved, the bias fuses into the convolution.
+            phases = phases + reshape(bias, (groups, *[1] * rank, filters // groups))
+        return transpose(phases, (0, *interleaved, rank + 1, -1))
+
+    phases = joined()
+    sizes = map(operator.mul, phases.shape[1:-2:2], window.strides)
+    result = reshape(phases, (x.shape[0], *sizes, filters))
+    excess = [-extent % stride for extent, stride in zip(window.extents, window.strides, strict=True)]
     cuts = [(-before, -after - extra) for before, after, extra in zip(window.before, window.after, excess, strict=True)]
     result = pad(result, [(0, 0), *cuts])
     return move_axis(result + bias if bias is not None and grows else result, -1, 1)

@@ -55,7 +55,7 @@ void start_quad(uint i, uint quad) {
 }
 
 void finish_quad(uint i, vec4 sum) {
-    if (places[i].count > 0) finish(places[i].index, places[i].count, sum, operands[i]);
+    if (places[i].count > 0) finish(places[i].index, places[i].count, repaired(places[i], sum), operands[i]);
 }
 
 void main() {

@@ -132,8 +132,8 @@ void finish_bands(uint row, bool whole) {
         operands[i] = operands_at(places[i]);
     }
     [[unroll]] for (uint i = 0; i < 8; i += 2) {
-        vec4 left = run_program(LINE_OF(sums[i / 4 * 2], i / 2 % 2), operands[i]);
-        vec4 right = run_program(LINE_OF(sums[i / 4 * 2 + 1], i / 2 % 2), operands[i + 1]);
+        vec4 left = run_program(repaired(places[i], LINE_OF(sums[i / 4 * 2], i / 2 % 2)), operands[i]);
+        vec4 right = run_program(repaired(places[i + 1], LINE_OF(sums[i / 4 * 2 + 1], i / 2 % 2)), operands[i + 1]);
         if (!whole && places[i].count == 0) continue;
         if (PAIRED) {
             store_chunk(places[i].index, left, right);

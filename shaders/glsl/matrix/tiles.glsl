@@ -16,6 +16,8 @@ layout(constant_id = 4) const uint TEAMS_K = 1;         // groups of threads tha
 layout(constant_id = 5) const uint SPATIAL = 0;         // 0, 2 or 3
 layout(constant_id = 6) const bool B_BY_DEPTH = false;  // B's chunks run along its depth, not its columns
 layout(constant_id = 7) const bool WHOLE_TILES = false;  // the depth is a multiple of TILE_K
+layout(constant_id = 16) const bool REPAIRS = false;  // see `repaired`
+layout(constant_id = 17) const bool SKIPS_PADDING = false;
 
 layout(binding = 0) uniform Params {
     uvec4 tiles_n, tiles_m, splits;  // divisors
@@ -24,6 +26,7 @@ layout(binding = 0) uniform Params {
     uint output_batch_pitch, output_row_pitch, split_pitch, groups, scale_pitch;
     uvec4 widths, heights, depths, channels, window_widths, window_heights;  // divisors
     uvec4 space, pitches, strides, dilations, pads;                          // width, height, depth
+    uint group_channels, group_filters, last_channels;
     TABLE;
 };
 
@@ -75,17 +78,20 @@ void start_b(uint batch) {
     }
 }
 
+// Returns the corner of a row's window, and leaves the number of its image in `row`.
+uvec3 window_corner(inout uint row) {
+    uvec3 place = uvec3(0);
+    place.x = divide(row, widths);
+    place.y = divide(row, heights);
+    if (SPATIAL == 3) place.z = divide(row, depths);
+    return place * strides.xyz - pads.xyz;  // wraps below zero, so one comparison finds both margins
+}
+
 void start_a(uint batch) {
     uint start = address(VIEW0, batch) + (SPATIAL == 0 && A_WHOLE ? a_k() : 0);
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
         uint row = min(first_row + a_line(i), rows - 1);
-        if (SPATIAL != 0) {
-            uvec3 place = uvec3(0);
-            place.x = divide(row, widths);
-            place.y = divide(row, heights);
-            if (SPATIAL == 3) place.z = divide(row, depths);
-            a_corners[i] = place * strides.xyz - pads.xyz;  // wraps below zero, so one comparison finds both margins
-        }
+        if (SPATIAL != 0) a_corners[i] = window_corner(row);
         uint at = start + row * a_row_pitch + (SPATIAL != 0 ? offset_of(a_corners[i]) : 0);
         a_starts[i] = A_WHOLE ? in_chunks(at) : at;
     }
@@ -103,10 +109,14 @@ uint a_offset(uint k, out uvec3 tap) {
     return offset_of(tap) + channel * (A_WHOLE ? 1 : a_pitch);
 }
 
+bool in_space(uvec3 pixel) {
+    bvec3 inside = lessThan(pixel, space.xyz);
+    return all(bvec3(inside.xy, SPATIAL == 2 || inside.z));
+}
+
 bool a_inside(uint load, uvec3 tap) {
     if (SPATIAL == 0) return true;
-    bvec3 inside = lessThan(a_corners[load] + tap, space.xyz);
-    return all(bvec3(inside.xy, SPATIAL == 2 || inside.z));
+    return in_space(a_corners[load] + tap);
 }
 
 bool within_depth(uint k) { return WHOLE_TILES || k < last_k; }
@@ -205,6 +215,37 @@ Place place_inside(uint row, uint column) {
 Place place_of(uint row, uint column) {
     if (first_row + row >= rows || first_column + column >= columns) return Place(0, 0);
     return place_inside(row, column);
+}
+
+// Sums a quad one term at a time, and leaves out those that are not the convolution's: see Terms in kernels/matrix.py.
+vec4 direct_sum(Place place) {
+    uint batch = group_index() / tiles_n.x / tiles_m.x / splits.x;
+    uint row = (place.index - output_base) / output_row_pitch;
+    uvec4 own_columns = (place.index - output_base) % output_row_pitch + min(uvec4(0, 1, 2, 3), place.count - 1);
+    uvec3 corner = SPATIAL == 0 ? uvec3(0) : window_corner(row);
+    uint a_start = address(VIEW0, batch) + row * a_row_pitch + (SPATIAL == 0 ? 0 : offset_of(corner));
+    uvec4 b_start = address(VIEW1, batch) + own_columns * b_column_pitch, own_groups = own_columns / group_filters;
+    vec4 sum = vec4(0);
+    [[dont_unroll]] for (uint k = first_k; k < last_k && !all(isnan(sum)); k++) {
+        uvec3 tap;
+        uint at = a_start + a_offset(k, tap), channel = SPATIAL == 0 ? k : k % channels.x;
+        bool inside = SPATIAL == 0 || in_space(corner + tap);
+        bool overhangs = SPATIAL != 0 && channel >= last_channels && tap.x == (window_widths.x - 1) * dilations.x;
+        if (overhangs || (SKIPS_PADDING && !inside)) continue;
+        uvec4 b_at = b_start + k * b_depth_pitch;
+        vec4 b = vec4(element1(b_at.x), element1(b_at.y), element1(b_at.z), element1(b_at.w));
+        float a = element0(inside ? at : 0);
+        sum = mix(sum, sum + (inside ? a : 0.0) * b, equal(own_groups, uvec4(channel / group_channels)));
+    }
+    return sum;
+}
+
+// With REPAIRS, the product has terms with a factor of zero that only fill its tiles, and may have made a NaN.
+vec4 repaired(Place place, vec4 sum) {
+    if (REPAIRS) {
+        [[dont_flatten]] if (any(isnan(sum)) && place.count > 0) sum = mix(sum, direct_sum(place), isnan(sum));
+    }
+    return sum;
 }
 
 Operands operands_at(Place place) { return fetch_operands(place.index, max(place.count, 1)); }

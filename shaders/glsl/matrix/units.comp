@@ -48,7 +48,7 @@ void finish_round() {
         [[unroll]] for (uint team = 1; team < TEAMS_K; team++) {
             sum += uintBitsToFloat(tile[team * ROUND_ROWS * SUM_PITCH + at]);
         }
-        if (places[i].count > 0) finish(places[i].index, places[i].count, sum, operands[i]);
+        if (places[i].count > 0) finish(places[i].index, places[i].count, repaired(places[i], sum), operands[i]);
     }
 }
 

@@ -83,14 +83,18 @@ void load_run(uint first_k, uint i) {
     }
 }
 
+uint factors_start() {
+#if INPUTS == 3
+    return address(VIEW2, 0);
+#else
+    return address(PACKED ? VIEW3 : VIEW2, 0);
+#endif
+}
+
 void load_a(uint first_k) {
     [[unroll]] for (uint s = 0; s < STAGED; s++) {
         uint k = min(first_k + (s * THREADS + THREAD) * 4, depth - 4);
-#if INPUTS == 3
-        uint factors = address(VIEW2, 0) + k;
-#else
-        uint factors = address(PACKED ? VIEW3 : VIEW2, 0) + k;
-#endif
+        uint factors = factors_start() + k;
         [[unroll]] for (uint r = 0; r < ROWS; r++) {
             a_words[r * STAGED + s] = quad_words0(a_start(r) + k);
             if (FACTORS != 0) factor_words[r * STAGED + s] = OF_FACTORS(quad_words, (factors + row_of(r) * factor_pitch));
@@ -161,6 +165,23 @@ void multiply_run(uint i) {
     }
 }
 
+// Sums a quad of the only row with dequantised weights. Taking the offsets from the sums turns an infinity into NaN.
+vec4 direct_sum(uint column) {
+    vec4 sum = vec4(0);
+    [[dont_unroll]] for (uint k = 0; k < depth && !all(isnan(sum)); k += 4) {
+        vec4 x = quad0(a_start(0) + k);
+        if (NORM != 0) x = (x - means[0].x) * gains[0].x;
+        if (FACTORS != 0) x *= OF_FACTORS(quad, (factors_start() + k));
+        if (FACTORS == 2) x += OF_FACTORS(quad, (factors_start() + k + shift_offset));
+        [[unroll]] for (uint lane = 0; lane < 4; lane++) {
+            uint own = min(column + lane, columns - 1), at = address(VIEW1, 0) + own * b_pitch + k * BITS / 8;
+            vec2 scale = scale_and_offset(scale_words(address(VIEW2, 0) + own * scale_pitch + scale_offset(k)));
+            sum[lane] += dot(x, dequantised(uvec4(words1[at / 4] >> at % 4 * 8), 0, scale));
+        }
+    }
+    return sum;
+}
+
 void main() {
     if (group_index() >= groups) return;
     member = BY_DEPTH ? THREAD % TEAM : THREAD / TEAMS;
@@ -197,6 +218,9 @@ void main() {
     [[unroll]] for (uint j = 0; j < ROWS * QUADS; j++) {
         vec4 sum = team_reduce(OP_ADD, sums[j], TEAM, BY_DEPTH ? 1 : TEAMS);
         if (j == 0 || member == j) own = sum;
+    }
+    if (SCALES_SUMS && ZEROS) {
+        [[dont_flatten]] if (finishes && any(isnan(own))) own = mix(own, direct_sum(own_column), isnan(own));
     }
     if (finishes) finish(index, count, own, operands);
 }

@@ -13,6 +13,7 @@ layout(constant_id = 5) const uint HEIGHT = 1;
 layout(constant_id = 6) const uint DEPTH = 1;
 layout(constant_id = 7) const uint STRIDE = 1;  // along the width; it matters only within a strip
 layout(constant_id = 8) const bool DEPTHS = false;  // there are three spatial axes
+layout(constant_id = 9) const bool SKIPS_PADDING = false;  // not even an infinite weight makes the padding count
 
 layout(binding = 0) uniform Params {
     uvec4 quads, strips, heights, depths;  // divisors of the output
@@ -66,6 +67,7 @@ void add_line(uint at, uint first_x, bool inside, uint weight) {
     [[unroll]] for (uint p = 0; p < STRIP; p++) {
         [[unroll]] for (uint x = 0; x < WIDTH; x++) {
             vec4 value = chunk_values(VIEW0, pixels[p * STRIDE + x]);
+            if (SKIPS_PADDING && !(inside && first_x + (p * STRIDE + x) * dilations.x < space.x)) continue;
             sums[p] = WEIGHTED ? sums[p] + value * chunk_values(VIEW1, weights[x]) : combine(OP, sums[p], value);
         }
     }

@@ -16,6 +16,7 @@ layout(constant_id = 2) const uint TILE_N = 32;
 layout(constant_id = 3) const uint TILE_K = 8;
 layout(constant_id = 4) const uint THREAD_ROWS = 8;
 layout(constant_id = 5) const uint THREAD_QUADS = 2;
+layout(constant_id = 6) const bool SKIPS_PADDING = false;  // not even an infinite weight makes the padding count
 
 layout(binding = 0) uniform Params {
     uvec4 tiles_n, patches_across, patches_down;  // divisors
@@ -108,6 +109,20 @@ void multiply(uint a_at, uint b_at) {
     ALONG_DEPTH(0) ALONG_DEPTH(1) ALONG_DEPTH(2) ALONG_DEPTH(3)
 }
 
+// Sums a quad of filters for an output pixel and its image, one term at a time.
+vec4 direct_sum(uvec3 pixel, uint filter_number) {
+    vec4 sum = vec4(0);
+    [[dont_unroll]] for (uint k = 0; k < 9 * channels && !all(isnan(sum)); k++) {
+        uint tap = k % 9, channel = k / 9;
+        uvec2 at = pixel.xy + uvec2(tap % 3, tap / 3) - pads.xy;
+        bool within = all(lessThan(at, space.xy));
+        float x = element0(within ? address(VIEW0, 0) + (at.x * pitches.x + at.y * pitches.y + pixel.z * pitches.w) * 4 + channel : 0);
+        vec4 weights = quad1(address(VIEW1, 0) + (tap * channels + channel) * weight_pitch * 4 + filter_number);
+        if (within || !SKIPS_PADDING) sum += (within ? x : 0.0) * weights;
+    }
+    return sum;
+}
+
 // Makes one column of a patch's output, for a quad of filters, from the three columns of planes that reach it.
 void finish_column(uint patch_number, uint quad, uint column) {
     uint filter_number = first_filter + quad % ROW_QUADS * 4;
@@ -121,8 +136,17 @@ void finish_column(uint patch_number, uint quad, uint column) {
         uint at = (4 * i + column) * ROUND_QUADS + quad;
         d[i] = tile[at] + sign * (tile[at + ROUND_QUADS] + tile[at + 2 * ROUND_QUADS]);
     }
-    finish(upper, 4, d[0] + d[1] + d[2], upper_operands);
-    if (lower != upper) finish(lower, 4, d[1] - d[2] - d[3], lower_operands);
+    vec4 upper_sum = d[0] + d[1] + d[2], lower_sum = d[1] - d[2] - d[3];
+    // The transforms subtract terms that cancel only while they are finite, and may overflow where the sum does not.
+    vec4 both = upper_sum + lower_sum;
+    [[dont_flatten]] if (any(isnan(both)) || any(isinf(both))) {
+        [[dont_unroll]] for (uint y = 0; y < 2; y++) {
+            upper_sum = lower_sum;
+            lower_sum = direct_sum(corner + uvec3(column, y, 0), filter_number);
+        }
+    }
+    finish(upper, 4, upper_sum, upper_operands);
+    if (lower != upper) finish(lower, 4, lower_sum, lower_operands);
 }
 
 void main() {
