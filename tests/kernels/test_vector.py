@@ -126,6 +126,14 @@ def test_a_norm_joins_the_product_after_it(engine, center, affine, rows, make):
     check(engine, layer, x, tolerance=1e-4)
 
 
+def test_a_cast_that_rounds_stays_between_a_norm_and_its_product(device):
+    def layer(x):
+        return linear(64, 24)(ops.cast(ops.cast(norm(x, True, "") * ops.full([64], 1e5, FLOAT32), FLOAT16), FLOAT32))
+
+    (result,) = check(make_engine(device), layer, normal(1, 64))
+    assert not np.isfinite(result).any()
+
+
 def test_a_norm_stays_apart_from_weights_that_need_the_tiled_product(device):
     def layer(x, weights):
         return ops.matmul(norm(x, True, "scale shift"), weights)

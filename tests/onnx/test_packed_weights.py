@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import TensorProto, helper
 
 import vkinfer
 from tests.support.graphs import normal, whole
@@ -111,6 +111,20 @@ def test_dequantize_linear_before_a_product(dtype, shape, zeros, transposed, att
     model = dequantized_product(dtype, shape, zeros, transposed, **attributes)
     held = bytes_held(model, *({"x": normal(rows, DEPTH)} for rows in (1, 19)))
     assert 8 * held <= most_bits * DEPTH * COLUMNS
+
+
+def test_dequantised_weights_keep_a_cast_that_rounds(run):
+    nodes = [
+        helper.make_node("DequantizeLinear", ["codes", "scale"], ["exact"]),
+        helper.make_node("Cast", ["exact"], ["narrow"], to=TensorProto.FLOAT16),
+        helper.make_node("Cast", ["narrow"], ["weights"], to=TensorProto.FLOAT),
+        helper.make_node("MatMul", ["x", "weights"], ["y"]),
+    ]
+    feeds, constants = (
+        {"x": np.ones((1, 64), np.float32)},
+        {"codes": np.ones((64, 512), np.int8), "scale": np.float32(2049)},
+    )
+    np.testing.assert_array_equal(run(make_model(nodes, feeds, constants=constants), feeds)[0], 64 * 2048)
 
 
 @pytest.mark.device

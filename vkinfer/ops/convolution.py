@@ -222,18 +222,19 @@ def conv_transpose(
     weights = reshape(weights, (groups, x.shape[1] // groups, *weights.shape[1:]))
     axes = [_phases(*slide) for slide in zip(window.size, window.strides, window.dilations, strict=True)]
     grows = any(cut < 0 for cut in window.before + window.after)
-    interleaved = [axis for i in range(1, rank + 1) for axis in (i, rank + 1 + i)]
 
     def joined(*runs: _Phases) -> Value:
+        """Return [*phases, batch, *space, groups, filters / groups]. Parts that lie apart can be made at once."""
         if len(runs) < rank:
-            return concat([joined(*runs, run) for run in axes[len(runs)]], 2 + 2 * len(runs))
+            return concat([joined(*runs, run) for run in axes[len(runs)]], len(runs))
         phases = _phase_conv(x, weights, window, runs, skips_padding=skips_padding)
         if bias is not None and not grows:
             # Added before the phases are interleaved, the bias fuses into the convolution.
             phases = phases + reshape(bias, (groups, *[1] * rank, filters // groups))
-        return transpose(phases, (0, *interleaved, rank + 1, -1))
+        return transpose(phases, (*range(rank + 2, 2 * rank + 2), *range(rank + 2), -1))
 
-    phases = joined()
+    interleaved = [axis for i in range(rank) for axis in (rank + 1 + i, i)]
+    phases = transpose(joined(), (rank, *interleaved, -2, -1))
     sizes = map(operator.mul, phases.shape[1:-2:2], window.strides)
     result = reshape(phases, (x.shape[0], *sizes, filters))
     excess = [-extent % stride for extent, stride in zip(window.extents, window.strides, strict=True)]
