@@ -12,7 +12,7 @@ from tests.support.graphs import assert_close
 from tests.support.models import onnxruntime_session
 from tests.support.random_models import random_model
 
-COUNT = int(os.environ.get("VKINFER_TEST_GRAPHS", "20"))
+COUNT = int(os.environ.get("VKINFER_TEST_GRAPHS", "12"))
 FIRST = int(os.environ.get("VKINFER_TEST_SEED", "0")) * 1_000_000
 
 

@@ -149,6 +149,27 @@ def _visible(seen: _Seen, tokens: int, causal: int, window: int) -> Value | None
     return seen.ahead <= 0 if causal and tokens != 1 else None
 
 
+def _zero_in_empty_windows(output: Value, seen: _Seen, step: _Step, window: int) -> Value:
+    """Give zeros to the queries that see no key: all with a window of zero, and those far into a prompt's padding."""
+    if window == 0:
+        return ops.full(output.shape, 0, output.dtype)
+    if window < 0 or seen.held is None or step.tokens == 1:
+        return output
+    past_the_end = ops.squeeze(step.start - step.last, [3]) + ops.positions((step.tokens, 1), 0)
+    return ops.where(past_the_end >= window, 0, output)
+
+
+def _heads(q: Value, k: Value | None, v: Value | None, heads: int, key_heads: int) -> list[Value]:
+    """Return queries, keys and values as [batch, heads, tokens, width]. The last two may have no tokens."""
+    if k is None or v is None:
+        packed = split_heads(q, heads + 2 * key_heads, "a query without keys")
+        return list(ops.split(packed, [heads, key_heads, key_heads], 1))
+    parts = [split_heads(q, heads, "query"), split_heads(k, key_heads, "key"), split_heads(v, key_heads, "value")]
+    if k.shape[1] not in (q.shape[1], 0):
+        raise ShapeError(f"key has {k.shape[1]} tokens, but must have the query's {q.shape[1]}, or none")
+    return parts
+
+
 def _lengths(last_positions: Value, capacity: int | None) -> Value:
     """Return the sequences' lengths as [batch, 1, 1, 1]. Those that follow from shapes stay known to the trace."""
     lengths = ops.reshape(ops.cast(last_positions, INT32), (last_positions.size, 1, 1, 1)) + 1
@@ -210,18 +231,11 @@ def group_query_attention(
     check_choice("causal", causal, (0, 1))
     if not causal and local_window_size != -1:
         raise ModelError(f"local_window_size is {local_window_size}, but must be -1 when causal is 0")
-    if k is None or v is None:
-        packed = split_heads(q, num_heads + 2 * kv_num_heads, "a query without keys")
-        query, key, value = ops.split(packed, [num_heads, kv_num_heads, kv_num_heads], 1)
-    else:
-        query = split_heads(q, num_heads, "query")
-        key, value = split_heads(k, kv_num_heads, "key"), split_heads(v, kv_num_heads, "value")
+    query, key, value = _heads(q, k, v, num_heads, kv_num_heads)
     query = _normalized(query, q_norm_weight, "q_norm_weight", q_norm_epsilon or qk_norm_epsilon)
     key = _normalized(key, k_norm_weight, "k_norm_weight", k_norm_epsilon or qk_norm_epsilon)
     batch, _, tokens, _ = query.shape
     borrows = key.shape[2] != tokens
-    if borrows and key.shape[2] != 0:
-        raise ShapeError(f"key has {key.shape[2]} tokens, but must have the query's {tokens}, or none")
     if last_positions.size != batch:
         raise ShapeError(f"seqlens_k has shape {list(last_positions.shape)}, but the batch has {batch} sequences")
     for past in (past_key, past_value):
@@ -260,9 +274,4 @@ def group_query_attention(
         query, seen.key, seen.value, bias, visible=visible, held=seen.held, scale=scale or None, softcap=softcap
     )
     output = merge_heads(ops.cast(result.output, q.dtype))
-    if local_window_size == 0:  # The window counts the query's own token, so this one holds no key at all.
-        output = ops.full(output.shape, 0, q.dtype)
-    elif local_window_size > 0 and seen.held is not None and tokens != 1:  # Nor may that of a query in the padding.
-        past_the_end = ops.reshape(step.start - step.last, (batch, 1, 1)) + ops.positions((tokens, 1), 0)
-        output = ops.where(past_the_end >= local_window_size, 0, output)
-    return output, seen.present[0], seen.present[1]
+    return _zero_in_empty_windows(output, seen, step, local_window_size), seen.present[0], seen.present[1]
