@@ -7,6 +7,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+from tests.support import graphs
 from tests.support.numbers import (
     all_codes,
     all_pairs,
@@ -168,3 +169,38 @@ def test_a_fused_program_mixes_precisions_and_scalars(device):
     actual = run(device, lambda x: ops.exp(ops.cast(ops.log(x), FLOAT64) * (1 + 2.0**-40)), x)
     np.testing.assert_allclose(actual, x, rtol=1e-6)
     np.testing.assert_array_equal(run(device, lambda x: ops.cast(x, FLOAT64) + 2.0**-40, x), x.astype(float) + 2.0**-40)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_identities_of_real_numbers_are_not_applied_to_floats(device, dtype):
+    if dtype == np.float64 and not device.traits.float64:
+        pytest.skip("the device has no float64")
+    identities = [
+        lambda x, y: x - x,
+        lambda x, y: x + -x,
+        lambda x, y: (x + y) - y,
+        lambda x, y: (x - y) + y,
+        lambda x, y: y - (y - x),
+        lambda x, y: x * y - x * y,
+        lambda x, y: x / x,
+        lambda x, y: x * y / y,
+        lambda x, y: x * 0,
+        lambda x, y: ops.equal(x, x),
+        lambda x, y: x <= x,
+        lambda x, y: ~(x < y),
+        lambda x, y: ops.sqrt(x * x),
+        lambda x, y: ops.sqrt(x) * ops.sqrt(x),
+        lambda x, y: ops.where(x < y, x, y),
+    ]
+    huge = np.finfo(dtype).max / 2
+    x, y = (grid.ravel() for grid in np.meshgrid(*[np.array([np.inf, -np.inf, np.nan, 0, 1, -4, huge], dtype)] * 2))
+    y[y == huge] = 2.0**60
+    wrong = []
+    for number, identity in enumerate(identities):
+        (actual,), (expected,) = (
+            graphs.traced(graphs.make_engine(device), identity)(x, y),
+            graphs.reference(identity, x, y),
+        )
+        if not np.allclose(actual, expected, rtol=1e-6, atol=0, equal_nan=True):
+            wrong.append(number)
+    assert wrong == []

@@ -68,17 +68,24 @@ float quantized(uint op, float x, float scale, float zero) {
 }
 
 // Booleans are 0.0 and 1.0 here.
+// Mesa simplifies x - x, (a + b) - b and sqrt(x) * sqrt(x) as if no value could be infinite, NaN or rounded. It cannot
+// see through these bits, because they come from the parameters.
+#define OPAQUE_ZERO table[view_start(OUTPUT_VIEW)].y
+#define OPAQUE_SIGN_BIT (0x80000000u + OPAQUE_ZERO)
+
+float negated(float x) { return uintBitsToFloat(floatBitsToUint(x) ^ OPAQUE_SIGN_BIT); }
+
 float apply_float(uint op, float a, float b, float c) {
     switch (op) {
     case OP_ADD: return a + b;
-    case OP_SUBTRACT: return a - b;
+    case OP_SUBTRACT: return a + negated(b);
     case OP_MULTIPLY: case OP_AND: return a * b;
     case OP_DIVIDE: return quotient(a, b);
     case OP_MINIMUM: return lesser(a, b);
     case OP_MAXIMUM: case OP_OR: return greater(a, b);
-    case OP_NEGATIVE: return uintBitsToFloat(floatBitsToUint(a) ^ 0x80000000u);
+    case OP_NEGATIVE: return negated(a);
     case OP_ABSOLUTE: return abs(a);
-    case OP_SQRT: return sqrt(a);
+    case OP_SQRT: return uintBitsToFloat(floatBitsToUint(sqrt(a)) ^ OPAQUE_ZERO);
     case OP_EXP: return exponential(a);
     case OP_TANH: return hyperbolic_tangent(a);
     case OP_SIGMOID: return logistic(a);

@@ -63,9 +63,9 @@ double combine_doubles(uint op, double a, double b) {
 double apply_double(uint op, double a, double b) {
     precise double result;
     switch (op) {
-    case OP_SUBTRACT: result = a - b; break;
+    case OP_SUBTRACT: result = a + FROM_WORDS(WORDS(b).x, WORDS(b).y ^ OPAQUE_SIGN_BIT); break;
     case OP_DIVIDE: result = a / b; break;
-    case OP_NEGATIVE: result = FROM_WORDS(WORDS(a).x, WORDS(a).y ^ SIGN_BIT); break;
+    case OP_NEGATIVE: result = FROM_WORDS(WORDS(a).x, WORDS(a).y ^ OPAQUE_SIGN_BIT); break;
     case OP_ABSOLUTE: result = FROM_WORDS(WORDS(a).x, WORDS(a).y & ~SIGN_BIT); break;
     case OP_SQRT: result = sqrt(a); break;
     case OP_EQUAL: result = double(a == b); break;
