@@ -20,10 +20,10 @@ from vkinfer.core.dtypes import FLOAT16, FLOAT32, DType
 from vkinfer.core.graph import Value, placeholder
 from vkinfer.core.traits import Traits
 from vkinfer.gpu import open_device
-from vkinfer.kernels.choices import options
-from vkinfer.kernels.costs import COSTS_FILE, Costs, Work, estimate, fitted
-from vkinfer.kernels.sweeps import VectorProblem
-from vkinfer.kernels.task import Target
+from vkinfer.kernels.base.costs import COSTS_FILE, Costs, Workload, estimate, fitted
+from vkinfer.kernels.base.task import Target
+from vkinfer.kernels.matmul.gemv_configs import GemvProblem
+from vkinfer.kernels.search_space import options
 
 _TRANSFORMERS = [(19, 384), (128, 768), (197, 768), (512, 1024), (1500, 384), (4096, 768), (6304, 768)]
 _BOTTLENECKS = [(batch * (3584 // width) ** 2, width) for batch in (1, 32) for width in (64, 128, 256, 512)]
@@ -49,11 +49,11 @@ ATTENTIONS = [
     *[(12, 19, 19, 32, True), (12, 100, 100, 32, True), (12, 256, 256, 32, True), (192, 49, 49, 32, True)],
     *[(16, 1024, 1024, 128, True), (16, 1, 512, 128, True), (8, 1, 2048, 64, False), (8, 4096, 77, 64, False)],
 ]
-MOST_OF_A_SHADER = 18
+MAX_OF_A_SHADER = 18
 
 
 class Timing(NamedTuple):
-    work: Work
+    work: Workload
     microseconds: float
 
 
@@ -73,20 +73,20 @@ def _graphs(dtype: DType) -> Iterator[Value]:
         yield ops.matmul(ops.softmax(scores + placeholder(dtype, (queries, keys)) if masked else scores), v)
 
 
-def plans_to_time(root: Value, traits: Traits) -> Iterator[tuple[Work, Plan]]:
+def plans_to_time(root: Value, traits: Traits) -> Iterator[tuple[Workload, Plan]]:
     """Plan a graph of one problem in the most promising ways that each shader has."""
     choices = [launch.cost.choice for launch in compile_graph([root], Target(traits)).launches]
     problems = {choice.problem for choice in choices if choice}
     if len(problems) != 1:  # No kernel takes the attention whole.
         return
     problem, taken = problems.pop(), []
-    if isinstance(problem, VectorProblem):  # Products of few rows have an estimate of their own.
+    if isinstance(problem, GemvProblem):  # Products of few rows have an estimate of their own.
         return
     ways: Sequence[Any] = options(problem, traits)
     for way in ways:
         work = way.work(problem, traits)
         taken.append(work.shader)
-        if taken.count(work.shader) <= MOST_OF_A_SHADER:
+        if taken.count(work.shader) <= MAX_OF_A_SHADER:
             yield work, compile_graph([root], Target(traits, tuned={problem: way}))
 
 
@@ -102,7 +102,7 @@ def sweep(file: Path) -> None:
 
 def fit_shader(shader: str, problems: Sequence[Sequence[Timing]], traits: Traits) -> Costs:
     """Fit ratios of times. Only fast ways matter, and above all how they rank within their problem."""
-    from scipy.optimize import least_squares
+    from scipy.optimize import min_squares
 
     start = np.log(fitted()[shader])
     groups = []
@@ -118,7 +118,7 @@ def fit_shader(shader: str, problems: Sequence[Sequence[Timing]], traits: Traits
             parts.append((errors - 0.3 * np.average(errors, weights=weights)) * weights)
         return np.concatenate(parts)
 
-    logs = least_squares(residuals, start, loss="soft_l1", f_scale=0.1).x
+    logs = min_squares(residuals, start, loss="soft_l1", f_scale=0.1).x
     return Costs(*(float(f"{term:.3g}") for term in np.exp(logs)))
 
 
@@ -134,7 +134,7 @@ def regrets(problems: Sequence[Sequence[Timing]], traits: Traits, costs: dict[st
 def fit(file: Path) -> None:
     stored = json.loads(file.read_text())
     traits = Traits(stored["name"], compute_units=stored["compute_units"])
-    problems = [[Timing(Work(*work), time) for work, time in timings] for timings in stored["timings"]]
+    problems = [[Timing(Workload(*work), time) for work, time in timings] for timings in stored["timings"]]
     timed = {timing.work.shader for timings in problems for timing in timings}
     costs = fitted() | {shader: fit_shader(shader, problems, traits) for shader in timed}
     for name, terms in (("before", fitted()), ("after", costs)):

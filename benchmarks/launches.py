@@ -11,7 +11,7 @@ from vkinfer.compiler.plan import Plan
 from vkinfer.core.shapes import round_up
 from vkinfer.core.traits import ALIGNMENT
 from vkinfer.gpu import Barrier, Command, Copy, Device, Dispatch, Span
-from vkinfer.kernels.storage import Storage
+from vkinfer.kernels.base.storage import Storage
 
 _NOISE_BYTES = 1 << 28
 _FLUSH_BYTES = 1 << 26

@@ -20,8 +20,8 @@ import vkinfer
 from benchmarks.cases import Array
 from benchmarks.probes.memory import resident_bytes
 from vkinfer.gpu import open_device
-from vkinfer.gpu.api import vk
-from vkinfer.gpu.physical import physical_devices
+from vkinfer.gpu.vulkan.api import vk
+from vkinfer.gpu.vulkan.physical import physical_devices
 
 _NUMBERS = np.random.default_rng(0)
 TABLE, WEIGHTS = (_NUMBERS.integers(-3, 4, shape).astype(np.float32) for shape in [(64, 16), (16, 24)])

@@ -13,7 +13,7 @@ from benchmarks.cases import Array, Case
 from benchmarks.results import Cell
 from benchmarks.runners import Loaded, Runner
 
-LEAST_RUNS = 3
+MIN_RUNS = 3
 RESIDENT_SHARE = 0.3
 """The time without transfers decides no target, so it gets fewer runs."""
 
@@ -65,7 +65,7 @@ def case_error(output: Array, case: Case) -> float:
 def sample(run: Callable[[], object], seconds: float) -> list[float]:
     """Milliseconds per call, after a warm-up that lets the GPU's clocks rise."""
     _repeat(run, seconds / 3, 1)
-    return _repeat(run, seconds, LEAST_RUNS)
+    return _repeat(run, seconds, MIN_RUNS)
 
 
 def _repeat(run: Callable[[], object], seconds: float, least: int) -> list[float]:

@@ -7,7 +7,7 @@ from onnx import helper
 import vkinfer
 from tests.support.graphs import normal
 from tests.support.models import make_model, onnxruntime_session
-from vkinfer.tensors import resident_of
+from vkinfer.tensors import device_array_of
 
 pytestmark = pytest.mark.device
 BATCH, HEADS, WIDTH = 2, 2, 16
@@ -52,7 +52,7 @@ def test_group_query_attention(as_tensors, padding):
             for got, cache in zip(ours, theirs, strict=True):
                 np.testing.assert_allclose(np.asarray(got)[row, :, :length], cache[row, :, :length], atol=1e-5)
         if as_tensors:
-            homes.append(resident_of(ours[0]).allocation)
+            homes.append(device_array_of(ours[0]).allocation)
         mask = np.pad(mask, [(0, 0), (0, 1)], constant_values=1)
     assert len(session.runner.engine.plans) == 3  # the prompt, the first step, and all the others
     assert len(set(homes[2:])) == as_tensors

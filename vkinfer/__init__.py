@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     )
     from vkinfer.generation.model import LanguageModel, generate
     from vkinfer.gpu import devices
-    from vkinfer.onnx.declarations import NodeArg
+    from vkinfer.onnx.ir.declarations import NodeArg
     from vkinfer.session import InferenceSession
     from vkinfer.tensors import Tensor, arange, from_dlpack, full, grad, jit, memory, ones, tensor, zeros
 
@@ -103,7 +103,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that a program that only lists devices does not wait for onnx to load.
-_HOMES = {"InferenceSession": "vkinfer.session", "devices": "vkinfer.gpu", "NodeArg": "vkinfer.onnx.declarations"}
+_HOMES = {"InferenceSession": "vkinfer.session", "devices": "vkinfer.gpu", "NodeArg": "vkinfer.onnx.ir.declarations"}
 _HOMES |= dict.fromkeys(["LanguageModel", "generate"], "vkinfer.generation.model")
 _HOMES |= dict.fromkeys(
     ["Tensor", "arange", "from_dlpack", "full", "grad", "jit", "memory", "ones", "tensor", "zeros"], "vkinfer.tensors"

@@ -8,9 +8,9 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, defs, helper
 from onnx.backend.base import BackendRep, namedtupledict
 
 from vkinfer.core.errors import InputError, ModelError, UnsupportedError
-from vkinfer.onnx.dtypes import to_onnx
-from vkinfer.onnx.limits import NEWEST_OPSET
-from vkinfer.onnx.loader import load
+from vkinfer.onnx.ir.dtypes import to_onnx
+from vkinfer.onnx.ir.limits import NEWEST_OPSET
+from vkinfer.onnx.loading.loader import load
 from vkinfer.session import InferenceSession
 
 __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]

@@ -10,9 +10,9 @@ from typing import Any
 
 from vkinfer.core.errors import InputError
 from vkinfer.core.text import printable
-from vkinfer.onnx.placement import Place, place_nodes
-from vkinfer.onnx.program import Graph
-from vkinfer.runtime.profile import KernelTime
+from vkinfer.onnx.interpreting.placement import Place, place_nodes
+from vkinfer.onnx.ir.graph import Graph
+from vkinfer.runtime.tuning.profile import KernelTime
 
 _NODES_SHOWN = 4
 _DEVICE_TRACK, _HOST_TRACK = 1, 2

@@ -10,16 +10,17 @@ from vkinfer import gpu
 from vkinfer.core.arguments import Precision
 from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import Error, PrecisionError
-from vkinfer.onnx import calls
-from vkinfer.onnx.calls import Call, regroup
-from vkinfer.onnx.declarations import NodeArg
-from vkinfer.onnx.feeds import FeedBinder
-from vkinfer.onnx.program import Graph
+from vkinfer.onnx.interpreting import calls
+from vkinfer.onnx.interpreting.calls import Call, regroup
+from vkinfer.onnx.interpreting.feeds import FeedBinder
+from vkinfer.onnx.ir.declarations import NodeArg
+from vkinfer.onnx.ir.graph import Graph
 from vkinfer.profiling import Profile, host_nodes
-from vkinfer.runtime import Engine, TracedFunction, tuner
-from vkinfer.runtime.background import Background, Launch
-from vkinfer.runtime.profile import KernelTime, segments, time_kernels
-from vkinfer.tensors import Tensor, resident_of
+from vkinfer.runtime import Engine, TracedFunction
+from vkinfer.runtime.execute.background import Background, StartRun
+from vkinfer.runtime.tuning import autotune
+from vkinfer.runtime.tuning.profile import KernelTime, segments, time_kernels
+from vkinfer.tensors import Tensor, device_array_of
 
 Names: TypeAlias = Sequence[str] | None
 """The outputs that a run returns. None stands for all of the graph's."""
@@ -58,8 +59,8 @@ class Runner:
         def function_on(device: gpu.Device) -> TracedFunction:
             engine = Engine(device, precision, fuse=fuse)
             if tune:
-                return tuner.TuningFunction(engine, trace)
-            return TracedFunction(engine, trace, general=not deterministic, drafts=not deterministic)
+                return autotune.TuningFunction(engine, trace)
+            return TracedFunction(engine, trace, symbolic=not deterministic, provisional_plans=not deterministic)
 
         self._function_on: Callable[[gpu.Device], TracedFunction] | None = function_on
         self._function: TracedFunction | None = None
@@ -111,7 +112,7 @@ class Runner:
         With `wait`, this blocks while the queue is full.
         """
 
-        def prepare() -> Launch:
+        def prepare() -> StartRun:
             given, call = self._binder.bind(names, feeds)
             return functools.partial(self._launch, [feed.copy() for feed in given], call, scope)
 
@@ -173,9 +174,9 @@ class Runner:
 
         return run
 
-    def autotune(self, feeds: Mapping[str, Any], candidates: int | None = None) -> tuner.Tuning:
+    def autotune(self, feeds: Mapping[str, Any], candidates: int | None = None) -> autotune.Tuning:
         """Find and remember the fastest configuration of each kernel that these feeds run."""
-        return tuner.tune(self.function, *self._bind_on_host(feeds), candidates or tuner.CANDIDATES)
+        return autotune.tune(self.function, *self._bind_on_host(feeds), candidates or autotune.CANDIDATES)
 
     def _bind_on_host(self, feeds: Mapping[str, Any], results: Sequence[str] = ()) -> tuple[list[Array], Call]:
         given, call = self._binder.bind(None, feeds)
@@ -184,7 +185,7 @@ class Runner:
 
     def _execute(self, feeds: list[Any], call: Call, scope: Scope, keep: bool) -> tuple[list[Any], Any]:
         """Run bound feeds. Return the outputs as arrays, or with `keep` as device arrays, and how to group them."""
-        operands = [resident_of(feed) if type(feed) is Tensor else feed for feed in feeds]
+        operands = [device_array_of(feed) if type(feed) is Tensor else feed for feed in feeds]
         if scope is None:
             result = self.function(operands, call, keep=keep)
         else:

@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from onnx import ModelProto
     from typing_extensions import Self
 
-    from vkinfer.onnx.declarations import NodeArg
-    from vkinfer.onnx.files import Source
+    from vkinfer.onnx.ir.declarations import NodeArg
+    from vkinfer.onnx.reading.files import Source
     from vkinfer.profiling import Profile
     from vkinfer.runner import Scope
 
@@ -97,7 +97,7 @@ class InferenceSession:
         # A driver takes about as long to start as a model to read. The model's faults are reported first.
         finish_opening = gpu.start_opening(numbered if device is None else device)
         # Imported only now, so that this too happens while the driver starts.
-        from vkinfer.onnx.loader import load
+        from vkinfer.onnx.loading.loader import load
         from vkinfer.runner import Runner
 
         graph = load(source, self._adapt)

@@ -12,11 +12,11 @@ from benchmarks.language.graphs import Variant, cache_names
 from benchmarks.language.runners import Chosen, Loaded
 from vkinfer.generation.decoder import Decoder
 from vkinfer.generation.sampling import Sampling
-from vkinfer.generation.step import Step
+from vkinfer.generation.step import DecoderStep
 from vkinfer.gpu import open_device
-from vkinfer.onnx.loader import load as load_graph
+from vkinfer.onnx.loading.loader import load as load_graph
 from vkinfer.profiling import Profile
-from vkinfer.runtime.profile import time_latest
+from vkinfer.runtime.tuning.profile import time_latest
 
 
 def check() -> str:
@@ -32,7 +32,7 @@ def load(
 
 class Generating:
     def __init__(self, file: Path, top_p: float | None) -> None:
-        self._decoder = Decoder(Step(load_graph(file)), open_device(None), "float16")
+        self._decoder = Decoder(DecoderStep(load_graph(file)), open_device(None), "float16")
         self._sampling = None if top_p is None else Sampling(1.0, None, top_p, seed=0)
 
     def generate(self, prompt: Sequence[int], count: int) -> Iterator[Chosen]:

@@ -12,7 +12,7 @@ from benchmarks.results import Reading
 
 def long_graphs() -> Reading:
     import vkinfer
-    from vkinfer.onnx.limits import MOST_NODES
+    from vkinfer.onnx.ir.limits import MAX_NODES
 
     values = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -23,7 +23,7 @@ def long_graphs() -> Reading:
             vkinfer.InferenceSession(file).close()
             values[f"{name}_us_per_node"] = 1e6 * (time.perf_counter() - start) / count
         # Protobuf joins the lists of messages that follow each other.
-        file.write_bytes(_chain(1000, weights=False) * (MOST_NODES // 1000 + 1))
+        file.write_bytes(_chain(1000, weights=False) * (MAX_NODES // 1000 + 1))
         start = time.perf_counter()
         with suppress(vkinfer.UnsupportedError):
             vkinfer.InferenceSession(file)

@@ -1,4 +1,4 @@
-"""Describes a compiled shader's interface, in the form that vkinfer/gpu/manifest.py reads."""
+"""Describes a compiled shader's interface, in the form that vkinfer/gpu/shaders/manifest.py reads."""
 
 from typing import Any
 

@@ -104,7 +104,7 @@ CAPABILITIES = {
     6033: "AtomicFloat32AddEXT",
 }
 
-# The operations of OpSpecConstantOp, under the names that vkinfer/gpu/manifest.py evaluates. Booleans are 0 and 1.
+# The operations of OpSpecConstantOp, under the names that vkinfer/gpu/shaders/manifest.py evaluates. Booleans are 0 and 1.
 OPERATIONS = {
     126: "neg",
     128: "add",

@@ -1,5 +1,5 @@
 // Finds which lane holds which element. One subgroup loads a left operand, a right one by columns, and sums, whose
-// elements are their own places in memory. The output is [3, lanes, MOST_ELEMENTS], and keeps what no element covers.
+// elements are their own places in memory. The output is [3, lanes, MAX_ELEMENTS], and keeps what no element covers.
 #version 450
 #extension GL_EXT_control_flow_attributes : require
 #extension GL_KHR_cooperative_matrix : require
@@ -10,15 +10,15 @@
 #include "common/fragments.glsl"
 
 layout(constant_id = 0) const uint WIDTH = 32;  // The subgroup size.
-layout(constant_id = 1) const uint MOST_ELEMENTS = 16;
+layout(constant_id = 1) const uint MAX_ELEMENTS = 16;
 layout(local_size_x_id = 0) in;
 
 layout(binding = 1) writeonly buffer Held { float held[]; };
 layout(binding = 2) readonly buffer Halves { float16_t halves[]; };
 layout(binding = 3) readonly buffer Singles { float singles[]; };
 
-#define REPORT(number, fragment) [[unroll]] for (uint e = 0; e < min(uint(fragment.length()), MOST_ELEMENTS); e++) { \
-        held[(number * WIDTH + gl_SubgroupInvocationID) * MOST_ELEMENTS + e] = float(fragment[e]); \
+#define REPORT(number, fragment) [[unroll]] for (uint e = 0; e < min(uint(fragment.length()), MAX_ELEMENTS); e++) { \
+        held[(number * WIDTH + gl_SubgroupInvocationID) * MAX_ELEMENTS + e] = float(fragment[e]); \
     }
 
 void main() {

@@ -89,7 +89,7 @@ def test_a_query_whose_keys_are_all_hidden_passes_no_gradient():
         assert_close(actual, expected, 1e-6)
 
 
-def test_stray_indices_pass_their_gradient_to_the_row_that_they_read():
+def test_out_of_range_indices_pass_their_gradient_to_the_row_that_they_read():
     def backward(table, indices):
         return gradients(ops.reduce("add", ops.take(table, indices)), [table])
 

@@ -3,7 +3,7 @@
 from benchmarks import costs
 from tests.kernels.test_choices import LARGE
 from vkinfer.core.dtypes import FLOAT16, FLOAT32
-from vkinfer.kernels.costs import fitted
+from vkinfer.kernels.base.costs import fitted
 
 
 def test_the_sweep_plans_all_its_problems_and_times_every_shader_that_has_costs():

@@ -2,7 +2,7 @@ import pytest
 
 from shaders.builder.build import Layout, build
 from shaders.builder.glslc import find_compiler
-from vkinfer.gpu.manifest import load_shader
+from vkinfer.gpu.shaders.manifest import load_shader
 
 
 class Project:

@@ -6,7 +6,7 @@ import pytest
 from shaders.builder import BuildError
 from shaders.builder.glslc import find_compiler, probe
 from vkinfer.core.errors import Error
-from vkinfer.gpu.manifest import shader_names
+from vkinfer.gpu.shaders.manifest import shader_names
 
 TABLE = """
 [plain]
@@ -63,7 +63,7 @@ def test_names_select_a_subset_and_leave_the_rest(project):
         project.build("til")
 
 
-def test_a_broken_shader_is_reported_by_file_and_line_and_spares_the_others(project):
+def test_a_broken_shader_is_reported_by_file_and_line_and_buffer_pool_the_others(project):
     project.build()
     project.write("depth.glsl", "#define DEPTH 1\n\nfloat broken = undeclared;\n")
     project.write("plain.comp", "#version 450\nlayout(local_size_x = 5) in;\nvoid main() {}\n")

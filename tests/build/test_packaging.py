@@ -48,7 +48,7 @@ def test_a_wheel_built_from_the_sdist_holds_the_shaders_and_imports_without_a_co
     assert (site / "vkinfer" / "py.typed").exists()
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["vkinfer"]
 
-    script = "import vkinfer.gpu.manifest as m; print(m.__file__, m.load_shader('small').workgroup_size({}))"
+    script = "import vkinfer.gpu.shaders.manifest as m; print(m.__file__, m.load_shader('small').workgroup_size({}))"
     result = python("-c", script, directory=tmp_path, PYTHONPATH=str(site), PATH="")
     assert result.stdout.strip() == f"{site / 'vkinfer' / 'gpu' / 'manifest.py'} (7, 1, 1)", result.stderr
 

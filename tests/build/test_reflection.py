@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from vkinfer.core.errors import LaunchError
-from vkinfer.gpu.manifest import Binding, Constant
+from vkinfer.gpu.shaders.manifest import Constant, ShaderBinding
 
 TARGETS = ["vulkan1.0", "vulkan1.1", "vulkan1.3"]
 
@@ -26,11 +26,11 @@ def test_a_binding_is_writable_unless_every_alias_is_read_only(project, target):
         target,
     )
     assert shader.bindings == (
-        Binding(0, "uniform", False),
-        Binding(1, "storage", False),
-        Binding(2, "storage", True),
-        Binding(4, "storage", True),
-        Binding(5, "storage", True),
+        ShaderBinding(0, "uniform", False),
+        ShaderBinding(1, "storage", False),
+        ShaderBinding(2, "storage", True),
+        ShaderBinding(4, "storage", True),
+        ShaderBinding(5, "storage", True),
     )
 
 

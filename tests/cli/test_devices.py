@@ -9,7 +9,7 @@ import pytest
 from vkinfer.cli import devices
 from vkinfer.cli.main import main
 from vkinfer.core.errors import DeviceError
-from vkinfer.gpu.heaps import MemoryTable, choose_heaps
+from vkinfer.gpu.vulkan.heaps import MemoryTable, choose_heaps
 
 
 def reports(capsys):

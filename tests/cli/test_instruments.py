@@ -16,7 +16,7 @@ from tests.support.models import make_model
 from vkinfer.cli.made_up import make_up_feeds
 from vkinfer.cli.main import main
 from vkinfer.cli.outputs import difference
-from vkinfer.onnx.declarations import DeclaredType
+from vkinfer.onnx.ir.declarations import DeclaredType
 
 AWKWARD = 'a"\n\x1b[2J</script>é'
 MODEL = make_model(
@@ -130,7 +130,7 @@ def test_a_shape_that_the_model_refuses_comes_with_advice(device, path, capsys):
     assert "made up: give files" in capsys.readouterr().err
 
 
-def test_bench_says_what_it_includes_and_how_far_float16_strays(device, path, capsys):
+def test_bench_says_what_it_includes_and_how_far_float16_out_of_range(device, path, capsys):
     assert main(["bench", path, "--precision", "float16", "--dim", "12", "--seconds", "0"]) == 0
     text = capsys.readouterr().out
     timed = re.findall(r"(float\d+), (transfers included|without transfers).* ms, the median of 5 runs", text)

@@ -14,7 +14,7 @@ from PIL import Image
 from vkinfer.cli import run
 from vkinfer.cli.feeds import read_feeds
 from vkinfer.core.errors import InputError
-from vkinfer.onnx.declarations import DeclaredType, NodeArg
+from vkinfer.onnx.ir.declarations import DeclaredType, NodeArg
 
 A, B = np.float32([1, 2, 3]), np.float32([10, 30, 20])
 

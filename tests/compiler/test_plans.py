@@ -13,13 +13,13 @@ from tests.support.graphs import plan_of
 from tests.support.plans import assert_no_hazards, assert_within_limits
 from vkinfer import ops
 from vkinfer.compiler import Plan
-from vkinfer.compiler.arena import place
+from vkinfer.compiler.arena import assign_offsets
 from vkinfer.compiler.schedule import schedule
 from vkinfer.core.dtypes import FLOAT16, FLOAT32, INT32, INT64
 from vkinfer.core.graph import placeholder
 from vkinfer.core.traits import Traits
-from vkinfer.kernels.storage import Storage
-from vkinfer.kernels.task import Binding, Cost, Launch, Target
+from vkinfer.kernels.base.storage import Storage
+from vkinfer.kernels.base.task import Binding, Cost, Launch, Target
 
 ROW = placeholder(FLOAT32, (1, 64))
 
@@ -32,9 +32,9 @@ def entire(storage):
     return Binding(storage, 0, storage.nbytes)
 
 
-def test_independent_branches_share_a_wave():
+def test_independent_branches_share_a_barrier_group():
     plan = plan_of(lambda x: ops.concat([ops.softmax(x), ops.normalize(x, 1, 0.1)], 0) * 2, ROW)
-    assert [len(wave) for wave in plan.waves] == [2, 1]
+    assert [len(barrier_group) for barrier_group in plan.barrier_groups] == [2, 1]
 
 
 def test_a_chain_alternates_between_two_places():
@@ -45,27 +45,29 @@ def test_a_chain_alternates_between_two_places():
 def test_launches_that_conflict_keep_their_order(accesses):
     storages = [Storage(FLOAT32, 4) for _ in range(3)]
     launches = [launch(*(Binding(storages[n], start, start + size) for n, start, size in each)) for each in accesses]
-    waves = {id(member): number for number, wave in enumerate(schedule(launches)) for member in wave}
-    assert len(waves) == len(launches)
+    barrier_groups = {
+        id(member): number for number, barrier_group in enumerate(schedule(launches)) for member in barrier_group
+    }
+    assert len(barrier_groups) == len(launches)
     for position, earlier in enumerate(launches):
         for later in launches[position + 1 :]:
             pairs = [(earlier.bindings[0], b) for b in later.bindings] + [
                 (later.bindings[0], b) for b in earlier.bindings
             ]
             if any(a.storage is b.storage and a.start < b.stop and b.start < a.stop for a, b in pairs):
-                assert waves[id(earlier)] < waves[id(later)]
+                assert barrier_groups[id(earlier)] < barrier_groups[id(later)]
 
 
 @pytest.mark.parametrize(("count", "reach"), [(60, 5), (500, 500)], ids=["short lives", "long lives"])
 @pytest.mark.parametrize("seed", range(3))
 def test_live_tensors_never_overlap(count, reach, seed):
     generator = random.Random(seed)
-    storages, waves = [], []
+    storages, barrier_groups = [], []
     for _ in range(count):
         read = [*storages[-1:], *generator.sample(storages[-reach:], min(len(storages), 1))]
         storages.append(Storage(FLOAT32, generator.randint(1, 5000)))
-        waves.append([launch(entire(storages[-1]), *map(entire, read))])
-    plan = Plan({}, (), waves, *place(waves, ()))
+        barrier_groups.append([launch(entire(storages[-1]), *map(entire, read))])
+    plan = Plan({}, (), barrier_groups, *assign_offsets(barrier_groups, ()))
     assert_no_hazards(plan)
     assert plan.arena_bytes < sum(storage.nbytes for storage in storages) * 0.7
 

@@ -13,7 +13,7 @@ from tests.support.plans import assert_no_hazards, assert_within_limits
 from tests.support.random_graphs import graphs
 from vkinfer.core.shapes import round_up
 from vkinfer.core.traits import Traits
-from vkinfer.kernels.task import Target
+from vkinfer.kernels.base.task import Target
 
 COUNT = int(os.environ.get("VKINFER_TEST_GRAPHS", "12"))
 SEED = int(os.environ.get("VKINFER_TEST_SEED", "0"))
@@ -39,7 +39,7 @@ def test_fused_unfused_and_reference_agree(device, graph, profile, half, split):
 
 @seed(SEED)
 @settings(max_examples=10 * COUNT)
-@given(graph=graphs(most_steps=16), buffers=st.sampled_from([4, 8]), half=st.booleans())
+@given(graph=graphs(max_steps=16), buffers=st.sampled_from([4, 8]), half=st.booleans())
 def test_plans_keep_to_the_limits_and_have_no_hazards(graph, buffers, half):
     traits = Traits(max_storage_buffers=buffers, max_binding_bytes=small_binding(reference(graph, *graph.arrays)))
     fused, unfused = (plan_of(graph, *graph.arrays, target=Target(traits, half, fuse)) for fuse in (True, False))

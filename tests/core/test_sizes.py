@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32
-from vkinfer.core.graph import measures, placeholder
+from vkinfer.core.graph import placeholder, shape_tensor
 from vkinfer.core.shapes import ceil_div
-from vkinfer.core.sizes import Family, NotGeneralError, divides, hint, least, most, same
+from vkinfer.core.symbolic import NotSymbolicError, ShapeEnv, always_equal, divides, hint, lower_bound, upper_bound
 
 LOW, HIGH = 2, 40
 ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, ceil_div]
@@ -33,8 +33,8 @@ def compute(expression, m, n):
 @settings(max_examples=600)
 @given(EXPRESSIONS, POINTS, st.lists(POINTS, min_size=8, max_size=8))
 def test_an_accepted_call_gets_what_ints_give(expression, traced, others):
-    family = Family()
-    variables = [family.variable(value, LOW, HIGH) for value in traced]
+    shape_env = ShapeEnv()
+    variables = [shape_env.variable(value, LOW, HIGH) for value in traced]
     try:
         expected = compute(expression, *traced)
     except ZeroDivisionError:
@@ -42,57 +42,63 @@ def test_an_accepted_call_gets_what_ints_give(expression, traced, others):
             compute(expression, *variables)
         return
     size = compute(expression, *variables)
-    evaluate = family.evaluator([size])
+    evaluate = shape_env.evaluator([size])
     assert hint(size) == expected
     assert evaluate(*traced) == [expected]
     for point in others:
         if (found := evaluate(*point)) is not None:
             assert found == [compute(expression, *point)]
-            assert least(size) <= found[0] <= most(size)
+            assert lower_bound(size) <= found[0] <= upper_bound(size)
 
 
 def test_the_arithmetic_of_shapes_needs_no_conditions():
-    family = Family()
-    n = family.variable(7, 2, 100)
-    assert same(12 * (n + 1) * 64 // (n + 1), 768)
-    assert same(ceil_div(384 * n, 4), 96 * n)
+    shape_env = ShapeEnv()
+    n = shape_env.variable(7, 2, 100)
+    assert always_equal(12 * (n + 1) * 64 // (n + 1), 768)
+    assert always_equal(ceil_div(384 * n, 4), 96 * n)
     assert divides(4, 384 * n + 8)
     assert not divides(4, 2 * n)
     assert 1 < n < n + 1
-    assert family.evaluator([n])(100) == [100]
-    assert not family.conditions
+    assert shape_env.evaluator([n])(100) == [100]
+    assert not shape_env.conditions
 
 
 def test_a_comparison_limits_the_calls_that_are_served():
-    family = Family()
-    n = family.variable(7, 2, 100)
+    shape_env = ShapeEnv()
+    n = shape_env.variable(7, 2, 100)
     assert n + 1 <= 50
     assert n % 2
-    assert [family.evaluator([])(value) is not None for value in (1, 3, 4, 49, 51)] == [False, True, False, True, False]
+    assert [shape_env.evaluator([])(value) is not None for value in (1, 3, 4, 49, 51)] == [
+        False,
+        True,
+        False,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("use", [int, float, range, np.zeros, lambda n: np.array([n], np.int64), lambda n: [0] * n])
 def test_no_plain_number_can_be_had(use):
-    with pytest.raises((NotGeneralError, TypeError)):
-        use(Family().variable(7, 2, 100))
+    with pytest.raises((NotSymbolicError, TypeError)):
+        use(ShapeEnv().variable(7, 2, 100))
 
 
 @pytest.mark.parametrize("other", [7.0, np.array([7, 7])])
 def test_comparing_with_what_is_no_integer_is_not_silently_false(other):
     with pytest.raises(TypeError):
-        operator.eq(Family().variable(7, 2, 100), other)
+        operator.eq(ShapeEnv().variable(7, 2, 100), other)
 
 
 def test_shape_arithmetic_folds_on_the_host():
-    n = Family().variable(7, 2, 100)
-    shape = measures([3, n], (2,))
+    n = ShapeEnv().variable(7, 2, 100)
+    shape = shape_tensor([3, n], (2,))
     result = ops.where(ops.equal(shape, -1), 1, shape * 2 + 1)
-    assert all(map(same, result.numpy(), [7, 2 * n + 1]))
+    assert all(map(always_equal, result.numpy(), [7, 2 * n + 1]))
     assert ops.index_axis(shape, 0, 0).data == 3
 
 
 def test_what_depends_on_a_size_is_no_constant():
-    n = Family().variable(7, 2, 100)
+    n = ShapeEnv().variable(7, 2, 100)
     table = ops.constant(np.arange(200.0))
     assert not ops.full([n], 1, FLOAT32).is_constant
     assert not ops.slice_axis(table, 0, n, n + 1).is_constant

@@ -18,8 +18,8 @@ import vkinfer
 from tests.dropin.support import MODEL, W, X
 from tests.gpu.support import private_device
 from tests.support.models import assert_same_outputs, make_model, single_node, value_info
-from vkinfer.gpu import Work
-from vkinfer.runtime.background import MOST_IN_FLIGHT, MOST_PENDING
+from vkinfer.gpu import Submission
+from vkinfer.runtime.execute.background import MAX_IN_FLIGHT, MAX_PENDING
 
 pytestmark = pytest.mark.device
 PATIENCE = 60
@@ -40,14 +40,14 @@ def session(quiet, monkeypatch):
 @pytest.fixture
 def gate(session, monkeypatch):
     """Until it is set, no result arrives, as if the device were slow."""
-    opened, wait = threading.Event(), Work.wait
+    opened, wait = threading.Event(), Submission.wait
 
     def delayed(work):
         if threading.current_thread().name.startswith("vkinfer-finish"):
             assert opened.wait(PATIENCE)
         wait(work)
 
-    monkeypatch.setattr(Work, "wait", delayed)
+    monkeypatch.setattr(Submission, "wait", delayed)
     yield opened
     opened.set()
 
@@ -86,16 +86,16 @@ def test_tensors_may_change_straight_after_the_call():
 
 def test_a_bounded_number_of_frames_reach_the_device_before_any_is_read(session, quiet, gate):
     session.run(None, {"x": X})  # It uploads the weights.
-    uploads = quiet.ledger.uploads
+    uploads = quiet.stats.uploads
     start = uploads.count
-    futures = [session.submit(None, {"x": X + number}) for number in range(MOST_PENDING)]
-    eventually(lambda: uploads.count - start == MOST_IN_FLIGHT > 1)
+    futures = [session.submit(None, {"x": X + number}) for number in range(MAX_PENDING)]
+    eventually(lambda: uploads.count - start == MAX_IN_FLIGHT > 1)
     with ThreadPoolExecutor(1) as pool:
-        late = pool.submit(session.submit, None, {"x": X + MOST_PENDING})
+        late = pool.submit(session.submit, None, {"x": X + MAX_PENDING})
         time.sleep(0.1)
         assert not late.done()
         assert not any(future.done() for future in futures)
-        assert uploads.count - start == MOST_IN_FLIGHT
+        assert uploads.count - start == MAX_IN_FLIGHT
         gate.set()
         futures.append(late.result(PATIENCE))
     for number, future in enumerate(futures):
@@ -104,7 +104,7 @@ def test_a_bounded_number_of_frames_reach_the_device_before_any_is_read(session,
 
 def test_waiting_runs_can_be_cancelled_or_terminated(session, gate):
     options = vkinfer.RunOptions()
-    futures = [session.submit(None, {"x": X}) for _ in range(MOST_IN_FLIGHT)]
+    futures = [session.submit(None, {"x": X}) for _ in range(MAX_IN_FLIGHT)]
     cancelled, stopped, last = (session.submit(None, {"x": X}, given) for given in (None, options, None))
     eventually(futures[-1].running)
     assert cancelled.cancel()
@@ -118,7 +118,7 @@ def test_waiting_runs_can_be_cancelled_or_terminated(session, gate):
 
 def test_errors_arrive_through_the_future_and_spoil_no_other_run():
     session = vkinfer.InferenceSession(make_model([make_node("Add", ["a", "b"], ["y"], "add")], {"a": X, "b": X}))
-    feeds = [{"a": X}, {"a": X, "b": X.T}, None, {"a": X, "b": X}] * (MOST_PENDING + 1)
+    feeds = [{"a": X}, {"a": X, "b": X.T}, None, {"a": X, "b": X}] * (MAX_PENDING + 1)
     futures = [session.submit(None, each) for each in feeds]
     for start in range(0, len(futures), 4):
         missing, unfit, nothing, good = futures[start : start + 4]
@@ -128,7 +128,7 @@ def test_errors_arrive_through_the_future_and_spoil_no_other_run():
 
 
 def test_a_device_that_times_out_fails_the_futures_and_takes_more(session, monkeypatch):
-    wait = Work.wait
+    wait = Submission.wait
 
     def late(work):
         if threading.current_thread().name.startswith("vkinfer-finish"):
@@ -136,13 +136,13 @@ def test_a_device_that_times_out_fails_the_futures_and_takes_more(session, monke
         wait(work)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Work, "wait", late)
-        futures = [session.submit(None, {"x": X}) for _ in range(2 * MOST_PENDING)]
+        patch.setattr(Submission, "wait", late)
+        futures = [session.submit(None, {"x": X}) for _ in range(2 * MAX_PENDING)]
         assert {type(future.exception(PATIENCE)) for future in futures} == {vkinfer.DeviceTimeoutError}
     check(session.submit(None, {"x": -X}).result(PATIENCE), -X)
 
 
-def test_a_stray_index_fails_its_own_run_only():
+def test_a_out_of_range_index_fails_its_own_run_only():
     proto, _ = single_node("Gather", [W, np.int64([0])], constants=[0])
     session = vkinfer.InferenceSession(proto)
     futures = {index: session.submit(None, {"x1": np.int64([index])}) for index in (0, 7, 1, 2, -9, 8, -1, -2)}
@@ -184,7 +184,7 @@ def test_closing_finishes_the_work_and_frees_its_memory(session, quiet, gate):
     gc.collect()
     before = quiet.memory_in_use().live_bytes
     x = np.ones((100_000, 3), np.float32)
-    futures = [session.submit(None, {"x": x}) for _ in range(MOST_PENDING)]
+    futures = [session.submit(None, {"x": x}) for _ in range(MAX_PENDING)]
     threading.Timer(0.1, gate.set).start()
     session.close()
     for future in futures:
@@ -197,13 +197,13 @@ def test_a_callback_may_submit_and_close(session, gate):
     later = []
 
     def callback(_):
-        later.extend(session.submit(None, {"x": X}) for _ in range(2 * MOST_PENDING))
+        later.extend(session.submit(None, {"x": X}) for _ in range(2 * MAX_PENDING))
         session.close()
 
     first = session.submit(None, {"x": X})
     first.add_done_callback(callback)
     gate.set()
-    eventually(lambda: len(later) == 2 * MOST_PENDING)
+    eventually(lambda: len(later) == 2 * MAX_PENDING)
     errors = [future.exception(PATIENCE) for future in later]
     assert "closed" in str(errors[-1])
     for future, error in zip(later, errors, strict=True):
@@ -224,7 +224,7 @@ def test_a_dropped_session_finishes_and_leaves_no_thread():
 def test_the_event_loop_runs_on_while_the_device_is_busy(session, gate):
     async def main():
         x, tasks = X.copy(), []
-        for _ in range(3 * MOST_PENDING):
+        for _ in range(3 * MAX_PENDING):
             tasks.append(asyncio.create_task(session.arun(None, {"x": x})))
             x += 1
         with pytest.raises(asyncio.TimeoutError):

@@ -137,7 +137,7 @@ def test_a_binding_follows_pointers(both, place, rows):
     both(program)
 
 
-def test_a_stray_index_fails_a_bound_run(both, place):
+def test_a_out_of_range_index_fails_a_bound_run(both, place):
     proto, _ = single_node("Gather", [W, np.int64([0])], constants=[0])
 
     def program(ort):

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.gpu.support import private_device
-from vkinfer.gpu import selection
+from vkinfer.gpu.discovery import selection
 from vkinfer.tensors import execution
 
 

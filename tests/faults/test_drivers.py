@@ -12,7 +12,9 @@ import pytest
 
 from tests.gpu.support import process, python
 from vkinfer import NoDeviceError
-from vkinfer.gpu import cache, drivers, loader
+from vkinfer.gpu.discovery import drivers
+from vkinfer.gpu.shaders import disk_cache
+from vkinfer.gpu.vulkan import loader
 
 EVERY_WAY_IN = """
     import numpy as np, vkinfer
@@ -155,10 +157,10 @@ def test_the_cache_lies_where_windows_and_macos_keep_caches(monkeypatch):
     for name in ("VKINFER_CACHE_DIR", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(platformdirs, "PlatformDirs", macos.MacOS)
-    assert cache.cache_dir() == Path.home() / "Library/Caches/vkinfer"
+    assert disk_cache.cache_dir() == Path.home() / "Library/Caches/vkinfer"
     monkeypatch.setattr(platformdirs, "PlatformDirs", windows.Windows)
     monkeypatch.setattr(windows, "get_win_folder", {"CSIDL_LOCAL_APPDATA": "/AppData/Local"}.get)
-    assert cache.cache_dir() == Path("/AppData/Local/vkinfer/Cache")
+    assert disk_cache.cache_dir() == Path("/AppData/Local/vkinfer/Cache")
 
 
 def test_a_user_without_a_home_does_without_a_cache(monkeypatch):
@@ -167,6 +169,6 @@ def test_a_user_without_a_home_does_without_a_cache(monkeypatch):
 
     monkeypatch.delenv("VKINFER_CACHE_DIR")
     monkeypatch.setattr(platformdirs, "user_cache_dir", homeless)
-    file = cache.CacheFile("pipelines", b"device")
+    file = disk_cache.CacheFile("pipelines", b"device")
     file.write(b"payload")
     assert file.read() == b""

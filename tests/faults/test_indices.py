@@ -53,7 +53,7 @@ CASES = [
 ]
 
 
-def stray(index, least, greatest, node=""):
+def out_of_range(index, least, greatest, node=""):
     return pytest.raises(vkinfer.InputError, match=f"^{node}.*{index} is out of range.* from {least} to {greatest}$")
 
 
@@ -68,9 +68,9 @@ def test_the_error_names_node_index_and_range_and_the_session_carries_on(
     session = vkinfer.InferenceSession(model)
     expected = onnxruntime_session(model).run(None, feeds(greatest))
     for index in (greatest + 1, least - 1):
-        with stray(index, least, greatest, f'{op_type} "node"'):
+        with out_of_range(index, least, greatest, f'{op_type} "node"'):
             session.run(None, feeds(index))
-        with stray(index, least, greatest, f'{op_type} "node"'):
+        with out_of_range(index, least, greatest, f'{op_type} "node"'):
             run_reference(model, feeds(index))
         assert_same_outputs(session.run(None, feeds(greatest)), expected)
         session.run(None, feeds(least))
@@ -84,7 +84,7 @@ def lookup(device):
 
 @pytest.mark.parametrize("index", [1 << 32, (1 << 63) - 1, -(1 << 63), -(1 << 32) + 1])
 def test_an_index_is_judged_and_named_by_all_its_bits(lookup, index):
-    with stray(index, -5, 4):
+    with out_of_range(index, -5, 4):
         lookup.run(None, {"ids": i64(1, index)})
 
 
@@ -93,26 +93,26 @@ def test_a_plan_for_many_sizes_reports_too(lookup):
         ids = np.arange(count) % 5
         np.testing.assert_array_equal(lookup.run(None, {"ids": ids})[0], -TABLE[ids])
         ids[-1] = 100 + count
-        with stray(100 + count, -5, 4, 'Gather "embed"'):
+        with out_of_range(100 + count, -5, 4, 'Gather "embed"'):
             lookup.run(None, {"ids": ids})
         # What the longer call left in the buffer is not judged.
         np.testing.assert_array_equal(lookup.run(None, {"ids": ids[:-1]})[0], -TABLE[ids[:-1]])
 
 
-def test_of_many_strays_one_is_named_whole(lookup):
+def test_of_many_out_of_range_one_is_named_whole(lookup):
     with pytest.raises(IndexError, match=f"index (-7|{1 << 40}) is"):
         lookup.run(None, {"ids": np.tile(i64(-7, 1 << 40), 50_000)})
 
 
 @pytest.mark.parametrize("resident", [False, True])
-def test_among_runs_that_do_not_wait_only_the_faulty_one_raises(lookup, resident):
-    feeds = [vkinfer.tensor(i64(0, n)) if resident else i64(0, n) for n in (1, 2, 7, 3, 4, 1)]
+def test_among_runs_that_do_not_wait_only_the_faulty_one_raises(lookup, device_array):
+    feeds = [vkinfer.tensor(i64(0, n)) if device_array else i64(0, n) for n in (1, 2, 7, 3, 4, 1)]
     results = [lookup.run(None, {"ids": ids}, as_tensors=True)[0] for ids in feeds]
     faulty = results.pop(2)
     np.testing.assert_array_equal([y.numpy()[1] for y in results], -TABLE[[1, 2, 3, 4, 1]])
     negate = vkinfer.InferenceSession(single_node("Neg", [TABLE])[0])
     for read in (faulty.numpy, faulty[0].tolist, (faulty * 2).sum().item, lambda: negate.run(None, {"x0": faulty})):
-        with stray(7, -5, 4, 'Gather "embed"'):
+        with out_of_range(7, -5, 4, 'Gather "embed"'):
             read()
     assert negate.run(None, {"x0": results[0]})[0].tolist() == TABLE[:2].tolist()
 
@@ -122,26 +122,26 @@ def test_a_fault_early_in_a_long_loop_is_raised_at_its_end(device):
     total, table, good = vkinfer.zeros((1, 4)), vkinfer.tensor(TABLE), vkinfer.tensor(i64(1))
     for number in range(200):
         total = step(total, table, vkinfer.tensor(i64(9)) if number == 3 else good)
-        assert len(vkinfer.tensors.resident_of(total).allocation.doubts) <= 4
-    with stray(9, -5, 4):
+        assert len(vkinfer.tensors.device_array_of(total).allocation.pending_errors) <= 4
+    with out_of_range(9, -5, 4):
         total.numpy()
 
 
-def test_a_write_in_place_drops_strays_and_raises_once(device):
+def test_a_write_in_place_drops_out_of_range_and_raises_once(device):
     @vkinfer.jit
     def write(x, rows, columns):
         x[rows, columns] = 1
 
     x = vkinfer.zeros((2, 2))
     write(x, vkinfer.tensor(i64(0, 1)), vkinfer.tensor(i64(1, -3)))
-    with stray(-3, -2, 1):
+    with out_of_range(-3, -2, 1):
         x.numpy()
     assert x.tolist() == [[0, 1], [0, 0]]
 
 
 def test_a_gradient_alone_reports(device):
     gradient = vkinfer.grad(lambda table, ids: table[ids].sum())
-    with stray(5, -5, 4):
+    with out_of_range(5, -5, 4):
         gradient(vkinfer.tensor(TABLE), vkinfer.tensor(i64(5))).numpy()
 
 
@@ -170,7 +170,7 @@ def test_a_table_past_a_binding_reports_within_the_least_limits(device, dtype):
     engine = make_engine(device, "minimal", max_binding_bytes=4096)
     take = traced(engine, lambda table, ids: ops.take(table, ids, checked=True))
     np.testing.assert_array_equal(take(table, i64(1023, -1024, 500))[0], table[[1023, 0, 500]])
-    with stray(1024, -1024, 1023):
+    with out_of_range(1024, -1024, 1023):
         take(table, i64(0, 1024, 500))
 
 

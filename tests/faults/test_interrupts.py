@@ -14,8 +14,8 @@ import pytest
 
 import vkinfer
 from tests.faults.support import answers, embedder
-from vkinfer.gpu.api import vk
-from vkinfer.runtime import cache
+from vkinfer.gpu.vulkan.api import vk
+from vkinfer.runtime.plans import plan_cache
 
 STRIDE = int(os.environ.get("VKINFER_TEST_STRIDE", "20"))
 """1 interrupts at every place."""
@@ -76,7 +76,7 @@ def use(sessions, seed):
 @pytest.mark.parametrize("own_device", ["staged"], indirect=True)
 def test_after_ctrl_c_anywhere_the_session_gives_right_answers(own_device, monkeypatch):
     models = embedder(), embedder(cut=True)
-    monkeypatch.setattr(cache, "MOST_BYTES", 4000)
+    monkeypatch.setattr(plan_cache, "MAX_BYTES", 4000)
     use([vkinfer.InferenceSession(model) for model in models], 0)
     for name, function in list(vars(vk).items()):
         if name.startswith("vk"):
@@ -112,7 +112,7 @@ from vkinfer.runtime import background
 
 model, feeds = single_node("Neg", [np.float32([1, 2])])
 signal.signal(signal.SIGINT, signal.default_int_handler)
-background.MOST_PENDING = 1
+background.MAX_PENDING = 1
 shared, events, wanted, interrupted = vkinfer.InferenceSession(model), 0, 0, 0
 
 

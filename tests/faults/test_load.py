@@ -11,7 +11,8 @@ import pytest
 import vkinfer
 from benchmarks import soak
 from tests.faults.support import answers, embedded, embedder, ids_of
-from vkinfer.runtime import cache, segment
+from vkinfer.runtime.execute import segment
+from vkinfer.runtime.plans import plan_cache
 
 THREADS = 8
 
@@ -77,8 +78,8 @@ def test_closing_a_session_under_running_threads_ends_them_with_an_error_and_fre
 @pytest.mark.parametrize("own_device", ["staged"], indirect=True)
 def test_long_use_leaves_no_buffer_handle_or_object_behind(own_device, monkeypatch, opens):
     # So that the caches are full at once, and evict all the time.
-    monkeypatch.setattr(cache, "MOST_BYTES", 1)
-    monkeypatch.setattr(segment, "MOST_RECORDINGS", 1)
+    monkeypatch.setattr(plan_cache, "MAX_BYTES", 1)
+    monkeypatch.setattr(segment, "MAX_RECORDINGS", 1)
     source = soak.model()
     session, rounds = vkinfer.InferenceSession(source), []
     with soak.counting_handles() as calls:

@@ -91,7 +91,7 @@ def test_after_the_driver_drops_a_device_new_sessions_and_tensors_work(device):
     output = python(
         program("""
         from vkinfer.gpu import open_device
-        from vkinfer.gpu.api import vk
+        from vkinfer.gpu.vulkan.api import vk
 
         def patient(device, count, fences, every, timeout):
             while vk.vkGetFenceStatus(device, fences[0]) == vk.VK_NOT_READY:

@@ -12,8 +12,8 @@ from tests.support.graphs import check, make_engine, normal, plan_of, whole
 from tests.support.models import make_model
 from vkinfer import ops
 from vkinfer.gpu import Barrier, Dispatch, Split
-from vkinfer.kernels.task import Cost
-from vkinfer.runtime.pacing import Pacing
+from vkinfer.kernels.base.task import Cost
+from vkinfer.runtime.execute.submissions import SubmissionSplitter
 
 WIDTH = 64
 ROW_FLOPS = 2 * WIDTH * WIDTH
@@ -23,7 +23,7 @@ def arranged(*waves):
     """Spell out the commands for waves of (flops, bytes), with a budget of 1000."""
     costs = [[Cost("", (), *cost) for cost in wave] for wave in waves]
     dispatch = Dispatch("", "", {}, {}, (), (70, 1, 1))
-    commands = Pacing(costs, 1000).arrange([[dispatch] * len(wave) for wave in waves], None)
+    commands = SubmissionSplitter(costs, 1000).arrange([[dispatch] * len(wave) for wave in waves], None)
     marks = {Barrier: "", Split: "|"}
     return "".join(marks[type(x)] if type(x) in marks else str(len(x.parts) or 1) for x in commands).strip("|")
 

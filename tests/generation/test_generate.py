@@ -74,11 +74,11 @@ def test_steps_of_a_genai_graph_share_a_plan_and_bring_back_nothing_but_tokens(t
     reference, tokens = onnxruntime_session(folder / "float16.onnx"), list(PROMPT_TOKENS)
     choices = decoder.continuation(PROMPT_TOKENS, 23)
     tokens += [choice.token for choice in islice(choices, 6)]
-    before = device.ledger.uploads.nbytes, device.ledger.downloads.nbytes
+    before = device.stats.uploads.nbytes, device.stats.downloads.nbytes
     with counting_work() as work:
         tokens += [choice.token for choice in islice(choices, 16)]
     assert not work
-    assert (device.ledger.uploads.nbytes, device.ledger.downloads.nbytes) == (before[0], before[1] + 16 * 4)
+    assert (device.stats.uploads.nbytes, device.stats.downloads.nbytes) == (before[0], before[1] + 16 * 4)
     assert len(decoder.engine.plans) == 2
     kernels = latest_kernels(decoder.engine)
     assert (kernels["attention"], kernels["settle"]) == (LLAMA.layers, 0)

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from vkinfer.gpu import Device, Dispatch, Span
-from vkinfer.gpu.api import check, create, struct, vk
 from vkinfer.gpu.device import Options
-from vkinfer.gpu.features import Feature
-from vkinfer.gpu.physical import physical_devices
+from vkinfer.gpu.vulkan.api import check, create, struct, vk
+from vkinfer.gpu.vulkan.features import Feature
+from vkinfer.gpu.vulkan.physical import physical_devices
 
 ROOT = Path(__file__).resolve().parents[2]
 TIMELINE = Feature("VK_KHR_timeline_semaphore", "TimelineSemaphoreFeatures", ("timelineSemaphore",))

@@ -9,15 +9,15 @@ import pytest
 from tests.gpu.support import empty, filled, held_up, private_device, python, scale, spy, words
 from vkinfer.core.errors import DeviceLostError, DeviceTimeoutError, OutOfMemoryError
 from vkinfer.gpu import Split
-from vkinfer.gpu.api import vk
-from vkinfer.gpu.transfer import RING_FRAMES
+from vkinfer.gpu.submission.transfer import RING_FRAMES
+from vkinfer.gpu.vulkan.api import vk
 
 DATA = np.arange(1024, dtype=np.uint32)
 PRELUDE = """
         import os, numpy as np, vkinfer.gpu
         from tests.gpu.support import empty, filled, scale
         from vkinfer.core.errors import DeviceError, DeviceLostError
-        from vkinfer.gpu.selfcheck import self_check
+        from vkinfer.gpu.discovery.selfcheck import self_check
 
         device = vkinfer.gpu.open_device()
         source, result = filled(device, np.ones(1 << 20, np.uint32)), empty(device, 4 << 20)

@@ -6,18 +6,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tests.kernels.test_attention import attend, one_of_each_shader
-from tests.runtime.test_general import Counted
+from tests.kernels.attention.test_flash import attend, one_of_each_shader
+from tests.runtime.plans.test_symbolic import Counted
 from tests.support.graphs import make_engine, normal, plan_of, whole
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT16, FLOAT32
 from vkinfer.core.graph import digest, placeholder
 from vkinfer.core.traits import Traits
-from vkinfer.gpu.selfcheck import fragment_places
-from vkinfer.kernels import tiling, winograd
-from vkinfer.kernels.blocking import AttentionProblem, Blocking
-from vkinfer.kernels.costs import estimate
-from vkinfer.kernels.task import Target
+from vkinfer.gpu.discovery.selfcheck import fragment_places
+from vkinfer.kernels.attention.flash_tiling import AttentionProblem, AttentionTiling
+from vkinfer.kernels.base.costs import estimate
+from vkinfer.kernels.base.task import Target
+from vkinfer.kernels.matmul import tiling, winograd
 
 LARGE = Traits("large", False, 132, 49152, 1024, (1024, 1024, 64), max_storage_buffers=32, max_binding_bytes=1 << 31)
 LARGE = replace(LARGE, subgroup_size=32, matrix_shape=(16, 16, 16), known_fragments=True)
@@ -54,7 +54,7 @@ def test_partial_sums_stay_in_proportion_to_the_activations(rows, depth, columns
 
 @pytest.mark.parametrize(("batches", "cheaper"), [(1, False), (1000, True)])
 def test_a_short_last_split_saves_time_only_where_workgroups_queue(batches, cheaper):
-    split = Blocking(False, 64, 48, 16, splits=3)
+    split = AttentionTiling(False, 64, 48, 16, splits=3)
     short, full = (split.work(AttentionProblem(batches, 64, n * 48, 64, 64, False, False), LARGE) for n in (7, 9))
     assert (short.steps, short.filled, full.steps, full.filled) == (3, 7 / 9, 3, 1)
     assert (estimate(short, LARGE) < estimate(full, LARGE)) == cheaper
@@ -69,9 +69,9 @@ def test_winograd_needs_no_scratch_space_and_no_larger_weights():
 
 def test_only_known_fragments_are_streamed_and_the_weights_suit_any_rows():
     many, one = linear(4096, 1024, 4096, half=True), linear(1, 1024, 4096, half=True)
-    assert shaders(many) == ["matmul_streamed"]
+    assert shaders(many) == ["matmul_coopmat_regs"]
     assert weights_of(many) == weights_of(one)
-    assert shaders(linear(4096, 1024, 4096, replace(LARGE, known_fragments=False), half=True)) == ["matmul_units"]
+    assert shaders(linear(4096, 1024, 4096, replace(LARGE, known_fragments=False), half=True)) == ["matmul_coopmat"]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_results_are_stored_in_chunks_only_where_every_row_is_aligned(before, co
         return ops.concat([left, ops.matmul(x, ops.constant(np.ones((1024, columns), FLOAT16))), right], 1)
 
     plan = plan_of(joined, *(placeholder(FLOAT16, (4096, n)) for n in (before, 1024, after)), target=Target(LARGE))
-    (product,) = (launch for launch in plan.launches if launch.shader.startswith("matmul_streamed"))
+    (product,) = (launch for launch in plan.launches if launch.shader.startswith("matmul_coopmat_regs"))
     assert product.constants["OUTPUT_CHUNKS"] == chunks
 
 
@@ -92,9 +92,9 @@ def test_keys_are_split_only_where_the_queries_leave_the_device_idle():
         operands = (placeholder(FLOAT32, (batches, length, 64)) for length in (queries, 2048, 2048))
         return shaders(plan_of(attend, *operands, target=Target(LARGE)))
 
-    assert plan(8, 1) == ["attention_decode", "attention_join"]
-    assert plan(8, 8) == ["attention_registers", "attention_join"]
-    assert plan(64, 2048) == ["attention_registers"]
+    assert plan(8, 1) == ["attention_decode", "attention_combine_splits"]
+    assert plan(8, 8) == ["attention_fma", "attention_combine_splits"]
+    assert plan(64, 2048) == ["attention_fma"]
 
 
 def test_the_probe_finds_each_element_of_a_fragment_in_some_lane(device):
@@ -105,7 +105,7 @@ def test_the_probe_finds_each_element_of_a_fragment_in_some_lane(device):
         assert set(held.ravel()) - {-1} == set(range(size))
 
 
-def assert_general(engine, function, operands, tolerance=0):
+def assert_symbolic(engine, function, operands, tolerance=0):
     run = Counted(engine, function)
     for length in (9, 10, 11, 12, 13, 2, 7, 32, 33, 64, 130):
         run.check(*operands(length), tolerance=tolerance)
@@ -118,23 +118,23 @@ def always(option):
 
 def test_one_plan_serves_products_of_any_rows_columns_and_depth(either_precision):
     weights = ops.constant(whole(128, 128, low=-1, high=1))
-    assert_general(either_precision, lambda x: ops.matmul(x, weights), lambda n: [whole(n, 128)])
-    assert_general(either_precision, ops.matmul, lambda n: [whole(5, n), whole(n, n)])
+    assert_symbolic(either_precision, lambda x: ops.matmul(x, weights), lambda n: [whole(n, 128)])
+    assert_symbolic(either_precision, ops.matmul, lambda n: [whole(5, n), whole(n, n)])
 
 
-def test_splits_of_a_depth_that_varies_may_be_empty(device):
+def test_splits_of_a_depth_that_is_symbolic_may_be_empty(device):
     engine = make_engine(device, tuned=always(replace(tiling.SOFTWARE_TILINGS[False], splits=4)))
-    assert_general(engine, ops.matmul, lambda n: [whole(5, 8 * n), whole(8 * n, 8)])
+    assert_symbolic(engine, ops.matmul, lambda n: [whole(5, 8 * n), whole(8 * n, 8)])
 
 
 def test_one_plan_serves_attentions_of_any_length(device):
     for blocking in one_of_each_shader(device.traits):
         for splits in (1, 3):
             engine = make_engine(device, half=blocking.units, tuned=always(replace(blocking, splits=splits)))
-            assert_general(engine, attend, lambda n: [normal(2, n, 32, seed=seed) for seed in range(3)], 1e-2)
+            assert_symbolic(engine, attend, lambda n: [normal(2, n, 32, seed=seed) for seed in range(3)], 1e-2)
 
 
 def test_one_plan_serves_winograd_on_any_image(device):
     weights = ops.constant(whole(8, 8, 3, 3))
-    engine = make_engine(device, tuned=always(winograd.Block(8, 8, 8, 2, 4)))
-    assert_general(engine, lambda x: ops.conv(x, weights, SAME), lambda n: [whole(1, 8, 5, n)])
+    engine = make_engine(device, tuned=always(winograd.WinogradTiling(8, 8, 8, 2, 4)))
+    assert_symbolic(engine, lambda x: ops.conv(x, weights, SAME), lambda n: [whole(1, 8, 5, n)])

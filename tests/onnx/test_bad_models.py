@@ -9,8 +9,9 @@ from onnx.helper import make_node
 
 from tests.support.models import make_graph, make_model, single_node
 from vkinfer import Error, InputError, ModelError, ShapeError, UnsupportedError
-from vkinfer.onnx import loader, unrolling
-from vkinfer.onnx.loader import load
+from vkinfer.onnx.interpreting import unrolling
+from vkinfer.onnx.loading import loader
+from vkinfer.onnx.loading.loader import load
 from vkinfer.onnx.reference import run_reference
 
 X = np.ones((2, 3), np.float32)
@@ -157,7 +158,7 @@ def test_a_result_past_the_size_limit_is_refused_before_it_is_made(op_type, inpu
 
 
 def test_too_many_nodes_are_refused_before_any_is_converted(monkeypatch):
-    monkeypatch.setattr(loader, "MOST_NODES", 100)
+    monkeypatch.setattr(loader, "MAX_NODES", 100)
     monkeypatch.setattr(loader, "_Loader", None)
     branch = make_graph([make_node("Abs", ["x"], ["z"])] * 50, outputs=["z"])
     model = make_model([make_node("If", ["x"], ["y"], then_branch=branch, else_branch=branch)], {"x": X})
@@ -182,7 +183,7 @@ def test_an_input_past_the_rank_limit_is_refused_at_load():
 
 
 def test_damaged_bytes_give_a_result_or_an_error(monkeypatch):
-    monkeypatch.setattr(unrolling, "MOST_ITERATIONS", 10)
+    monkeypatch.setattr(unrolling, "MAX_ITERATIONS", 10)
     body = make_graph(
         [make_node("Add", ["s", "h"], ["t"]), make_node("Identity", ["c"], ["d"])], ["i", "c", "s"], ["d", "t"]
     )

@@ -6,9 +6,10 @@ import pytest
 from onnx import defs
 
 from tests.onnx.node_cases import known_failures, node_cases
-from vkinfer.onnx import coverage, registry
-from vkinfer.onnx.functions import standard_function
-from vkinfer.onnx.limits import NEWEST_OPSET
+from vkinfer.onnx import coverage
+from vkinfer.onnx.interpreting.functions import standard_function
+from vkinfer.onnx.ir import registry
+from vkinfer.onnx.ir.limits import NEWEST_OPSET
 
 pytestmark = pytest.mark.skipif(
     defs.onnx_opset_version() != NEWEST_OPSET, reason="the installed onnx package defines other operators"

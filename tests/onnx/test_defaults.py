@@ -8,9 +8,9 @@ from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 from tests.onnx.node_cases import node_cases
 from tests.support.models import assert_same_outputs
-from vkinfer.onnx import registry
-from vkinfer.onnx.attributes import decode_attribute
-from vkinfer.onnx.limits import NEWEST_OPSET
+from vkinfer.onnx.ir import registry
+from vkinfer.onnx.ir.limits import NEWEST_OPSET
+from vkinfer.onnx.reading.attributes import decode_attribute
 from vkinfer.onnx.reference import run_reference
 
 SYNONYMS = {

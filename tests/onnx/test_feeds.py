@@ -6,9 +6,9 @@ from onnx import TensorProto, helper
 
 from tests.support.models import make_model
 from vkinfer import InputError
-from vkinfer.onnx import feeds as feeds_module
-from vkinfer.onnx.feeds import FeedBinder
-from vkinfer.onnx.loader import load
+from vkinfer.onnx.interpreting import feeds as feeds_module
+from vkinfer.onnx.interpreting.feeds import FeedBinder
+from vkinfer.onnx.loading.loader import load
 
 X, N = np.ones((2, 3), np.float32), np.array(7, np.uint8)
 

@@ -107,10 +107,10 @@ def dequantized_product(dtype, shape, zeros, transposed, floats=np.float32, **at
         (ml_dtypes.int4, (10, COLUMNS), False, False, {"axis": 0, "block_size": 20}, 32),
     ],
 )
-def test_dequantize_linear_before_a_product(dtype, shape, zeros, transposed, attributes, most_bits):
+def test_dequantize_linear_before_a_product(dtype, shape, zeros, transposed, attributes, max_bits):
     model = dequantized_product(dtype, shape, zeros, transposed, **attributes)
     held = bytes_held(model, *({"x": normal(rows, DEPTH)} for rows in (1, 19)))
-    assert 8 * held <= most_bits * DEPTH * COLUMNS
+    assert 8 * held <= max_bits * DEPTH * COLUMNS
 
 
 def test_dequantised_weights_keep_a_cast_that_rounds(run):

@@ -12,8 +12,8 @@ from onnx.helper import make_node
 
 from tests.support.models import assert_matches_onnxruntime, make_graph, make_model, onnxruntime_session, single_node
 from vkinfer import ModelError, UnsupportedError
-from vkinfer.onnx.declarations import NodeArg
-from vkinfer.onnx.loader import load
+from vkinfer.onnx.ir.declarations import NodeArg
+from vkinfer.onnx.loading.loader import load
 from vkinfer.onnx.reference import run_reference
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)

@@ -13,9 +13,9 @@ from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import digest, placeholder, walk
 from vkinfer.core.tracing import FUSING
 from vkinfer.core.traits import Traits
-from vkinfer.kernels.task import Target
-from vkinfer.onnx.interpreter import interpret
-from vkinfer.onnx.loader import load
+from vkinfer.kernels.base.task import Target
+from vkinfer.onnx.interpreting.interpreter import interpret
+from vkinfer.onnx.loading.loader import load
 from vkinfer.ops.reductions import LONGEST_ROW, Normalize
 
 X = np.random.default_rng(0).standard_normal((2, 6, 8)).astype(np.float32)

@@ -15,9 +15,9 @@ from tests.support.graphs import whole
 from tests.support.models import make_graph, make_model
 from vkinfer import ModelError
 from vkinfer.core.stored import Stored, release
-from vkinfer.onnx import external
-from vkinfer.onnx.loader import load
-from vkinfer.onnx.outline import outline
+from vkinfer.onnx.loading.loader import load
+from vkinfer.onnx.reading import external
+from vkinfer.onnx.reading.outline import outline
 from vkinfer.onnx.reference import run_reference
 from vkinfer.ops import slice_axis
 
@@ -120,7 +120,7 @@ def test_released_weights_come_back_right_or_not_at_all(files, change, held, mon
 
 
 def test_weights_past_the_read_ahead_wait_in_their_file(files, monkeypatch):
-    monkeypatch.setattr(external, "MOST_READ_AHEAD", 0)
+    monkeypatch.setattr(external, "MAX_READ_AHEAD", 0)
     weights = load(files[0]).constants["w"]
     assert weights.op.held is None
     overwrite(files[1])

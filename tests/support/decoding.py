@@ -8,9 +8,10 @@ import numpy as np
 
 import vkinfer
 from vkinfer.gpu import Device
-from vkinfer.gpu.pipelines import Pipelines
-from vkinfer.runtime import general, growing
-from vkinfer.runtime.tracing import Tracing
+from vkinfer.gpu.submission.pipelines import Pipelines
+from vkinfer.runtime.memory import kv_cache
+from vkinfer.runtime.plans import symbolic_stage
+from vkinfer.runtime.plans.base_tracer import BaseTracer
 
 
 def empty_cache(declared, width=64):
@@ -42,11 +43,11 @@ def greedy_steps(session, prompt, first=None, **given):
 def counting_work():
     """Count, once the block has ended, what a steady loop must not do."""
     watched = {
-        "traces": (Tracing, "_call"),
+        "traces": (BaseTracer, "_call"),
         "recordings": (Device, "record"),
         "pipelines": (Pipelines, "_build"),
-        "copied operands": (general, "copies_of"),
-        "copied caches": (growing, "copies_of"),
+        "copied operands": (symbolic_stage, "copies_of"),
+        "copied caches": (kv_cache, "copies_of"),
     }
     counts = Counter()
     with ExitStack() as stack:

@@ -8,7 +8,7 @@ from vkinfer.compiler import compile_graph
 from vkinfer.core.dtypes import is_float
 from vkinfer.core.graph import evaluate, placeholder
 from vkinfer.core.traits import Traits
-from vkinfer.kernels.task import Target
+from vkinfer.kernels.base.task import Target
 from vkinfer.runtime import Engine, TracedFunction
 
 PROFILES = ("native", "minimal", "wide")

@@ -3,8 +3,8 @@
 from itertools import combinations
 
 from vkinfer.gpu import Dispatch
-from vkinfer.gpu.manifest import load_shader
-from vkinfer.gpu.validation import check_kernel
+from vkinfer.gpu.shaders.manifest import load_shader
+from vkinfer.gpu.submission.validation import check_kernel
 
 
 def names(plan):
@@ -27,13 +27,13 @@ def assert_within_limits(plan, traits):
 def assert_no_hazards(plan):
     """No launch touches what another of its wave writes, none reads too early, and live tensors share no memory."""
     born, last = {}, {}
-    for number, wave in enumerate(plan.waves):
-        for one, other in combinations(wave, 2):
+    for number, barrier_group in enumerate(plan.barrier_groups):
+        for one, other in combinations(barrier_group, 2):
             for writer, toucher in [(one, other), (other, one)]:
                 written = writer.bindings[0]
                 for storage, start, stop in toucher.bindings:
                     assert storage is not written.storage or stop <= written.start or written.stop <= start
-        for launch in wave:
+        for launch in barrier_group:
             for storage, _, _ in launch.bindings[1:]:
                 outside = storage.constant is not None or storage in plan.inputs.values() or storage in plan.checks
                 assert outside or born[storage] < number

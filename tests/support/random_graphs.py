@@ -16,7 +16,7 @@ from vkinfer import ops
 from vkinfer.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT8, INT32, INT64, UINT8, is_float
 
 BOUND = 256
-MOST_ELEMENTS = 3000
+MAX_ELEMENTS = 3000
 DTYPES = st.sampled_from([FLOAT32] * 6 + [FLOAT16, BFLOAT16, INT32, INT64, INT8, UINT8, BOOL])
 SIZES = st.sampled_from([4, 3, 8, 1, 2, 5, 16])
 
@@ -192,17 +192,17 @@ ENDINGS = [ops.softmax, ops.tanh, partial(ops.normalize, first_axis=-1, epsilon=
 
 
 @st.composite
-def graphs(draw, most_steps=10):
+def graphs(draw, max_steps=10):
     """Draw a graph. Steps mostly continue from the latest result, and sometimes branch off an earlier one."""
     b = Builder(draw)
     results = [
         b.source(draw(st.lists(SIZES, min_size=1, max_size=4).filter(lambda s: math.prod(s) < 600)), draw(DTYPES))
     ]
-    for _ in range(b.pick(range(most_steps, 1, -1))):
+    for _ in range(b.pick(range(max_steps, 1, -1))):
         x = results[-1] if b.pick([True, True, True, False]) else b.pick(results)
         like = b.contents[x]
         result = b.pick(WITH_AXES + ANY_RANK if like.ndim else ANY_RANK)(b, x, like)
-        if b.contents[result].size <= MOST_ELEMENTS and b.contents[result].ndim <= 6:
+        if b.contents[result].size <= MAX_ELEMENTS and b.contents[result].ndim <= 6:
             results.append(result)
     graph = b.graph
     graph.outputs = [results[-1], *draw(st.lists(st.sampled_from(results), max_size=2))]

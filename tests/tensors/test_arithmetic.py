@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as hnp
 import vkinfer
 from tests.support.graphs import whole
 from tests.tensors.support import NUMPY_DTYPES, agree, by_reference, counting, jitted, on_device
-from vkinfer.kernels.encoding import DTYPE_CODES
+from vkinfer.kernels.base.encoding import DTYPE_CODES
 from vkinfer.tensors.ufuncs import FORMULAS
 
 UFUNCS = sorted(set(FORMULAS) - {np.matmul}, key=lambda ufunc: ufunc.__name__)

@@ -11,7 +11,7 @@ import vkinfer
 from tests.gpu.support import private_device
 from tests.support.models import make_model
 from tests.tensors.support import counting
-from vkinfer.runtime import Resident
+from vkinfer.runtime import DeviceArray
 
 pytestmark = pytest.mark.device
 
@@ -124,7 +124,7 @@ def test_sessions_refuse_tensors_that_do_not_fit(device):
     session, good, disposed = open_sum(), vkinfer.ones((2, 3)), vkinfer.ones((2, 3))
     session.run(None, {"a": good, "b": good})
     disposed.dispose()
-    foreign = vkinfer.Tensor(Resident.upload(private_device(device), counting(2, 3)))
+    foreign = vkinfer.Tensor(DeviceArray.upload(private_device(device), counting(2, 3)))
     faults = {"has dtype int32": good.astype("i4"), "has shape": good.T, "disposed": disposed, "on device": foreign}
     for message, bad in faults.items():
         with pytest.raises(vkinfer.InputError, match=message):

@@ -327,7 +327,7 @@ def test_hidden_tensors_and_files_are_read_in_each_call(tmp_path):
 
 
 def test_what_is_too_large_to_check_is_traced_in_each_call():
-    batches = [array(number) for number in range(jitting.MOST_ITEMS + 1)]
+    batches = [array(number) for number in range(jitting.MAX_ITEMS + 1)]
     jitted = vkinfer.jit(lambda x: x * batches[-1] * sys.modules["math"].pow(1, 1))
     for number in (2, 3):
         batches[-1] = array(number)

@@ -179,9 +179,7 @@ class Lifetimes(RuleBasedStateMachine):
     def storage_is_counted_once(self):
         owners = {id(owner(array)): owner(array).nbytes for _, array in self.alive.values()}
         # Not `memory()`, which would wait, and leave no work in flight for the next step.
-        assert sorted(nbytes for nbytes, _ in execution.device_for(None).ledger.live.values()) == sorted(
-            owners.values()
-        )
+        assert sorted(nbytes for nbytes, _ in execution.device_for(None).stats.live.values()) == sorted(owners.values())
 
     def teardown(self):
         for tensor, array in self.alive.values():

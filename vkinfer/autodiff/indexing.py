@@ -3,7 +3,7 @@
 from vkinfer import ops
 from vkinfer.autodiff.backward import rule
 from vkinfer.core.graph import Value
-from vkinfer.ops.gathering import Blend, nearest_positions
+from vkinfer.ops.gathering import WeightedGather, nearest_positions
 from vkinfer.ops.indexing import Take
 
 
@@ -22,8 +22,8 @@ def _take(op: Take, y: Value, g: Value, index: int) -> Value:
     return _summed_into(table, op.axis, targets, g)
 
 
-@rule(Blend)
-def _blend(op: Blend, y: Value, g: Value, index: int) -> Value:
+@rule(WeightedGather)
+def _blend(op: WeightedGather, y: Value, g: Value, index: int) -> Value:
     table, indices, weights = y.inputs
     taps_axis, length = op.axis + 1, table.shape[op.axis]
     spread = (*indices.shape, *[1] * (table.rank - taps_axis))

@@ -13,7 +13,7 @@ from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import InputError
 from vkinfer.core.text import printable
 
-LEAST_RUNS = 5
+MIN_RUNS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +36,8 @@ def run(args: argparse.Namespace) -> int:
             if args.precision in (None, precision):
                 whole = _median(functools.partial(runner.run, None, feeds), args.seconds)
                 print(f"{precision}, transfers included (NumPy to NumPy): {whole}", flush=True)
-                resident = _median(runner.without_transfers(feeds), args.seconds)
-                print(f"{precision}, without transfers:                   {resident}", flush=True)
+                device_array = _median(runner.without_transfers(feeds), args.seconds)
+                print(f"{precision}, without transfers:                   {device_array}", flush=True)
     if "float16" in outputs:
         print("Error of float16 against float32:")
         for name, expected in outputs["float32"].items():
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _median(call: Callable[[], object], seconds: float) -> str:
     _times(call, seconds / 4, 1)  # The device's clocks rise under load.
-    times = _times(call, seconds, LEAST_RUNS)
+    times = _times(call, seconds, MIN_RUNS)
     return f"{1e3 * statistics.median(times):.3f} ms, the median of {len(times)} runs"
 
 

@@ -12,7 +12,7 @@ from vkinfer.core.errors import InputError
 from vkinfer.core.text import printable
 
 if TYPE_CHECKING:
-    from vkinfer.onnx.program import Graph
+    from vkinfer.onnx.ir.graph import Graph
     from vkinfer.runner import Runner
 
 TRIAL_SIZES = (1, FREE_SIZE)
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     # Here, so that other commands do not wait for onnx to load.
     from vkinfer.cli.compare import compare
-    from vkinfer.onnx.loader import load
+    from vkinfer.onnx.loading.loader import load
 
     if args.tolerance is not None and not (args.compare and 0 <= args.tolerance < float("inf")):
         raise InputError("--tolerance goes with --compare, and is a number from 0 up")
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _print_places(graph: Graph, *, name_nodes: bool) -> None:
-    from vkinfer.onnx.placement import Place, place_nodes
+    from vkinfer.onnx.interpreting.placement import Place, place_nodes
 
     placed = place_nodes(graph)
     for place in Place:

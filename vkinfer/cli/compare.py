@@ -11,7 +11,7 @@ from vkinfer.cli.outputs import Difference, difference, flatten
 from vkinfer.core.dtypes import is_float
 from vkinfer.core.errors import InputError
 from vkinfer.core.text import printable
-from vkinfer.onnx.program import Graph, Step
+from vkinfer.onnx.ir.graph import Graph, Node
 from vkinfer.onnx.reference import Reference
 from vkinfer.runner import Runner
 
@@ -58,7 +58,7 @@ def compare(graph: Graph, runner: Runner, feeds: Mapping[str, Any], precision: s
     return False
 
 
-def _runs(graph: Graph) -> Iterator[list[Step]]:
+def _runs(graph: Graph) -> Iterator[list[Node]]:
     """Group the steps that the outputs need. Those that a shortcut stands for stay together."""
     steps, index = [step for step, _ in graph.full_schedule], 0
     while index < len(steps):
@@ -67,7 +67,7 @@ def _runs(graph: Graph) -> Iterator[list[Step]]:
         index += length
 
 
-def _live(graph: Graph, runs: Sequence[Sequence[Step]], last: int) -> list[str]:
+def _live(graph: Graph, runs: Sequence[Sequence[Node]], last: int) -> list[str]:
     """Name the results of the runs up to `last` that are needed after it."""
     needed = {*graph.outputs, *(name for run in runs[last + 1 :] for step in run for name in step.reads)}
     return [name for run in runs[: last + 1] for name in run[-1].outputs if name in needed]
@@ -79,7 +79,7 @@ def _worst(name: str, actual: Any, expected: Any) -> Difference:
     return max(found, key=lambda item: item.error, default=difference(None, None))
 
 
-def _report(run: Sequence[Step], departing: Mapping[str, Difference], values: Mapping[str, Any], graph: Graph) -> None:
+def _report(run: Sequence[Node], departing: Mapping[str, Difference], values: Mapping[str, Any], graph: Graph) -> None:
     start = f", with the {len(run) - 1} before it from {run[0].origin}" if len(run) > 1 else ""
     print(printable(f"The first node that departs is {run[-1].origin}{start}"))
     for name in run[0].reads:

@@ -10,12 +10,12 @@ from typing import Any
 from vkinfer.core.errors import DeviceError, NoDeviceError
 from vkinfer.core.text import printable
 from vkinfer.gpu import DeviceInfo, devices, open_device
-from vkinfer.gpu.drivers import choosing, survey
-from vkinfer.gpu.heaps import Property
-from vkinfer.gpu.memory import format_bytes
-from vkinfer.gpu.report import device_report
-from vkinfer.gpu.selection import choose_device, requested_device
-from vkinfer.gpu.selfcheck import self_check
+from vkinfer.gpu.discovery.drivers import choosing, survey
+from vkinfer.gpu.discovery.report import device_report
+from vkinfer.gpu.discovery.selection import choose_device, requested_device
+from vkinfer.gpu.discovery.selfcheck import self_check
+from vkinfer.gpu.memory.allocator import format_bytes
+from vkinfer.gpu.vulkan.heaps import Property
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import InputError
 
 if TYPE_CHECKING:
-    from vkinfer.onnx.declarations import NodeArg
+    from vkinfer.onnx.ir.declarations import NodeArg
 
 NUMPY_SIGNATURES = (b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")
 

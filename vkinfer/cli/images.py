@@ -28,7 +28,7 @@ DTYPES = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class ImageLayout:
     """How an input holds an image. A side of None is left to the image."""
 
     rank: int
@@ -38,24 +38,24 @@ class Layout:
     width: int | None
 
 
-def infer_layout(shape: Shape) -> Layout:
+def infer_layout(shape: Shape) -> ImageLayout:
     """Read [N,] C, H, W or [N,] H, W, C or H, W from a declared shape. When in doubt, channels come first."""
     if not shape:  # Its rank is unknown.
-        return Layout(4, True, 3, None, None)
+        return ImageLayout(4, True, 3, None, None)
     sizes = [size if isinstance(size, int) and size > 0 else None for size in shape]
     if len(sizes) == 2:
-        return Layout(2, True, 1, sizes[0], sizes[1])
+        return ImageLayout(2, True, 1, sizes[0], sizes[1])
     if len(sizes) == 4 and sizes[0] not in (1, None):
         raise InputError(f"its shape {list(shape)} takes {sizes[0]} images at once; stack them in a .npy file")
     if len(sizes) in (3, 4):
         first, middle, last = sizes[-3:]
         if first is not None and first in MODES:
-            return Layout(len(sizes), True, first, middle, last)
+            return ImageLayout(len(sizes), True, first, middle, last)
         if last is not None and last in MODES:
-            return Layout(len(sizes), False, last, first, middle)
+            return ImageLayout(len(sizes), False, last, first, middle)
         if first is None:
             # Of three axes, an open first one is the batch of a grey image.
-            return Layout(len(sizes), True, 3 if len(sizes) == 4 else 1, middle, last)
+            return ImageLayout(len(sizes), True, 3 if len(sizes) == 4 else 1, middle, last)
     raise InputError(f"its shape {list(shape)} is not that of an image with 1, 3 or 4 channels; give a .npy file")
 
 
@@ -97,7 +97,7 @@ def _decode(path: Path) -> "Image":
         raise InputError(f"cannot decode the image {path}: {error}") from None
 
 
-def _pixels(image: "Image", layout: Layout) -> NDArray[Any]:
+def _pixels(image: "Image", layout: ImageLayout) -> NDArray[Any]:
     """Height x width x channels, as float32 from 0 to 255."""
     from PIL import Image
 

@@ -12,7 +12,7 @@ from vkinfer.core.dtypes import Array, is_float
 from vkinfer.core.errors import InputError
 
 if TYPE_CHECKING:
-    from vkinfer.onnx.declarations import DeclaredType
+    from vkinfer.onnx.ir.declarations import DeclaredType
 
 FREE_SIZE = 64
 

@@ -66,7 +66,7 @@ def model_file(args: argparse.Namespace) -> Path:
 def open_runner(args: argparse.Namespace, **options: Any) -> Runner:
     """Load the model. The driver starts meanwhile, and so that it starts early, onnx is only imported here."""
     file, finish_opening = model_file(args), gpu.start_opening(args.device)
-    from vkinfer.onnx.loader import load
+    from vkinfer.onnx.loading.loader import load
     from vkinfer.runner import Runner
 
     options = {"precision": args.precision, "fuse": not args.no_fuse, **options}

@@ -3,7 +3,7 @@
 import argparse
 
 from vkinfer.cli.options import add_model_arguments, announce_feeds, open_runner, positive
-from vkinfer.gpu.cache import cache_dir
+from vkinfer.gpu.shaders.disk_cache import cache_dir
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,16 +7,18 @@ from itertools import accumulate
 
 from vkinfer.core.shapes import round_up
 from vkinfer.core.traits import ALIGNMENT
-from vkinfer.kernels.storage import Storage
-from vkinfer.kernels.task import Launch
+from vkinfer.kernels.base.storage import Storage
+from vkinfer.kernels.base.task import Launch
 
 
-def place(waves: Sequence[Sequence[Launch]], outside: Collection[Storage]) -> tuple[dict[Storage, int], int]:
+def assign_offsets(
+    barrier_groups: Sequence[Sequence[Launch]], outside: Collection[Storage]
+) -> tuple[dict[Storage, int], int]:
     """Return each activation's offset, and the arena's size. Constants and the storages in `outside` get no place."""
     first: dict[Storage, int] = {}
     last: dict[Storage, int] = {}
-    for number, wave in enumerate(waves):
-        for launch in wave:
+    for number, barrier_group in enumerate(barrier_groups):
+        for launch in barrier_group:
             for storage, _, _ in launch.bindings:
                 if storage.constant is None and storage not in outside:
                     first.setdefault(storage, number)
@@ -25,14 +27,16 @@ def place(waves: Sequence[Sequence[Launch]], outside: Collection[Storage]) -> tu
 
     # Largest first packs tightest, but costs the square of what is alive in each wave. Crowds go in order of birth.
     births, deaths = Counter(first.values()), Counter(last.values())
-    alive = accumulate(births[number] - deaths[number - 1] for number in range(len(waves)))
+    alive = accumulate(births[number] - deaths[number - 1] for number in range(len(barrier_groups)))
     if sum(count * count for count in alive) > 256 * len(first) + (1 << 18):
         return _in_order_of_birth(sizes, first, last)
     offsets: dict[Storage, int] = {}
     taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for storage in sorted(sizes, key=lambda storage: -sizes[storage]):
         life = range(first[storage], last[storage] + 1)
-        offset = offsets[storage] = _first_gap(sorted({span for wave in life for span in taken[wave]}), sizes[storage])
+        offset = offsets[storage] = _first_gap(
+            sorted({span for barrier_group in life for span in taken[barrier_group]}), sizes[storage]
+        )
         for number in life:
             taken[number].append((offset, offset + sizes[storage]))
     return offsets, max((offsets[storage] + sizes[storage] for storage in offsets), default=0)

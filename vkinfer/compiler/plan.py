@@ -3,33 +3,33 @@
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from vkinfer.compiler.arena import place
-from vkinfer.compiler.attention import narrow_attention, recognise_attention
-from vkinfer.compiler.concat import elide_copies
-from vkinfer.compiler.extremes import note_extremes
-from vkinfer.compiler.fusion import fuse
-from vkinfer.compiler.inplace import Destination, in_turns, unsafe
-from vkinfer.compiler.launches import launches_of
-from vkinfer.compiler.layout import Check, Choices
-from vkinfer.compiler.norms import recognise_norm
-from vkinfer.compiler.oversize import BoundedLayout
-from vkinfer.compiler.precision import narrow, saturating
-from vkinfer.compiler.projections import projection_rule
-from vkinfer.compiler.prologues import with_prologues
-from vkinfer.compiler.quantized import with_integer_products
-from vkinfer.compiler.rewrite import computed, distinct, rewrite
-from vkinfer.compiler.rotary import recognise_half_turn
+from vkinfer.compiler.arena import assign_offsets
+from vkinfer.compiler.codegen.concat import elide_copies
+from vkinfer.compiler.codegen.fusion import fuse
+from vkinfer.compiler.codegen.inplace import Destination, in_turns, unsafe
+from vkinfer.compiler.codegen.launches import launches_of
+from vkinfer.compiler.codegen.min_max import fuse_min_max
+from vkinfer.compiler.codegen.oversize import BoundedTaskBuilder
+from vkinfer.compiler.codegen.precision import narrow, saturating
+from vkinfer.compiler.codegen.sensitivity import Sensitive, sensitive_values
+from vkinfer.compiler.codegen.task_builder import IndexCheck, KernelChoices
+from vkinfer.compiler.rewrites.attention import narrow_attention, recognise_attention
+from vkinfer.compiler.rewrites.norms import recognise_norm
+from vkinfer.compiler.rewrites.projections import projection_rule
+from vkinfer.compiler.rewrites.prologues import with_prologues
+from vkinfer.compiler.rewrites.quantized import with_quantized_matmuls
+from vkinfer.compiler.rewrites.rebuild import eliminate_duplicates, rewrite, runtime_values
+from vkinfer.compiler.rewrites.rotary import recognise_half_turn
+from vkinfer.compiler.rewrites.tied import tied_rule
+from vkinfer.compiler.rewrites.weight_only import with_packed_weights
 from vkinfer.compiler.schedule import schedule
-from vkinfer.compiler.sensitivity import Sensitive, sensitive_values
-from vkinfer.compiler.tied import tied_rule
-from vkinfer.compiler.weight_only import with_packed_weights
 from vkinfer.core.elementwise import Map
 from vkinfer.core.graph import Value
-from vkinfer.kernels.storage import Storage
-from vkinfer.kernels.task import Job, Launch, Target, Widened
-from vkinfer.ops.caches import Settle
+from vkinfer.kernels.base.storage import Storage
+from vkinfer.kernels.base.task import Job, Launch, Target, Widened
 from vkinfer.ops.creation import Append, Concat
 from vkinfer.ops.indexing import Take
+from vkinfer.ops.kv_cache import CompactKV
 from vkinfer.ops.statistics import sums_halves, with_wide_statistics
 
 
@@ -39,14 +39,14 @@ class Plan:
 
     inputs: Mapping[Value, Storage]
     outputs: tuple[Storage, ...]
-    waves: Sequence[Sequence[Launch]]
+    barrier_groups: Sequence[Sequence[Launch]]
     offsets: Mapping[Storage, int]
     arena_bytes: int
-    choices: Choices = field(default_factory=dict)
+    choices: KernelChoices = field(default_factory=dict)
     """What the planners chose where sizes decide, such as tiles."""
     borrowed: bool = False
     """Whether any of those choices came from another plan."""
-    checks: Mapping[Storage, Check] = field(default_factory=dict)
+    checks: Mapping[Storage, IndexCheck] = field(default_factory=dict)
     """The records to which launches report stray indices, in the graph's order. They are outside the arena too."""
     widened: Widened = field(default_factory=Widened)
     """That of the target for which it was compiled."""
@@ -54,14 +54,14 @@ class Plan:
     @property
     def launches(self) -> list[Launch]:
         """All launches, in order."""
-        return [launch for wave in self.waves for launch in wave]
+        return [launch for barrier_group in self.barrier_groups for launch in barrier_group]
 
 
 def compile_graph(
     roots: Sequence[Value],
     target: Target,
     given: Mapping[Value, Value] | None = None,
-    like: Choices | None = None,
+    like: KernelChoices | None = None,
     into: Sequence[Destination] = (),
     growing: Sequence[Value] = (),
 ) -> Plan:
@@ -72,15 +72,15 @@ def compile_graph(
     `growing` are no outputs: each extends its first operand, an input, in place.
     """
     count = len(roots)
-    roots, order = distinct([*roots, *growing], given)
+    roots, order = eliminate_duplicates([*roots, *growing], given)
     if target.fuse:
-        roots, order = with_integer_products(roots, order, target)
+        roots, order = with_quantized_matmuls(roots, order, target)
     roots, order = with_packed_weights(roots, order)
     if target.fuse or growing:
-        settled = [root.inputs[0] for root in roots[count:] if isinstance(root.op, Settle)]
+        settled = [root.inputs[0] for root in roots[count:] if isinstance(root.op, CompactKV)]
         roots = _rewritten(roots, order, target, {*roots[count:], *settled})
     if any(map(sums_halves, order)):
-        roots = with_wide_statistics(roots, computed(roots))
+        roots = with_wide_statistics(roots, runtime_values(roots))
     if target.fuse:
         roots = with_prologues(roots, order, target, like or {})
     sensitive = sensitive_values(roots, target.widened) if target.half else Sensitive()
@@ -89,7 +89,7 @@ def compile_graph(
     geometries = [*[None] * own, *[destination.geometry for destination in into]]
     detoured: set[int] = set()
     while True:
-        layout = BoundedLayout(target, like, sensitive)
+        layout = BoundedTaskBuilder(target, like, sensitive)
         outputs = tuple(layout.export(root, geometries[n], detour=n in detoured) for n, root in enumerate(roots))
         for cache in growing:
             layout.view(cache)
@@ -106,12 +106,18 @@ def compile_graph(
     if target.half:
         narrow(jobs, kept, target.traits)
     if target.fuse:
-        jobs = note_extremes(jobs, kept, target.traits)
-    waves = [wave for turn in in_turns(jobs, written) for wave in schedule(launches_of(turn, target.traits))]
+        jobs = fuse_min_max(jobs, kept, target.traits)
+    barrier_groups = [
+        barrier_group
+        for turn in in_turns(jobs, written)
+        for barrier_group in schedule(launches_of(turn, target.traits))
+    ]
     if target.widened != Widened():
-        waves = [list(map(saturating, wave)) for wave in waves]
-    memory = place(waves, outside)
-    return Plan(layout.inputs, outputs, waves, *memory, layout.choices, layout.borrowed, layout.checks, target.widened)
+        barrier_groups = [list(map(saturating, barrier_group)) for barrier_group in barrier_groups]
+    memory = assign_offsets(barrier_groups, outside)
+    return Plan(
+        layout.inputs, outputs, barrier_groups, *memory, layout.choices, layout.borrowed, layout.checks, target.widened
+    )
 
 
 def _rewritten(roots: Sequence[Value], order: Sequence[Value], target: Target, growing: Set[Value]) -> list[Value]:
@@ -119,8 +125,8 @@ def _rewritten(roots: Sequence[Value], order: Sequence[Value], target: Target, g
 
     def rule(value: Value, old: Value) -> Value | None:
         if old in growing:
-            assert isinstance(value.op, (Concat, Settle))
-            op = Append(value.op.axis) if isinstance(value.op, Concat) else Settle(value.op.first, in_place=True)
+            assert isinstance(value.op, (Concat, CompactKV))
+            op = Append(value.op.axis) if isinstance(value.op, Concat) else CompactKV(value.op.first, in_place=True)
             return Value(value.dtype, value.shape, op, value.inputs)
         if not target.fuse:
             return None

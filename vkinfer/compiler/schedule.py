@@ -4,8 +4,8 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 
-from vkinfer.kernels.storage import Storage
-from vkinfer.kernels.task import Launch
+from vkinfer.kernels.base.storage import Storage
+from vkinfer.kernels.base.task import Launch
 
 
 class _Writes:
@@ -13,14 +13,14 @@ class _Writes:
 
     def __init__(self) -> None:
         self.edges = [0]
-        self.waves = [-1]
+        self.barrier_groups = [-1]
 
     def highest(self, start: int, stop: int) -> int:
-        return max(self.waves[bisect_right(self.edges, start) - 1 : bisect_left(self.edges, stop)])
+        return max(self.barrier_groups[bisect_right(self.edges, start) - 1 : bisect_left(self.edges, stop)])
 
-    def add(self, start: int, stop: int, wave: int) -> None:
+    def add(self, start: int, stop: int, barrier_group: int) -> None:
         first, end = bisect_left(self.edges, start), bisect_right(self.edges, stop)
-        self.waves[first:end] = wave, self.waves[end - 1]
+        self.barrier_groups[first:end] = barrier_group, self.barrier_groups[end - 1]
         self.edges[first:end] = start, stop
 
 
@@ -29,17 +29,17 @@ def schedule(launches: Sequence[Launch]) -> list[list[Launch]]:
     # Waves are counted from the end. For each storage: the earliest that reads it, and its later writes.
     read_in: dict[Storage, int] = defaultdict(lambda: -1)
     writes: dict[Storage, _Writes] = {}
-    waves: list[list[Launch]] = []
+    barrier_groups: list[list[Launch]] = []
     for launch in reversed(launches):
         output = launch.bindings[0]
-        wave = read_in[output.storage] + 1
+        barrier_group = read_in[output.storage] + 1
         for storage, start, stop in launch.bindings:
             if storage in writes:
-                wave = max(wave, writes[storage].highest(start, stop) + 1)
+                barrier_group = max(barrier_group, writes[storage].highest(start, stop) + 1)
         for binding in launch.bindings[1:]:
-            read_in[binding.storage] = max(read_in[binding.storage], wave)
-        writes.setdefault(output.storage, _Writes()).add(output.start, output.stop, wave)
-        if wave == len(waves):
-            waves.append([])
-        waves[wave].append(launch)
-    return [wave[::-1] for wave in reversed(waves)]
+            read_in[binding.storage] = max(read_in[binding.storage], barrier_group)
+        writes.setdefault(output.storage, _Writes()).add(output.start, output.stop, barrier_group)
+        if barrier_group == len(barrier_groups):
+            barrier_groups.append([])
+        barrier_groups[barrier_group].append(launch)
+    return [barrier_group[::-1] for barrier_group in reversed(barrier_groups)]

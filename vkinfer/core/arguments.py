@@ -15,7 +15,7 @@ def check_precision(precision: object) -> None:
         raise InputError(f'precision must be "float32" or "float16", not {precision!r}')
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
+def check_integer(name: str, value: Any, least: int = 1) -> int:
     """Accept an integer from `least` up."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} must be an integer of at least {least}, not {value!r}")

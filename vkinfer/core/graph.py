@@ -14,9 +14,9 @@ import numpy as np
 from vkinfer.core.dtypes import BOOL, INT64, Array, DType
 from vkinfer.core.elementwise import Map, result_dtype
 from vkinfer.core.errors import ShapeError
-from vkinfer.core.measures import Measures, fold
+from vkinfer.core.shape_tensor import ShapeTensor, fold
 from vkinfer.core.shapes import Shape, broadcast_shapes
-from vkinfer.core.sizes import Size, as_size, varies
+from vkinfer.core.symbolic import SymInt, as_symint, is_symbolic
 from vkinfer.core.tracing import ORIGIN, current_tracer
 
 if TYPE_CHECKING:
@@ -62,12 +62,12 @@ class Value:
         self.op = op
         self.inputs = inputs
         self.origin = ORIGIN.get()
-        self.is_constant = bool(inputs) and type(self.size) is not Size  # type: ignore[comparison-overlap]
+        self.is_constant = bool(inputs) and type(self.size) is not SymInt  # type: ignore[comparison-overlap]
         for operand in inputs:
             if not operand.is_constant:
                 self.is_constant = False
                 break
-        if self.is_constant and op is not None and op.varies:
+        if self.is_constant and op is not None and op.is_symbolic:
             self.is_constant = False
         self.data: Array | None = None
         self.digest: bytes | None = None
@@ -85,7 +85,7 @@ class Value:
         """
         if self.data is not None:
             return self.data
-        if isinstance(self.op, Measures):
+        if isinstance(self.op, ShapeTensor):
             return self.op.contents
         return evaluate([self])[0] if self.is_constant else current_tracer().read(self)
 
@@ -169,13 +169,13 @@ def constant(contents: Any, dtype: DType | None = None) -> Value:
 
 def empty(dtype: DType, shape: Shape) -> Value:
     """Return a constant of no elements. No array has sizes that vary, so for those it is a placeholder with no feed."""
-    return placeholder(dtype, shape) if any(map(varies, shape)) else constant(np.empty(shape, dtype))
+    return placeholder(dtype, shape) if any(map(is_symbolic, shape)) else constant(np.empty(shape, dtype))
 
 
-def measures(elements: Sequence[int], shape: Shape, dtype: DType = INT64) -> Value:
+def shape_tensor(elements: Sequence[int], shape: Shape, dtype: DType = INT64) -> Value:
     """Return a value that holds sizes. It is a constant unless one of them varies."""
-    if any(map(varies, elements)):
-        return Value(dtype, shape, Measures(tuple(elements), shape))
+    if any(map(is_symbolic, elements)):
+        return Value(dtype, shape, ShapeTensor(tuple(elements), shape))
     return constant(np.array(elements, dtype).reshape(shape))
 
 
@@ -189,7 +189,7 @@ def weight(array: Array) -> Value:
 
 def apply(op: Primitive, inputs: Sequence[Value], dtype: DType, shape: Sequence[int]) -> Value:
     """Return the result of a primitive. Kernels never see an empty result, which is a constant."""
-    return _folded(Value(dtype, tuple(map(as_size, shape)), op, tuple(inputs)))
+    return _folded(Value(dtype, tuple(map(as_symint, shape)), op, tuple(inputs)))
 
 
 def _folded(value: Value) -> Value:
@@ -200,17 +200,17 @@ def _folded(value: Value) -> Value:
         if len(arrays) == len(value.inputs):
             return constant(_reference(value, arrays))
     for operand in value.inputs:
-        if operand.data is None and not isinstance(operand.op, Measures):
+        if operand.data is None and not isinstance(operand.op, ShapeTensor):
             return value
     return value if value.is_constant else _folded_measures(value)
 
 
 def _folded_measures(value: Value) -> Value:
     assert value.op is not None
-    if varies(value.size) or value.size > EAGER_ELEMENTS or value.op.varies:
+    if is_symbolic(value.size) or value.size > EAGER_ELEMENTS or value.op.is_symbolic:
         return value
     elements = fold(value.op, [operand.numpy() for operand in value.inputs], value.dtype)
-    return value if elements is None else measures(elements, value.shape, value.dtype)
+    return value if elements is None else shape_tensor(elements, value.shape, value.dtype)
 
 
 def elementwise(function: str, *operands: Operand) -> Value:
@@ -236,8 +236,8 @@ def _map(function: str, dtype: DType, *shapes: Shape) -> tuple[Map, Shape]:
 
 
 def _number(number: float | np.generic, dtype: DType) -> Value:
-    if varies(number):
-        size = measures([as_size(number)], ())
+    if is_symbolic(number):
+        size = shape_tensor([as_symint(number)], ())
         return size if dtype == INT64 else apply(Map("cast", dtype), [size], dtype, ())
     # A cache would take 0.0 and -0.0 for the same key.
     shared = isinstance(number, (int, float)) and number != 0

@@ -15,7 +15,7 @@ class Primitive:
     """Whether `reference` also works on arrays of Python objects, such as sizes that vary."""
 
     @property
-    def varies(self) -> bool:
+    def is_symbolic(self) -> bool:
         """Whether a size that varies, and that the result's shape may not show, is among its attributes."""
         return False
 

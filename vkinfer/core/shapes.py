@@ -6,18 +6,18 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from vkinfer.core.errors import ShapeError, UnsupportedError
-from vkinfer.core.sizes import as_size, same
+from vkinfer.core.symbolic import always_equal, as_symint
 
 Shape: TypeAlias = tuple[int, ...]
 
-MOST_ELEMENTS = 2**31 - 1
+MAX_ELEMENTS = 2**31 - 1
 """Shaders number elements with 31 bits."""
 
 
 def check_size(shape: Sequence[int]) -> None:
     """Refuse a shape with too many elements. Call it before making a table whose length a model sets."""
-    if math.prod(size or 1 for size in shape) > MOST_ELEMENTS:
-        raise UnsupportedError(f"shape {list(shape)} is past the limit of {MOST_ELEMENTS} elements")
+    if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
+        raise UnsupportedError(f"shape {list(shape)} is past the limit of {MAX_ELEMENTS} elements")
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -73,7 +73,7 @@ def _broadcast(*shapes: Shape) -> Shape:
     for shape in shapes:
         for axis, size in enumerate(shape, rank - len(shape)):
             if result[axis] == 1:
-                result[axis] = as_size(size)
+                result[axis] = as_symint(size)
             elif size not in (1, result[axis]):
                 raise ShapeError(f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast")
     return tuple(result)
@@ -81,7 +81,7 @@ def _broadcast(*shapes: Shape) -> Shape:
 
 def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
     """Tell whether two shapes are equal in every call. Unlike `==`, a no does not tie a plan to their differing."""
-    return len(a) == len(b) and all(map(same, a, b))
+    return len(a) == len(b) and all(map(always_equal, a, b))
 
 
 def dense_strides(shape: Sequence[int]) -> Shape:

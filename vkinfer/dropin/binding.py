@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from vkinfer.core.dtypes import Array
     from vkinfer.dropin.options import RunOptions
-    from vkinfer.onnx.declarations import NodeArg
+    from vkinfer.onnx.ir.declarations import NodeArg
     from vkinfer.runner import Runner, Scope
 
 
@@ -34,14 +34,14 @@ def _on_host(result: Any) -> Any:
 
 def _raise_faults(results: Iterable[Any]) -> None:
     """Report stray indices and overflows now, and not when the results are read."""
-    from vkinfer.runtime.faults import verify
-    from vkinfer.tensors import Tensor, resident_of
+    from vkinfer.runtime.errors.pending import raise_pending
+    from vkinfer.tensors import Tensor, device_array_of
 
     for result in results:
         if isinstance(result, list):
             _raise_faults(result)
         elif isinstance(result, Tensor):
-            verify(resident_of(result).allocation.doubts)
+            raise_pending(device_array_of(result).allocation.pending_errors)
 
 
 class IOBinding:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from vkinfer.core.dtypes import Array
     from vkinfer.dropin.options import SessionOptions
-    from vkinfer.onnx.files import Source
+    from vkinfer.onnx.reading.files import Source
 
 _NO_VERSION = (1 << 63) - 1
 
@@ -81,7 +81,7 @@ def _fix_sizes(info: ValueInfoProto, by_name: dict[str, int], by_denotation: dic
 def _replace(tensor: TensorProto, array: Array) -> None:
     from onnx import numpy_helper
 
-    from vkinfer.onnx.dtypes import type_name
+    from vkinfer.onnx.ir.dtypes import type_name
 
     given = numpy_helper.from_array(array, tensor.name)
     old, new = (f"{type_name(each.data_type)}{list(each.dims)}" for each in (tensor, given))
@@ -108,7 +108,7 @@ def save_model(source: Source, options: SessionOptions) -> None:
     """Write the model to `optimized_model_filepath`. Plans are not stored in models, so it is as it was read."""
     import onnx
 
-    from vkinfer.onnx.limits import MOST_FILE_BYTES
+    from vkinfer.onnx.ir.limits import MAX_FILE_BYTES
 
     path = options.optimized_model_filepath
     try:
@@ -120,7 +120,7 @@ def save_model(source: Source, options: SessionOptions) -> None:
         else:
             data = source.SerializeToString() if isinstance(source, onnx.ModelProto) else bytes(source)
             model = adapted(onnx.load_from_string(data), options)
-        large = sum(len(tensor.raw_data) for tensor in model.graph.initializer) > 0.9 * MOST_FILE_BYTES
+        large = sum(len(tensor.raw_data) for tensor in model.graph.initializer) > 0.9 * MAX_FILE_BYTES
         onnx.save(model, path, "protobuf", save_as_external_data=large, location=f"{os.path.basename(path)}.data")
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise InputError(f"cannot write the optimized_model_filepath {path}: {error}") from error

@@ -204,7 +204,7 @@ def added_providers(options: SessionOptions) -> list[Any]:
 @contextmanager
 def stoppable_by(options: RunOptions) -> Iterator[None]:
     """Look at the terminate flag before a call, between its stages and after it."""
-    from vkinfer.runtime.cache import CHECKPOINT
+    from vkinfer.runtime.plans.plan_cache import CHECKPOINT
 
     if not isinstance(options, RunOptions):
         raise KindError(f"run_options must be vkinfer.RunOptions, not {options!r}")

@@ -17,9 +17,9 @@ from vkinfer.dropin.providers import VULKAN
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
 
-    from vkinfer.runtime.profile import KernelTime
+    from vkinfer.runtime.tuning.profile import KernelTime
 
-_MOST_RUNS = 100_000
+_MAX_RUNS = 100_000
 
 
 class Profiler:
@@ -29,7 +29,7 @@ class Profiler:
         self.start_ns = time.time_ns()
         self._path = f"{prefix}_{datetime.now():%Y-%m-%d_%H-%M-%S_%f}.json"
         self._origin = time.perf_counter()
-        self._runs: deque[tuple[float, float, int]] = deque(maxlen=_MOST_RUNS)
+        self._runs: deque[tuple[float, float, int]] = deque(maxlen=_MAX_RUNS)
 
     @contextmanager
     def timing(self) -> Iterator[None]:

@@ -35,7 +35,7 @@ def is_on_device(device_type: str) -> bool:
 
 
 def _dtype(element_type: Any) -> DType:
-    from vkinfer.onnx.dtypes import from_onnx
+    from vkinfer.onnx.ir.dtypes import from_onnx
     from vkinfer.tensors.host import as_dtype
 
     if isinstance(element_type, int):
@@ -121,12 +121,12 @@ class OrtValue:
 
     def element_type(self) -> int:
         """ONNX's number for the type of the elements."""
-        from vkinfer.onnx.dtypes import to_onnx
+        from vkinfer.onnx.ir.dtypes import to_onnx
 
         return to_onnx((self._contents[0] if self.is_tensor_sequence() and self._contents else self._tensor).dtype)
 
     def data_type(self) -> str:
-        from vkinfer.onnx.dtypes import type_name
+        from vkinfer.onnx.ir.dtypes import type_name
 
         text = f"tensor({type_name(self.element_type())})"
         return f"seq({text})" if self.is_tensor_sequence() else text
@@ -208,7 +208,7 @@ def unwrapped(feeds: Any) -> Any:
 
 def value_at(pointer: int, device_type: str, element_type: Any, shape: Sequence[int]) -> OrtValue:
     """View the memory at an address on the host, which the caller vouches for, or the start of a device's value."""
-    from vkinfer.tensors import resident_of
+    from vkinfer.tensors import device_array_of
     from vkinfer.tensors.host import as_shape
 
     dtype, sizes = _dtype(element_type), as_shape(shape)
@@ -234,6 +234,6 @@ def value_at(pointer: int, device_type: str, element_type: Any, shape: Sequence[
     if whole.shape == sizes:
         return owner
     view = whole.reshape(-1)[:count].reshape(sizes)
-    if resident_of(view).allocation is not resident_of(whole).allocation:
+    if device_array_of(view).allocation is not device_array_of(whole).allocation:
         raise StateError(f"buffer_ptr leads to {_described(whole)} that is not row-major, so it has no other shape")
     return OrtValue(view)

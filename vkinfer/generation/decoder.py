@@ -12,41 +12,41 @@ from vkinfer.core.dtypes import FLOAT32, INT32, Array
 from vkinfer.core.errors import Error, PrecisionError
 from vkinfer.core.shapes import Shape
 from vkinfer.generation.sampling import NO_TOKEN, Method, Sampling
-from vkinfer.generation.step import Step
-from vkinfer.gpu import Buffer, Copy, Device, Span, Work
-from vkinfer.runtime import Engine, Resident, TracedFunction
-from vkinfer.runtime.faults import Doubt, verify
-from vkinfer.runtime.resident import Operand
+from vkinfer.generation.step import DecoderStep
+from vkinfer.gpu import Buffer, Copy, Device, Span, Submission
+from vkinfer.runtime import DeviceArray, Engine, TracedFunction
+from vkinfer.runtime.errors.pending import PendingError, raise_pending
+from vkinfer.runtime.memory.device_array import AnyArray
 
-_LEAST_TEMPERATURE, _MOST_TEMPERATURE = 1e-30, 1e30
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-30, 1e30
 
 
-class Choice(NamedTuple):
+class ChosenToken(NamedTuple):
     """A token, and for the last one from a set of caches, its logits.
 
     Holding others would make the steps cycle through more buffers.
     """
 
     token: int
-    logits: Resident | None
+    logits: DeviceArray | None
 
 
 class _Queued(NamedTuple):
     """A step that the device may still be working on, and the copy that brings its token to the host."""
 
-    logits: Resident | None
-    doubts: Sequence[Doubt]
-    mailbox: Buffer
-    delivery: Work
+    logits: DeviceArray | None
+    pending_errors: Sequence[PendingError]
+    readback: Buffer
+    delivery: Submission
 
-    def wait(self) -> Choice:
+    def wait(self) -> ChosenToken:
         self.delivery.wait()
-        verify(self.doubts)
-        assert self.mailbox.mapped is not None
-        token = int(self.mailbox.mapped[: INT32.itemsize].view(INT32)[0])
+        raise_pending(self.pending_errors)
+        assert self.readback.mapped is not None
+        token = int(self.readback.mapped[: INT32.itemsize].view(INT32)[0])
         if token == NO_TOKEN:
             raise Error("the model's logits are not finite; if its file is float16, it may need a float32 export")
-        return Choice(token, self.logits)
+        return ChosenToken(token, self.logits)
 
 
 class Decoder:
@@ -55,10 +55,10 @@ class Decoder:
     `switches` are the lengths past which the model rotates by other tables, so that its caches must be rebuilt.
     """
 
-    def __init__(self, step: Step, device: Device, precision: Precision, switches: Collection[int] = ()) -> None:
+    def __init__(self, step: DecoderStep, device: Device, precision: Precision, switches: Collection[int] = ()) -> None:
         self.engine = Engine(device, precision)
         self._step, self._switches = step, switches
-        self._function = TracedFunction(self.engine, step, general=True)
+        self._function = TracedFunction(self.engine, step, symbolic=True)
         self._closed = False
 
     def close(self) -> None:
@@ -66,7 +66,9 @@ class Decoder:
             self._closed = True
             self.engine.close()
 
-    def continuation(self, prompt: Sequence[int], count: int, sampling: Sampling | None = None) -> Iterator[Choice]:
+    def continuation(
+        self, prompt: Sequence[int], count: int, sampling: Sampling | None = None
+    ) -> Iterator[ChosenToken]:
         """Yield the `count` tokens that follow."""
         tokens, end = list(prompt), len(prompt) + count
         while len(tokens) < end:
@@ -80,7 +82,7 @@ class Decoder:
 
     def _from_scratch(
         self, tokens: Sequence[int], count: int, sampling: Sampling | None, drawn: int
-    ) -> Iterator[Choice]:
+    ) -> Iterator[ChosenToken]:
         """Build new caches from `tokens`, of which the last `drawn` were generated, and yield `count` more.
 
         The step after a token is queued before that token is waited for.
@@ -98,10 +100,10 @@ class Decoder:
 
     def _queue(self, prompt: Sequence[int], count: int, sampling: Sampling | None, drawn: int) -> Iterator[_Queued]:
         device = self.engine.device
-        mailboxes: list[Buffer] = []
+        readbacks: list[Buffer] = []
         method = None if sampling is None else Method(sampling.top_k, sampling.top_p < 1)
         numbers = None if sampling is None else islice(_numbers(sampling), drawn, None)
-        operands: list[Operand] = [np.array([prompt], self._step.token_dtype), *self._step.empty_caches]
+        operands: list[AnyArray] = [np.array([prompt], self._step.token_dtype), *self._step.empty_caches]
         for number in range(count):
             if numbers is not None:
                 operands.append(next(numbers))
@@ -109,26 +111,26 @@ class Decoder:
                 if self._closed:
                     raise Error("the model is closed")
                 if number == 1:
-                    self._function.foresee(operands, method, _next_shapes(operands), keep=True)
+                    self._function.expect_shapes(operands, method, _next_shapes(operands), keep=True)
                 (token, logits, *caches), _ = self._function(operands, method, keep=True)
             if number < 2:
-                mailboxes.append(device.allocate_staging(INT32.itemsize, readback=True))
-            operands, mailbox = [token, *caches], mailboxes[number % 2]
+                readbacks.append(device.allocate_staging(INT32.itemsize, readback=True))
+            operands, readback = [token, *caches], readbacks[number % 2]
             # Of an int64, the low word is enough.
             source = Span(token.allocation.buffer, token.start, INT32.itemsize)
-            device.ledger.downloads.add(source.size)
-            delivery = device.copy([Copy(source, Span(mailbox, 0, source.size))])
-            yield _Queued(logits if number == count - 1 else None, token.allocation.doubts, mailbox, delivery)
+            device.stats.downloads.add(source.size)
+            delivery = device.copy([Copy(source, Span(readback, 0, source.size))])
+            yield _Queued(logits if number == count - 1 else None, token.allocation.pending_errors, readback, delivery)
 
 
 def _numbers(sampling: Sampling) -> Iterator[Array]:
     """Yield what `sample` takes in each step."""
     random = np.random.default_rng(sampling.seed)
-    temperature = min(max(sampling.temperature, _LEAST_TEMPERATURE), _MOST_TEMPERATURE)
+    temperature = min(max(sampling.temperature, _MIN_TEMPERATURE), _MAX_TEMPERATURE)
     while True:
         yield np.array([temperature, sampling.top_p, random.random(dtype=FLOAT32)], FLOAT32)
 
 
-def _next_shapes(operands: Sequence[Operand]) -> list[Shape]:
+def _next_shapes(operands: Sequence[AnyArray]) -> list[Shape]:
     """Return the shapes of the step that follows, whose caches are one token longer."""
     return [(*x.shape[:2], x.shape[2] + 1, x.shape[3]) if len(x.shape) == 4 else x.shape for x in operands]

@@ -6,14 +6,14 @@ import os
 from typing import TYPE_CHECKING, Any, Literal
 
 from vkinfer import gpu
-from vkinfer.core.arguments import Precision, check_precision, whole
+from vkinfer.core.arguments import Precision, check_integer, check_precision
 from vkinfer.core.errors import InputError, ModelError, UnsupportedError
 from vkinfer.generation.decoder import Decoder
 from vkinfer.generation.folder import Folder
 from vkinfer.generation.options import check_prompt, sampling_of
 from vkinfer.generation.rotary import table_switches, with_chosen_tables
-from vkinfer.generation.step import Step, with_growing_caches
-from vkinfer.onnx.loader import load
+from vkinfer.generation.step import DecoderStep, with_growing_caches
+from vkinfer.onnx.loading.loader import load
 
 if TYPE_CHECKING:
     from collections.abc import Container, Iterator, Mapping, Sequence
@@ -56,7 +56,7 @@ class LanguageModel:
             self._stop_tokens.add(end)
         self._markers = Markers(self._chat, *self._vocabulary.added_tokens(self._stop_tokens))
         graph = load(folder.model, lambda model: with_chosen_tables(with_growing_caches(model), folder.long_table_row))
-        step = Step(graph, folder.cache_heads, folder.head_width)
+        step = DecoderStep(graph, folder.cache_heads, folder.head_width)
         self._decoder = Decoder(step, finish_opening(), precision, table_switches(graph) | folder.table_switches)
 
     def close(self) -> None:
@@ -149,6 +149,6 @@ def generate(
     `top_k` or `top_p` asks for random ones.
     """
     check_prompt(prompt, raw)
-    max_tokens, sampling = whole("max_tokens", max_tokens, 1), sampling_of(temperature, top_k, top_p, seed)
+    max_tokens, sampling = check_integer("max_tokens", max_tokens, 1), sampling_of(temperature, top_k, top_p, seed)
     loaded = model if isinstance(model, LanguageModel) else LanguageModel(model)
     return loaded._start(prompt, raw, max_tokens, sampling)

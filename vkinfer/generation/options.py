@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from vkinfer.core.arguments import whole
+from vkinfer.core.arguments import check_integer
 from vkinfer.core.errors import InputError
 from vkinfer.generation.sampling import Sampling
 
@@ -22,8 +22,8 @@ def sampling_of(temperature: Any, top_k: Any, top_p: Any, seed: Any) -> Sampling
         raise InputError(f"temperature must be a finite number from 0 up, not {temperature!r}")
     if top_p is not None and not (_is_real(top_p) and 0 < top_p <= 1):
         raise InputError(f"top_p must be a number above 0 and at most 1, not {top_p!r}")
-    top_k = None if top_k is None else whole("top_k", top_k, 1)
-    seed = None if seed is None else whole("seed", seed, 0)
+    top_k = None if top_k is None else check_integer("top_k", top_k, 1)
+    seed = None if seed is None else check_integer("seed", seed, 0)
     return Sampling(temperature, top_k, top_p or 1, seed) if temperature else None
 
 

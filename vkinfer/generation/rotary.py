@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from vkinfer.onnx.program import Graph
+from vkinfer.onnx.ir.graph import Graph
 
 _ANGLES = {"GroupQueryAttention": slice(7, 10), "RotaryEmbedding": slice(1, 4), "Cos": slice(1)}
 """The inputs that decide how far a token is rotated: tables, positions or the angles themselves."""

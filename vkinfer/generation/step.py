@@ -11,8 +11,8 @@ from vkinfer.core.dtypes import BOOL, INT32, Array, DType
 from vkinfer.core.elementwise import Map
 from vkinfer.core.errors import UnsupportedError
 from vkinfer.generation.sampling import Method, greedy, sample
-from vkinfer.onnx.interpreter import interpret, tensors_in
-from vkinfer.onnx.program import Graph
+from vkinfer.onnx.interpreting.interpreter import interpret, tensors_in
+from vkinfer.onnx.ir.graph import Graph
 from vkinfer.ops import Value
 from vkinfer.ops.linalg import MatMul
 
@@ -21,7 +21,7 @@ _KEEP_ONE = "num_logits_to_keep"
 _ADVICE = "Export it with Optimum's task text-generation-with-past, or with onnxruntime-genai's model builder."
 
 
-class Step:
+class DecoderStep:
     """Knows a graph's inputs and outputs by the names that Optimum and onnxruntime-genai give them.
 
     `heads` and `width` describe the caches where the graph leaves that open.

@@ -1,13 +1,13 @@
 """The device layer: the only code that sees Vulkan. Importing it does not load the Vulkan loader."""
 
-from vkinfer.gpu.commands import Barrier, Command, Copy, Dispatch, Span, Split
 from vkinfer.gpu.device import Device
-from vkinfer.gpu.frames import Work
-from vkinfer.gpu.memory import Buffer, MemoryUse
-from vkinfer.gpu.parameters import sizes_in
-from vkinfer.gpu.physical import DeviceInfo
-from vkinfer.gpu.recording import Recording
-from vkinfer.gpu.selection import Selector, devices, open_device, start_opening
+from vkinfer.gpu.discovery.selection import Selector, devices, open_device, start_opening
+from vkinfer.gpu.memory.allocator import Buffer, MemoryUse
+from vkinfer.gpu.submission.commands import Barrier, Command, Copy, Dispatch, Span, Split
+from vkinfer.gpu.submission.frames import Submission
+from vkinfer.gpu.submission.parameters import sizes_in
+from vkinfer.gpu.submission.recording import Recording
+from vkinfer.gpu.vulkan.physical import DeviceInfo
 
 __all__ = [
     "Barrier",
@@ -22,7 +22,7 @@ __all__ = [
     "Selector",
     "Span",
     "Split",
-    "Work",
+    "Submission",
     "devices",
     "open_device",
     "sizes_in",

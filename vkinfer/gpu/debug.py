@@ -3,8 +3,8 @@
 import os
 from collections import deque
 
-from vkinfer.gpu.api import Handle, check, instance_function, struct, text, vk
 from vkinfer.gpu.settings import is_switched_on
+from vkinfer.gpu.vulkan.api import Handle, check, instance_function, struct, text, vk
 
 LAYER = "VK_LAYER_KHRONOS_validation"
 

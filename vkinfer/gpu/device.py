@@ -14,23 +14,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkinfer.core.errors import DeviceError, InputError, OutOfMemoryError
-from vkinfer.gpu.api import vk
-from vkinfer.gpu.commands import Command, Copy, Dispatch, Span
-from vkinfer.gpu.features import BINDING_GRANULE, Feature, choose_setup, create_device
-from vkinfer.gpu.frames import Queue, Work
-from vkinfer.gpu.importing import Importer, can_import
-from vkinfer.gpu.ledger import Ledger
-from vkinfer.gpu.memory import Allocator, Buffer, MemoryUse, Role
-from vkinfer.gpu.physical import DeviceInfo, PhysicalDevice
-from vkinfer.gpu.pipelines import Pipelines
-from vkinfer.gpu.recording import Recording
+from vkinfer.gpu.memory.allocator import Allocator, Buffer, MemoryUse, Role
+from vkinfer.gpu.memory.buffer_pool import BufferPool
+from vkinfer.gpu.memory.host_import import Importer, can_import
+from vkinfer.gpu.memory.stats import MemoryStats
 from vkinfer.gpu.settings import positive_setting
-from vkinfer.gpu.spares import Spares
-from vkinfer.gpu.transfer import Transfers
-from vkinfer.gpu.validation import check_copy, span_problem
+from vkinfer.gpu.submission.commands import Command, Copy, Dispatch, Span
+from vkinfer.gpu.submission.frames import Queue, Submission
+from vkinfer.gpu.submission.pipelines import Pipelines
+from vkinfer.gpu.submission.recording import Recording
+from vkinfer.gpu.submission.transfer import Transfers
+from vkinfer.gpu.submission.validation import check_copy, span_problem
+from vkinfer.gpu.vulkan.api import vk
+from vkinfer.gpu.vulkan.features import BINDING_GRANULE, Feature, choose_setup, create_device
+from vkinfer.gpu.vulkan.physical import DeviceInfo, PhysicalDevice
 
 _HARDWARE_TIMEOUT_SECONDS = 120.0
-_MOST_SPARE_BYTES = 1 << 30
+_MAX_SPARE_BYTES = 1 << 30
 _SUBMISSION_MS = 100.0
 """Watchdogs reset a device whose submission takes half a second or more."""
 _FLOPS_PER_UNIT = {"DISCRETE_GPU": 50e9, "CPU": 50e9}
@@ -71,8 +71,8 @@ class Device:
         poll = not info.software if options.poll is None else options.poll
         self.queue = Queue(handle, family, info.name, poll=poll, timeout=timeout)
         self.allocator = Allocator(physical, handle, map_storage=options.map_storage)
-        self.spares = Spares(min(_MOST_SPARE_BYTES, self.allocator.storage_heap_bytes // 8))
-        self.ledger = Ledger()
+        self.buffer_pool = BufferPool(min(_MAX_SPARE_BYTES, self.allocator.storage_heap_bytes // 8))
+        self.stats = MemoryStats()
         self._importer = Importer(physical, handle, self.allocator)
         self.writes_host_memory = can_import(physical)
         self.transfers = Transfers(self.queue, self.allocator, options.frame_bytes)
@@ -116,7 +116,7 @@ class Device:
 
     def memory_in_use(self) -> MemoryUse:
         """Free what is no longer needed, and count the rest. Work in flight still holds its buffers."""
-        self.spares.release()
+        self.buffer_pool.release()
         self._collect()
         return self.allocator.trim()
 
@@ -135,7 +135,7 @@ class Device:
         self._check_span(span, "download")
         return self.transfers.download(span)
 
-    def copy(self, copies: Sequence[Copy]) -> Work:
+    def copy(self, copies: Sequence[Copy]) -> Submission:
         """Start copies that are not worth a recording, after all earlier work. None may touch what another writes."""
         self.queue.require_usable()
         for copy in copies:
@@ -148,11 +148,11 @@ class Device:
         return self.pipelines.build([self.pipelines.find(dispatch) for dispatch in dispatches], wait=wait)
 
     def record(
-        self, commands: Iterable[Command], *, timestamps: bool = False, lent: Collection[Buffer] = ()
+        self, commands: Iterable[Command], *, timestamps: bool = False, external: Collection[Buffer] = ()
     ) -> Recording:
         """Validate and record commands. With `timestamps` they run one at a time, and each dispatch is timed."""
         self._collect()
-        return Recording(self, commands, timestamps, lent)
+        return Recording(self, commands, timestamps, external)
 
     def synchronize(self) -> None:
         """Wait for all uploads and all submitted work."""
@@ -163,13 +163,13 @@ class Device:
     def _allocate(self, nbytes: int, role: Role) -> Buffer:
         nbytes = operator.index(nbytes)
         self._collect()
-        has_spares = bool(self.spares)
+        has_buffer_pool = bool(self.buffer_pool)
         try:
-            return self.allocator.allocate(nbytes, role, spill=not has_spares)
+            return self.allocator.allocate(nbytes, role, spill=not has_buffer_pool)
         except OutOfMemoryError:
-            if not has_spares and not self.queue.in_flight and self.transfers.batch is None:
+            if not has_buffer_pool and not self.queue.in_flight and self.transfers.batch is None:
                 raise
-        self.spares.release()
+        self.buffer_pool.release()
         self.synchronize()  # Unfinished work may be all that holds some buffers.
         self._collect()
         return self.allocator.allocate(nbytes, role)

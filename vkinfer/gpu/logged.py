@@ -9,13 +9,13 @@ from typing import Any
 from numpy.typing import NDArray
 
 from vkinfer.core.text import printable
-from vkinfer.gpu.commands import Command, Copy, Dispatch, Span
 from vkinfer.gpu.device import Device
-from vkinfer.gpu.frames import Work
-from vkinfer.gpu.memory import Buffer, Role, format_bytes
-from vkinfer.gpu.physical import DeviceInfo, PhysicalDevice
-from vkinfer.gpu.recording import Recording
+from vkinfer.gpu.memory.allocator import Buffer, Role, format_bytes
 from vkinfer.gpu.settings import is_switched_on
+from vkinfer.gpu.submission.commands import Command, Copy, Dispatch, Span
+from vkinfer.gpu.submission.frames import Submission
+from vkinfer.gpu.submission.recording import Recording
+from vkinfer.gpu.vulkan.physical import DeviceInfo, PhysicalDevice
 
 _log = logging.getLogger(__name__)
 
@@ -59,10 +59,10 @@ class LoggedDevice(Device):
         return data
 
     def record(
-        self, commands: Iterable[Command], *, timestamps: bool = False, lent: Collection[Buffer] = ()
+        self, commands: Iterable[Command], *, timestamps: bool = False, external: Collection[Buffer] = ()
     ) -> Recording:
         self._collect()
-        return _LoggedRecording(self, list(commands), timestamps or bool(self.timestamp_bits), lent)
+        return _LoggedRecording(self, list(commands), timestamps or bool(self.timestamp_bits), external)
 
     def _allocate(self, nbytes: int, role: Role) -> Buffer:
         start = time.perf_counter()
@@ -73,9 +73,9 @@ class LoggedDevice(Device):
 
 
 class _LoggedRecording(Recording):
-    def __init__(self, device: Device, commands: list[Command], timestamps: bool, lent: Collection[Buffer]) -> None:
+    def __init__(self, device: Device, commands: list[Command], timestamps: bool, external: Collection[Buffer]) -> None:
         start = time.perf_counter()
-        super().__init__(device, commands, timestamps, lent)
+        super().__init__(device, commands, timestamps, external)
         # Without their bindings, which may be lent.
         self._work = [
             command._replace(bindings=()) if isinstance(command, Dispatch) else command
@@ -84,7 +84,7 @@ class _LoggedRecording(Recording):
         ]
         _log.debug("record %d commands: %.1f ms", len(self._work), _ms_since(start))
 
-    def submit(self, run: Work | None = None) -> None:
+    def submit(self, run: Submission | None = None) -> None:
         """Also wait, so that the work is timed and logged even where nobody else would."""
         _log.debug("submit %d commands", len(self._work))  # First, in case the driver never returns.
         start = time.perf_counter()

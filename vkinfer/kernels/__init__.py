@@ -1,48 +1,8 @@
 """From a primitive, its shapes and the device's limits to a shader, its constants and a grid. All pure functions."""
 
-from vkinfer.kernels import (
-    attention,
-    blend,
-    conv,
-    decode,
-    elementwise,
-    extremes,
-    integer,
-    invert,
-    locate,
-    matmul,
-    random_bits,
-    reduce,
-    rows,
-    scan,
-    settle,
-    sort,
-    suppress,
-    take,
-    views,
-    window,
-)
+import importlib
+import pkgutil
 
-# Importing a family registers its planners.
-__all__ = [
-    "attention",
-    "blend",
-    "conv",
-    "decode",
-    "elementwise",
-    "extremes",
-    "integer",
-    "invert",
-    "locate",
-    "matmul",
-    "random_bits",
-    "reduce",
-    "rows",
-    "scan",
-    "settle",
-    "sort",
-    "suppress",
-    "take",
-    "views",
-    "window",
-]
+# Importing a module registers its planners.
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -10,7 +10,7 @@ from typing import Any
 import safetensors
 import safetensors.numpy
 
-from vkinfer.core.arguments import whole
+from vkinfer.core.arguments import check_integer
 from vkinfer.core.dtypes import FLOAT32, Array
 from vkinfer.core.errors import ModelError, UnsupportedError
 from vkinfer.nn import layers
@@ -108,7 +108,7 @@ def read(path: PathLike) -> Checkpoint:
 def _check_format(metadata: Mapping[str, str]) -> None:
     if metadata.get("format") != FORMAT:
         raise ModelError("it is no checkpoint of vkinfer.nn. Weights from elsewhere go through Model.set_weights")
-    version = whole("format_version", int(metadata["format_version"]))
+    version = check_integer("format_version", int(metadata["format_version"]))
     if version > VERSION:
         raise UnsupportedError(f"it has format {version}, and this release reads up to {VERSION}: upgrade vkinfer")
 

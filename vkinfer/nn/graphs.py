@@ -13,7 +13,7 @@ from vkinfer.nn.optimizers import Optimizer
 from vkinfer.nn.scope import Scope
 
 
-class Step(NamedTuple):
+class TrainStep(NamedTuple):
     """What a training step's plan depends on, besides its operands' shapes."""
 
     loss: Loss
@@ -38,7 +38,7 @@ def evaluate(network: Network, values: Sequence[Value], loss: Loss) -> list[Valu
     return _totals(loss, outputs(network, values[:-1]), values[-1])
 
 
-def train(network: Network, values: Sequence[Value], step: Step) -> list[Value]:
+def train(network: Network, values: Sequence[Value], step: TrainStep) -> list[Value]:
     """Take one step. The first five operands are read, and the rest are replaced by the results, in order.
 
     `cursor` counts the steps of a round. It picks the row of `order` that numbers the batch's samples among `x` and

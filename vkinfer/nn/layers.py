@@ -12,7 +12,7 @@ from typing import ClassVar
 import numpy as np
 
 from vkinfer import ops
-from vkinfer.core.arguments import whole
+from vkinfer.core.arguments import check_integer
 from vkinfer.core.dtypes import FLOAT32, Array
 from vkinfer.core.errors import InputError, ShapeError
 from vkinfer.core.graph import Value
@@ -89,7 +89,7 @@ class Dense(Layer):
     units: int
     _: KW_ONLY
     bias: bool = True
-    _checks: ClassVar[dict[str, Check]] = {"units": whole, "bias": flag}
+    _checks: ClassVar[dict[str, Check]] = {"units": check_integer, "bias": flag}
 
     def _forward(self, x: Value, scope: Scope) -> Value:
         weight, bias = _weights(scope, (self.units, x.shape[-1]), self.bias)
@@ -110,12 +110,12 @@ class Conv2d(Layer):
     groups: int = 1
     bias: bool = True
     _checks: ClassVar[dict[str, Check]] = {
-        "filters": whole,
+        "filters": check_integer,
         "size": pair,
         "stride": pair,
         "padding": margins,
         "dilation": pair,
-        "groups": whole,
+        "groups": check_integer,
         "bias": flag,
     }
 
@@ -236,7 +236,7 @@ class Embedding(Layer):
 
     count: int
     size: int
-    _checks: ClassVar[dict[str, Check]] = {"count": whole, "size": whole}
+    _checks: ClassVar[dict[str, Check]] = {"count": check_integer, "size": check_integer}
 
     def _forward(self, x: Value, scope: Scope) -> Value:
         if x.dtype == scope.dtype:

@@ -11,7 +11,7 @@ from vkinfer.core.graph import Value
 from vkinfer.core.shapes import Shape
 from vkinfer.nn.data import Form
 
-MOST_CLASSES = 1 << 24
+MAX_CLASSES = 1 << 24
 """Labels travel as float32, whose comparisons fuse into the softmax."""
 
 
@@ -40,7 +40,7 @@ class CrossEntropy(Loss):
     _metrics = ("loss", "accuracy")
 
     def _target(self, output: Shape) -> Form:
-        if output[-1] > MOST_CLASSES:
+        if output[-1] > MAX_CLASSES:
             raise UnsupportedError(f"{output[-1]:,} classes are past the limit of 2^24")
         return Form(output[:-1], FLOAT32, output[-1])
 
@@ -48,7 +48,7 @@ class CrossEntropy(Loss):
         classes = ops.positions(outputs.shape, -1, FLOAT32)
         shifted = outputs - ops.reduce("maximum", outputs, [-1], keepdims=True)
         own = ops.reduce("add", ops.where(ops.equal(classes, ops.unsqueeze(targets, [-1])), shifted, 0), [-1])
-        guess = ops.reduce("minimum", ops.where(ops.equal(shifted, 0), classes, MOST_CLASSES), [-1])
+        guess = ops.reduce("minimum", ops.where(ops.equal(shifted, 0), classes, MAX_CLASSES), [-1])
         return [ops.log(ops.reduce("add", ops.exp(shifted), [-1])) - own, ops.cast(ops.equal(guess, targets), FLOAT32)]
 
     def _gradient(self, outputs: Value, targets: Value) -> Value:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 import numpy as np
 
 from vkinfer import gpu
-from vkinfer.core.arguments import whole
+from vkinfer.core.arguments import check_integer
 from vkinfer.core.dtypes import FLOAT32, Array
 from vkinfer.core.errors import Error, InputError, ShapeError
 from vkinfer.core.shapes import ceil_div
@@ -22,7 +22,7 @@ from vkinfer.nn.network import STORAGES, Network
 from vkinfer.nn.optimizers import AdamW, Optimizer
 from vkinfer.nn.position import Position
 from vkinfer.nn.trainer import Trainer
-from vkinfer.runtime.progress import progress_bar
+from vkinfer.runtime.tuning.progress import progress_bar
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping, Sequence
@@ -68,7 +68,7 @@ class Model:
             raise InputError(f"loss must be nn.CrossEntropy() or nn.MSE(), not {loss!r}")
         if not isinstance(storage, str) or storage not in STORAGES:
             raise InputError(f'storage must be "float32" or "bfloat16", not {storage!r}')
-        position, sized = Position(whole("seed", seed, 0)), Network(network, input_shape, STORAGES[storage])
+        position, sized = Position(check_integer("seed", seed, 0)), Network(network, input_shape, STORAGES[storage])
         generator = np.random.default_rng(position.seed)
         variables = [*sized.parameters.variables, *sized.statistics.variables]
         weights = {variable.name: variable.initial(generator, variable.shape) for variable in variables}
@@ -130,7 +130,7 @@ class Model:
         standard error. After an interruption, the next call finishes the epoch that was begun.
         """
         trainer = self._trainer
-        epochs, batch_size = whole("epochs", epochs, 0), whole("batch_size", batch_size)
+        epochs, batch_size = check_integer("epochs", epochs, 0), check_integer("batch_size", batch_size)
         examples = data.examples(x, y, trainer.forms)
         if validation is not None and not (isinstance(validation, tuple | list) and len(validation) == 2):
             raise InputError("validation must be a pair of inputs and targets")
@@ -171,7 +171,7 @@ class Model:
 
     def evaluate(self, x: ArrayLike, y: ArrayLike, *, batch_size: int = 256) -> dict[str, float]:
         """Return the mean "loss" and, for cross-entropy, the "accuracy"."""
-        means = self._means(*data.examples(x, y, self._trainer.forms), whole("batch_size", batch_size))
+        means = self._means(*data.examples(x, y, self._trainer.forms), check_integer("batch_size", batch_size))
         return dict(zip(self._trainer.loss._metrics, means, strict=True))
 
     def _means(self, x: Array, y: Array, batch_size: int) -> list[float]:
@@ -185,7 +185,7 @@ class Model:
         network = self._trainer.network
         inputs = data.samples("x", x, network.input)
         outputs = np.empty((len(inputs), *network.output_shape), FLOAT32)
-        for i in range(0, len(inputs), whole("batch_size", batch_size)):
+        for i in range(0, len(inputs), check_integer("batch_size", batch_size)):
             outputs[i : i + batch_size] = self._trainer.predict(inputs[i : i + batch_size])
         return outputs
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from vkinfer import ops
-from vkinfer.core.arguments import whole
+from vkinfer.core.arguments import check_integer
 from vkinfer.core.dtypes import BFLOAT16, FLOAT32, INT32, DType
 from vkinfer.core.errors import InputError, ShapeError, UnsupportedError
 from vkinfer.core.graph import Value, placeholder
-from vkinfer.core.shapes import MOST_ELEMENTS
+from vkinfer.core.shapes import MAX_ELEMENTS
 from vkinfer.core.tracing import ORIGIN
 from vkinfer.nn.data import Form
 from vkinfer.nn.layers import Embedding, Sequential, named_layers
@@ -25,7 +25,7 @@ class Network:
             raise InputError(f"the network must be a Sequential, not {layers!r}")
         if not isinstance(input_shape, tuple | list) or not input_shape:
             raise InputError(f"input_shape must be the shape of one sample, such as (1, 28, 28), not {input_shape!r}")
-        shape = tuple(whole("each size of input_shape", size) for size in input_shape)
+        shape = tuple(check_integer("each size of input_shape", size) for size in input_shape)
         self.layers = layers
         self.dtype = dtype
         first = next((layer for _, layer in named_layers(layers)), None)
@@ -35,7 +35,7 @@ class Network:
         self.parameters, self.statistics = Packing(scope.parameters), Packing(scope.statistics)
         if not self.parameters.size:
             raise InputError("the network has no parameters to train")
-        if self.parameters.size > MOST_ELEMENTS:
+        if self.parameters.size > MAX_ELEMENTS:
             raise UnsupportedError(f"{self.parameters.size:,} parameters are past the limit of 2^31")
 
     @property

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from vkinfer.core.arguments import whole
+from vkinfer.core.arguments import check_integer
 from vkinfer.core.dtypes import UINT32, Array
 from vkinfer.nn.settings import Check, Settings
 
@@ -27,7 +27,7 @@ class Position(Settings):
     epoch_size: int = 0
     """How many that epoch has in all."""
     _checks: ClassVar[dict[str, Check]] = dict.fromkeys(
-        ("seed", "epochs", "steps", "updates", "samples", "epoch_size"), partial(whole, least=0)
+        ("seed", "epochs", "steps", "updates", "samples", "epoch_size"), partial(check_integer, least=0)
     )
 
     def order(self) -> Array:

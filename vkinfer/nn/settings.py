@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from vkinfer.core.arguments import whole
+from vkinfer.core.arguments import check_integer
 from vkinfer.core.errors import InputError
 
 Check = Callable[[str, Any], Any]
@@ -36,7 +36,7 @@ def flag(name: str, value: Any) -> bool:
 def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
     """Accept a height and a width, or one integer for both."""
     both = value if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
-    return whole(name, both[0], least), whole(name, both[1], least)
+    return check_integer(name, both[0], least), check_integer(name, both[1], least)
 
 
 def margins(name: str, value: Any) -> tuple[int, int]:

@@ -16,8 +16,8 @@ from vkinfer.nn.checkpoint import Checkpoint
 from vkinfer.nn.data import Form
 from vkinfer.nn.feed import Feed
 from vkinfer.nn.optimizers import Optimizer
-from vkinfer.runtime import Engine, Resident, TracedFunction
-from vkinfer.runtime.resident import Operand
+from vkinfer.runtime import DeviceArray, Engine, TracedFunction
+from vkinfer.runtime.memory.device_array import AnyArray
 
 
 class Trainer:
@@ -33,13 +33,13 @@ class Trainer:
         self._moments = {name: self._upload(network.parameters.pack(a, FLOAT32)) for name, a in start.moments.items()}
         # Drafts would round differently from the plans that replace them, at a step that depends on timing.
         self._train = TracedFunction(
-            engine, lambda values, step: (graphs.train(network, values, step), None), drafts=False
+            engine, lambda values, step: (graphs.train(network, values, step), None), provisional_plans=False
         )
         self._predict = TracedFunction(
-            engine, lambda values, _: ([graphs.outputs(network, values)], None), drafts=False
+            engine, lambda values, _: ([graphs.outputs(network, values)], None), provisional_plans=False
         )
         self._evaluate = TracedFunction(
-            engine, lambda values, loss: (graphs.evaluate(network, values, loss), None), drafts=False
+            engine, lambda values, loss: (graphs.evaluate(network, values, loss), None), provisional_plans=False
         )
         self._write = TracedFunction(engine, lambda values, _: (values, None))
 
@@ -76,7 +76,7 @@ class Trainer:
 
     def evaluate(self, x: Array, y: Array) -> Array:
         """Return the sums of the metrics over one batch."""
-        operands: list[Operand] = [self._parameters, self._statistics, *map(Form.converted, self.forms, (x, y))]
+        operands: list[AnyArray] = [self._parameters, self._statistics, *map(Form.converted, self.forms, (x, y))]
         return np.array(self._evaluate(operands, self.loss)[0], np.float64)
 
     def run_round(self, feed: Feed, rows: Array, submitted: Callable[[], None]) -> Array:
@@ -95,13 +95,13 @@ class Trainer:
             np.zeros((), INT32),
             np.zeros(len(self.loss._metrics), FLOAT32),
         ]
-        feed.tables = feed.tables or [Resident.empty(self.device, table.dtype, table.shape) for table in tables]
+        feed.tables = feed.tables or [DeviceArray.empty(self.device, table.dtype, table.shape) for table in tables]
         self._write(tables, into=feed.tables)
         *_, cursor, sums = feed.tables
         state = [self._parameters, self._statistics, *self._moments.values()]
         operands, changed = [*pools, *feed.tables, *state], [cursor, sums, *state]
         # The learning rate is among the factors, so a new one needs no new plan.
-        whole = graphs.Step(self.loss, replace(self.optimizer, learning_rate=0), batch_size)
+        whole = graphs.TrainStep(self.loss, replace(self.optimizer, learning_rate=0), batch_size)
         try:
             for left in range(len(rows), 0, -batch_size):
                 self._train(operands, whole if left >= batch_size else whole._replace(batch_size=left), into=changed)
@@ -110,5 +110,5 @@ class Trainer:
             self.position = position.after(int(cursor.numpy()), batch_size)
         return sums.numpy().astype(np.float64)
 
-    def _upload(self, array: Array) -> Resident:
-        return Resident.upload(self.device, array)
+    def _upload(self, array: Array) -> DeviceArray:
+        return DeviceArray.upload(self.device, array)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from onnx import defs
 
-from vkinfer.core.shapes import MOST_ELEMENTS
-from vkinfer.onnx import limits, registry
-from vkinfer.onnx.functions import standard_function
+from vkinfer.core.shapes import MAX_ELEMENTS
+from vkinfer.onnx.interpreting.functions import standard_function
+from vkinfer.onnx.ir import limits, registry
 
 _INTRODUCTION = f"""\
 # Operators
@@ -32,13 +32,13 @@ back from the device on every run.
 
 | What | Limit |
 |---|---|
-| Elements in a tensor | {MOST_ELEMENTS:,} |
-| Rank | {limits.MOST_AXES} |
-| Nodes, with every function call expanded | {limits.MOST_NODES:,} |
-| Levels of subgraphs and function calls | {limits.MOST_NESTING} |
-| Iterations of one Loop, Scan, recurrent layer or LinearAttention, which are unrolled | {limits.MOST_ITERATIONS:,} |
-| Iterations of loops that stand inside each other, in all | {limits.MOST_NESTED_ITERATIONS:,} |
-| Parts that SplitToSequence makes | {limits.MOST_ITERATIONS:,} |
+| Elements in a tensor | {MAX_ELEMENTS:,} |
+| Rank | {limits.MAX_AXES} |
+| Nodes, with every function call expanded | {limits.MAX_NODES:,} |
+| Levels of subgraphs and function calls | {limits.MAX_NESTING} |
+| Iterations of one Loop, Scan, recurrent layer or LinearAttention, which are unrolled | {limits.MAX_ITERATIONS:,} |
+| Iterations of loops that stand inside each other, in all | {limits.MAX_NESTED_ITERATIONS:,} |
+| Parts that SplitToSequence makes | {limits.MAX_ITERATIONS:,} |
 
 The limit on elements also holds for an operator's intermediate results, such as the windows of a pool. Past a limit,
 a run raises `UnsupportedError` before it allocates. A Loop that decides its own end is refused on reaching one.

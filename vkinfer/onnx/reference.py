@@ -9,12 +9,12 @@ import numpy as np
 from vkinfer.core.dtypes import Array
 from vkinfer.core.graph import Value, constant, evaluate, placeholder, walk
 from vkinfer.core.tracing import ORIGIN, TRACER
-from vkinfer.onnx.blame import raise_at
-from vkinfer.onnx.calls import regroup, trace
-from vkinfer.onnx.feeds import FeedBinder
-from vkinfer.onnx.files import Source
-from vkinfer.onnx.loader import load
-from vkinfer.onnx.program import Graph
+from vkinfer.onnx.interpreting.calls import regroup, trace
+from vkinfer.onnx.interpreting.feeds import FeedBinder
+from vkinfer.onnx.ir.errors import raise_at
+from vkinfer.onnx.ir.graph import Graph
+from vkinfer.onnx.loading.loader import load
+from vkinfer.onnx.reading.files import Source
 from vkinfer.ops.statistics import HALVES, with_wide_statistics
 
 

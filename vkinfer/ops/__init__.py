@@ -7,6 +7,7 @@ from vkinfer.ops.fourier import dft
 from vkinfer.ops.gathering import blend, take_along_axis
 from vkinfer.ops.indexing import locate, take
 from vkinfer.ops.linalg import matmul
+from vkinfer.ops.nms import suppress
 from vkinfer.ops.pointwise import (
     bitcast,
     cast,
@@ -31,7 +32,6 @@ from vkinfer.ops.reductions import arg_extreme, mean, normalize, reduce, softmax
 from vkinfer.ops.scanning import cumulative
 from vkinfer.ops.scattering import invert, scatter, true_positions
 from vkinfer.ops.sorting import argsort
-from vkinfer.ops.suppression import suppress
 from vkinfer.ops.views import (
     broadcast_to,
     flip,

@@ -23,7 +23,7 @@ from vkinfer.ops.linalg import matmul
 from vkinfer.ops.reductions import identity, reduce
 from vkinfer.ops.views import flip, index_axis, move_axis, reshape, slice_axis, transpose, windows
 
-MOST_TAPS = 128
+MAX_TAPS = 128
 """The pooling and depthwise kernel unrolls its window up to this size."""
 
 
@@ -247,7 +247,7 @@ def pool(function: Literal["add", "maximum"], x: Value, window: Window) -> Value
     """Return the sum or the maximum of each window. Padding does not count."""
     space = window.output(x.shape[2:])
     x = move_axis(x, 1, -1)
-    if x.dtype in SINGLE_OR_LESS and x.size and len(space) <= 3 and math.prod(window.size) <= MOST_TAPS:
+    if x.dtype in SINGLE_OR_LESS and x.size and len(space) <= 3 and math.prod(window.size) <= MAX_TAPS:
         result = apply(Pool(window, function), [x], x.dtype, (x.shape[0], *space, x.shape[-1]))
     else:
         result = _pool_as_reduction(x, window, function)

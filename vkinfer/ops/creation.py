@@ -10,11 +10,11 @@ from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import Value, apply, constant
 from vkinfer.core.primitive import Primitive
 from vkinfer.core.shapes import check_size, next_power_of_two, normalize_axis
-from vkinfer.core.sizes import most, varies
+from vkinfer.core.symbolic import is_symbolic, upper_bound
 from vkinfer.ops.pointwise import cast
 from vkinfer.ops.views import broadcast_to, reshape, slice_axis, unsqueeze
 
-_MOST_LISTED = 1 << 16
+_MAX_LISTED = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,15 @@ def positions(shape: Sequence[int], axis: int, dtype: DType = INT32) -> Value:
     """Return 0, 1, 2... along `axis`, shaped to broadcast against `shape`."""
     axis = normalize_axis(axis, len(shape))
     sizes = [size if other == axis else 1 for other, size in enumerate(shape)]
-    if varies(shape[axis]):
-        enough = positions([next_power_of_two(most(shape[axis]))], 0, dtype)
+    if is_symbolic(shape[axis]):
+        enough = positions([next_power_of_two(upper_bound(shape[axis]))], 0, dtype)
         return reshape(slice_axis(enough, 0, 0, shape[axis]), sizes)
     check_size(sizes)
-    if shape[axis] <= _MOST_LISTED:
+    if shape[axis] <= _MAX_LISTED:
         return constant(np.arange(shape[axis]).astype(dtype).reshape(sizes))
     # As a sum of two short tables it takes no memory until a plan needs it, by when every limit has been checked.
-    starts = constant(np.arange(0, shape[axis], _MOST_LISTED)[:, None], INT32)
-    every = reshape(starts + positions([_MOST_LISTED], 0), [-1])
+    starts = constant(np.arange(0, shape[axis], _MAX_LISTED)[:, None], INT32)
+    every = reshape(starts + positions([_MAX_LISTED], 0), [-1])
     return reshape(cast(slice_axis(every, 0, 0, shape[axis]), dtype), sizes)
 
 

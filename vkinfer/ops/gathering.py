@@ -17,12 +17,12 @@ from vkinfer.ops.pointwise import cast, clip, where
 from vkinfer.ops.reductions import identity, reduce
 from vkinfer.ops.views import broadcast_to, reshape
 
-MOST_BLENDED = 1024
-"""One invocation loops over the taps of `Blend`. More than this are blended in parts."""
+MAX_BLENDED = 1024
+"""One invocation loops over the taps of `WeightedGather`. More than this are blended in parts."""
 
 
 @dataclass(frozen=True)
-class Blend(Primitive):
+class WeightedGather(Primitive):
     """Take along `axis` of a table, multiply by weights, and combine the taps.
 
     The int32 indices and the float32 weights have shape [count, taps], and `count` replaces the axis. A tap whose
@@ -58,16 +58,16 @@ def blend(
         terms = take(cast(table, wide), indices, axis) * reshape(weights, spread)
         terms = where(reshape(indices, spread) >= 0, terms, identity(function, wide))
         return cast(reduce(function, terms, [axis + len(places)]), table.dtype)
-    if taps > MOST_BLENDED:
-        parts = ceil_div(taps, MOST_BLENDED)
-        widths = [(0, 0)] * len(places) + [(0, parts * MOST_BLENDED - taps)]
-        split = (*places, parts, MOST_BLENDED)
+    if taps > MAX_BLENDED:
+        parts = ceil_div(taps, MAX_BLENDED)
+        widths = [(0, 0)] * len(places) + [(0, parts * MAX_BLENDED - taps)]
+        split = (*places, parts, MAX_BLENDED)
         indices, weights = reshape(pad(indices, widths, -1), split), reshape(pad(weights, widths), split)
         partial = blend(cast(table, wide), indices, weights, axis, function)
         return cast(reduce(function, partial, [axis + len(places)]), table.dtype)
     count = indices.size // taps
     operands = [table, reshape(indices, (count, taps)), reshape(weights, (count, taps))]
-    result = apply(Blend(axis, function), operands, table.dtype, (*before, count, *after))
+    result = apply(WeightedGather(axis, function), operands, table.dtype, (*before, count, *after))
     return reshape(result, (*before, *places, *after))
 
 

@@ -7,14 +7,14 @@ import numpy as np
 from vkinfer.core.dtypes import INT32, Array, is_integer
 from vkinfer.core.errors import IndexingError, ShapeError
 from vkinfer.core.graph import Value, apply
-from vkinfer.core.measures import Measures
 from vkinfer.core.primitive import Primitive
+from vkinfer.core.shape_tensor import ShapeTensor
 from vkinfer.core.shapes import normalize_axis
-from vkinfer.core.sizes import varies
+from vkinfer.core.symbolic import is_symbolic
 from vkinfer.ops.views import index_axis, reshape, slice_axis
 
 
-def stray_message(name: str, index: int, least: int, greatest: int) -> str:
+def out_of_range_message(name: str, index: int, least: int, greatest: int) -> str:
     """Describe an index that is out of range."""
     return f"{name} {index} is out of range: it must be from {least} to {greatest}"
 
@@ -22,7 +22,7 @@ def stray_message(name: str, index: int, least: int, greatest: int) -> str:
 def _require_within(indices: Array, least: int, length: int, name: str = "index") -> None:
     outside = indices[(indices < least) | (indices >= length)]
     if outside.size:
-        raise IndexingError(stray_message(name, outside[0], least, length - 1))
+        raise IndexingError(out_of_range_message(name, outside[0], least, length - 1))
 
 
 def _require_indices(indices: Value, length: int) -> None:
@@ -33,7 +33,7 @@ def _require_indices(indices: Value, length: int) -> None:
 
 
 @dataclass(frozen=True)
-class Locate(Primitive):
+class CheckedIndices(Primitive):
     """Int32 positions below `length`. A stray index is an error, and gives -1 to whatever runs before it is raised."""
 
     length: int
@@ -41,8 +41,8 @@ class Locate(Primitive):
     name: str
 
     @property
-    def varies(self) -> bool:
-        return varies(self.length)
+    def is_symbolic(self) -> bool:
+        return is_symbolic(self.length)
 
     def reference(self, *arrays: Array) -> Array:
         indices = arrays[0].astype(np.int64)
@@ -53,7 +53,7 @@ class Locate(Primitive):
 def locate(indices: Value, length: int, *, wraps: bool = True, name: str = "index") -> Value:
     """Check indices from users' data, and count them from the front. With `wraps`, negative ones count from the end."""
     _require_indices(indices, length)
-    positions = apply(Locate(length, wraps, name), [indices], INT32, indices.shape)
+    positions = apply(CheckedIndices(length, wraps, name), [indices], INT32, indices.shape)
     if positions.is_constant:
         positions.numpy()  # Raises now, while the node is known.
     return positions
@@ -85,9 +85,9 @@ def take(table: Value, indices: Value, axis: int = 0, *, checked: bool = False) 
     length = table.shape[axis]
     shape = (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
     _require_indices(indices, length)
-    if isinstance(indices.op, Measures) and indices.size == 1:
+    if isinstance(indices.op, ShapeTensor) and indices.size == 1:
         return reshape(index_axis(table, axis, indices.op.elements[0]), shape)
-    if indices.data is not None and indices.size and varies(length):
+    if indices.data is not None and indices.size and is_symbolic(length):
         if indices.size == 1:
             return reshape(index_axis(table, axis, indices.data.item()), shape)
         if not -length <= int(indices.data.min()) <= int(indices.data.max()) < length:

@@ -46,7 +46,7 @@ class Attention(Primitive):
 
 
 @dataclass(frozen=True)
-class FewQueries(Attention):
+class DecodeAttention(Attention):
     """Attention with too few queries to fill a tile. K and V may be narrower floats than Q."""
 
     skips: bool = False

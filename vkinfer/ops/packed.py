@@ -8,7 +8,7 @@ from vkinfer.core.dtypes import INT8, SINGLE_OR_LESS, UINT8, Array, extremes
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import Value, apply
 from vkinfer.core.primitive import Primitive
-from vkinfer.core.sizes import varies
+from vkinfer.core.symbolic import is_symbolic
 from vkinfer.ops.creation import stack
 from vkinfer.ops.pointwise import cast
 from vkinfer.ops.views import slice_axis, unsqueeze
@@ -36,7 +36,7 @@ class PackedMatMul(Primitive):
     def takes(self, x: Value) -> bool:
         """Tell whether the kernels can do it. They read codes in words, and eight of one block at a time."""
         whole = self.block % 8 == self.block * self.bits % 32 == 0
-        return whole and x.dtype in SINGLE_OR_LESS and x.rank > 0 and not varies(x.shape[-1]) and x.shape[-1] > 0
+        return whole and x.dtype in SINGLE_OR_LESS and x.rank > 0 and not is_symbolic(x.shape[-1]) and x.shape[-1] > 0
 
     def of(self, x: Value, packed: Value, scales: Value) -> Value:
         """Apply the primitive."""

@@ -10,7 +10,7 @@ from vkinfer.core.dtypes import FLOAT32, INT8, INT32, UINT8, Array, DType
 from vkinfer.core.graph import Value, apply, constant, elementwise, evaluate
 from vkinfer.core.primitive import Primitive
 from vkinfer.core.shapes import broadcast_shapes
-from vkinfer.core.sizes import most
+from vkinfer.core.symbolic import upper_bound
 from vkinfer.ops.convolution import Window, conv, patches
 from vkinfer.ops.linalg import matmul
 from vkinfer.ops.pointwise import cast, equal, maximum, minimum, where
@@ -35,7 +35,7 @@ def to_codes(x: Value, scale: Value, zero: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class Extremes(Primitive):
+class MinMax(Primitive):
     """`EXTREMES` floats that, together with zero, span the same range as the operand does together with zero."""
 
     def reference(self, *arrays: Array) -> Array:
@@ -43,7 +43,7 @@ class Extremes(Primitive):
 
 
 @dataclass(frozen=True)
-class Dynamic(Primitive):
+class DynamicQuantize(Primitive):
     """One result of quantising a float32 tensor to uint8 by its own range. The operands are it and its extremes."""
 
     role: Role
@@ -61,11 +61,11 @@ class Dynamic(Primitive):
         return evaluate([self.formula(*map(constant, arrays))])[0]
 
 
-class Factors(NamedTuple):
-    """The operands of `IntegerProduct`. Each of the last three is a scalar, or has the shape [groups, filters]."""
+class QuantizedOperands(NamedTuple):
+    """The operands of `QuantizedMatMul`. Each of the last three is a scalar, or has the shape [groups, filters]."""
 
     x: Value
-    """[batch, *space, groups, channels]: codes, or floats that are quantised as `Dynamic` says."""
+    """[batch, *space, groups, channels]: codes, or floats that are quantised as `DynamicQuantize` says."""
     x_zero: Value
     """The zero point of the codes, or the extremes of the floats."""
     weights: Value
@@ -82,8 +82,8 @@ class Factors(NamedTuple):
 
 
 @dataclass(frozen=True)
-class IntegerProduct(Primitive):
-    """A grouped convolution of `Factors`, into [batch, *space, groups, filters]. With no space it is a matrix product.
+class QuantizedMatMul(Primitive):
+    """A grouped convolution of `QuantizedOperands`, into [batch, *space, groups, filters]. With no space it is a matrix product.
 
     Zero points are subtracted first, and the sums are exact in int32. A float32 result is their product with the
     scale, which for a float `x` is first multiplied by that of its codes. An int32 result ignores the scale.
@@ -96,7 +96,7 @@ class IntegerProduct(Primitive):
         """Return the result in other primitives, which hold the weights in int32."""
         x, x_zero, weights, weight_zeros, bias, scale = operands
         if x.dtype == FLOAT32:
-            x, x_scale, x_zero = (Dynamic(role).formula(x, x_zero) for role in ROLES)
+            x, x_scale, x_zero = (DynamicQuantize(role).formula(x, x_zero) for role in ROLES)
             scale = x_scale * scale
         groups, filters = weights.shape[:2]
         depth, leading = math.prod(weights.shape[2:]), (x.shape[0], *self.window.output(x.shape[1:-2]))
@@ -112,7 +112,7 @@ class IntegerProduct(Primitive):
     def reference(self, *arrays: Array) -> Array:
         return evaluate([self.formula(*map(constant, arrays))])[0]
 
-    def of(self, factors: Factors) -> Value:
+    def of(self, factors: QuantizedOperands) -> Value:
         """Apply the primitive."""
         x = factors.x
         shape = (x.shape[0], *self.window.output(x.shape[1:-2]), *factors.weights.shape[:2])
@@ -121,11 +121,11 @@ class IntegerProduct(Primitive):
 
 def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
     """Return uint8 codes that span the range of a float32 tensor and zero, with their scale and their zero point."""
-    operands = (x, x if most(x.size) <= SCANNED else apply(Extremes(), [x], FLOAT32, (EXTREMES,)))
+    operands = (x, x if upper_bound(x.size) <= SCANNED else apply(MinMax(), [x], FLOAT32, (EXTREMES,)))
     return (
-        apply(Dynamic("codes"), operands, UINT8, x.shape),
-        apply(Dynamic("scale"), operands, FLOAT32, ()),
-        apply(Dynamic("zero point"), operands, UINT8, ()),
+        apply(DynamicQuantize("codes"), operands, UINT8, x.shape),
+        apply(DynamicQuantize("scale"), operands, FLOAT32, ()),
+        apply(DynamicQuantize("zero point"), operands, UINT8, ()),
     )
 
 
@@ -135,13 +135,13 @@ def _centered(x: Value, zero: Value, dtype: DType = INT32) -> Value:
 
 def _unquantized(x: Value, zero: Value) -> tuple[Value, ...]:
     """Return the floats and extremes that codes and their zero point come from, or else those themselves."""
-    dynamic = (x.op, zero.op) == (Dynamic("codes"), Dynamic("zero point")) and x.inputs == zero.inputs
+    dynamic = (x.op, zero.op) == (DynamicQuantize("codes"), DynamicQuantize("zero point")) and x.inputs == zero.inputs
     return x.inputs if dynamic else (x, zero)
 
 
 def _sums(x: Value, x_zero: Value, weights: Value, weight_zeros: Value, window: Window) -> Value:
-    factors = Factors(x, x_zero, weights, weight_zeros, constant(0, INT32), constant(1, FLOAT32))
-    return IntegerProduct(window, INT32).of(factors)
+    factors = QuantizedOperands(x, x_zero, weights, weight_zeros, constant(0, INT32), constant(1, FLOAT32))
+    return QuantizedMatMul(window, INT32).of(factors)
 
 
 def integer_matmul(a: Value, a_zero: Value, b: Value, b_zero: Value) -> Value:

@@ -11,10 +11,10 @@ from vkinfer.core.dtypes import INT64, NARROW_FLOATS, SINGLE_OR_LESS, Array, DTy
 from vkinfer.core.elementwise import Map
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import Value, apply, elementwise
-from vkinfer.core.measures import SIZE_DTYPES
 from vkinfer.core.primitive import Primitive
+from vkinfer.core.shape_tensor import SIZE_DTYPES
 from vkinfer.core.shapes import Shape, normalize_axes, normalize_axis
-from vkinfer.core.sizes import varies
+from vkinfer.core.symbolic import is_symbolic
 from vkinfer.ops.creation import full, positions
 from vkinfer.ops.pointwise import cast, equal, exp, sqrt, where, widen
 from vkinfer.ops.views import Broadcast, broadcast_to, move_axis, reshape, squeeze
@@ -75,7 +75,7 @@ def _accumulate(function: Combiner, x: Value, axes: Shape) -> Value:
         return full(shape, identity(function, dtype), dtype)
     if x.size == math.prod(shape):
         return cast(x, dtype)
-    if function == "add" and varies(x.size) and x.dtype in SIZE_DTYPES and (element := _repeated(x)) is not None:
+    if function == "add" and is_symbolic(x.size) and x.dtype in SIZE_DTYPES and (element := _repeated(x)) is not None:
         # The sum of a mask of ones is a size, and what follows from it is shape arithmetic.
         return broadcast_to(element * math.prod(x.shape[axis] for axis in axes), shape)
     source = cast(x, dtype) if x.dtype in NARROW_FLOATS else x

@@ -24,7 +24,7 @@ from vkinfer.ops.views import index_axis, reshape
 
 
 @dataclass(frozen=True)
-class Invert(Primitive):
+class InverseIndex(Primitive):
     """For each number below `length`, the last position at which a vector of int32 holds it, or -1."""
 
     length: int
@@ -41,7 +41,7 @@ def invert(targets: Value, length: int) -> Value:
     """Return, for each number below `length`, the last position at which the int32 vector holds it, or -1."""
     if targets.size == 0:
         return full((length,), -1, INT32)
-    return apply(Invert(length), [targets], INT32, (length,))
+    return apply(InverseIndex(length), [targets], INT32, (length,))
 
 
 def scatter(x: Value, targets: Value, updates: Value, function: Combiner | None = None) -> Value:

@@ -12,7 +12,7 @@ from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import Value, apply
 from vkinfer.core.primitive import Primitive
 from vkinfer.core.shapes import Shape, broadcast_shapes, ceil_div, normalize_axes, normalize_axis, same_shape
-from vkinfer.core.sizes import as_size, same, varies
+from vkinfer.core.symbolic import always_equal, as_symint, is_symbolic
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ class Slice(Primitive):
     takes_objects = True
 
     @property
-    def varies(self) -> bool:
-        return varies(self.start)
+    def is_symbolic(self) -> bool:
+        return is_symbolic(self.start)
 
     def reference(self, *arrays: Array) -> Array:
         stop = self.start + self.step * self.count
@@ -84,7 +84,7 @@ class Windows(Primitive):
 
 def reshape(x: Value, shape: Iterable[int]) -> Value:
     """Give `x` another shape. One size may be -1."""
-    asked = list(map(as_size, shape))
+    asked = list(map(as_symint, shape))
     sizes = list(asked)
     if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:
         sizes[sizes.index(-1)] = x.size // known
@@ -117,7 +117,7 @@ def move_axis(x: Value, source: int, target: int) -> Value:
 
 def broadcast_to(x: Value, shape: Iterable[int]) -> Value:
     """Repeat `x` to fill `shape`."""
-    sizes = tuple(map(as_size, shape))
+    sizes = tuple(map(as_symint, shape))
     if any(size < 0 for size in sizes) or broadcast_shapes(x.shape, sizes) != sizes:
         raise ShapeError(f"cannot broadcast {list(x.shape)} to {list(sizes)}")
     if isinstance(x.op, Broadcast):
@@ -143,13 +143,13 @@ def slice_axis(x: Value, axis: int, start: int | None, stop: int | None, step: i
     def place(index: int | None, default: int) -> int:
         if index is None:
             return default
-        index = as_size(index)  # On a tie, `max` and `min` keep their first argument, and so a size that varies.
+        index = as_symint(index)  # On a tie, `max` and `min` keep their first argument, and so a size that varies.
         return max(index + length, low) if index < 0 else min(index, high)
 
     first = place(start, low if step > 0 else high)
     count = max(0, ceil_div(place(stop, high if step > 0 else low) - first, step))
     step = step if step != 1 and count > 1 else 1
-    if step == 1 and (first == 0 or not length) and same(count, length):
+    if step == 1 and (first == 0 or not length) and always_equal(count, length):
         return x
     return apply(Slice(axis, first, step, count), [x], x.dtype, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
 

@@ -1,7 +1,7 @@
 """Records plans and replays them."""
 
-from vkinfer.runtime.engine import Engine
-from vkinfer.runtime.function import TracedFunction
-from vkinfer.runtime.resident import Operand, Resident
+from vkinfer.runtime.memory.device_array import AnyArray, DeviceArray
+from vkinfer.runtime.plans.engine import Engine
+from vkinfer.runtime.plans.function import TracedFunction
 
-__all__ = ["Engine", "Operand", "Resident", "TracedFunction"]
+__all__ = ["AnyArray", "DeviceArray", "Engine", "TracedFunction"]

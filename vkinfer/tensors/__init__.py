@@ -1,10 +1,22 @@
 """`Tensor`: NumPy's ways on the device, by way of the same operations and compiler as models."""
 
 from vkinfer.tensors import functions  # noqa: F401 (It registers NumPy's functions.)
-from vkinfer.tensors.array import Tensor, resident_of, tensor
+from vkinfer.tensors.array import Tensor, device_array_of, tensor
 from vkinfer.tensors.creation import arange, from_dlpack, full, ones, zeros
 from vkinfer.tensors.differentiation import grad
 from vkinfer.tensors.jitting import jit
 from vkinfer.tensors.usage import memory
 
-__all__ = ["Tensor", "arange", "from_dlpack", "full", "grad", "jit", "memory", "ones", "resident_of", "tensor", "zeros"]
+__all__ = [
+    "Tensor",
+    "arange",
+    "device_array_of",
+    "from_dlpack",
+    "full",
+    "grad",
+    "jit",
+    "memory",
+    "ones",
+    "tensor",
+    "zeros",
+]

@@ -13,7 +13,7 @@ from vkinfer.core.dtypes import Array, DType, extremes, is_integer
 from vkinfer.core.errors import InputError, KindError, ShapeError, UnsupportedError
 from vkinfer.core.shapes import Shape, normalize_axes, normalize_axis
 from vkinfer.gpu import Selector
-from vkinfer.runtime import Resident
+from vkinfer.runtime import DeviceArray
 from vkinfer.tensors import dlpack, formulas, indexing, reading, ufuncs, views
 from vkinfer.tensors.errors import checking_arguments
 from vkinfer.tensors.execution import Data, Source, compute, copied, device_for, stored, write
@@ -61,7 +61,7 @@ class Tensor(Reductions["Tensor"]):
     __slots__ = ("__weakref__", "_device", "_dtype", "_held", "_shape")
 
     def __init__(self, data: Data) -> None:
-        if not isinstance(data, Resident | Traced):
+        if not isinstance(data, DeviceArray | Traced):
             raise KindError("make a tensor with vkinfer.tensor(array), not with the class")
         self._held: Data | None = data
         self._shape, self._dtype, self._device = data.shape, data.dtype, data.device.info
@@ -99,7 +99,7 @@ class Tensor(Reductions["Tensor"]):
         data, trace = self._held, TRACE.get()
         if data is None:
             raise InputError(f"this tensor ({self._dtype}{list(self._shape)}) was disposed")
-        if isinstance(data, Resident):
+        if isinstance(data, DeviceArray):
             return data if trace is None else trace.capture(self)
         if data.trace is not trace:
             raise InputError("this tensor was made while jit traced a function, and has no contents: return it instead")
@@ -112,7 +112,7 @@ class Tensor(Reductions["Tensor"]):
 
     def numpy(self) -> Array:
         """Wait for the contents, and return a copy of them. The tensor stays on the device."""
-        return reading.download(resident_of(self))
+        return reading.download(device_array_of(self))
 
     def item(self) -> Any:
         """Return the only element as a Python number."""
@@ -314,7 +314,7 @@ def tensor(source: Any, dtype: Any = None, *, device: Selector = None) -> Tensor
 Tensor.__module__ = tensor.__module__ = "vkinfer"
 
 
-def resident_of(tensor: Tensor) -> Resident:
+def device_array_of(tensor: Tensor) -> DeviceArray:
     """Return where a tensor lies on its device."""
     data = tensor._data
     if isinstance(data, Traced):

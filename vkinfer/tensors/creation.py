@@ -6,7 +6,7 @@ import numpy as np
 
 from vkinfer.core.dtypes import FLOAT32
 from vkinfer.core.errors import InputError
-from vkinfer.core.shapes import MOST_ELEMENTS
+from vkinfer.core.shapes import MAX_ELEMENTS
 from vkinfer.gpu import Selector
 from vkinfer.tensors import dlpack, formulas
 from vkinfer.tensors.array import Tensor, source_of, tensor
@@ -39,7 +39,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, *, de
     if stop is None:
         start, stop = 0, start
     with checking_arguments:
-        if step == 0 or not (float(stop) - float(start)) / float(step) <= MOST_ELEMENTS:
+        if step == 0 or not (float(stop) - float(start)) / float(step) <= MAX_ELEMENTS:
             raise InputError(f"no tensor can run from {start} to {stop} in steps of {step}")
         numbers = np.arange(start, stop, step)
     return tensor(numbers, FLOAT32 if dtype is None and numbers.dtype.kind == "f" else dtype, device=device)

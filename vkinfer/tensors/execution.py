@@ -10,12 +10,12 @@ from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import InputError
 from vkinfer.core.graph import Value, constant
 from vkinfer.gpu import Device, Selector, open_device
-from vkinfer.gpu.selection import requested_device
-from vkinfer.runtime import Engine, Resident, TracedFunction
+from vkinfer.gpu.discovery.selection import requested_device
+from vkinfer.runtime import DeviceArray, Engine, TracedFunction
 from vkinfer.tensors.host import as_shape
 from vkinfer.tensors.traced import TRACE, Traced
 
-Data: TypeAlias = Resident | Traced
+Data: TypeAlias = DeviceArray | Traced
 Source: TypeAlias = Data | Array
 """An array is uploaded for the one call. One without axes is a constant of the plan."""
 
@@ -44,19 +44,19 @@ def _apply(inputs: list[Value], call: Any) -> tuple[list[Value], None]:
 
 @functools.cache
 def _eager(device: Device) -> TracedFunction:
-    return TracedFunction(Engine(device), _apply, drafts=False)
+    return TracedFunction(Engine(device), _apply, provisional_plans=False)
 
 
 def _run(
-    device: Device, function: Any, sources: Sequence[Any], arguments: Hashable, into: Sequence[Resident]
-) -> Resident:
+    device: Device, function: Any, sources: Sequence[Any], arguments: Hashable, into: Sequence[DeviceArray]
+) -> DeviceArray:
     operands, numbers = [], []
     for place, source in enumerate(sources):
-        if source.shape or isinstance(source, Resident):
+        if source.shape or isinstance(source, DeviceArray):
             operands.append(source)
         else:
             numbers.append((place, source.dtype, source.tobytes()))
-    result: Resident = _eager(device)(operands, (function, arguments, tuple(numbers)), keep=True, into=into)[0][0]
+    result: DeviceArray = _eager(device)(operands, (function, arguments, tuple(numbers)), keep=True, into=into)[0][0]
     return result
 
 
@@ -71,7 +71,7 @@ def compute(
     """Return `function(*sources, *arguments)` in storage of its own. The function and arguments select the plan."""
     if trace := TRACE.get():
         return trace.holding(function(*values_of(sources), *arguments))
-    device = device or next(source.device for source in sources if isinstance(source, Resident))
+    device = device or next(source.device for source in sources if isinstance(source, DeviceArray))
     return _run(device, function, sources, arguments, ())
 
 
@@ -102,4 +102,4 @@ def copied(data: Data) -> Data:
 def stored(array: Array, device: Device) -> Data:
     """Return a copy of an array on a device."""
     trace = TRACE.get()
-    return trace.holding(constant(array.copy())) if trace else Resident.upload(device, array)
+    return trace.holding(constant(array.copy())) if trace else DeviceArray.upload(device, array)

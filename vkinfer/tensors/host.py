@@ -9,8 +9,8 @@ import numpy as np
 
 from vkinfer.core.dtypes import FLOAT32, FLOAT64, Array, DType
 from vkinfer.core.errors import ShapeError, UnsupportedError
-from vkinfer.core.shapes import MOST_ELEMENTS, Shape
-from vkinfer.kernels.encoding import DTYPE_CODES
+from vkinfer.core.shapes import MAX_ELEMENTS, Shape
+from vkinfer.kernels.base.encoding import DTYPE_CODES
 from vkinfer.tensors import dlpack
 from vkinfer.tensors.errors import checking_arguments
 
@@ -38,8 +38,8 @@ def as_shape(given: Any) -> Shape:
     shape = integers(given)
     if min(shape, default=0) < 0:
         raise ShapeError(f"shape {list(shape)} has a negative size")
-    if math.prod(shape) > MOST_ELEMENTS:
-        raise ShapeError(f"shape {list(shape)} is past the limit of {MOST_ELEMENTS} elements")
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise ShapeError(f"shape {list(shape)} is past the limit of {MAX_ELEMENTS} elements")
     return shape
 
 

@@ -13,7 +13,7 @@ from vkinfer.core.dtypes import BOOL, INT64, is_integer
 from vkinfer.core.errors import IndexingError, InputError, ShapeError
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import Shape, broadcast_shapes
-from vkinfer.runtime import Resident
+from vkinfer.runtime import DeviceArray
 from vkinfer.tensors import formulas, views
 from vkinfer.tensors.errors import checking_arguments
 from vkinfer.tensors.execution import Data, Source, compute, copied, write
@@ -32,7 +32,7 @@ def _item(item: Any) -> Any:
     """Return None, an ellipsis, a slice, an int, or an array or data of integers or booleans."""
     if item is None or item is ... or isinstance(item, slice):
         return item
-    if not isinstance(item, Resident | Traced):
+    if not isinstance(item, DeviceArray | Traced):
         if not isinstance(item, bool | np.bool_ | np.ndarray):
             with contextlib.suppress(TypeError):
                 return operator.index(item)
@@ -71,7 +71,7 @@ def _require_within(index: Source | int, axis: int, length: int) -> None:
     if isinstance(index, Traced) or (not isinstance(index, int) and 0 in index.shape):
         return
     ends: Any = index
-    if isinstance(index, Resident):
+    if isinstance(index, DeviceArray):
         ends = compute(_ends, [index])
         ends = ends.numpy()
     for end in (ends,) if isinstance(ends, int) else (int(ends.min()), int(ends.max())):

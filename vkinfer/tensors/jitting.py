@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 import numpy as np
 
 from vkinfer.core.errors import InputError, KindError, PerformanceWarning
-from vkinfer.runtime import Engine, Resident, TracedFunction
+from vkinfer.runtime import DeviceArray, Engine, TracedFunction
 from vkinfer.tensors import changes
-from vkinfer.tensors.array import Tensor, resident_of
+from vkinfer.tensors.array import Tensor, device_array_of
 from vkinfer.tensors.execution import device_for, require_writable
 from vkinfer.tensors.host import as_array
 from vkinfer.tensors.nesting import rebuild
@@ -33,14 +33,14 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 
-MOST_TRACES = 128
-MOST_COPIED_BYTES = 64 << 20
+MAX_TRACES = 128
+MAX_COPIED_BYTES = 64 << 20
 """For the copies of arrays that only a function's older traces compare with."""
-MOST_ITEMS = 4096
+MAX_ITEMS = 4096
 """To check a longer list or dictionary in each call would take as long as a trace."""
-MOST_EXACT_VARIANTS = 4
+MAX_EXACT_VARIANTS = 4
 """Of one signature. A gradient whose closure has a new batch in each call would check them all in vain."""
-MOST_EXACT_ITEMS = 128
+MAX_EXACT_ITEMS = 128
 """Where a function may as well run again, that is cheaper than to search a longer list, such as one of batches."""
 
 _TRACING = threading.RLock()
@@ -71,12 +71,12 @@ def _kind(argument: Any) -> Any:
     return kind, argument
 
 
-def _targets(changed: Sequence[int], operands: Sequence[Any]) -> list[Resident]:
+def _targets(changed: Sequence[int], operands: Sequence[Any]) -> list[DeviceArray]:
     """Return the inputs that a call writes. The trace took each for the only view of its storage."""
-    views = Counter(operand.allocation for operand in operands if isinstance(operand, Resident))
+    views = Counter(operand.allocation for operand in operands if isinstance(operand, DeviceArray))
     targets = [operands[place] for place in changed]
     for target in targets:
-        if not isinstance(target, Resident):
+        if not isinstance(target, DeviceArray):
             raise InputError("a jitted function cannot write to an array: pass a tensor")
         if views[target.allocation] > 1:
             raise InputError("a jitted function writes to a tensor that shares storage with another of its inputs")
@@ -93,7 +93,7 @@ class _Traces:
         self._by_age: OrderedDict[_Replay, Hashable] = OrderedDict()
         self._lock = threading.Lock()
         self._programs = Programs()
-        self._runner = functools.cache(lambda device: TracedFunction(Engine(device), replay, drafts=False))
+        self._runner = functools.cache(lambda device: TracedFunction(Engine(device), replay, provisional_plans=False))
         self._inputs = Route.ARGUMENT if exact else Route.ATTRIBUTE
         self._kept = self._obstacles = 0
 
@@ -127,9 +127,9 @@ class _Traces:
 
     def _run(self, trace: _Replay, values: Sequence[Any], stored: Sequence[Tensor] = ()) -> Any:
         leaves = [values[place] for place in trace.sources]
-        operands = [resident_of(leaf) if isinstance(leaf, Tensor) else as_array(leaf) for leaf in leaves]
+        operands = [device_array_of(leaf) if isinstance(leaf, Tensor) else as_array(leaf) for leaf in leaves]
         into = _targets(trace.changed, operands) if trace.changed else ()
-        device = next((x.device for x in operands if isinstance(x, Resident)), None) or device_for(None)
+        device = next((x.device for x in operands if isinstance(x, DeviceArray)), None) or device_for(None)
         operands += trace.constants
         results, _ = self._runner(device)(operands, trace.program, keep=True, into=into)
         for tensor in reversed(stored):
@@ -139,7 +139,7 @@ class _Traces:
 
     def _trace(self, signature: Hashable, roots: Sequence[Any]) -> Any:
         """Arrays on attributes are inputs, unless the function does with one what only NumPy can."""
-        reach = Reach(roots, self._inputs, most_items=MOST_EXACT_ITEMS if self._exact else MOST_ITEMS)
+        reach = Reach(roots, self._inputs, max_items=MAX_EXACT_ITEMS if self._exact else MAX_ITEMS)
         if all(place.route is Route.ARGUMENT for place in reach.inputs):
             return self._attempt(signature, roots, reach)
         before = reach.to_guards()
@@ -148,7 +148,7 @@ class _Traces:
         except Exception:
             if before.check(roots) is None:  # A second run would repeat what could not be undone.
                 raise
-        result = self._attempt(signature, roots, Reach(roots, Route.ARGUMENT, most_items=MOST_ITEMS))
+        result = self._attempt(signature, roots, Reach(roots, Route.ARGUMENT, max_items=MAX_ITEMS))
         self._inputs = Route.ARGUMENT
         return result
 
@@ -172,11 +172,11 @@ class _Traces:
         with self._lock:
             self._by_age[trace] = signature
             alike = (trace, *self._by_signature.get(signature, ()))
-            if self._exact and len(alike) > MOST_EXACT_VARIANTS:
+            if self._exact and len(alike) > MAX_EXACT_VARIANTS:
                 self._by_age.pop(alike[-1], None)
                 alike = alike[:-1]
             self._by_signature[signature] = alike
-            while len(self._by_age) > MOST_TRACES or self._older_bytes(trace) > MOST_COPIED_BYTES:
+            while len(self._by_age) > MAX_TRACES or self._older_bytes(trace) > MAX_COPIED_BYTES:
                 oldest, key = self._by_age.popitem(last=False)
                 if others := tuple(other for other in self._by_signature.pop(key, ()) if other is not oldest):
                     self._by_signature[key] = others

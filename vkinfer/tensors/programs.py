@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from vkinfer.core.dtypes import Array
 from vkinfer.core.graph import Value, walk
 
-MOST_PROGRAMS = 128
+MAX_PROGRAMS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ class Programs:
             if changed := [number for number, (new, old) in pairs if number not in fed and _differ(new, old)]:
                 program = Program(inputs, constants, [*program.fed, *changed], outputs)
         self._known[key] = program
-        if len(self._known) > MOST_PROGRAMS:
+        if len(self._known) > MAX_PROGRAMS:
             self._known.popitem(last=False)
         return program, [constants[number].numpy() for number in program.fed]
 

@@ -30,7 +30,7 @@ from typing import Any
 
 import numpy as np
 
-from vkinfer.kernels.encoding import DTYPE_CODES
+from vkinfer.kernels.base.encoding import DTYPE_CODES
 from vkinfer.tensors import guards, libraries, places
 from vkinfer.tensors.array import Tensor
 from vkinfer.tensors.bytecode import Names, names_in
@@ -39,7 +39,7 @@ from vkinfer.tensors.libraries import Origin, origin_of, package_of
 from vkinfer.tensors.nesting import is_nest
 from vkinfer.tensors.places import Access
 
-MOST_PLACES = 50_000
+MAX_PLACES = 50_000
 """The search gives up beyond this many."""
 
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -121,12 +121,12 @@ class _Namespace:
 class Reach:
     """What can be reached from a function, the list of its positional arguments and the dictionary of the others.
 
-    Arrays are inputs up to the route `inputs`, and constants beyond it. A container of more than `most_items` that is
+    Arrays are inputs up to the route `inputs`, and constants beyond it. A container of more than `max_items` that is
     no argument is not searched, and counts as unguarded.
     """
 
     def __init__(
-        self, roots: Sequence[Any], inputs: Route, *, every_attribute: bool = False, most_items: float = math.inf
+        self, roots: Sequence[Any], inputs: Route, *, every_attribute: bool = False, max_items: float = math.inf
     ) -> None:
         self.places: list[Place] = []
         self.tensors: list[Place] = []
@@ -149,7 +149,7 @@ class Reach:
         """Whether the code can get at attributes without naming them."""
         self.namespaces: list[_Namespace] = []
         self._last_input = inputs
-        self._most_items = most_items
+        self._max_items = max_items
         self._by_identity = False
         self._attributes = {"__wrapped__"}
         self._read = {"__wrapped__"}
@@ -185,7 +185,7 @@ class Reach:
     def _search(self) -> None:
         """Outside places wait for the others, so that what lies on both routes counts as an attribute."""
         while self._near or self._far:
-            if len(self.places) > MOST_PLACES:
+            if len(self.places) > MAX_PLACES:
                 self.unguarded.append((self._near or self._far)[0].name)
                 break
             while self._near:
@@ -306,7 +306,7 @@ class Reach:
                 self._instance(place, understood)
 
     def _is_too_large(self, place: Place) -> bool:
-        long = place.route is not Route.ARGUMENT and len(place.value) > self._most_items
+        long = place.route is not Route.ARGUMENT and len(place.value) > self._max_items
         return long or place.value is sys.modules
 
     def _generator(self, place: Place) -> None:

@@ -7,18 +7,18 @@ import numpy as np
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT8, Array, is_float
 from vkinfer.core.graph import Value
-from vkinfer.runtime import Resident
+from vkinfer.runtime import DeviceArray
 from vkinfer.tensors.execution import compute, copied
 
 _FEW_ELEMENTS = 4096
 
 
-def download(resident: Resident) -> Array:
+def download(device_array: DeviceArray) -> Array:
     """Return a copy. A large view with gaps, or in another order, is first packed on the device."""
-    view = resident.geometry.view()
-    packed: Any = resident
+    view = device_array.geometry.view()
+    packed: Any = device_array
     if view.storage.size > _FEW_ELEMENTS and view.merged().strides != (1,):
-        packed = copied(resident)
+        packed = copied(device_array)
     array: Array = packed.numpy()
     return array
 
@@ -31,14 +31,14 @@ def _corners(x: Value, edge: int) -> Value:
     return x
 
 
-def describe(resident: Resident) -> str:
+def describe(device_array: DeviceArray) -> str:
     """Show a tensor as NumPy shows an array."""
     options = np.get_printoptions()
-    large = resident.size > options["threshold"]
-    shown: Any = compute(_corners, [resident], options["edgeitems"]) if large else resident
+    large = device_array.size > options["threshold"]
+    shown: Any = compute(_corners, [device_array], options["edgeitems"]) if large else device_array
     array = download(shown)
     if array.dtype.isbuiltin == 2:  # NumPy does not align the dtypes of ml_dtypes.
         array = array.astype(FLOAT32 if is_float(array.dtype) else INT8)
     text = np.array2string(array, separator=", ", prefix="Tensor(", threshold=0 if large else array.size)
-    shape = f", shape={resident.shape}" if large or not resident.size else ""
-    return f"Tensor({text}{shape}, dtype={resident.dtype}, device={resident.device.info.index})"
+    shape = f", shape={device_array.shape}" if large or not device_array.size else ""
+    return f"Tensor({text}{shape}, dtype={device_array.dtype}, device={device_array.device.info.index})"

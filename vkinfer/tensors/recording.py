@@ -11,7 +11,7 @@ import numpy as np
 from vkinfer.core.errors import InputError
 from vkinfer.core.graph import Value, walk
 from vkinfer.tensors import changes
-from vkinfer.tensors.array import Tensor, resident_of, source_of
+from vkinfer.tensors.array import Tensor, device_array_of, source_of
 from vkinfer.tensors.execution import device_for, values_of
 from vkinfer.tensors.guards import Guards, is_plain
 from vkinfer.tensors.host import as_array
@@ -23,7 +23,7 @@ from vkinfer.tensors.traced import TRACE, Trace, Traced, Variable
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-MOST_COMPARED_BYTES = 1 << 20
+MAX_COMPARED_BYTES = 1 << 20
 """Where a function may as well run again, that is cheaper than to compare larger arrays with copies of them."""
 
 
@@ -81,7 +81,7 @@ def _foreseen_obstacle(reach: Reach, exact: bool) -> str:
         return f"uses `{hidden[0]}`, which cannot be checked for changes"
     if exact and (not reach.pure or reach.logs or reach.generators):
         return "may do more than compute"
-    if exact and sum(np.asarray(place.value).nbytes for place in reach.constants) > MOST_COMPARED_BYTES:
+    if exact and sum(np.asarray(place.value).nbytes for place in reach.constants) > MAX_COMPARED_BYTES:
         return "reads large arrays"
     return ""
 
@@ -113,7 +113,7 @@ class _Run:
         self.others: list[Any] = []
         """All in the result that is no tensor."""
         self._given = [place for place in reach.tensors if place.route is Route.ARGUMENT]
-        self._trace = trace = Trace(resident_of(self._given[0].value).device if self._given else device_for(None))
+        self._trace = trace = Trace(device_array_of(self._given[0].value).device if self._given else device_for(None))
         self._sources: dict[Variable, int] = {}
         function, arguments, options = roots
         leaves: list[Any] = []

@@ -26,8 +26,8 @@ def memory(device: Selector = None) -> Memory:
     """Wait for a device, give the memory of dead tensors back to its driver, and report what is left."""
     opened = device_for(device)
     opened.synchronize()
-    reserved, ledger = opened.memory_in_use().reserved_bytes, opened.ledger
-    live, up, down = ledger.live.copy(), ledger.uploads, ledger.downloads
+    reserved, stats = opened.memory_in_use().reserved_bytes, opened.stats
+    live, up, down = stats.live.copy(), stats.uploads, stats.downloads
     return Memory(
         sum(nbytes for nbytes, _ in live.values()), len(live), reserved, up.count, up.nbytes, down.count, down.nbytes
     )

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from vkinfer import ops
 from vkinfer.core.graph import placeholder
 from vkinfer.core.shapes import Shape, dense_strides, normalize_axes
-from vkinfer.kernels.storage import Storage, View
+from vkinfer.kernels.base.storage import Storage, View
 from vkinfer.ops.views import Broadcast, Reshape, Slice, Transpose
-from vkinfer.runtime import Resident
+from vkinfer.runtime import DeviceArray
 from vkinfer.tensors.execution import Data, copied
 from vkinfer.tensors.traced import ViewStep
 
@@ -20,7 +20,7 @@ def layout(data: Data) -> View:
 
 def _viewed(data: Data, step: ViewStep, view: View) -> Data:
     _, shape, strides, offset = view
-    if isinstance(data, Resident):
+    if isinstance(data, DeviceArray):
         return data.viewed(shape, strides, offset)
     return dataclasses.replace(data, shape=shape, strides=strides, offset=offset, steps=(*data.steps, (step, shape)))
 

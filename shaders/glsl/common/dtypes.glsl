@@ -1,5 +1,5 @@
 // Element types. Buffers are read and written as 32-bit words, so no type needs a device feature.
-// The codes are those of DTYPE_CODES in vkinfer/kernels/encoding.py.
+// The codes are those of DTYPE_CODES in vkinfer/kernels/base/encoding.py.
 
 const uint FLOAT32 = 0, FLOAT16 = 1, BFLOAT16 = 2, FLOAT64 = 3, BOOL = 4;
 const uint UINT8 = 5, INT8 = 6, UINT16 = 7, INT16 = 8, UINT32 = 9, INT32 = 10, UINT64 = 11, INT64 = 12;

@@ -58,7 +58,7 @@ real apply_exponential(uint op, real x) {
 real reduced_argument(real x, out int n) {
     uvec2 words = WORDS(x) & uvec2(~0u, ~SIGN_BIT);
     n = 0;
-    if (words.y < LEAST_NORMAL) {
+    if (words.y < MIN_NORMAL) {
         real whole = REAL == FLOAT64 ? real(words.y) * 4294967296.0 + real(words.x) : real(words.y);
         words = WORDS(whole);
         n = 1 - EXPONENT_BIAS - MANTISSA_BITS;

@@ -1,5 +1,5 @@
 // Tells the host of an index that is out of range. The record takes the place of input number FAULT_SLOT, and lies in
-// host memory: a good run never touches it. runtime/faults.py reads it.
+// host memory: a good run never touches it. runtime/errors/pending.py reads it.
 
 layout(binding = 2 + FAULT_SLOT) buffer Fault { uint claimed; int least, greatest; uint low, high; } fault;
 

@@ -49,7 +49,7 @@ uvec2 reach_bits(vec4 values, uint count) {
     return uvec2(high, max(max(max(uint(bits.x), uint(bits.y)), max(uint(bits.z), uint(bits.w))), NO_REACH.y));
 }
 
-// Raises one of the pairs of extremes that follow the output. See vkinfer/compiler/extremes.py.
+// Raises one of the pairs of extremes that follow the output. See vkinfer/compiler/codegen/min_max.py.
 void note_reach(uint pair, uvec2 reach) {
     uint at = table[view_start(OUTPUT_VIEW)].z + pair % 256;
     atomicMax(output_words[at], reach.x);

@@ -1,7 +1,7 @@
 // Tells the host that a float32 value does not fit the float16 that stands for it. The record lies in host memory, and
-// a good run never touches it. runtime/overflow.py reads it.
+// a good run never touches it. runtime/errors/overflow.py reads it.
 //
-// Only some launches have a record, so it is the optional buffer: gpu/specialise.py moves it to OPTIONAL_BINDING.
+// Only some launches have a record, so it is the optional buffer: gpu/shaders/specialise.py moves it to OPTIONAL_BINDING.
 
 layout(constant_id = 111) const uint OPTIONAL_BINDING = 0;
 layout(binding = 31) restrict writeonly buffer Overflows { uint overflowed[2]; };

@@ -20,9 +20,9 @@ const int EXPONENT_SHIFT = 23, EXPONENT_BIAS = 127, MANTISSA_BITS = 23;
 #define RATIO(a, b) quotient(a, b)
 #endif
 
-const uint SIGN_BIT = 0x80000000u, LEAST_NORMAL = 1u << EXPONENT_SHIFT, INFINITE = SIGN_BIT - LEAST_NORMAL;
+const uint SIGN_BIT = 0x80000000u, MIN_NORMAL = 1u << EXPONENT_SHIFT, INFINITE = SIGN_BIT - MIN_NORMAL;
 #define REAL_INF FROM_WORDS(0, INFINITE)
-#define REAL_NAN FROM_WORDS(0, INFINITE | LEAST_NORMAL / 2)
+#define REAL_NAN FROM_WORDS(0, INFINITE | MIN_NORMAL / 2)
 
 // The high word without its sign, and odd if the low word is not zero. It is 0 for zeros, INFINITE for the
 // infinities and above that for NaN.
@@ -32,7 +32,7 @@ real with_sign(real x, real of) { return FROM_WORDS(WORDS(x).x, WORDS(x).y & ~SI
 
 // Moves a subnormal up among the normal numbers, for uses in which only its sign matters.
 real unflushable(real x) {
-    return FROM_WORDS(WORDS(x).x, WORDS(x).y | mix(0u, LEAST_NORMAL, rank_of(x) - 1 < LEAST_NORMAL - 1));
+    return FROM_WORDS(WORDS(x).x, WORDS(x).y | mix(0u, MIN_NORMAL, rank_of(x) - 1 < MIN_NORMAL - 1));
 }
 
 // Sign, floor, ceil and round.

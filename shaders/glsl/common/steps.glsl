@@ -1,5 +1,5 @@
 // A fused elementwise program of up to STEPS (4 or 16) steps, each a specialisation constant. Macros unroll it,
-// and the driver folds it to straight code. vkinfer/kernels/encoding.py writes the steps.
+// and the driver folds it to straight code. vkinfer/kernels/base/encoding.py writes the steps.
 //
 // Registers: 0 is the kernel's own result, 1 to 7 the inputs, 8 to 23 the steps' results, and 24 to 39 the
 // scalars, which open `table`, two to an entry.

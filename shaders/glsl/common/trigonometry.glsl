@@ -7,7 +7,7 @@ const int WINDOW = REAL == FLOAT64 ? 6 : 3;
 // Takes the nearest multiple of pi / 2 from a finite `a` above pi / 4, by Payne and Hanek's method: the significand
 // is multiplied, as an integer, by just those bits of 1 / (2 pi) that reach the fraction of a turn.
 real2 reduced_angle(real a, out uint quadrant) {
-    uvec2 significand = uvec2(WORDS(a).x, WORDS(a).y % LEAST_NORMAL | LEAST_NORMAL);
+    uvec2 significand = uvec2(WORDS(a).x, WORDS(a).y % MIN_NORMAL | MIN_NORMAL);
     uint start = (WORDS(a).y >> EXPONENT_SHIFT) + 64 - EXPONENT_BIAS - MANTISSA_BITS;
     uint turn[WINDOW];  // most significant first
     uvec2 carry = uvec2(0);

@@ -4,7 +4,7 @@
 //   table[start]        offset, zero, where extremes are noted, stride of the outermost axis
 //   table[start + d]    a divisor (size, multiplier, shift) and the stride, of the d-th axis from the innermost
 //
-// vkinfer/kernels/encoding.py writes both.
+// vkinfer/kernels/base/encoding.py writes both.
 
 layout(constant_id = 100) const uint OUTPUT_VIEW = 0;
 
@@ -20,7 +20,7 @@ const uint REPEATED = 2;    // on one element
 #define view_rank(view) (((view) >> 7) & 15u)  // zero marks an unused slot
 #define view_start(view) (((view) >> 11) & 255u)
 #define view_is_narrowed(view) ((((view) >> 19) & 1u) != 0)  // float32 values that are stored as float16
-#define view_notes_extremes(view) ((((view) >> 20) & 1u) != 0)  // see vkinfer/compiler/extremes.py
+#define view_notes_extremes(view) ((((view) >> 20) & 1u) != 0)  // see vkinfer/compiler/codegen/min_max.py
 
 // Divides `n`, which is below 2^31, in place, and returns the remainder.
 uint divide(inout uint n, uvec4 divisor) {

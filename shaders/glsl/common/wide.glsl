@@ -6,7 +6,7 @@
 //
 // The dtype is a constant, so drivers drop what is unused. Some first inline all of it, though, so what is large
 // comes only with a macro: ALL_CASTS, RARE_FUNCTIONS, and DOUBLES for arithmetic on float64, which needs the device
-// feature. vkinfer/kernels/wide.py chooses among them. One-byte floats are only moved and cast.
+// feature. vkinfer/kernels/base/wide.py chooses among them. One-byte floats are only moved and cast.
 
 #include "common/float_math.glsl"
 #include "common/integers.glsl"

@@ -5,8 +5,8 @@ import math
 from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, FLOAT32, extremes, is_float
 from vkinfer.core.errors import InputError
+from vkinfer.onnx.ir.registry import Host, lowering
 from vkinfer.onnx.lowerings.operands import check_broadcasts, check_choice, check_shape, scalar
-from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
 from vkinfer.ops.long_integers import scaled_sum
 

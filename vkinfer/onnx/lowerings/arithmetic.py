@@ -6,8 +6,8 @@ import numpy as np
 
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT64, is_float
+from vkinfer.onnx.ir.registry import NodeInfo, lowering
 from vkinfer.onnx.lowerings.operands import check_choice, scalar, selector_for
-from vkinfer.onnx.registry import Node, lowering
 from vkinfer.ops import Value
 from vkinfer.ops.fractional_powers import fractional_power
 
@@ -49,17 +49,17 @@ _GREATEST_FLOAT = float(np.finfo(FLOAT32).max)
 
 
 @lowering(*UNARY)
-def unary(x: Value, *, node: Node) -> Value:
+def unary(x: Value, *, node: NodeInfo) -> Value:
     return ops.elementwise(UNARY[node.op_type], x)
 
 
 @lowering(*BINARY, since=7)
-def binary(a: Value, b: Value, *, node: Node) -> Value:
+def binary(a: Value, b: Value, *, node: NodeInfo) -> Value:
     return ops.elementwise(BINARY[node.op_type], a, b)
 
 
 @lowering(*VARIADIC)
-def variadic(first: Value, *others: Value, node: Node) -> Value:
+def variadic(first: Value, *others: Value, node: NodeInfo) -> Value:
     return reduce(lambda a, b: ops.elementwise(VARIADIC[node.op_type], a, b), others, first)
 
 

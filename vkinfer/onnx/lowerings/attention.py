@@ -5,6 +5,7 @@ import math
 from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, INT32, DType, accumulator
 from vkinfer.core.errors import ModelError
+from vkinfer.onnx.ir.registry import lowering
 from vkinfer.onnx.lowerings.dot_product import (
     additive,
     attend,
@@ -15,7 +16,6 @@ from vkinfer.onnx.lowerings.dot_product import (
     split_heads,
 )
 from vkinfer.onnx.lowerings.operands import check_choice, check_rank, check_shape
-from vkinfer.onnx.registry import lowering
 from vkinfer.ops import Value
 
 

@@ -6,10 +6,10 @@ import numpy as np
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT32, STRING, UINT8, DType, is_float
 from vkinfer.core.errors import ShapeError
-from vkinfer.onnx.dtypes import bit_width, from_onnx
+from vkinfer.onnx.ir.dtypes import bit_width, from_onnx
+from vkinfer.onnx.ir.registry import lowering
 from vkinfer.onnx.lowerings.operands import check_choice
 from vkinfer.onnx.lowerings.strings import from_strings, to_strings
-from vkinfer.onnx.registry import lowering
 from vkinfer.ops import Value
 
 EXPONENT_ONLY: DType = np.dtype(ml_dtypes.float8_e8m0fnu)

@@ -7,7 +7,7 @@ import numpy as np
 from vkinfer.core.dtypes import FLOAT32, INT64, STRING
 from vkinfer.core.errors import ModelError
 from vkinfer.core.graph import Value, weight
-from vkinfer.onnx.registry import Item, lowering
+from vkinfer.onnx.ir.registry import Item, lowering
 
 _LITERALS = {
     "value_float": FLOAT32,

@@ -7,11 +7,11 @@ from typing import Any
 from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, FLOAT32, INT64, Array, DType
 from vkinfer.core.errors import ModelError, ShapeError
-from vkinfer.onnx.interpreter import Subgraph, keeping_items
-from vkinfer.onnx.limits import MOST_ITERATIONS
-from vkinfer.onnx.program import Graph
-from vkinfer.onnx.registry import Host, Item, lowering
-from vkinfer.onnx.unrolling import check_iterations, unrolling
+from vkinfer.onnx.interpreting.interpreter import Subgraph, keeping_items
+from vkinfer.onnx.interpreting.unrolling import check_iterations, unrolling
+from vkinfer.onnx.ir.graph import Graph
+from vkinfer.onnx.ir.limits import MAX_ITERATIONS
+from vkinfer.onnx.ir.registry import Host, Item, lowering
 from vkinfer.ops import Value
 
 
@@ -31,7 +31,7 @@ def loop(trip_count: Host | None, condition: Value | None, *initial: Item, body:
     graph = body.graph
     if len(graph.inputs) < 2 or len(graph.outputs) <= len(initial):
         raise ModelError("its body must take a counter and a condition, and return a condition and all it carries")
-    trips = MOST_ITERATIONS + 1 if trip_count is None else _single(trip_count, "the trip count")
+    trips = MAX_ITERATIONS + 1 if trip_count is None else _single(trip_count, "the trip count")
     going = _scalar_input(body, 1, True, BOOL) if condition is None else condition
     state: Sequence[Item] = initial
     scanned: dict[int, list[Value]] = {position: [] for position in range(1 + len(initial), len(graph.outputs))}

@@ -6,8 +6,8 @@ from dataclasses import replace
 from vkinfer import ops
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import ceil_div
+from vkinfer.onnx.ir.registry import lowering
 from vkinfer.onnx.lowerings.operands import check_choice, check_least_rank, per_channel
-from vkinfer.onnx.registry import lowering
 from vkinfer.ops import Value, Window
 
 SAME = ("SAME_UPPER", "SAME_LOWER")

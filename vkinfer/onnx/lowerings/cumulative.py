@@ -3,12 +3,12 @@
 from vkinfer import ops
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.shapes import normalize_axis
-from vkinfer.onnx.registry import Host, Node, lowering
+from vkinfer.onnx.ir.registry import Host, NodeInfo, lowering
 from vkinfer.ops import Value
 
 
 @lowering("CumSum", "CumProd")
-def cumulative(x: Value, axis: Host, *, exclusive: int = 0, reverse: int = 0, node: Node) -> Value:
+def cumulative(x: Value, axis: Host, *, exclusive: int = 0, reverse: int = 0, node: NodeInfo) -> Value:
     if axis.size != 1:
         raise ShapeError(f"axis must be one number, not {axis.tolist()}")
     along = normalize_axis(axis.item(), x.rank)

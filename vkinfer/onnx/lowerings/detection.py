@@ -6,8 +6,8 @@ from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT32, INT64
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import check_size
+from vkinfer.onnx.ir.registry import Host, NodeInfo, lowering
 from vkinfer.onnx.lowerings.operands import scalar
-from vkinfer.onnx.registry import Host, Node, lowering
 from vkinfer.ops import Value
 from vkinfer.ops.interpolation import Taps, cross_taps, linear_weight, sample, taps_within
 
@@ -92,7 +92,7 @@ def roi_align(
     output_width: int = 1,
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
-    node: Node,
+    node: NodeInfo,
 ) -> Value:
     transformation = coordinate_transformation_mode or ("half_pixel" if node.opset >= 16 else "output_half_pixel")
     if mode not in ("avg", "max") or transformation not in ("half_pixel", "output_half_pixel"):

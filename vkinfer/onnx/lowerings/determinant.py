@@ -5,7 +5,7 @@ import math
 from vkinfer import ops
 from vkinfer.core.dtypes import INT32
 from vkinfer.core.errors import ShapeError
-from vkinfer.onnx.registry import lowering
+from vkinfer.onnx.ir.registry import lowering
 from vkinfer.ops import Value
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from vkinfer import ops
 from vkinfer.core.dtypes import DType
 from vkinfer.core.errors import ShapeError
-from vkinfer.core.sizes import same
+from vkinfer.core.symbolic import always_equal
 from vkinfer.onnx.lowerings.operands import check_broadcasts, check_rank, check_shape
 from vkinfer.ops import Value
 
@@ -132,7 +132,7 @@ def attend(
 
     if held is not None:
         visible = held if visible is None else visible & held
-        if not same(queries, 1):
+        if not always_equal(queries, 1):
             value, held = _without_rows(value, held), None
     query = ops.widen(query)
     key, value = (grouped(ops.cast(x, query.dtype)) for x in (key, value))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from vkinfer import ops
 from vkinfer.core.errors import ModelError, ShapeError
-from vkinfer.onnx.registry import lowering
+from vkinfer.onnx.ir.registry import lowering
 from vkinfer.ops import Value
 
 ELLIPSIS = "..."
@@ -47,16 +47,16 @@ def _parse(equation: str, inputs: Sequence[Value]) -> tuple[list[Term], tuple[st
         raise ModelError(f"equation {equation!r} is malformed")
     if len(texts) != len(inputs):
         raise ModelError(f"equation {equation!r} has {len(texts)} terms for {len(inputs)} inputs")
-    terms, most_hidden = [], 0
+    terms, max_hidden = [], 0
     for text, value in zip(texts, inputs, strict=True):
         hidden = value.rank - len(text.replace(ELLIPSIS, ""))
         if hidden < 0 or (hidden and ELLIPSIS not in text):
             raise ShapeError(f"term {text!r} does not fit an input of shape {list(value.shape)}")
         terms.append(Term(value, _labels(text, hidden)))
-        most_hidden = max(most_hidden, hidden)
+        max_hidden = max(max_hidden, hidden)
     if not arrow:
         right = ELLIPSIS + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
-    output = _labels(right, most_hidden)
+    output = _labels(right, max_hidden)
     if len(set(output)) != len(output) or not set(output) <= {label for term in terms for label in term.labels}:
         raise ModelError(f"the output of equation {equation!r} repeats a label, or has one that no input has")
     return terms, output

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32
 from vkinfer.core.errors import ModelError, ShapeError
+from vkinfer.onnx.ir.registry import Host, lowering
 from vkinfer.onnx.lowerings.activations import softplus
 from vkinfer.onnx.lowerings.normalization import moments
 from vkinfer.onnx.lowerings.operands import check_least_rank, check_rank, integers, per_channel
 from vkinfer.onnx.lowerings.slicing import slice_by_inputs
-from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
 
 

@@ -6,8 +6,8 @@ from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, INT32, INT64, STRING, UINT64, accumulator, is_float, is_integer
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import Shape, check_size, normalize_axis
+from vkinfer.onnx.ir.registry import Host, lowering
 from vkinfer.onnx.lowerings.operands import selector_for
-from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
 from vkinfer.ops.gathering import check_along_axis, flat_indices
 from vkinfer.ops.reductions import Combiner

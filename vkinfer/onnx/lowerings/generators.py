@@ -6,12 +6,12 @@ from typing import Any
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT32, INT64, is_float
 from vkinfer.core.errors import InputError, UnsupportedError
-from vkinfer.core.measures import Measures
-from vkinfer.core.shapes import MOST_ELEMENTS, ceil_div
-from vkinfer.core.sizes import hint
-from vkinfer.onnx.dtypes import from_onnx
+from vkinfer.core.shape_tensor import ShapeTensor
+from vkinfer.core.shapes import MAX_ELEMENTS, ceil_div
+from vkinfer.core.symbolic import hint
+from vkinfer.onnx.ir.dtypes import from_onnx
+from vkinfer.onnx.ir.registry import Host, lowering
 from vkinfer.onnx.lowerings.operands import blank, check_least_rank, check_rank, integers, scalar, selector_for
-from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
 
 
@@ -34,8 +34,8 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     step = delta.numpy().item()
     if step == 0 or math.isnan(hint(span) / hint(step)):
         raise InputError(f"a range cannot cover a span of {span} in steps of {step}")
-    if hint(span) / hint(step) > MOST_ELEMENTS:
-        raise UnsupportedError(f"a span of {span} in steps of {step} is past the limit of {MOST_ELEMENTS} elements")
+    if hint(span) / hint(step) > MAX_ELEMENTS:
+        raise UnsupportedError(f"a span of {span} in steps of {step} is past the limit of {MAX_ELEMENTS} elements")
     count = math.ceil(max(span / step, 0)) if is_float(dtype) else max(ceil_div(span, step), 0)
     steps = ops.positions([count], 0, working)
     steps = steps if step == 1 else steps * step
@@ -44,7 +44,7 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
 
 def _wide_span(start: Value, limit: Value) -> Any:
     """Read the difference of two int64, which may need 65 bits."""
-    if all(x.is_constant or isinstance(x.op, Measures) for x in (start, limit)):
+    if all(x.is_constant or isinstance(x.op, ShapeTensor) for x in (start, limit)):
         return limit.numpy().item() - start.numpy().item()
     wrapped, negative = ops.stack([limit - start, ops.cast(limit < start, INT64)]).numpy().tolist()
     return wrapped % 2**64 - negative * 2**64

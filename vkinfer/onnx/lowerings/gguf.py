@@ -11,12 +11,12 @@ import numpy as np
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT32, UINT8
 from vkinfer.core.errors import ShapeError
-from vkinfer.onnx.dtypes import from_onnx
+from vkinfer.onnx.ir.dtypes import from_onnx
+from vkinfer.onnx.ir.registry import lowering
 from vkinfer.onnx.lowerings import gguf_grids
 from vkinfer.onnx.lowerings.gguf_blocks import Fields, field, planes, repeat, times
 from vkinfer.onnx.lowerings.operands import check_choice
 from vkinfer.onnx.lowerings.packing import bit_fields
-from vkinfer.onnx.registry import lowering
 from vkinfer.ops import Value
 
 NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)

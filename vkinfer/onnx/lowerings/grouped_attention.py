@@ -5,14 +5,14 @@ from typing import NamedTuple
 from vkinfer import ops
 from vkinfer.core.dtypes import INT32
 from vkinfer.core.errors import ModelError, ShapeError, UnsupportedError
-from vkinfer.core.measures import Measures
-from vkinfer.core.sizes import same, varies
+from vkinfer.core.shape_tensor import ShapeTensor
+from vkinfer.core.symbolic import always_equal, is_symbolic
+from vkinfer.onnx.ir.registry import MICROSOFT, lowering
 from vkinfer.onnx.lowerings.dot_product import attend, distances, extend, merge_heads, split_heads, write_cache
 from vkinfer.onnx.lowerings.operands import check_choice, check_rank, check_shape, scalar
 from vkinfer.onnx.lowerings.rotary import angles, rotate
-from vkinfer.onnx.registry import MICROSOFT, lowering
 from vkinfer.ops import Value
-from vkinfer.ops.caches import MOST_SETTLED, settle
+from vkinfer.ops.kv_cache import MAX_COMPACTED, compact_kv
 
 
 def _cleared(cache: Value, filled: Value) -> Value:
@@ -29,8 +29,8 @@ def _grown(past: Value | None, new: Value, capacity: int, start: Value) -> Value
 
 def _all_are(lengths: Value, length: int) -> bool:
     """Tell whether the trace knows that no sequence is padded, as when the mask is made of ones in the graph."""
-    is_known = lengths.is_constant or isinstance(lengths.op, Measures)
-    return is_known and all(same(each, length) for each in lengths.numpy().ravel().tolist())
+    is_known = lengths.is_constant or isinstance(lengths.op, ShapeTensor)
+    return is_known and all(always_equal(each, length) for each in lengths.numpy().ravel().tolist())
 
 
 class _Seen(NamedTuple):
@@ -88,11 +88,11 @@ def _whole(
     if grows and _all_are(step.last, capacity - 1):
         key, value = extend(past_key, past_value, key, value)
         return _Seen(key, value, [key, value], distances(tokens, capacity, earlier), None)
-    if grows and not in_order and width % 4 == 0 and tokens <= MOST_SETTLED:
+    if grows and not in_order and width % 4 == 0 and tokens <= MAX_COMPACTED:
         # The new tokens go after the past, which lets a cache grow in place, and move to `start` only at the end.
         key, value = extend(past_key, past_value, key, value)
         start = ops.minimum(step.start, earlier)
-        present = [settle(x, earlier, ops.reshape(start, (batch,))) for x in (key, value)]
+        present = [compact_kv(x, earlier, ops.reshape(start, (batch,))) for x in (key, value)]
         return _Seen(key, value, present, *step.after_a_gap(earlier, start))
     key, value = (_grown(*pair, capacity, step.start) for pair in ((past_key, key), (past_value, value)))
     return _Seen(key, value, [key, value], *step.in_order(capacity))
@@ -173,7 +173,7 @@ def _heads(q: Value, k: Value | None, v: Value | None, heads: int, key_heads: in
 def _lengths(last_positions: Value, capacity: int | None) -> Value:
     """Return the sequences' lengths as [batch, 1, 1, 1]. Those that follow from shapes stay known to the trace."""
     lengths = ops.reshape(ops.cast(last_positions, INT32), (last_positions.size, 1, 1, 1)) + 1
-    if capacity is None or isinstance(lengths.op, Measures) or (lengths.is_constant and varies(capacity)):
+    if capacity is None or isinstance(lengths.op, ShapeTensor) or (lengths.is_constant and is_symbolic(capacity)):
         return lengths
     return ops.locate(lengths, capacity + 1, wraps=False, name="the length (seqlens_k + 1)")
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from vkinfer import ops
 from vkinfer.core.errors import InputError, ModelError, UnsupportedError
-from vkinfer.onnx.registry import Host, lowering
+from vkinfer.onnx.ir.registry import Host, lowering
 from vkinfer.ops import Value
 
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")

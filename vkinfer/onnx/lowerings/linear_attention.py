@@ -5,12 +5,12 @@ import math
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32
 from vkinfer.core.errors import ModelError, ShapeError
+from vkinfer.onnx.interpreting.unrolling import check_iterations
+from vkinfer.onnx.ir.registry import NodeInfo, lowering
 from vkinfer.onnx.lowerings.activations import swish
 from vkinfer.onnx.lowerings.convolution import conv
 from vkinfer.onnx.lowerings.dot_product import merge_heads, split_heads
 from vkinfer.onnx.lowerings.operands import check_broadcasts, check_choice, check_rank, check_shape
-from vkinfer.onnx.registry import Node, lowering
-from vkinfer.onnx.unrolling import check_iterations
 from vkinfer.ops import Value
 
 
@@ -70,7 +70,7 @@ def linear_attention(
     scale: float = 0.0,
     update_rule: str = "gated_delta",
     v_num_heads: int = 0,
-    node: Node,
+    node: NodeInfo,
 ) -> tuple[Value, ...]:
     _check_rule(update_rule, decay, beta)
     heads = v_num_heads or kv_num_heads

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from vkinfer import ops
 from vkinfer.core.dtypes import INT32, accumulator
 from vkinfer.core.errors import ModelError, ShapeError, UnsupportedError
+from vkinfer.onnx.ir.registry import MICROSOFT, NodeInfo, lowering
 from vkinfer.onnx.lowerings.dot_product import (
     additive,
     attend,
@@ -16,7 +17,6 @@ from vkinfer.onnx.lowerings.dot_product import (
     write_cache,
 )
 from vkinfer.onnx.lowerings.operands import check_rank, check_shape, scalar
-from vkinfer.onnx.registry import MICROSOFT, Node, lowering
 from vkinfer.ops import Value
 
 
@@ -171,7 +171,7 @@ def multi_head_attention(
     mask_filter_value: float = -10000.0,
     scale: float = 0.0,
     unidirectional: int = 0,
-    node: Node,
+    node: NodeInfo,
 ) -> tuple[Value, ...]:
     parts = _separate_heads(q, k, v, num_heads)
     if bias is not None:

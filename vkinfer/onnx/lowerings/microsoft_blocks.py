@@ -4,10 +4,10 @@ from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, SINGLE_OR_LESS, UINT8, extremes
 from vkinfer.core.errors import ModelError, ShapeError, UnsupportedError
 from vkinfer.core.shapes import ceil_div, normalize_axis
+from vkinfer.onnx.ir.registry import MICROSOFT, lowering
 from vkinfer.onnx.lowerings.operands import check_choice, check_rank
 from vkinfer.onnx.lowerings.packing import bit_fields
 from vkinfer.onnx.lowerings.products import swap_last_axes
-from vkinfer.onnx.registry import MICROSOFT, lowering
 from vkinfer.ops import Value
 from vkinfer.ops.packed import PackedMatMul, to_bytes, with_offsets
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT32
 from vkinfer.core.errors import ModelError, ShapeError, UnsupportedError
-from vkinfer.onnx.dtypes import from_onnx
+from vkinfer.onnx.ir.dtypes import from_onnx
+from vkinfer.onnx.ir.registry import MICROSOFT, NodeInfo, lowering
 from vkinfer.onnx.lowerings import activations
 from vkinfer.onnx.lowerings.convolution import conv
 from vkinfer.onnx.lowerings.normalization import layer_norm, layer_statistics
 from vkinfer.onnx.lowerings.operands import check_broadcasts, check_least_rank, check_rank, check_shape
 from vkinfer.onnx.lowerings.products import gemm, scaled, swap_last_axes
-from vkinfer.onnx.registry import MICROSOFT, Node, lowering
 from vkinfer.ops import Value
 
 # How many parameters each activation takes, and how to apply them.
@@ -145,7 +145,7 @@ def simplified_layer_norm(
 
 
 def _skip_norm(
-    x: Value, skip: Value, gamma: Value, beta: Value | None, bias: Value | None, epsilon: float, node: Node
+    x: Value, skip: Value, gamma: Value, beta: Value | None, bias: Value | None, epsilon: float, node: NodeInfo
 ) -> tuple[Value, ...]:
     center = node.op_type == "SkipLayerNormalization"
     check_broadcasts(skip, "skip", x.shape)
@@ -166,14 +166,14 @@ def skip_layer_norm(
     bias: Value | None = None,
     *,
     epsilon: float = 1e-12,
-    node: Node,
+    node: NodeInfo,
 ) -> tuple[Value, ...]:
     return _skip_norm(x, skip, gamma, beta, bias, epsilon, node)
 
 
 @lowering("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def skip_simplified_layer_norm(
-    x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12, node: Node
+    x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12, node: NodeInfo
 ) -> tuple[Value, ...]:
     return _skip_norm(x, skip, gamma, None, bias, epsilon, node)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32
 from vkinfer.core.errors import ModelError
+from vkinfer.onnx.ir.registry import MICROSOFT, NodeInfo, lowering
 from vkinfer.onnx.lowerings import activations, pooling
 from vkinfer.onnx.lowerings.operands import scalar
 from vkinfer.onnx.lowerings.products import scaled, swap_last_axes
@@ -17,7 +18,6 @@ from vkinfer.onnx.lowerings.quantization import (
     quantized,
     requantized,
 )
-from vkinfer.onnx.registry import MICROSOFT, Node, lowering
 from vkinfer.ops import Value
 
 
@@ -92,7 +92,7 @@ def quantized_binary(
     y_scale: Value,
     y_zero_point: Value | None = None,
     *,
-    node: Node,
+    node: NodeInfo,
 ) -> Value:
     left, right = _real(a, a_scale, a_zero_point), _real(b, b_scale, b_zero_point)
     return _like(a, left + right if node.op_type == "QLinearAdd" else left * right, y_scale, y_zero_point)

@@ -3,6 +3,7 @@
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32
 from vkinfer.core.errors import ShapeError
+from vkinfer.onnx.ir.registry import MICROSOFT, lowering
 from vkinfer.onnx.lowerings import recurrent
 from vkinfer.onnx.lowerings.microsoft_attention import attend_to_projections, check_projection
 from vkinfer.onnx.lowerings.microsoft_layers import embed_layer_norm
@@ -10,7 +11,6 @@ from vkinfer.onnx.lowerings.microsoft_quantization import matmul_integer_to_floa
 from vkinfer.onnx.lowerings.operands import check_rank, check_shape
 from vkinfer.onnx.lowerings.products import swap_last_axes
 from vkinfer.onnx.lowerings.quantization import centered, dequantize, dynamic_quantize
-from vkinfer.onnx.registry import MICROSOFT, lowering
 from vkinfer.ops import Value
 
 

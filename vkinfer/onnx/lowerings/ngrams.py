@@ -9,7 +9,7 @@ from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, STRING
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import check_size
-from vkinfer.onnx.registry import Host, lowering
+from vkinfer.onnx.ir.registry import Host, lowering
 from vkinfer.ops import Value
 
 _Gram = tuple[Any, ...]
@@ -60,9 +60,9 @@ def _pooled_grams(pool: Sequence[Any], starts: Sequence[int]) -> Iterator[_Gram]
             yield tuple(pool[first : first + length])
 
 
-def _grams_of(row: Sequence[Any], lengths: range, most_skipped: int) -> Iterator[_Gram]:
+def _grams_of(row: Sequence[Any], lengths: range, max_skipped: int) -> Iterator[_Gram]:
     for length in lengths:
-        for step in range(1, min(most_skipped, len(row)) + 2) if length > 1 else [1]:
+        for step in range(1, min(max_skipped, len(row)) + 2) if length > 1 else [1]:
             reach = (length - 1) * step
             for first in range(len(row) - reach):
                 yield tuple(row[first : first + reach + 1 : step])

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from vkinfer import ops
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import check_size, normalize_axis
-from vkinfer.onnx.dtypes import from_onnx
+from vkinfer.onnx.ir.dtypes import from_onnx
+from vkinfer.onnx.ir.registry import NodeInfo, lowering
 from vkinfer.onnx.lowerings.operands import (
     check_broadcasts,
     check_choice,
@@ -14,7 +15,6 @@ from vkinfer.onnx.lowerings.operands import (
     check_shape,
     per_channel,
 )
-from vkinfer.onnx.registry import Node, lowering
 from vkinfer.ops import Value
 
 
@@ -56,7 +56,7 @@ def layer_normalization(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-    node: Node,
+    node: NodeInfo,
 ) -> tuple[Value, ...]:
     statistics = layer_statistics(x, epsilon, axis) if node.outputs > 1 else ()
     return layer_norm(x, scale, bias, epsilon, axis), *(ops.cast(part, from_onnx(stash_type)) for part in statistics)
@@ -79,7 +79,7 @@ def batch_normalization(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-    node: Node,
+    node: NodeInfo,
 ) -> tuple[Value, ...]:
     check_least_rank(x, "input", 1)
     wide = ops.widen(x if x.rank > 1 else ops.unsqueeze(x, [1]))
@@ -117,7 +117,7 @@ def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: floa
 
 @lowering("GroupNormalization")
 def group_normalization(
-    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, node: Node
+    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, node: NodeInfo
 ) -> Value:
     check_least_rank(x, "input", 2)
     if num_groups < 1 or x.shape[1] % num_groups:

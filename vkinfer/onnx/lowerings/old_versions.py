@@ -11,10 +11,10 @@ from vkinfer import ops
 from vkinfer.core.dtypes import INT64
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.shapes import normalize_axis
+from vkinfer.onnx.ir.registry import Host, NodeInfo, lowering
 from vkinfer.onnx.lowerings import activations, arithmetic, casts, normalization, products, recurrent, shapes, slicing
 from vkinfer.onnx.lowerings.operands import check_broadcasts, check_choice, check_rank
 from vkinfer.onnx.lowerings.resize import upsample
-from vkinfer.onnx.registry import Host, Node, lowering
 from vkinfer.ops import Value
 
 _RECURRENT = {"RNN": recurrent.rnn, "GRU": recurrent.gru, "LSTM": recurrent.lstm}
@@ -29,7 +29,7 @@ def _aligned(b: Value, a: Value, axis: int) -> Value:
 
 
 @lowering(*arithmetic.BINARY, "Greater", "Pow")
-def binary(a: Value, b: Value, *, axis: int | None = None, broadcast: int = 0, node: Node) -> Value:
+def binary(a: Value, b: Value, *, axis: int | None = None, broadcast: int = 0, node: NodeInfo) -> Value:
     if broadcast and axis is not None and b.size != 1:
         b = _aligned(b, a, axis)
         check_broadcasts(b, "B", a.shape)
@@ -67,7 +67,7 @@ def batch_normalization(
     is_test: int = 0,
     momentum: float = 0.9,
     spatial: int = 1,
-    node: Node,
+    node: NodeInfo,
 ) -> tuple[Value, ...]:
     """The parameters have one number for each channel, whatever `spatial` says of the statistics of training."""
     return normalization.batch_normalization(
@@ -100,7 +100,7 @@ def gemm(
 
 @lowering(*_RECURRENT)
 def recurrent_layer(
-    *inputs: Value, direction: str = "forward", output_sequence: int = 0, node: Node, **attributes: Any
+    *inputs: Value, direction: str = "forward", output_sequence: int = 0, node: NodeInfo, **attributes: Any
 ) -> tuple[Value, ...]:
     direction = "forward" if direction == "foward" else direction  # the first GRU's default is spelt that way
     layer: Any = _RECURRENT[node.op_type]
@@ -135,7 +135,7 @@ def concat(*inputs: Value, axis: int = 1) -> Value:
 
 @lowering("Split")
 def split(
-    x: Value, sizes: Host | None = None, *, axis: int = 0, split: Sequence[int] = (), node: Node
+    x: Value, sizes: Host | None = None, *, axis: int = 0, split: Sequence[int] = (), node: NodeInfo
 ) -> tuple[Value, ...]:
     return slicing.split_by_attribute(x, axis=axis, split=split if sizes is None else list(map(int, sizes)), node=node)
 

@@ -6,7 +6,7 @@ from vkinfer import ops
 from vkinfer.core.dtypes import STRING, Array, DType, is_integer
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import broadcast_shapes
-from vkinfer.core.sizes import as_size, varies
+from vkinfer.core.symbolic import as_symint, is_symbolic
 from vkinfer.ops import Value
 
 
@@ -29,11 +29,11 @@ def scalar(x: Value, name: str) -> Value:
 
 def integers(contents: Array, name: str) -> list[int]:
     """Return an input that lists sizes or axes."""
-    if contents.size and not is_integer(contents.dtype) and not any(map(varies, contents.flat)):
+    if contents.size and not is_integer(contents.dtype) and not any(map(is_symbolic, contents.flat)):
         raise ShapeError(f"{name} has dtype {contents.dtype}, not an integer type")
     if contents.ndim > 1:
         raise ShapeError(f"{name} must be a vector, not of shape {list(contents.shape)}")
-    return [as_size(number) for number in contents.reshape(-1)]
+    return [as_symint(number) for number in contents.reshape(-1)]
 
 
 def per_channel(values: Value, x: Value, name: str) -> Value:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from vkinfer import ops
 from vkinfer.core.errors import ModelError
-from vkinfer.onnx.registry import lowering
+from vkinfer.onnx.ir.registry import lowering
 from vkinfer.ops import Value
 
 DOMAIN = "ai.onnx.preview.training"

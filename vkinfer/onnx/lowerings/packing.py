@@ -6,9 +6,9 @@ from vkinfer import ops
 from vkinfer.core.dtypes import UINT8, UINT32, UINT64
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import ceil_div
-from vkinfer.onnx.dtypes import from_onnx
+from vkinfer.onnx.ir.dtypes import from_onnx
+from vkinfer.onnx.ir.registry import Host, lowering
 from vkinfer.onnx.lowerings.operands import check_choice
-from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
 
 

@@ -10,9 +10,9 @@ from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT32, INT64, DType, is_float
 from vkinfer.core.errors import ModelError
 from vkinfer.core.shapes import ceil_div, check_size, dense_strides
+from vkinfer.onnx.ir.registry import NodeInfo, lowering
 from vkinfer.onnx.lowerings.convolution import sliding_window
 from vkinfer.onnx.lowerings.operands import check_choice, check_least_rank
-from vkinfer.onnx.registry import Node, lowering
 from vkinfer.ops import Value, Window
 from vkinfer.ops.quantized import CODES
 
@@ -62,7 +62,7 @@ def max_pool(
     pads: Sequence[int] = (),
     storage_order: int = 0,
     strides: Sequence[int] = (),
-    node: Node,
+    node: NodeInfo,
 ) -> tuple[Value, ...]:
     check_choice("storage_order", storage_order, (0, 1))
     window = sliding_window(x, kernel_shape, strides, dilations, pads, auto_pad)

@@ -3,8 +3,8 @@
 from vkinfer import ops
 from vkinfer.core.dtypes import INT64, UINT64, is_float
 from vkinfer.core.errors import ShapeError
+from vkinfer.onnx.ir.registry import lowering
 from vkinfer.onnx.lowerings.operands import check_broadcasts, check_least_rank, check_rank, check_shape
-from vkinfer.onnx.registry import lowering
 from vkinfer.ops import Value
 from vkinfer.ops.long_integers import scaled_sum
 

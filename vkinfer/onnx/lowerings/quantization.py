@@ -6,11 +6,11 @@ from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT32, SINGLE_OR_LESS, UINT8, DType, extremes, is_float
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import ceil_div, normalize_axis
-from vkinfer.onnx.dtypes import from_onnx
+from vkinfer.onnx.ir.dtypes import from_onnx
+from vkinfer.onnx.ir.registry import MICROSOFT, lowering
 from vkinfer.onnx.lowerings.casts import convert
 from vkinfer.onnx.lowerings.convolution import sliding_window
 from vkinfer.onnx.lowerings.operands import check_broadcasts, check_least_rank, check_shape, per_channel, scalar
-from vkinfer.onnx.registry import MICROSOFT, lowering
 from vkinfer.ops import Value
 from vkinfer.ops.quantized import CODES, integer_conv, integer_matmul, quantize_dynamically, to_codes
 

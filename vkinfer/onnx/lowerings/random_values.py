@@ -5,8 +5,8 @@ import numpy as np
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT32, DType, accumulator, is_float
 from vkinfer.core.errors import ModelError, ShapeError
-from vkinfer.onnx.dtypes import from_onnx, to_onnx
-from vkinfer.onnx.registry import lowering
+from vkinfer.onnx.ir.dtypes import from_onnx, to_onnx
+from vkinfer.onnx.ir.registry import lowering
 from vkinfer.ops import Value
 
 

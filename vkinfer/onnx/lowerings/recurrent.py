@@ -7,10 +7,10 @@ from typing import TypeAlias
 from vkinfer import ops
 from vkinfer.core.dtypes import accumulator
 from vkinfer.core.errors import ModelError, ShapeError
+from vkinfer.onnx.interpreting.unrolling import check_iterations
+from vkinfer.onnx.ir.registry import lowering
 from vkinfer.onnx.lowerings.activations import elu, hard_sigmoid, leaky_relu, softplus, softsign, thresholded_relu
 from vkinfer.onnx.lowerings.operands import check_shape
-from vkinfer.onnx.registry import lowering
-from vkinfer.onnx.unrolling import check_iterations
 from vkinfer.ops import Value
 
 Activation: TypeAlias = Callable[[Value], Value]

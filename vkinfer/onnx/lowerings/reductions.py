@@ -8,8 +8,8 @@ from decimal import Context, Decimal
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT64, UINT64, extremes, is_float, is_integer
 from vkinfer.core.shapes import normalize_axis
+from vkinfer.onnx.ir.registry import Host, NodeInfo, lowering
 from vkinfer.onnx.lowerings.operands import integers
-from vkinfer.onnx.registry import Host, Node, lowering
 from vkinfer.ops import Value
 from vkinfer.ops.long_integers import euclidean_norm
 
@@ -97,7 +97,7 @@ def reduce(
     axes: Sequence[int] = (),
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
-    node: Node,
+    node: NodeInfo,
 ) -> Value:
     # The axes moved from an attribute to an input in opset 13 for ReduceSum, and in opset 18 for the others.
     if axes_input is not None:

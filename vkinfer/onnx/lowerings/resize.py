@@ -9,7 +9,7 @@ from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, FLOAT64, INT32, DType, is_float, is_integer
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import check_size, normalize_axes
-from vkinfer.onnx.registry import Host, lowering
+from vkinfer.onnx.ir.registry import Host, lowering
 from vkinfer.ops import Value
 from vkinfer.ops.integer_blends import blend_integers
 from vkinfer.ops.interpolation import Taps, cubic_weight, linear_weight

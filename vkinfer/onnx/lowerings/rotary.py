@@ -3,9 +3,9 @@
 from vkinfer import ops
 from vkinfer.core.dtypes import INT32
 from vkinfer.core.errors import ShapeError, UnsupportedError
+from vkinfer.onnx.ir.registry import MICROSOFT, lowering
 from vkinfer.onnx.lowerings.dot_product import merge_heads, split_heads
 from vkinfer.onnx.lowerings.operands import check_broadcasts, check_rank, check_shape
-from vkinfer.onnx.registry import MICROSOFT, lowering
 from vkinfer.ops import Value
 
 

@@ -8,8 +8,8 @@ from vkinfer import ops
 from vkinfer.core.dtypes import accumulator, is_float
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import check_size
+from vkinfer.onnx.ir.registry import Host, lowering
 from vkinfer.onnx.lowerings.convolution import explicit_window
-from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
 from vkinfer.ops.integer_blends import blend_integers
 from vkinfer.ops.interpolation import Taps, cross_taps, cubic_weight, linear_weight, pixel_rows, sample, taps_within

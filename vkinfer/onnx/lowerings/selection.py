@@ -8,8 +8,8 @@ from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, INT32, INT64, STRING, UINT32
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.shapes import dense_strides, normalize_axis
+from vkinfer.onnx.ir.registry import Host, lowering
 from vkinfer.onnx.lowerings.operands import blank
-from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
 from vkinfer.ops.sorting import lexsort, sort_keys
 

@@ -10,12 +10,12 @@ from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT64, Array, DType
 from vkinfer.core.errors import InputError, ModelError, ShapeError, UnsupportedError
 from vkinfer.core.shapes import ceil_div, normalize_axis
-from vkinfer.onnx.declarations import DeclaredType
-from vkinfer.onnx.dtypes import from_onnx
-from vkinfer.onnx.interpreter import Subgraph, keeping_items
-from vkinfer.onnx.limits import MOST_ITERATIONS
-from vkinfer.onnx.registry import Host, Item, TensorSequence, lowering
-from vkinfer.onnx.unrolling import unrolling
+from vkinfer.onnx.interpreting.interpreter import Subgraph, keeping_items
+from vkinfer.onnx.interpreting.unrolling import unrolling
+from vkinfer.onnx.ir.declarations import DeclaredType
+from vkinfer.onnx.ir.dtypes import from_onnx
+from vkinfer.onnx.ir.limits import MAX_ITERATIONS
+from vkinfer.onnx.ir.registry import Host, Item, TensorSequence, lowering
 from vkinfer.ops import Value
 
 
@@ -71,8 +71,8 @@ def sequence_erase(sequence: TensorSequence, position: Host | None = None) -> Te
 
 
 def _check_parts(count: int) -> None:
-    if count > MOST_ITERATIONS:
-        raise UnsupportedError(f"{count} parts are past the limit of {MOST_ITERATIONS}")
+    if count > MAX_ITERATIONS:
+        raise UnsupportedError(f"{count} parts are past the limit of {MAX_ITERATIONS}")
 
 
 @lowering("SplitToSequence")

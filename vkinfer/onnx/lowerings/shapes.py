@@ -8,10 +8,10 @@ import numpy as np
 
 from vkinfer import ops
 from vkinfer.core.errors import ModelError, ShapeError
-from vkinfer.core.graph import measures
+from vkinfer.core.graph import shape_tensor
 from vkinfer.core.shapes import broadcast_shapes
+from vkinfer.onnx.ir.registry import Host, lowering
 from vkinfer.onnx.lowerings.operands import check_choice, check_rank, integers
-from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
 
 
@@ -23,12 +23,12 @@ def shape_of(data: Value, *, start: int = 0, end: int | None = None) -> Value:
 @functools.lru_cache(maxsize=1024)
 def _sizes(shape: tuple[int, ...]) -> Value:
     """Equal shapes give the same value, so that the interpreter works out what follows from them only once."""
-    return measures(shape, (len(shape),))
+    return shape_tensor(shape, (len(shape),))
 
 
 @lowering("Size")
 def size_of(data: Value) -> Value:
-    return measures([data.size], ())
+    return shape_tensor([data.size], ())
 
 
 @lowering("Reshape", since=5)

@@ -7,8 +7,8 @@ from vkinfer import ops
 from vkinfer.core.dtypes import INT32, INT64
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import ceil_div, check_size, normalize_axes, normalize_axis
+from vkinfer.onnx.ir.registry import Host, NodeInfo, lowering
 from vkinfer.onnx.lowerings.operands import blank, check_choice, integers, scalar, selector_for
-from vkinfer.onnx.registry import Host, Node, lowering
 from vkinfer.ops import Value
 
 
@@ -58,7 +58,7 @@ def slice_by_inputs(
 
 
 @lowering("Split", since=2)
-def split_by_attribute(x: Value, *, axis: int = 0, split: Sequence[int] = (), node: Node) -> tuple[Value, ...]:
+def split_by_attribute(x: Value, *, axis: int = 0, split: Sequence[int] = (), node: NodeInfo) -> tuple[Value, ...]:
     if not split:
         length = x.shape[normalize_axis(axis, x.rank)]
         if length % node.outputs and node.opset < 18:
@@ -72,7 +72,7 @@ def split_by_attribute(x: Value, *, axis: int = 0, split: Sequence[int] = (), no
 
 @lowering("Split", since=13)
 def split_by_input(
-    x: Value, split: Host | None = None, *, axis: int = 0, num_outputs: int | None = None, node: Node
+    x: Value, split: Host | None = None, *, axis: int = 0, num_outputs: int | None = None, node: NodeInfo
 ) -> tuple[Value, ...]:
     if num_outputs not in (None, node.outputs):
         raise ModelError(f"num_outputs is {num_outputs}, but the node has {node.outputs} outputs")

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, INT32, INT64
 from vkinfer.core.shapes import normalize_axis
+from vkinfer.onnx.ir.registry import NodeInfo, lowering
 from vkinfer.onnx.lowerings.operands import check_choice, check_least_rank, check_shape
-from vkinfer.onnx.registry import Node, lowering
 from vkinfer.ops import Value
 
 
@@ -36,14 +36,14 @@ FAMILY: dict[str, Callable[[Value, int], Value]] = {
 
 
 @lowering(*FAMILY)
-def over_trailing_axes(x: Value, *, axis: int = 1, node: Node) -> Value:
+def over_trailing_axes(x: Value, *, axis: int = 1, node: NodeInfo) -> Value:
     axis = normalize_axis(axis, x.rank)
     rows = ops.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
     return ops.reshape(FAMILY[node.op_type](rows, axis), x.shape)
 
 
 @lowering(*FAMILY, since=13)
-def over_one_axis(x: Value, *, axis: int = -1, node: Node) -> Value:
+def over_one_axis(x: Value, *, axis: int = -1, node: NodeInfo) -> Value:
     return FAMILY[node.op_type](x, normalize_axis(axis, x.rank))
 
 

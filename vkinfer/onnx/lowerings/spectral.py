@@ -6,8 +6,8 @@ from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, FLOAT64, accumulator
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.shapes import check_size, normalize_axis
-from vkinfer.onnx.dtypes import from_onnx
-from vkinfer.onnx.registry import Host, lowering
+from vkinfer.onnx.ir.dtypes import from_onnx
+from vkinfer.onnx.ir.registry import Host, lowering
 from vkinfer.ops import Value
 
 

@@ -10,7 +10,7 @@ from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, FLOAT64, INT64, STRING, UINT64, Array, DType, is_float
 from vkinfer.core.errors import InputError, ModelError, ShapeError, UnsupportedError
 from vkinfer.core.shapes import Shape, broadcast_shapes
-from vkinfer.onnx.registry import Host, lowering
+from vkinfer.onnx.ir.registry import Host, lowering
 from vkinfer.ops import Value
 
 _CASE_CHANGES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}

@@ -8,7 +8,7 @@ import numpy as np
 from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, FLOAT32, INT32, INT64, STRING, Array, DType, extremes, is_float
 from vkinfer.core.errors import ModelError, ShapeError, UnsupportedError
-from vkinfer.onnx.registry import lowering
+from vkinfer.onnx.ir.registry import lowering
 from vkinfer.ops import Value
 
 _DOMAIN = "ai.onnx.ml"

@@ -8,8 +8,8 @@ from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, INT32, accumulator
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.shapes import check_size
+from vkinfer.onnx.ir.registry import Host, lowering
 from vkinfer.onnx.lowerings.convolution import explicit_window
-from vkinfer.onnx.registry import Host, lowering
 from vkinfer.ops import Value
 
 

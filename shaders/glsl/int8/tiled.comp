@@ -1,0 +1,195 @@
+#version 450
+// Product and convolution of 8-bit codes. See operands.glsl for the layout.
+//
+// A workgroup makes a TILE_M x TILE_N tile, in steps of TILE_CHUNKS chunks that pass through shared memory while the
+// next are being loaded. A worker is a subgroup that multiplies on matrix units, or else one thread. TEAMS_M x TEAMS_N
+// workers cover the tile, and TEAMS_K such sets share out the depth. Their sums meet in shared memory.
+
+#include "common/prelude.glsl"
+#ifdef MATRIX_UNITS
+#extension GL_EXT_shader_explicit_arithmetic_types_int8 : require
+#endif
+#define NOTES_AT_THE_END
+#include "int8/operands.glsl"
+
+layout(constant_id = 10) const uint TILE_M = 32;
+layout(constant_id = 11) const uint TILE_N = 32;
+layout(constant_id = 12) const uint TILE_CHUNKS = 4;
+layout(constant_id = 13) const uint TEAMS_M = 1;
+layout(constant_id = 14) const uint TEAMS_N = 1;
+layout(constant_id = 15) const uint TEAMS_K = 1;
+// What a worker multiplies in one operation.
+layout(constant_id = 16) const uint UNIT_M = 1;
+layout(constant_id = 17) const uint UNIT_N = 4;
+layout(constant_id = 18) const uint UNIT_K = 16;
+
+// A matrix must start on an element of `tile`, so for units that are half a chunk deep, a chunk takes two elements.
+const uint SPREAD = UNIT_K < 16 ? 2 : 1, UNIT_SPAN = UNIT_K * SPREAD / 16, PITCH = TILE_CHUNKS * SPREAD + 1;
+const uint STEP = THREADS / TILE_CHUNKS, A_LOADS = (TILE_M + STEP - 1) / STEP, B_LOADS = (TILE_N + STEP - 1) / STEP;
+const uint ROW_QUADS = TILE_N / 4, SUM_PITCH = ROW_QUADS + 1, TEAM_SUMS = TILE_M * SUM_PITCH;
+const uint OPERAND_SIZE = (TILE_M + TILE_N) * PITCH, SUM_SIZE = TEAMS_K * TEAM_SUMS;
+const uint DOWN = TILE_M / TEAMS_M / UNIT_M, ACROSS = TILE_N / TEAMS_N / UNIT_N;
+
+shared uvec4 tile[OPERAND_SIZE > SUM_SIZE ? OPERAND_SIZE : SUM_SIZE];
+shared int row_sums[TILE_M], column_sums[TILE_N];
+
+#ifdef MATRIX_UNITS
+#define WORKER gl_SubgroupID
+#define Sums coopmat<int, gl_ScopeSubgroup, UNIT_M, UNIT_N, gl_MatrixUseAccumulator>
+#define Left coopmat<int8_t, gl_ScopeSubgroup, UNIT_M, UNIT_K, gl_MatrixUseA>
+#define Right coopmat<int8_t, gl_ScopeSubgroup, UNIT_K, UNIT_N, gl_MatrixUseB>
+#define READ_A(a, at) coopMatLoad(a, tile, at, PITCH, gl_CooperativeMatrixLayoutRowMajor);
+#define READ_B(b, at) coopMatLoad(b, tile, at, PITCH, gl_CooperativeMatrixLayoutColumnMajor);
+#define MULTIPLY(sum, a, b) sum = coopMatMulAdd(a, b, sum);
+#define WRITE(sum, at) coopMatStore(sum, tile, at, SUM_PITCH, gl_CooperativeMatrixLayoutRowMajor);
+#define b_place(column) (column)
+#define B_UNIT_LINES UNIT_N
+#else
+#define WORKER THREAD
+#define Sums ivec4
+#define Left uvec4
+struct Right { uvec4 lines[4]; };
+#define READ_A(a, at) a = tile[at];
+#define READ_B(b, at) [[unroll]] for (uint e = 0; e < 4; e++) b.lines[e] = tile[at + e * ROW_QUADS * PITCH];
+#define MULTIPLY(sum, a, b) [[unroll]] for (uint e = 0; e < 4; e++) ADD_DOT(sum[e], a, b.lines[e]);
+#define WRITE(sum, at) tile[at] = uvec4(sum);
+// Neighbouring threads hold neighbouring quads, and must read neighbouring lines to miss each other's banks.
+#define b_place(column) ((column) % 4 * ROW_QUADS + (column) / 4)
+#define B_UNIT_LINES 1
+#endif
+
+Sums sums[DOWN * ACROSS];
+Row a_rows[A_LOADS];
+Loaded a_chunks[A_LOADS];
+int a_sums[A_LOADS], b_sums[B_LOADS];
+uint b_starts[B_LOADS];
+uvec4 b_chunks[B_LOADS];
+
+uint own_line(uint load) { return THREAD / TILE_CHUNKS + load * STEP; }
+#define HAS_LINE(load, lines) (lines % STEP == 0 || own_line(load) < lines)
+
+const uint B_FLIP = DTYPE1 == UINT8 ? 0x80808080u : 0;  // makes B's codes signed, and is itself a zero then
+
+uint b_start(uint batch, uint column) {
+    if (B_PIECE == 0) return line_of(batch, column) * chunks;
+    return address(VIEW1, batch) + min(column, columns - 1) * b_column_pitch;
+}
+
+uvec4 load_b(uint start, uint chunk) {
+    if (B_PIECE == 0) return b_chunk(start + chunk);
+    if (B_PIECE == 16) return quads1[start / 16 + chunk];
+    uvec4 codes = uvec4(0);
+    [[unroll]] for (uint e = 0; e < 16; e++) {
+        uint k = chunk * 16 + e, code = bits1(start + min(k, depth - 1) * b_pitch).x;
+        codes[e / 4] |= (k < depth ? code : B_FLIP & 0xffu) << e % 4 * 8;
+    }
+    return codes;
+}
+
+void load(uint first_chunk) {
+    uint chunk = first_chunk + THREAD % TILE_CHUNKS;
+    [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
+        b_chunks[i] = uvec4(B_FLIP);
+        if (all(bvec2(chunk < chunks, HAS_LINE(i, TILE_N)))) b_chunks[i] = load_b(b_starts[i], chunk);
+    }
+    [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
+        if (HAS_LINE(i, TILE_M)) a_chunks[i] = load_a(a_rows[i], chunk);
+    }
+}
+
+void put(uint line, uvec4 chunk) {
+    uint at = line * PITCH + THREAD % TILE_CHUNKS * SPREAD;
+    tile[at] = chunk;
+    if (SPREAD == 2) tile[at + 1] = chunk.zwzw;
+}
+
+void stash() {
+    [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
+        if (!HAS_LINE(i, TILE_M)) continue;
+        uvec4 codes = signed_chunk(a_chunks[i]);
+        if (ASYMMETRIC) ADD_DOT(a_sums[i], codes, uvec4(ONES));
+        put(own_line(i), codes);
+    }
+    [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
+        if (!HAS_LINE(i, TILE_N)) continue;
+        uvec4 codes = b_chunks[i] ^ B_FLIP;
+        if (B_PIECE != 0) ADD_DOT(b_sums[i], codes, uvec4(ONES));
+        put(TILE_M + b_place(own_line(i)), codes);
+    }
+}
+
+void multiply(uint a_at, uint b_at) {
+    Right b[ACROSS];
+    [[unroll]] for (uint j = 0; j < ACROSS; j++) READ_B(b[j], b_at + j * TEAMS_N * B_UNIT_LINES * PITCH)
+    [[unroll]] for (uint i = 0; i < DOWN; i++) {
+        Left a;
+        READ_A(a, a_at + i * TEAMS_M * UNIT_M * PITCH)
+        [[unroll]] for (uint j = 0; j < ACROSS; j++) MULTIPLY(sums[i * ACROSS + j], a, b[j])
+    }
+}
+
+void main() {
+    uint batch = group_index();
+    if (batch >= groups) return;
+    uint first_column = divide(batch, tiles_n) * TILE_N, first_row = divide(batch, tiles_m) * TILE_M;
+    [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
+        b_starts[i] = b_start(batch, first_column + own_line(i));
+        b_sums[i] = 0;
+    }
+    [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
+        a_rows[i] = row_of(batch, first_row + own_line(i));
+        a_sums[i] = 0;
+    }
+    if (!DYNAMIC) start_codes();
+    load(0);
+    // A thread finishes the same columns in all its rows. What its first quad needs is loaded along with the operands.
+    uint quad = THREAD % ROW_QUADS, row = THREAD / ROW_QUADS;
+    Notes own_notes = notes_of(batch, first_column + quad * 4);
+    Place place = place_of(batch, first_row + row, first_column + quad * 4);
+    Operands operands = operands_at(place);
+    if (DYNAMIC) start_codes();
+    if (ASYMMETRIC && THREAD < TILE_M) row_sums[THREAD] = 0;
+    if (B_PIECE != 0 && THREAD < TILE_N) column_sums[THREAD] = 0;
+
+    uint across = WORKER % TEAMS_N, down = WORKER / TEAMS_N % TEAMS_M, team = WORKER / (TEAMS_N * TEAMS_M);
+    uint a_at = down * UNIT_M * PITCH + team * UNIT_SPAN;
+    uint b_at = (TILE_M + across * B_UNIT_LINES) * PITCH + team * UNIT_SPAN;
+    [[unroll]] for (uint i = 0; i < DOWN * ACROSS; i++) sums[i] = Sums(0);
+    uint walked = 0;
+    [[dont_unroll]] do {
+        stash();
+        barrier();
+        walked += TILE_CHUNKS;
+        if (walked < chunks) load(walked);
+        [[unroll]] for (uint k = 0; k < TILE_CHUNKS * SPREAD; k += TEAMS_K * UNIT_SPAN) multiply(a_at + k, b_at + k);
+        barrier();
+    } while (walked < chunks);
+
+    uint own = team * TEAM_SUMS + down * UNIT_M * SUM_PITCH + across * UNIT_N / 4;
+    [[unroll]] for (uint i = 0; i < DOWN * ACROSS; i++) {
+        WRITE(sums[i], own + i / ACROSS * TEAMS_M * UNIT_M * SUM_PITCH + i % ACROSS * TEAMS_N * UNIT_N / 4)
+    }
+    [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
+        if (ASYMMETRIC && HAS_LINE(i, TILE_M)) atomicAdd(row_sums[own_line(i)], a_sums[i]);
+    }
+    [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
+        if (B_PIECE != 0 && HAS_LINE(i, TILE_N)) atomicAdd(column_sums[own_line(i)], b_sums[i]);
+    }
+    barrier();
+    [[unroll]] for (uint i = 0; i < 4; i++) {
+        if (B_PIECE != 0) own_notes.sums[i] = column_sums[quad * 4 + i];
+    }
+    [[dont_unroll]] for (; row < TILE_M; row += THREADS / ROW_QUADS) {
+        Place done = place;
+        Operands fetched = operands;
+        if (row + THREADS / ROW_QUADS < TILE_M) {
+            place = place_of(batch, first_row + row + THREADS / ROW_QUADS, first_column + quad * 4);
+            operands = operands_at(place);
+        }
+        uvec4 total = uvec4(0);
+        [[unroll]] for (uint other = 0; other < TEAMS_K; other++) total += tile[other * TEAM_SUMS + row * SUM_PITCH + quad];
+        ivec4 exact = corrected(ivec4(total), ASYMMETRIC ? row_sums[row] : 0, walked * 16, own_notes);
+        finish_sums(done, exact, own_notes, fetched);
+    }
+    publish_extremes();
+}

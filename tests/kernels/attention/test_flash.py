@@ -1,0 +1,187 @@
+"""The fused attention kernels against the formula."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tests.support.graphs import check, make_engine, normal, plan_of, reference, traced
+from tests.support.plans import names
+from vkinfer import ops
+from vkinfer.core.graph import Value
+from vkinfer.kernels.attention import flash_tiling as blockings
+from vkinfer.ops.linalg import Attention
+
+TOLERANCES = {False: 2e-5, True: 1e-2}
+BLOCKINGS = blockings.UNIT_BLOCKINGS + blockings.REGISTER_BLOCKINGS
+
+
+def attend(q, k, v, *masks):
+    scores = ops.matmul(q, ops.move_axis(k, -1, -2)) * q.shape[-1] ** -0.5
+    return ops.matmul(ops.softmax(sum(masks, scores)), v)
+
+
+def operands(queries, keys, head=32, values=32, dtype=np.float32):
+    shapes = [(queries, head), (keys, head), (keys, values)]
+    return [normal(2, 3, *shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
+
+
+def hiding(hidden):
+    return np.where(hidden, -np.inf, 0).astype(np.float32)
+
+
+def check_fused(engine, *arrays, tolerance=None):
+    assert names(plan_of(attend, *arrays, target=engine.target)) in (
+        ["attention"],
+        ["attention", "attention_combine_splits"],
+    )
+    check(engine, attend, *arrays, tolerance=tolerance or TOLERANCES[engine.target.half])
+
+
+def test_ragged_lengths(either_precision):
+    for queries, keys in [(1, 2), (1, 70), (7, 5), (16, 16), (33, 129), (130, 67)]:
+        check_fused(either_precision, *operands(queries, keys))
+
+
+@pytest.mark.parametrize(("head", "values"), [(8, 8), (40, 24), (16, 64)])
+def test_head_widths(either_precision, head, values):
+    check_fused(either_precision, *operands(19, 37, head, values))
+
+
+def test_every_profile_of_traits(engine):
+    check(engine, attend, *operands(35, 45, 16, 16), normal(2, 1, 1, 45), tolerance=TOLERANCES[False])
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1, 45), (21, 45), (2, 3, 21, 45), (3, 21, 1), (2, 1, 21, 48)])
+def test_masks_broadcast(either_precision, shape):
+    check_fused(either_precision, *operands(21, max(shape[-1], 45)), normal(*shape))
+
+
+def test_whole_blocks_of_hidden_keys(either_precision):
+    hidden = np.stack([np.arange(300) < 270, np.arange(300) > 2]).reshape(2, 1, 1, 300)
+    check_fused(either_precision, *operands(9, 300), hiding(hidden))
+
+
+def test_a_row_with_every_key_hidden_is_nan_and_spoils_no_other(either_precision):
+    hidden = np.zeros((20, 37), bool)
+    hidden[[0, 17]] = True
+    arrays = [*operands(20, 37), hiding(hidden)]
+    assert np.isnan(reference(attend, *arrays)[0][:, :, 17]).all()
+    check_fused(either_precision, *arrays)
+
+
+def test_a_row_under_the_lowest_finite_mask_is_the_mean_of_the_values(either_precision):
+    q, k, v = operands(5, 37)
+    (result,) = traced(either_precision, attend)(q, k, v, np.full((5, 37), np.finfo(np.float32).min))
+    np.testing.assert_allclose(result, np.broadcast_to(v.mean(2, keepdims=True), result.shape), atol=2e-3)
+
+
+def test_scores_whose_exponentials_would_overflow(device):
+    q, k, v = operands(18, 70)
+    check_fused(make_engine(device), q * 60, k, v, tolerance=1e-3)
+
+
+def test_float16_operands(device):
+    check_fused(make_engine(device), *operands(21, 45, dtype=np.float16), tolerance=TOLERANCES[True])
+
+
+def forced(device, blocking):
+    return make_engine(device, half=blocking.units, tuned=SimpleNamespace(get=lambda problem: blocking))
+
+
+def one_of_each_shader(traits):
+    fitting = [
+        each for units in {False, bool(traits.matrix_shape)} for each in blockings.fitting(32, 32, units, traits)
+    ]
+    return {each.shader: each for each in fitting}.values()
+
+
+def test_split_keys_with_parts_that_are_hidden_or_empty(device):
+    hidden = np.stack([np.arange(150) < 140, np.arange(150) > 2, np.arange(150) >= 0])[:, None]
+    for blocking in one_of_each_shader(device.traits):
+        for splits in (2, 7, 24):
+            engine = forced(device, replace(blocking, splits=splits))
+            assert "attention_combine_splits" in names(plan_of(attend, *operands(21, 150), target=engine.target))
+            check_fused(engine, *operands(21, 150), hiding(hidden))
+        check(engine, lambda *x: attend(*x[:3]) * 2 + x[3], *operands(21, 150), normal(32), tolerance=1e-2)
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_a_guard_gives_zeros_to_rows_whose_weights_are_nan(device, splits):
+    mask = hiding(np.broadcast_to(np.arange(21)[:, None] % 7 == 0, (21, 150)))
+    mask[3, 100] = np.nan
+
+    def guarded(*values):
+        return Value(values[0].dtype, values[0].shape, Attention(0.2, guarded=True), values)
+
+    for blocking in one_of_each_shader(device.traits):
+        engine = forced(device, replace(blocking, splits=splits))
+        (result,) = check(engine, guarded, *operands(21, 150), mask, tolerance=TOLERANCES[blocking.units])
+        assert not result[:, :, [0, 3, 7]].any()
+
+
+def selecting(q, k, v, visible, *masks):
+    scores = ops.where(visible, ops.matmul(q, ops.move_axis(k, -1, -2)) * 0.2, -3.0)
+    return ops.matmul(ops.softmax(sum(masks, scores)), v)
+
+
+def each_kernel(device, splits=1):
+    """Yield an engine, a number of queries and a tolerance for each shader of attention."""
+    for blocking in one_of_each_shader(device.traits):
+        yield forced(device, replace(blocking, splits=splits)), 21, TOLERANCES[blocking.units]
+    yield make_engine(device), 2, TOLERANCES[False]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("keys", [45, 72])
+def test_a_selection_hides_keys_that_are_not_finite(device, keys, masked):
+    for engine, queries, tolerance in each_kernel(device):
+        q, k, v = operands(queries, keys)
+        visible = normal(3, queries, keys) > 0
+        k[:, :, 5], k[:, :, -1], visible[..., [5, -1]] = np.nan, np.inf, False
+        arrays = [q, k, v, visible, *[normal(keys)] * masked]
+        assert names(plan_of(selecting, *arrays, target=engine.target)) == ["attention"]
+        assert np.isfinite(check(engine, selecting, *arrays, tolerance=tolerance)).all()
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_an_infinity_in_the_last_value_stays_one(device, splits):
+    for engine, queries, tolerance in each_kernel(device, splits):
+        q, k, v = operands(queries, 77)
+        v[:, :, -1, 3] = np.inf
+        assert np.isposinf(check(engine, attend, q, k, v, tolerance=tolerance)[0][..., 3]).all()
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_a_guard_does_not_hide_values_that_are_not_finite(device, splits):
+    def guarded(q, k, v, mask):
+        weights = ops.softmax(ops.matmul(q, ops.move_axis(k, -1, -2)) * 0.2 + mask)
+        return ops.matmul(ops.where(ops.elementwise("isnan", weights), 0, weights), v)
+
+    for engine, queries, tolerance in each_kernel(device, splits):
+        (q, k, v), mask = operands(queries, 150), normal(queries, 150)
+        mask[0], mask[1, 100], v[0, :, 7, 2], v[0, :, 140, 9] = -np.inf, np.nan, np.nan, np.inf
+        (result,) = check(engine, guarded, q, k, v, mask, tolerance=tolerance)
+        assert np.isnan(result[0, :, :2]).sum() == 3 * 2 * 2
+
+
+@pytest.mark.parametrize("head", [24, 64, 128])
+@pytest.mark.parametrize("blocking", BLOCKINGS, ids=lambda b: f"{b.shader}-{b.queries}-{b.keys}-{b.teams}")
+def test_every_blocking_that_fits(device, blocking, head):
+    if device.traits.software:
+        pytest.skip("a software driver takes minutes to compile large tiles")
+    if blocking.units and device.traits.matrix_shape is None:
+        pytest.skip("the device has no matrix units")
+    if not blocking.fits(head, head, device.traits):
+        pytest.skip("the blocking does not fit the device")
+    engine = forced(device, blocking)
+    arrays = [*operands(77, 150, head, head), hiding(np.arange(150) < np.arange(77)[:, None] * 1.8)]
+    (launch,) = plan_of(attend, *arrays, target=engine.target).launches
+    assert (launch.constants["TILE_Q"], launch.constants["TILE_K"]) == (blocking.queries, blocking.keys)
+    check_fused(engine, *arrays)
+    check_fused(engine, *operands(150, 77, head, head))
+    check_fused(engine, *operands(9, 72, head, head), normal(9, 72))
+    for keys in (72, 77):
+        arrays = [*operands(77, keys, head, head), normal(77, keys) > 0, normal(keys)]
+        check(engine, selecting, *arrays, tolerance=TOLERANCES[blocking.units])

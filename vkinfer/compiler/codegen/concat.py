@@ -1,0 +1,111 @@
+"""Lets a tensor live inside the concatenation that it is copied to.
+
+Fusion already does that where the copy is its only reader. This takes the rest, such as a U-Net's skip connections:
+every job that touches the tensor is pointed at its place in the larger one.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from vkinfer.core.symbolic import divides
+from vkinfer.core.traits import Traits
+from vkinfer.kernels.base.storage import WIDEST_CHUNK, Storage, View
+from vkinfer.kernels.base.task import ElementwiseOp, Job
+
+
+def elide_copies(jobs: Sequence[Job], kept: Collection[Storage], traits: Traits) -> Sequence[Job]:
+    """Return the jobs without the copies that are no longer needed. Storages in `kept` stay as they are."""
+    copies = [place for place, job in enumerate(jobs) if _is_copy(job)]
+    if not copies:
+        return jobs
+    current = dict(enumerate(jobs))
+    rearranged = {job.output.storage for job in jobs if job.kernel.reads_output}
+    users: dict[Storage, set[int]] = defaultdict(set)
+    for place, job in current.items():
+        for view in (*job.inputs, *job.operands, job.output):
+            users[view.storage].add(place)
+    for place in copies:
+        source, home = current[place].operands[0], _as_rows(current[place].output)
+        old, others = source.storage, users[source.storage] - {place}
+        if home is None or not source.is_whole or old.constant is not None or old in kept or home.storage in kept:
+            continue
+        if home.storage.nbytes > traits.max_binding_bytes or home.storage in rearranged:
+            continue
+        moved = {other: new for other in others if (new := _moved(current[other], old, home))}
+        if len(moved) == len(others):
+            current |= moved
+            home.storage.sensitive |= old.sensitive
+            del current[place]
+            users[home.storage] = (users[home.storage] | others) - {place}
+    return list(current.values())
+
+
+def _is_copy(job: Job) -> bool:
+    copies_only = all(isinstance(task.work, ElementwiseOp) and task.work.function == "copy" for task in job.steps)
+    return job.result is None and copies_only and len(job.operands) == 1
+
+
+def _as_rows(view: View) -> View | None:
+    """Return a view as [rows, length], if its rows are consecutive and stay aligned for the planned loads."""
+    flat = view.merged()
+    if len(flat.shape) == 1:
+        flat = flat._replace(shape=(1, *flat.shape), strides=(flat.shape[0], *flat.strides))
+    return (
+        flat
+        if len(flat.shape) == 2 and divides(WIDEST_CHUNK, flat.shape[1]) and flat.has_chunks(1, WIDEST_CHUNK)
+        else None
+    )
+
+
+def _relocated(view: View, home: View) -> View | None:
+    """Return the view's elements in their new home. An axis that crosses from row to row becomes two."""
+    (rows, length), pitch = home.shape, home.strides[0]
+    row, column = divmod(view.offset, length)
+    axes: list[tuple[int, int]] = []
+    last_column = column
+    for size, stride in zip(view.shape, view.strides, strict=True):
+        if stride < 0:
+            return None
+        if size == 1:
+            axes.append((size, stride))
+        elif divides(length, stride):
+            axes.append((size, stride // length * pitch))
+        elif rows > 1 and size * stride > length and length % stride == 0 and size * stride % length == 0:
+            axes += [(size * stride // length, pitch), (length // stride, stride)]
+            last_column += length - stride
+        else:
+            axes.append((size, stride))
+            last_column += (size - 1) * stride
+    if last_column >= length:
+        return None
+    return View(home.storage, tuple(a[0] for a in axes), tuple(a[1] for a in axes), home.offset + row * pitch + column)
+
+
+def _moved(job: Job, old: Storage, home: View) -> Job | None:
+    """Point a job at the new home of `old`, if its kernel can follow."""
+    if (job.result is not None and not job.kernel.has_epilogue) or any(view.storage is old for view in job.inputs[1:]):
+        return None
+    new: dict[View, View] = {}
+    for view in (*job.inputs, *job.operands, job.output):
+        if view.storage is old:
+            relocated = _relocated(view, home)
+            # A kernel knows its own input by its axes. The rest it only walks in order.
+            if relocated is None or (view in job.inputs and relocated.shape != view.shape):
+                return None
+            new[view] = relocated
+    steps = [
+        replace(
+            task,
+            inputs=tuple(new.get(x, x) if isinstance(x, View) else x for x in task.inputs),
+            output=new.get(task.output, task.output),
+        )
+        for task in job.steps
+    ]
+    result = home.storage if job.result is old else job.result
+    inputs, operands = _replaced(job.inputs, new), _replaced(job.operands, new)
+    return Job(job.kernel, inputs, result, tuple(steps), operands, new.get(job.output, job.output), job.origins)
+
+
+def _replaced(views: Sequence[View], new: Mapping[View, View]) -> tuple[View, ...]:
+    return tuple(new.get(view, view) for view in views)

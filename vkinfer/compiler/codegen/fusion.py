@@ -1,0 +1,126 @@
+"""Fuses elementwise tasks with each other, and into the kernel before them.
+
+A task joins a group if the group alone reads its result, element `i` at its own element `i`. Since that is judged
+in memory order, reshapes and transposes between the two do not matter. A group has one result, so no cycle forms.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from vkinfer.kernels.base.encoding import LARGE_INPUTS, LARGE_STEPS, SMALL_INPUTS, SMALL_STEPS
+from vkinfer.kernels.base.storage import Storage, View
+from vkinfer.kernels.base.task import ElementwiseOp, Job, Kernel, Target, Task
+from vkinfer.kernels.map.elementwise import Program, is_float_step
+
+
+@dataclass(eq=False)
+class _Group:
+    place: int = 0
+    """That of its last step among the tasks, which is where it runs."""
+    steps: list[Task] = field(default_factory=list)
+    anchor: Task | None = None
+    operands: tuple[View, ...] = ()
+    length: int = 0
+    scalars: int = 0
+    wide: bool = False
+
+    def add(self, task: Task, target: Target) -> bool:
+        """Put a task before the group's steps, if the shaders have room for it."""
+        views = task.views
+        operands = [view for view in self.operands if view.storage is not task.output.storage]
+        length, scalars, wide = self.length, self.scalars, self.wide
+        if isinstance(task.work, ElementwiseOp):
+            operands, views = list(dict.fromkeys(views + operands)), []
+            length += task.work.function != "copy"
+            scalars += len(task.inputs) - len(task.views)
+            wide |= not is_float_step(task.work)
+        elif wide:
+            return False
+        large = not wide and target.traits.max_storage_buffers > LARGE_INPUTS
+        max_inputs, max_steps = (LARGE_INPUTS, LARGE_STEPS) if large else (SMALL_INPUTS, SMALL_STEPS)
+        if len(operands) + len(views) > max_inputs or max(length, scalars) > max_steps:
+            return False
+        self.operands, self.length, self.scalars, self.wide = tuple(operands), length, scalars, wide
+        if isinstance(task.work, ElementwiseOp):
+            self.steps.insert(0, task)
+        else:
+            self.anchor = task
+        return True
+
+    def job(self) -> Job:
+        tasks = [self.anchor, *self.steps] if self.anchor else self.steps
+        origins = tuple(dict.fromkeys([task.origin for task in tasks if task.origin]))
+        if self.anchor is None:
+            return Job(Program(self.wide), (), None, tuple(self.steps), self.operands, tasks[-1].output, origins)
+        assert isinstance(self.anchor.work, Kernel)
+        inputs, result = tuple(self.anchor.views), self.anchor.output.storage
+        return Job(self.anchor.work, inputs, result, tuple(self.steps), self.operands, tasks[-1].output, origins)
+
+
+class _Flow(NamedTuple):
+    """How data passes between tasks."""
+
+    readers: dict[Storage, list[tuple[Task, View]]]
+    depths: dict[Storage, int]
+    """The most kernels on any path to each storage."""
+    shared: set[Storage]
+    """Storages with several writers."""
+    deadlines: dict[Task, int]
+    """The place of the first task that overwrites what a task reads. Fusing it, which delays it, must not pass that."""
+
+
+def _flow(tasks: Sequence[Task]) -> _Flow:
+    readers: dict[Storage, list[tuple[Task, View]]] = defaultdict(list)
+    depths: dict[Storage, int] = {}
+    shared: set[Storage] = set()
+    deadlines: dict[Task, int] = {}
+    for place, task in enumerate(tasks):
+        depth, output = 0, task.output.storage
+        for view in task.views:
+            readers[view.storage].append((task, view))
+            if depths.get(view.storage, 0) > depth:
+                depth = depths[view.storage]
+        for reader, _ in readers.get(output, ()):
+            deadlines.setdefault(reader, place)
+        depth += isinstance(task.work, Kernel)
+        if output in depths:
+            shared.add(output)
+            depth = max(depth, depths[output])
+        depths[output] = depth
+    return _Flow(readers, depths, shared, deadlines)
+
+
+def fuse(tasks: Sequence[Task], kept: Collection[Storage], target: Target) -> list[Job]:
+    """Group tasks, given in an order in which they can run, into jobs. Storages in `kept` stay in memory."""
+    readers, depths, shared, deadlines = _flow(tasks)
+    groups: dict[Task, _Group] = {}
+
+    def join(task: Task) -> bool:
+        storage = task.output.storage
+        uses = readers[storage]
+        if not (target.fuse and uses) or storage in kept or storage in shared or not task.output.is_whole:
+            return False
+        group = groups.get(uses[0][0])
+        if group is None or group.anchor is not None or deadlines.get(task, len(tasks)) <= group.place:
+            return False
+        for reader, view in uses:
+            if groups.get(reader) is not group or not view.is_whole:
+                return False
+        if not group.add(task, target):
+            return False
+        groups[task] = group
+        return True
+
+    roots: dict[Task, _Group] = {}
+    for place, task in reversed(list(enumerate(tasks))):
+        if isinstance(task.work, ElementwiseOp) and not join(task):
+            groups[task] = roots[task] = _Group(place)
+            roots[task].add(task, target)
+    # Where two kernels meet in one group, the later one takes it, and the other can run beside its forerunners.
+    kernels = [(task, task.work) for task in tasks if isinstance(task.work, Kernel)]
+    for task, kernel in sorted(kernels, key=lambda pair: -depths[pair[0].output.storage]):
+        if not (kernel.has_epilogue and join(task)):
+            roots[task] = _Group(anchor=task)
+    return [roots[task].job() for task in tasks if task in roots]

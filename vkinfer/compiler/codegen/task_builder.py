@@ -1,0 +1,187 @@
+"""Lays every value out as a strided view, and lists the tasks that compute them."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+from vkinfer.compiler.codegen.inplace import Geometry, StridedInput
+from vkinfer.compiler.codegen.sensitivity import Sensitive
+from vkinfer.compiler.rewrites.rebuild import runtime_values
+from vkinfer.core.dtypes import INT32, DType
+from vkinfer.core.errors import Error, UnsupportedError
+from vkinfer.core.graph import Value, digest
+from vkinfer.core.shapes import MAX_ELEMENTS
+from vkinfer.core.symbolic import upper_bound
+from vkinfer.kernels.base.storage import Storage, View
+from vkinfer.kernels.base.task import PLANNERS, ElementwiseOp, Kernel, Option, Scalar, Target, Task
+from vkinfer.kernels.map.elementwise import operand
+from vkinfer.ops.views import Broadcast, Reshape
+
+KernelChoices: TypeAlias = Mapping[Hashable, Any]
+"""Choices of kernels, by their place in the graph. Plans of one graph for other sizes have the same places."""
+
+_RECORD_WORDS = 8
+
+
+class IndexCheck(NamedTuple):
+    """The node whose indices a kernel checks, and what its errors call them."""
+
+    origin: str
+    name: str
+
+
+def located(error: Error, origin: str) -> Error:
+    """Return an error of the same class that names the model's node."""
+    return type(error)(f"{origin}: {error}") if origin else error
+
+
+class TaskBuilder:
+    """Runs the planners. Implements `kernels.task.Builder`."""
+
+    def __init__(self, target: Target, like: KernelChoices | None, sensitive: Sensitive) -> None:
+        self.target = target
+        self._sensitive = sensitive
+        self.choices: dict[Hashable, Any] = {}
+        self.borrowed = False
+        self._like = like or {}
+        self._asked: Counter[Hashable] = Counter()
+        self.tasks: list[Task] = []
+        self.inputs: dict[Value, Storage] = {}
+        self.detours: set[Storage] = set()
+        self.checks: dict[Storage, IndexCheck] = {}
+        self._views: dict[Value, View] = {}
+        self._constants: dict[bytes, Storage] = {}
+        self._copies: dict[View, View] = {}
+        self._origin = ""
+        self._largest = 0
+        """The most elements in any storage so far."""
+
+    def export(self, value: Value, geometry: Geometry | None = None, *, detour: bool = False) -> Storage:
+        """Compute a value into storage of its own, by default row-major. Fusion usually removes the copy.
+
+        With `detour` the value is first written to a temporary, which joins `detours`.
+        """
+        source = operand(value, self)
+        self._origin = value.origin
+        if detour:
+            between = self.temporary(value.dtype, value.shape)
+            self.detours.add(between.storage)
+            self.copy(source, between)
+            source = between
+        output = self.temporary(value.dtype, value.shape) if geometry is None else self._outside(geometry)
+        self.copy(source, output)
+        return output.storage
+
+    def view(self, value: Value) -> View:
+        """Return where a value lies, computing it first if need be."""
+        views = self._views
+        if value not in views:
+            outer = self._origin
+            if not value.is_constant:
+                for needed in runtime_values(value.inputs, views):
+                    if needed not in views:
+                        views[needed] = self._in_precision(needed)
+            views[value] = self._in_precision(value)
+            self._origin = outer
+        return views[value]
+
+    def choose(self, kind: Hashable, best: Callable[[], Option], usable: Callable[[Option], bool]) -> Option:
+        """Return what the plan that this one follows chose here, if that is usable, and else the best choice."""
+        self._asked[self._origin, kind] += 1
+        place = (self._origin, kind, self._asked[self._origin, kind])
+        earlier: Option | None = self._like.get(place)
+        if earlier is not None and usable(earlier):
+            self.borrowed, choice = True, earlier
+        else:
+            choice = best()
+        self.choices[place] = choice
+        return choice
+
+    def _in_precision(self, value: Value) -> View:
+        """Place a value, and keep it or its whole computation in float32 if it is sensitive."""
+        target, first = self.target, len(self.tasks)
+        if value not in self._sensitive.computed:
+            view = self._place(value)
+            view.storage.sensitive |= value in self._sensitive.stored
+            return view
+        self.target = replace(target, half=False)
+        view = self._place(value)
+        self.target = target
+        for touched in (view, *[x for task in self.tasks[first:] for x in (*task.views, task.output)]):
+            touched.storage.sensitive = True
+        return view
+
+    def _place(self, value: Value) -> View:
+        if value.size > MAX_ELEMENTS:
+            raise located(UnsupportedError(f"{list(value.shape)} is past the limit of 2^31 elements"), value.origin)
+        if value.is_constant and not isinstance(value.op, Broadcast):
+            flat = value.inputs[0] if isinstance(value.op, Reshape) else value  # All its shapes share one upload.
+            storage = self._constants.setdefault(digest(flat), self._storage(value.dtype, value.size, flat))
+            return View.dense(storage, value.shape)
+        if value.op is None:
+            view = (
+                self._outside(value.geometry)
+                if isinstance(value, StridedInput)
+                else self.temporary(value.dtype, value.shape)
+            )
+            self.inputs[value] = view.storage
+            return view
+        self._origin = value.origin
+        try:
+            return PLANNERS[type(value.op)](value.op, value, self)
+        except Error as error:
+            raise located(error, value.origin) from None
+
+    def _outside(self, geometry: Geometry) -> View:
+        self._largest = max(self._largest, geometry.size)
+        return geometry.view()
+
+    def _storage(self, dtype: DType, size: int, constant: Value | None = None) -> Storage:
+        if upper_bound(size) > self._largest:
+            self._largest = upper_bound(size)
+        return Storage(dtype, size, constant)
+
+    def temporary(self, dtype: DType, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
+        """Return new storage whose axes lie in `order`."""
+        return View.dense(self._storage(dtype, math.prod(shape)), shape, order)
+
+    def fault_record(self, name: str) -> View:
+        """Return storage that the runtime places in host memory."""
+        record = self.temporary(INT32, (_RECORD_WORDS,))
+        self.checks[record.storage] = IndexCheck(self._origin, name)
+        return record
+
+    def copy(self, source: View | Scalar, target: View) -> None:
+        """Walk in the source's order, which lets its producer fuse, unless that would scatter the writes."""
+        order = target.memory_order
+        if isinstance(source, View):
+            own = source.memory_order
+            if source.transposed(own).is_whole and target.transposed(own).merged().strides[-1] == 1:
+                order = own
+            source = source.transposed(order).merged()
+        dtype = target.storage.dtype
+        self.emit(ElementwiseOp("copy", dtype, dtype), [source], target.transposed(order).merged())
+
+    def dense(self, view: View) -> View:
+        """Return a row-major view of the same elements."""
+        if view.merged().strides == (1,):
+            return View.dense(view.storage, view.shape)._replace(offset=view.offset)
+        if view not in self._copies:
+            self._copies[view] = self.temporary(view.storage.dtype, view.shape)
+            self.copy(view, self._copies[view])
+        return self._copies[view]
+
+    def aligned(self, view: View, width: int) -> View:
+        """Return a view of the same elements whose last axis has chunks of `width`, which divides its size."""
+        if view.has_chunks(-1, width):
+            return view
+        copy = self.temporary(view.storage.dtype, view.shape)
+        self.copy(view, copy)
+        return copy
+
+    def emit(self, work: Kernel | ElementwiseOp, inputs: Sequence[View | Scalar], output: View) -> View:
+        """Add a task."""
+        self.tasks.append(Task(work, tuple(inputs), output, self._origin))
+        return output

@@ -1,0 +1,1 @@
+"""Graph-to-graph passes, which replace patterns by primitives that have faster kernels."""

@@ -1,0 +1,70 @@
+"""Rebuilds a graph through a rule, and merges values that are computed twice."""
+
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from typing import TypeAlias
+
+from vkinfer.core.graph import Value, digest
+from vkinfer.core.tracing import ORIGIN
+
+RewriteRule: TypeAlias = Callable[[Value, Value], Value | None]
+"""Gets a value with its operands already rewritten, and then the value as it was."""
+
+
+def runtime_values(roots: Sequence[Value], known: Container[Value] = ()) -> list[Value]:
+    """List the values that `roots` need and that depend on an input, operands first, short of those in `known`."""
+    order: list[Value] = []
+    seen: set[Value] = set()
+    path: list[Value] = []
+    remaining = [iter(roots)]
+    while True:
+        for value in remaining[-1]:
+            if not (value.is_constant or value in seen or value in known):
+                seen.add(value)
+                path.append(value)
+                remaining.append(iter(value.inputs))
+                break
+        else:
+            if not path:
+                return order
+            remaining.pop()
+            order.append(path.pop())
+
+
+def eliminate_duplicates(
+    roots: Sequence[Value], given: Mapping[Value, Value] | None = None
+) -> tuple[list[Value], list[Value]]:
+    """Compute each distinct value once. Return the new roots, and the results that they need, operands first.
+
+    Values in `given` are replaced, and what they depend on is dropped.
+    """
+    new = dict(given or {})
+    seen: dict[Hashable, Value] = {}
+    for old in runtime_values(roots, new):
+        if old.op is not None:
+            value = _reading(old, new)
+            key = (value.op, value.dtype, *[x.digest or digest(x) if x.is_constant else x for x in value.inputs])
+            first = seen.setdefault(key, value)
+            if first is not old:
+                new[old] = first
+    return [new.get(root, root) for root in roots], list(seen.values())
+
+
+def rewrite(roots: Sequence[Value], order: Sequence[Value], rule: RewriteRule) -> list[Value]:
+    """Offer each value of `order`, as `eliminate_duplicates` lists them, to `rule`, and use what it returns in its place."""
+    new: dict[Value, Value] = {}
+    token = ORIGIN.set("")
+    try:
+        for old in order:
+            ORIGIN.set(old.origin)
+            value = _reading(old, new)
+            better = rule(value, old)
+            new[old] = value if better is None else better
+    finally:
+        ORIGIN.reset(token)
+    return [new.get(root, root) for root in roots]
+
+
+def _reading(old: Value, new: Mapping[Value, Value]) -> Value:
+    """Return `old` as computed from the replacements of its operands."""
+    inputs = tuple(map(new.get, old.inputs, old.inputs))
+    return old if inputs == old.inputs else old.with_inputs(inputs)

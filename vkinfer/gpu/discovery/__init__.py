@@ -1,0 +1,1 @@
+"""Lists, chooses, opens and checks devices."""

@@ -1,0 +1,1 @@
+"""Allocates buffers from the heaps of a device."""

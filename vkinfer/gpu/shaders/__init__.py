@@ -1,0 +1,1 @@
+"""The compiled shaders, their specialisation, and the caches on disk."""

@@ -1,0 +1,1 @@
+"""Records commands, and submits them to the queue."""

@@ -1,0 +1,48 @@
+"""Writes barriers and copies into a command buffer."""
+
+import functools
+from typing import Any, Literal
+
+from vkinfer.gpu.submission.commands import Copy
+from vkinfer.gpu.vulkan.api import Handle, check, struct, vk
+
+Scope = Literal["dispatches", "everything", "host"]
+
+
+@functools.cache
+def _barrier_arguments(scope: Scope) -> tuple[Any, ...]:
+    source = target = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
+    writes = vk.VK_ACCESS_SHADER_WRITE_BIT
+    accesses = vk.VK_ACCESS_SHADER_READ_BIT | writes
+    if scope != "dispatches":
+        source = target = source | vk.VK_PIPELINE_STAGE_TRANSFER_BIT | vk.VK_PIPELINE_STAGE_DRAW_INDIRECT_BIT
+        writes |= vk.VK_ACCESS_TRANSFER_WRITE_BIT
+        accesses |= writes | vk.VK_ACCESS_TRANSFER_READ_BIT | vk.VK_ACCESS_UNIFORM_READ_BIT
+        accesses |= vk.VK_ACCESS_INDIRECT_COMMAND_READ_BIT
+    if scope == "host":
+        target, accesses = vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT
+    memory = struct("VkMemoryBarrier", srcAccessMask=writes, dstAccessMask=accesses)
+    return source, target, 0, 1, memory, 0, vk.ffi.NULL, 0, vk.ffi.NULL
+
+
+def barrier(command_buffer: Handle, scope: Scope) -> None:
+    """Order dispatches alone, which is the cheapest; or dispatches and copies; or both before reads by the host."""
+    vk.vkCmdPipelineBarrier(command_buffer, *_barrier_arguments(scope))
+
+
+def begin(command_buffer: Handle, *, shared: bool = False) -> None:
+    """Start recording, after everything that is submitted earlier. If `shared`, it may be submitted while it runs."""
+    info = struct("VkCommandBufferBeginInfo", flags=vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT if shared else 0)
+    check(vk.vkBeginCommandBuffer(command_buffer, info), "begin a command buffer")
+    barrier(command_buffer, "everything")
+
+
+def end(command_buffer: Handle) -> None:
+    barrier(command_buffer, "host")
+    check(vk.vkEndCommandBuffer(command_buffer), "record a command buffer")
+
+
+def copy(command_buffer: Handle, command: Copy) -> None:
+    source, target = command
+    region = (source.buffer.start + source.offset, target.buffer.start + target.offset, source.size)
+    vk.vkCmdCopyBuffer(command_buffer, source.buffer.block.handle, target.buffer.block.handle, 1, [region])

@@ -1,0 +1,135 @@
+"""Compute pipelines: built in parallel, once each, through a cache that is kept on disk."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Hashable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from vkinfer.core.workers import Workers
+from vkinfer.gpu.shaders.disk_cache import CacheFile
+from vkinfer.gpu.shaders.manifest import load_shader
+from vkinfer.gpu.shaders.specialise import specialise
+from vkinfer.gpu.submission.commands import Dispatch
+from vkinfer.gpu.submission.validation import SpecialisedShader, check_kernel
+from vkinfer.gpu.vulkan.api import Handle, chain, check, create, struct, vk
+from vkinfer.gpu.vulkan.features import Setup
+
+_MAX_THREADS = 16
+_SAVE_INTERVAL_SECONDS = 30.0
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Pipeline:
+    kernel: SpecialisedShader
+    set_layout: Handle
+    layout: Handle
+    handle: Handle = None
+    """None until it is built."""
+    building: "Future[None] | None" = None
+
+
+class Pipelines:
+    def __init__(self, device: Handle, setup: Setup, identity: bytes) -> None:
+        self.built = 0
+        self._device = device
+        self._setup = setup
+        self._lock = threading.RLock()
+        self._save_lock = threading.Lock()
+        self._by_spelling: dict[Hashable, Pipeline] = {}
+        self._by_meaning: dict[Hashable, Pipeline] = {}
+        self._layouts: dict[int, tuple[Handle, Handle]] = {}
+        self._threads = Workers(min(os.cpu_count() or 1, _MAX_THREADS), "vkinfer-pipeline")
+        self._file = CacheFile("pipelines", identity)
+        self._saved_count = 0
+        self._saved_at = time.monotonic()
+        data = self._file.read()
+        initial = {"initialDataSize": len(data), "pInitialData": vk.ffi.from_buffer(data)} if data else {}
+        self._cache = create("PipelineCache", device, **initial)
+
+    def find(self, dispatch: Dispatch) -> Pipeline:
+        """The dispatch's pipeline, validated but perhaps not yet built."""
+        spelling = (dispatch.shader, *dispatch.constants.items())
+        pipeline = self._by_spelling.get(spelling)
+        if pipeline is None:
+            kernel = check_kernel(self._setup.traits, load_shader(dispatch.shader), dispatch)
+            with self._lock:
+                new = Pipeline(kernel, *self._layout(len(kernel.writable)))
+                pipeline = self._by_meaning.setdefault((dispatch.shader, kernel.specialisation), new)
+                self._by_spelling[spelling] = pipeline
+        return pipeline
+
+    def build(self, pipelines: Iterable[Pipeline], *, wait: bool = True) -> list[Future[None]]:
+        futures = []
+        with self._lock:
+            for pipeline in dict.fromkeys(pipelines):
+                if pipeline.handle is None:
+                    if pipeline.building is None or pipeline.building.done():  # Done with no handle: it failed.
+                        pipeline.building = self._threads.submit(self._build, pipeline)
+                    futures.append(pipeline.building)
+        if wait and futures:
+            for future in futures:
+                future.result()
+            if time.monotonic() - self._saved_at > _SAVE_INTERVAL_SECONDS:
+                self.save()
+        return futures
+
+    def save(self) -> None:
+        """Write the driver's cache to disk if any pipeline was built since the last time."""
+        with self._save_lock:
+            if self._saved_count == self.built:
+                return
+            count, size = self.built, vk.ffi.new("size_t*")
+            if vk.vkGetPipelineCacheData(self._device, self._cache, size, vk.ffi.NULL) != vk.VK_SUCCESS:
+                return
+            data = vk.ffi.new("char[]", size[0])
+            if vk.vkGetPipelineCacheData(self._device, self._cache, size, data) == vk.VK_SUCCESS:
+                self._file.write(vk.ffi.buffer(data, size[0])[:])
+                self._saved_count, self._saved_at = count, time.monotonic()
+
+    def _layout(self, storage_count: int) -> tuple[Handle, Handle]:
+        if storage_count not in self._layouts:
+            kinds = [vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER] + [vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER] * storage_count
+            bindings = [(index, kind, 1, vk.VK_SHADER_STAGE_COMPUTE_BIT) for index, kind in enumerate(kinds)]
+            set_layout = create("DescriptorSetLayout", self._device, bindingCount=len(bindings), pBindings=bindings)
+            layout = create("PipelineLayout", self._device, setLayoutCount=1, pSetLayouts=[set_layout])
+            self._layouts[storage_count] = set_layout, layout
+        return self._layouts[storage_count]
+
+    def _stage(self, kernel: SpecialisedShader, module: Handle) -> Handle:
+        flags, size = 0, []
+        if kernel.uses_subgroups:
+            flags = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+            # Asking for a size caps the subgroups in a workgroup, so ask only where there is more than one size.
+            if self._setup.subgroups_vary:
+                name = "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo"
+                size.append(struct(name, requiredSubgroupSize=self._setup.traits.subgroup_size))
+        return struct(
+            "VkPipelineShaderStageCreateInfo",
+            pNext=chain(*size),
+            flags=flags,
+            stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
+            module=module,
+            pName="main",
+        )
+
+    def _build(self, pipeline: Pipeline) -> None:
+        start, shader = time.perf_counter(), pipeline.kernel.shader
+        code = specialise(shader.code, dict(pipeline.kernel.specialisation), pipeline.kernel.optional_binding)
+        module = create("ShaderModule", self._device, codeSize=len(code), pCode=vk.ffi.from_buffer("uint32_t[]", code))
+        try:
+            stage = self._stage(pipeline.kernel, module)
+            info = struct("VkComputePipelineCreateInfo", stage=stage, layout=pipeline.layout, basePipelineIndex=-1)
+            handle = vk.ffi.new("VkPipeline*")
+            result = vk.vkCreateComputePipelines(self._device, self._cache, 1, info, vk.ffi.NULL, handle)
+            check(result, f"compile shader {shader.name} for {self._setup.traits.name}")
+        finally:
+            vk.vkDestroyShaderModule(self._device, module, vk.ffi.NULL)
+        with self._lock:
+            pipeline.handle = handle[0]
+            self.built += 1
+        _log.debug("build pipeline %s: %.1f ms", shader.name, 1e3 * (time.perf_counter() - start))

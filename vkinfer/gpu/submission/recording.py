@@ -1,0 +1,167 @@
+"""Commands that are recorded once and replayed."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from vkinfer.core.errors import InputError, LaunchError, UnsupportedError
+from vkinfer.gpu.memory.allocator import Buffer
+from vkinfer.gpu.submission import descriptors, encoder
+from vkinfer.gpu.submission.commands import Command, Copy, Dispatch, Span
+from vkinfer.gpu.submission.frames import Frame, Submission
+from vkinfer.gpu.submission.parameters import Parameters
+from vkinfer.gpu.submission.pipelines import Pipeline
+from vkinfer.gpu.submission.schedule import CommandGroup, Continuation, arrange, has_copy
+from vkinfer.gpu.submission.validation import check_copy, check_dispatch, launch_error
+from vkinfer.gpu.vulkan.api import Handle, vk
+
+if TYPE_CHECKING:
+    from vkinfer.gpu.device import Device
+
+
+class Recording:
+    """Made by `Device.record`. It keeps alive all buffers but those `external`, and may be dropped while it runs."""
+
+    def __init__(
+        self, device: "Device", commands: Iterable[Command], timestamps: bool, external: Collection[Buffer]
+    ) -> None:
+        if timestamps and not device.timestamp_bits:
+            raise UnsupportedError(f"{device.traits.name} cannot time dispatches: its queue has no timestamps.")
+        self._device = device
+        self._queue = device.queue
+        self._transfers = device.transfers
+        self._timestamps = timestamps
+        self._submitted = False
+
+        submissions = arrange(commands, serialise=timestamps)
+        work = [command for steps in submissions for step in steps for command in step]
+        dispatches = [command for command in work if isinstance(command, Dispatch)]
+        pipelines = [device.pipelines.find(dispatch) for dispatch in dispatches]
+        launches = list(zip(dispatches, pipelines, strict=True))
+        buffers = self._check(launches, [command for command in work if isinstance(command, Copy)])
+        parameters = self._parameters = Parameters(dispatches, pipelines, device.uniform_alignment)
+        device.pipelines.build(pipelines)
+
+        self._frame = Frame(self._queue, len(submissions))
+        buffers.difference_update(external)
+        self._frame.holds = buffers
+        self._query_count = 2 * len(dispatches) if timestamps else 0
+        self._firsts = [n for n, x in enumerate(dispatches) if timestamps and type(x) is not Continuation]
+        self._queries: Handle = None
+        if self._query_count:
+            kind = vk.VK_QUERY_TYPE_TIMESTAMP
+            self._queries = self._frame.create("QueryPool", queryType=kind, queryCount=self._query_count)
+        sets = None
+        if dispatches:
+            own = self._own = device.allocate(parameters.buffer_bytes)
+            buffers.add(own)
+            device.upload(Span(own, 0, own.size), np.frombuffer(parameters.data, np.uint8))
+            sets = descriptors.allocate_sets(self._queue.device, self._frame, pipelines)
+            descriptors.write_sets(self._queue.device, sets, launches, parameters, own)
+
+        remaining = enumerate(pipelines)
+        for index, steps in enumerate(submissions):
+            command_buffer = self._frame.command_buffers[index]
+            encoder.begin(command_buffer, shared=bool(external))
+            if self._query_count and index == 0:
+                vk.vkCmdResetQueryPool(command_buffer, self._queries, 0, self._query_count)
+            self._encode(command_buffer, steps, remaining, sets)
+            encoder.end(command_buffer)
+
+    def resize(self, values: Mapping[int, int]) -> None:
+        """Give the sizes that vary these values in later runs."""
+        words = self._parameters.resized(values)
+        if words is not None:
+            self._queue.require_usable()
+            self._transfers.upload(Span(self._own, 0, words.nbytes), words.view(np.uint8))
+
+    def submit(self, run: Submission | None = None) -> None:
+        """Start the commands after all earlier work and uploads. If that `run` is still going, wait for it first."""
+        self._queue.require_usable()
+        if self._transfers.batch is not None:
+            self._transfers.flush()
+        (run or self._frame).submit()
+        self._submitted = True
+
+    def next_run(self, external: Collection[Buffer]) -> Submission:
+        """Return a run for `submit`. It holds `external`, the buffers that now lie where those that were lent did."""
+        if not external:
+            return self._frame
+        self._queue.make_room()
+        return self._frame.again([*external, *self._frame.holds])
+
+    def wait(self) -> None:
+        """Return once the commands have finished and the host can read what they wrote."""
+        self._frame.wait()
+
+    def run(self) -> None:
+        self.submit()
+        self._frame.wait()
+
+    def timings(self) -> list[float]:
+        """The seconds that each Dispatch took in the latest run, in order."""
+        if not self._timestamps or not self._submitted:
+            raise InputError("There are no timings: record with timestamps=True, then run the recording.")
+        self._queue.require_usable()
+        self.wait()
+        if not self._query_count:
+            return []
+        ticks = np.zeros(self._query_count, np.uint64)
+        data, flags = vk.ffi.from_buffer(ticks), vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
+        device = self._queue.device
+        result = vk.vkGetQueryPoolResults(device, self._queries, 0, ticks.size, ticks.nbytes, data, 8, flags)
+        self._queue.check(result, "read timestamps")
+        elapsed = (ticks[1::2] - ticks[::2]) & np.uint64((1 << self._device.timestamp_bits) - 1)
+        return [int(count) * self._device.tick_seconds for count in np.add.reduceat(elapsed, self._firsts)]
+
+    def _check(self, launches: list[tuple[Dispatch, Pipeline]], copies: list[Copy]) -> set[Buffer]:
+        """Validate every command, and return the buffers they use."""
+        traits, allocator = self._device.traits, self._device.allocator
+        buffers = set()
+        for dispatch, pipeline in launches:
+            check_dispatch(traits, pipeline.kernel, dispatch)
+            for span in dispatch.bindings:
+                if span is not None:
+                    if span.buffer.allocator is not allocator:
+                        raise launch_error(dispatch, "one of its buffers belongs to another device")
+                    buffers.add(span.buffer)
+        for copy in copies:
+            check_copy(copy)
+            if any(span.buffer.allocator is not allocator for span in copy):
+                raise LaunchError("Cannot copy: one of the buffers belongs to another device.")
+            buffers.update(span.buffer for span in copy)
+        return buffers
+
+    def _encode(
+        self, command_buffer: Handle, steps: list[CommandGroup], pipelines: Iterator[tuple[int, Pipeline]], sets: Handle
+    ) -> None:
+        compute, null, timed = vk.VK_PIPELINE_BIND_POINT_COMPUTE, vk.ffi.NULL, self._timestamps
+        copies = [has_copy(step) for step in steps]
+        bound = None
+        for position, step in enumerate(steps):
+            if position:
+                beside_copy = copies[position - 1] or copies[position]
+                encoder.barrier(command_buffer, "everything" if beside_copy else "dispatches")
+            for command in step:
+                if isinstance(command, Copy):
+                    if command.source.size:
+                        encoder.copy(command_buffer, command)
+                    continue
+                index, pipeline = next(pipelines)
+                if pipeline is not bound:
+                    vk.vkCmdBindPipeline(command_buffer, compute, pipeline.handle)
+                    bound = pipeline
+                vk.vkCmdBindDescriptorSets(command_buffer, compute, pipeline.layout, 0, 1, sets + index, 0, null)
+                if timed:
+                    self._stamp(command_buffer, 2 * index)
+                if index in self._parameters.grids:
+                    offset = self._own.start + self._parameters.grids[index]
+                    vk.vkCmdDispatchIndirect(command_buffer, self._own.block.handle, offset)
+                elif 0 not in command.grid:
+                    vk.vkCmdDispatch(command_buffer, *command.grid)
+                if timed:
+                    self._stamp(command_buffer, 2 * index + 1)
+
+    def _stamp(self, command_buffer: Handle, query: int) -> None:
+        vk.vkCmdWriteTimestamp(command_buffer, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._queries, query)

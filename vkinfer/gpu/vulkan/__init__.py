@@ -1,0 +1,1 @@
+"""The Vulkan loader, the instance, and what a physical device offers."""

@@ -1,0 +1,165 @@
+"""Which optional features to enable on a device, and the traits that kernels may then rely on."""
+
+import math
+import os
+from dataclasses import dataclass
+
+from vkinfer.core.traits import Traits
+from vkinfer.gpu.vulkan.api import Handle, chain, check, instance_function, query_list, struct, vk
+from vkinfer.gpu.vulkan.instance import get_instance
+from vkinfer.gpu.vulkan.physical import PhysicalDevice
+
+BINDING_GRANULE = 16
+"""Bound ranges are rounded up to this, so that a shader may load the whole vector that holds a tensor's last byte."""
+
+_PREFERRED_SUBGROUP = 32
+_PREFERRED_MATRIX = (16, 16, 16)
+_ESTIMATED_UNITS = {"DISCRETE_GPU": 32, "VIRTUAL_GPU": 32, "INTEGRATED_GPU": 8, "OTHER": 8}
+HOST_MEMORY = "VK_EXT_external_memory_host"
+_WITHOUT_FEATURES = ("VK_EXT_memory_budget", "VK_KHR_portability_subset", HOST_MEMORY)
+_SIZE_CONTROL = "VK_EXT_subgroup_size_control"
+
+
+@dataclass(frozen=True)
+class Feature:
+    """Members of the struct VkPhysicalDevice<struct>, which `extension` defines."""
+
+    extension: str
+    struct: str
+    members: tuple[str, ...]
+
+    def is_on(self, physical: PhysicalDevice) -> bool:
+        found = physical.features(self.struct, self.extension)
+        return all(getattr(found, member) for member in self.members)
+
+
+_FULL_SUBGROUPS = Feature(_SIZE_CONTROL, "SubgroupSizeControlFeatures", ("subgroupSizeControl", "computeFullSubgroups"))
+_MATRIX_FEATURES = (
+    Feature("VK_KHR_cooperative_matrix", "CooperativeMatrixFeaturesKHR", ("cooperativeMatrix",)),
+    Feature(
+        "VK_KHR_vulkan_memory_model", "VulkanMemoryModelFeatures", ("vulkanMemoryModel", "vulkanMemoryModelDeviceScope")
+    ),
+    Feature("VK_KHR_shader_float16_int8", "ShaderFloat16Int8Features", ("shaderFloat16",)),
+    Feature("VK_KHR_16bit_storage", "16BitStorageFeatures", ("storageBuffer16BitAccess",)),
+)
+_INTEGER_DOT = Feature(
+    "VK_KHR_shader_integer_dot_product", "ShaderIntegerDotProductFeatures", ("shaderIntegerDotProduct",)
+)
+_INT8 = Feature("VK_KHR_shader_float16_int8", "ShaderFloat16Int8Features", ("shaderFloat16", "shaderInt8"))
+_WHERE_PRESENT = (
+    _INTEGER_DOT,
+    # SPIR-V 1.6 gives specialised workgroup sizes as LocalSizeId.
+    Feature("VK_KHR_maintenance4", "Maintenance4Features", ("maintenance4",)),
+    Feature(
+        "VK_KHR_shader_subgroup_extended_types", "ShaderSubgroupExtendedTypesFeatures", ("shaderSubgroupExtendedTypes",)
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Setup:
+    traits: Traits
+    features: tuple[Feature, ...]
+    subgroups_vary: bool
+    """The device has several subgroup sizes, so a pipeline must ask for the one in `traits`."""
+
+
+def _subgroup_size(physical: PhysicalDevice, control: Handle) -> int | None:
+    subgroups = physical.properties("SubgroupProperties")
+    families = ("BASIC", "VOTE", "ARITHMETIC", "BALLOT", "SHUFFLE", "SHUFFLE_RELATIVE")
+    has_operations = all(subgroups.supportedOperations & getattr(vk, f"VK_SUBGROUP_FEATURE_{f}_BIT") for f in families)
+    compute = vk.VK_SHADER_STAGE_COMPUTE_BIT
+    if not (has_operations and subgroups.supportedStages & compute and _FULL_SUBGROUPS.is_on(physical)):
+        return None
+    if control.minSubgroupSize != control.maxSubgroupSize and not control.requiredSubgroupSizeStages & compute:
+        return None
+    return int(min(max(_PREFERRED_SUBGROUP, control.minSubgroupSize), control.maxSubgroupSize))
+
+
+def _matrix_shape(physical: PhysicalDevice, operands: str, sums: str) -> tuple[int, int, int] | None:
+    if os.environ.get("VKINFER_MATRIX_UNITS") == "0" or not all(f.is_on(physical) for f in _MATRIX_FEATURES):
+        return None
+    stages = physical.properties("CooperativeMatrixPropertiesKHR").cooperativeMatrixSupportedStages
+    list_shapes = instance_function(get_instance(), "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")
+    if list_shapes is None or not stages & vk.VK_SHADER_STAGE_COMPUTE_BIT:
+        return None
+    offers = query_list("VkCooperativeMatrixPropertiesKHR", list_shapes, physical.handle)
+    shapes = [
+        (offer.MSize, offer.NSize, offer.KSize)
+        for offer in offers
+        if offer.AType == offer.BType == getattr(vk, f"VK_COMPONENT_TYPE_{operands}_KHR")
+        and offer.CType == offer.ResultType == getattr(vk, f"VK_COMPONENT_TYPE_{sums}_KHR")
+        and offer.scope == vk.VK_SCOPE_SUBGROUP_KHR
+        and not offer.saturatingAccumulation
+    ]
+    return max(shapes, key=lambda shape: (shape == _PREFERRED_MATRIX, math.prod(shape)), default=None)
+
+
+def _compute_units(physical: PhysicalDevice) -> int:
+    if physical.type == "CPU":
+        return os.cpu_count() or 1
+    nvidia = physical.properties("ShaderSMBuiltinsPropertiesNV", "VK_NV_shader_sm_builtins")
+    amd = physical.properties("ShaderCorePropertiesAMD", "VK_AMD_shader_core_properties")
+    arm = physical.properties("ShaderCoreBuiltinsPropertiesARM", "VK_ARM_shader_core_builtins")
+    amd_units = amd.shaderEngineCount * amd.shaderArraysPerEngineCount * amd.computeUnitsPerShaderArray
+    return int(nvidia.shaderSMCount or amd_units or arm.shaderCoreCount or _ESTIMATED_UNITS[physical.type])
+
+
+def choose_setup(physical: PhysicalDevice) -> Setup:
+    limits = physical.limits
+    control = physical.properties("SubgroupSizeControlProperties", _SIZE_CONTROL)
+    subgroup_size = _subgroup_size(physical, control)
+    subgroups_vary = control.minSubgroupSize != control.maxSubgroupSize
+    matrix_shape = _matrix_shape(physical, "FLOAT16", "FLOAT32") if subgroup_size else None
+    integer_shape = _matrix_shape(physical, "SINT8", "SINT32") if matrix_shape and _INT8.is_on(physical) else None
+    core = struct("VkPhysicalDeviceFeatures")
+    vk.vkGetPhysicalDeviceFeatures(physical.handle, core)
+
+    features = [feature for feature in _WHERE_PRESENT if feature.is_on(physical)]
+    max_invocations = limits.maxComputeWorkGroupInvocations
+    if subgroup_size:
+        features.append(_FULL_SUBGROUPS)
+        if subgroups_vary:
+            max_invocations = min(max_invocations, control.maxComputeWorkgroupSubgroups * subgroup_size)
+    if matrix_shape:
+        features.extend(_INT8 if integer_shape and f.struct == _INT8.struct else f for f in _MATRIX_FEATURES)
+
+    traits = Traits(
+        name=physical.name,
+        software=physical.type == "CPU",
+        compute_units=_compute_units(physical),
+        max_shared_bytes=limits.maxComputeSharedMemorySize,
+        max_invocations=max_invocations,
+        max_workgroup_size=tuple(limits.maxComputeWorkGroupSize),
+        max_groups=tuple(limits.maxComputeWorkGroupCount),
+        max_storage_buffers=min(limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers),
+        max_binding_bytes=limits.maxStorageBufferRange // BINDING_GRANULE * BINDING_GRANULE,
+        offset_alignment=max(BINDING_GRANULE, limits.minStorageBufferOffsetAlignment),
+        subgroup_size=subgroup_size,
+        matrix_shape=matrix_shape,
+        float64=bool(core.shaderFloat64),
+        integer_dot=_INTEGER_DOT in features,
+        integer_matrix_shape=integer_shape,
+    )
+    return Setup(traits, tuple(features), subgroups_vary)
+
+
+def create_device(physical: PhysicalDevice, setup: Setup, family: int, extra: tuple[Feature, ...] = ()) -> Handle:
+    """A VkDevice with one queue. Robust buffer access stays off: it slows every load."""
+    features = setup.features + extra
+    extensions = [feature.extension for feature in features if not physical.is_core(feature.extension)]
+    extensions += [name for name in _WITHOUT_FEATURES if physical.has(name)]
+    enabled = [struct(f"VkPhysicalDevice{f.struct}", **dict.fromkeys(f.members, True)) for f in features]
+    queue = struct("VkDeviceQueueCreateInfo", queueFamilyIndex=family, queueCount=1, pQueuePriorities=[1.0])
+    info = struct(
+        "VkDeviceCreateInfo",
+        pNext=chain(*enabled),
+        queueCreateInfoCount=1,
+        pQueueCreateInfos=queue,
+        enabledExtensionCount=len(extensions),
+        ppEnabledExtensionNames=extensions,
+        pEnabledFeatures=struct("VkPhysicalDeviceFeatures", shaderFloat64=setup.traits.float64),
+    )
+    device = vk.ffi.new("VkDevice*")
+    check(vk.vkCreateDevice(physical.handle, info, vk.ffi.NULL, device), f"open {physical.name}")
+    return device[0]

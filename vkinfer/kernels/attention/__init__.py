@@ -1,0 +1,1 @@
+"""Fused attention, and the upkeep of its KV cache."""

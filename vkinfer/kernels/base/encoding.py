@@ -1,0 +1,226 @@
+"""The constants and parameters that the shaders' common includes read."""
+
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from functools import lru_cache
+
+import numpy as np
+
+from vkinfer.core import dtypes
+from vkinfer.core.dtypes import Array, DType
+from vkinfer.core.elementwise import FUNCTIONS
+from vkinfer.core.errors import UnsupportedError
+from vkinfer.core.shapes import ceil_div, round_up
+from vkinfer.core.symbolic import always_equal, derived_size, divides, hint, lower_bound, upper_bound
+from vkinfer.core.traits import Traits
+from vkinfer.kernels.base.storage import PADDING, Storage, View
+from vkinfer.kernels.base.task import Binding, Cost, ElementwiseOp, Job, Launch, Scalar
+from vkinfer.kernels.base.wide import WIDE_SHADERS, precision_variant
+
+DTYPE_CODES: dict[DType, int] = {
+    dtypes.FLOAT32: 0,
+    dtypes.FLOAT16: 1,
+    dtypes.BFLOAT16: 2,
+    dtypes.FLOAT64: 3,
+    dtypes.BOOL: 4,
+    dtypes.UINT8: 5,
+    dtypes.INT8: 6,
+    dtypes.UINT16: 7,
+    dtypes.INT16: 8,
+    dtypes.UINT32: 9,
+    dtypes.INT32: 10,
+    dtypes.UINT64: 11,
+    dtypes.INT64: 12,
+    **{dtype: code for code, dtype in enumerate(dtypes.NARROW_INTEGERS + dtypes.NARROW_FLOATS, 13)},
+}
+OPCODES = {name: code for code, name in enumerate(["none", "cast", "bitcast", *FUNCTIONS])}
+
+SMALL_INPUTS, SMALL_STEPS = 3, 4
+LARGE_INPUTS, LARGE_STEPS = 7, 16
+FIRST_INPUT, FIRST_STEP, FIRST_SCALAR = 1, 8, 24
+MAX_AXES = 15
+_ON_MATRIX_UNITS = frozenset({"matmul_coopmat", "matmul_coopmat_regs", "attention_coopmat", "attention_coopmat_regs"})
+
+
+class Mode(IntEnum):
+    """How a quad, the four elements from a multiple of four, lies in memory."""
+
+    SCATTERED = 0
+    CONTIGUOUS = 1
+    REPEATED = 2
+
+
+def dtype_code(dtype: DType) -> int:
+    """Return the number by which shaders know a dtype."""
+    if dtype not in DTYPE_CODES:
+        raise UnsupportedError(f"no kernel computes on {dtype} tensors")
+    return DTYPE_CODES[dtype]
+
+
+def scalar(array: Array) -> Scalar:
+    """Return one element as the shaders hold it in registers."""
+    if array.dtype in dtypes.SINGLE_OR_LESS:
+        return Scalar(int(array.astype(np.float32).view(np.uint32).item()))
+    if dtypes.is_float(array.dtype):
+        return Scalar(int(array.view(f"u{array.itemsize}").item()))
+    return Scalar(int(array.item()) % (1 << 64))
+
+
+@lru_cache(maxsize=4096)
+def divisor(size: int) -> tuple[int, int, int]:
+    """Return `size` with the multiplier and shift that divide any number below 2^31 by it."""
+    return size, derived_size(_multiplier, size), derived_size(_shift, size)
+
+
+def _shift(size: int) -> int:
+    return (size - 1).bit_length()
+
+
+def _multiplier(size: int) -> int:
+    return ((1 << _shift(size)) - size << 32) // size + 1
+
+
+def quad_mode(flat: View, *, aligned: bool = True, writes: bool = False) -> Mode:
+    """Classify a merged view. `aligned` says that the kernel's quads start at multiples of four."""
+    if not writes and flat.strides == (0,):
+        return Mode.REPEATED
+    # A last quad that is not full may spill into the storage's padding, but not into its other elements.
+    spills_safely = len(flat.shape) == 1 and (not writes or always_equal(flat.bounds[1], flat.storage.size))
+    if not aligned or not (divides(4, flat.shape[-1]) or spills_safely):
+        return Mode.SCATTERED
+    if flat.strides[-1] == 0:
+        return Mode.REPEATED
+    return Mode.CONTIGUOUS if flat.has_chunks(-1, 4) else Mode.SCATTERED
+
+
+def threads_for(traits: Traits, wanted: int = 256) -> int:
+    """Return the largest power of two, up to `wanted`, that a workgroup may have, and at least a subgroup."""
+    limit = min(max(wanted, traits.subgroup_size or 1), traits.max_threads)
+    return 1 << limit.bit_length() - 1
+
+
+def binding_of(view: View, traits: Traits) -> Binding:
+    """Return the least aligned run of bytes that holds a view, at any of its sizes."""
+    (first, end), storage = view.bounds, view.storage
+    itemsize = storage.stored_dtype.itemsize
+    low, high = max(lower_bound(first), 0) * itemsize, min(upper_bound(end), upper_bound(storage.size)) * itemsize
+    return Binding(view.storage, low - low % max(traits.offset_alignment, PADDING), round_up(high, PADDING))
+
+
+class Encoder:
+    """Collects a job's views and program. Call `read` for each of the kernel's inputs in order, then `launch`.
+
+    `aligned` says that the quads which the kernel writes start at multiples of four. With `wide`, the program is
+    one for the wide shaders, whose booleans are integers.
+    """
+
+    def __init__(self, job: Job, traits: Traits, *, aligned: bool = True, wide: bool = False) -> None:
+        self._job = job
+        self._traits = traits
+        self._aligned = aligned
+        self._constants: dict[str, int] = {}
+        self._table: list[int] = []
+        self._bindings: list[Binding] = []
+        self._steps = self._scalars = 0
+        self._nbytes = 0
+        if job.steps:
+            self._encode_program(wide)
+        output = job.output.merged()
+        self._bind("OUTPUT_VIEW", output, output, quad_mode(output, aligned=aligned, writes=True))
+
+    def read(self, view: View, *, aligned: bool = True) -> None:
+        """Bind the next input slot to a view that the shader walks in row-major order."""
+        flat = view.merged()
+        self._bind(f"VIEW{len(self._bindings) - 1}", flat, flat, quad_mode(flat, aligned=aligned))
+
+    def read_batches(self, view: View, batch_axes: int, *, chunks: bool) -> None:
+        """Bind the next slot to a view whose leading axes the shader finds by `address`, and the rest by pitches."""
+        mode = Mode.CONTIGUOUS if chunks else Mode.SCATTERED
+        self._bind(f"VIEW{len(self._bindings) - 1}", view, view.transposed(range(batch_axes)).merged(), mode)
+
+    def launch(
+        self,
+        shader: str,
+        *,
+        threads: int,
+        groups: int,
+        constants: Mapping[str, int] | None = None,
+        params: Mapping[str, int | float | Sequence[int]],
+        name: str | None = None,
+        flops: int = 0,
+        program: bool = False,
+    ) -> Launch:
+        """Finish. With `program`, the shader runs a float program, and its small or large variant is chosen."""
+        job = self._job
+        for operand in job.operands:
+            self.read(operand, aligned=self._aligned)
+        name = name or shader.partition(".")[0]
+        # Whatever turns float32 into float16 reports overflows, to a record that the runtime binds after the rest.
+        loaded = [view.storage.stored_dtype for view in job.inputs[:3]] if shader in _ON_MATRIX_UNITS else []
+        if job.output.storage.narrowed or dtypes.FLOAT32 in loaded:
+            self._constants["OPTIONAL_BINDING"] = len(self._bindings) + 1
+        if program:
+            small = len(self._bindings) - 1 <= SMALL_INPUTS and max(self._steps, self._scalars) <= SMALL_STEPS
+            shader += ".small" if small else ".large"
+        if shader.partition(".")[0] in WIDE_SHADERS:
+            shader += f".{precision_variant(job, self._traits)}"
+        height = ceil_div(groups, self._traits.max_groups[0])
+        return Launch(
+            shader,
+            {"THREADS": threads, "SOFTWARE": self._traits.software, **self._constants, **(constants or {})},
+            {**params, "table": self._table},
+            tuple(self._bindings),
+            (ceil_div(groups, height), height, 1),
+            Cost(name, job.origins, flops + self._steps * job.output.size, self._nbytes, job.kernel.choice),
+        )
+
+    def _bind(self, constant: str, touched: View, flat: View, mode: Mode) -> None:
+        storage = touched.storage
+        if len(flat.shape) > MAX_AXES:
+            raise UnsupportedError(f"a view with {len(flat.shape)} separate axes is past the limit of {MAX_AXES}")
+        itemsize = storage.stored_dtype.itemsize
+        low, high = touched.bounds
+        binding = binding_of(touched, self._traits)
+        self._bindings.append(binding)
+        self._nbytes += min(high - low, touched.size, key=hint) * itemsize
+        form = mode << 5 | len(flat.shape) << 7 | len(self._table) // 4 << 11
+        narrowed = storage.narrowed and constant == "OUTPUT_VIEW"
+        self._constants[constant] = dtype_code(storage.stored_dtype) | form | narrowed << 19
+        self._table += (flat.offset - binding.start // itemsize, 0, 0, flat.strides[0])
+        for size, stride in zip(flat.shape[:0:-1], flat.strides[:0:-1], strict=True):
+            self._table += (*divisor(size), stride)
+
+    def _encode_program(self, wide: bool) -> None:
+        job = self._job
+        slots = {view: slot for slot, view in enumerate(job.operands, FIRST_INPUT + len(job.inputs))}
+        registers: dict[Storage | None, int] = {job.result: 0}
+        scalars: list[int] = []
+
+        def register(operand: View | Scalar, dtype: DType) -> int:
+            if not isinstance(operand, Scalar):
+                return slots[operand] if operand in slots else registers[operand.storage]
+            if not wide and not dtypes.is_float(dtype):  # A float program holds booleans and integers as floats.
+                operand = scalar(np.array(operand.bits, np.uint64).astype(dtype).astype(np.float32))
+            scalars.append(operand.bits)
+            return FIRST_SCALAR + len(scalars) - 1
+
+        for task in job.steps:
+            step = task.work
+            assert isinstance(step, ElementwiseOp)
+            kinds = [dtypes.BOOL if step.function == "where" else step.dtype, step.dtype, step.dtype]
+            fields = [register(operand, kind) for operand, kind in zip(task.inputs, kinds, strict=False)]
+            # Storing a float as a byte converts it too.
+            stores_byte = not wide and task is job.steps[-1] and step.result in (dtypes.INT8, dtypes.UINT8)
+            if step.function == "copy" or stores_byte:
+                registers[task.output.storage] = fields[0]
+                continue
+            if step.function in ("cast", "bitcast"):
+                fields.append(dtype_code(step.result))
+            code = OPCODES[step.function] | dtype_code(step.dtype) << 8
+            self._constants[f"STEP{self._steps}"] = code + sum(field << 13 + 6 * i for i, field in enumerate(fields))
+            registers[task.output.storage] = FIRST_STEP + self._steps
+            self._steps += 1
+        self._constants["OUTPUT_REGISTER"] = registers[job.output.storage]
+        self._scalars = len(scalars)
+        for bits in scalars + [0] * (len(scalars) % 2):
+            self._table += (bits % (1 << 32), bits // (1 << 32))

@@ -1,0 +1,194 @@
+"""Runs of device memory, and strided views of them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from vkinfer.core.dtypes import FLOAT16, DType
+from vkinfer.core.shapes import Shape, dense_strides, inverse_order, round_up
+from vkinfer.core.symbolic import always_equal, divides, hint, upper_bound
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from vkinfer.core.graph import Value
+
+PADDING = 32
+"""Storage ends on a multiple of this many bytes, so that a vector load may start at any element."""
+WIDEST_CHUNK = 8
+"""The most floats that a kernel loads at once. Rows that start on multiples of it suit every kernel."""
+
+
+def chunk_width(units: bool) -> int:
+    """Return how many elements a tiled kernel loads at once, with or without matrix units."""
+    return WIDEST_CHUNK if units else 4
+
+
+@dataclass(eq=False, slots=True)
+class Storage:
+    """`size` elements, not yet placed in memory."""
+
+    dtype: DType
+    size: int
+    constant: Value | None = None
+    narrowed: bool = False
+    """Float32 values that are stored as float16. The precision pass sets it."""
+    sensitive: bool = False
+    """Float32 values that must not be narrowed."""
+
+    @property
+    def stored_dtype(self) -> DType:
+        """The type of the elements in memory."""
+        return FLOAT16 if self.narrowed else self.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The size in memory, with padding. If the size varies, this is room for the largest."""
+        return round_up(upper_bound(self.size) * self.stored_dtype.itemsize, PADDING)
+
+
+class View(NamedTuple):
+    """Elements of a storage. Strides and offset count elements. Kernels number the elements in row-major order."""
+
+    storage: Storage
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @staticmethod
+    def dense(storage: Storage, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
+        """View a whole storage, whose axes lie in memory in `order`, outermost first."""
+        shape = tuple(shape)
+        return View(storage, shape, _strides(shape, None if order is None else tuple(order)))
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether element number `i` of the view is element `i` of the storage, for all of the storage."""
+        shape, strides = _merged(self.shape, self.strides)
+        return always_equal(self.offset, 0) and strides == (1,) and always_equal(shape[0], self.storage.size)
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The first element of the storage that the view touches, and one past the last."""
+        low = high = self.offset
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                low += (size - 1) * stride
+            else:
+                high += (size - 1) * stride
+        return low, high + 1
+
+    @property
+    def memory_order(self) -> Shape:
+        """The axes from outermost to innermost. Those that take no steps in memory keep their places."""
+        return _memory_order(self.shape, self.strides)
+
+    def merged(self) -> View:
+        """Return the same elements in the same order, on the fewest axes: at least one."""
+        return View(self.storage, *_merged(self.shape, self.strides), self.offset)
+
+    def transposed(self, order: Sequence[int]) -> View:
+        """Return the given axes, in that order. Axes that are left out stay at index zero."""
+        return View(self.storage, *_transposed(self.shape, self.strides, tuple(order)), self.offset)
+
+    def broadcast(self, shape: Shape) -> View:
+        """Repeat the view to fill `shape`."""
+        if shape == self.shape:
+            return self
+        return View(self.storage, shape, _repeating(self.shape, self.strides, len(shape)), self.offset)
+
+    def sliced(self, axis: int, start: int, count: int, step: int = 1) -> View:
+        """Return `count` elements along `axis`."""
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = count, strides[axis] * step
+        return View(self.storage, tuple(shape), tuple(strides), self.offset + start * self.strides[axis])
+
+    def reshaped(self, shape: Shape) -> View | None:
+        """Return the same elements under another shape, or None if no strides describe that."""
+        strides = _reshaped(self.shape, self.strides, shape)
+        return None if strides is None else View(self.storage, shape, strides, self.offset)
+
+    def has_chunks(self, axis: int, width: int) -> bool:
+        """Tell whether the elements along `axis` are consecutive, and every run starts on a multiple of `width`."""
+        axis %= len(self.shape)
+        steps = zip(self.shape, self.strides, strict=True)
+        return (
+            self.strides[axis] == 1
+            and divides(width, self.offset)
+            and all(
+                other == axis or always_equal(size, 1) or divides(width, stride)
+                for other, (size, stride) in enumerate(steps)
+            )
+        )
+
+
+# A model has thousands of views but few geometries, so the arithmetic on those is remembered.
+_remembered = lru_cache(maxsize=1024)
+
+
+@_remembered
+def _strides(shape: Shape, order: Shape | None) -> Shape:
+    if order is None:
+        return dense_strides(shape)
+    strides = dense_strides([shape[axis] for axis in order])
+    return tuple(strides[place] for place in inverse_order(order))
+
+
+@_remembered
+def _memory_order(shape: Shape, strides: Shape) -> Shape:
+    moving = [axis for axis, size in enumerate(shape) if not always_equal(size, 1) and strides[axis]]
+    order = list(range(len(shape)))
+    for place, axis in zip(moving, sorted(moving, key=lambda axis: -abs(hint(strides[axis]))), strict=True):
+        order[place] = axis
+    return tuple(order)
+
+
+@_remembered
+def _merged(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+    sizes: list[int] = []
+    steps: list[int] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if always_equal(size, 1):
+            continue
+        if sizes and always_equal(steps[-1], size * stride):
+            sizes[-1] *= size
+            steps[-1] = stride
+        else:
+            sizes.append(size)
+            steps.append(stride)
+    return tuple(sizes) or (1,), tuple(steps) or (1,)
+
+
+@_remembered
+def _transposed(shape: Shape, strides: Shape, order: Shape) -> tuple[Shape, Shape]:
+    return tuple(shape[axis] for axis in order), tuple(strides[axis] for axis in order)
+
+
+@_remembered
+def _repeating(shape: Shape, strides: Shape, rank: int) -> Shape:
+    own = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
+    return (0,) * (rank - len(own)) + own
+
+
+@_remembered
+def _reshaped(old_shape: Shape, old_strides: Shape, shape: Shape) -> Shape | None:
+    runs = list(zip(*_merged(old_shape, old_strides), strict=True))
+    strides = [0] * len(shape)
+    left, stride = 1, 1
+    for axis in reversed(range(len(shape))):
+        if shape[axis] > 1 and left == 1:
+            left, stride = runs.pop()
+        if not divides(shape[axis], left):
+            return None
+        strides[axis] = stride
+        left //= shape[axis]
+        stride *= shape[axis]
+    return tuple(strides)

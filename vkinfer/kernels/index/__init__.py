@@ -1,0 +1,1 @@
+"""Gathers, scatters and the checking of their indices."""

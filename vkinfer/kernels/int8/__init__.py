@@ -1,0 +1,1 @@
+"""Matrix multiplication and convolution of 8-bit quantised values."""

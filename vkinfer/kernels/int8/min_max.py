@@ -1,0 +1,79 @@
+"""The kernels that find a tensor's range, for quantising it."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from vkinfer.core.graph import Value
+from vkinfer.core.shapes import round_up
+from vkinfer.core.traits import Traits
+from vkinfer.kernels.base.encoding import Encoder, threads_for
+from vkinfer.kernels.base.storage import PADDING, View
+from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, TuningChoice, planner
+from vkinfer.kernels.reduce.axis import team_variant
+from vkinfer.ops.quantized import EXTREMES, DynamicQuantize, MinMax
+
+_NOTES_EXTREMES = 1 << 20
+"""A flag in the form of the output's view. See common/views.glsl."""
+
+
+@dataclass(frozen=True)
+class MinMaxKernel(Kernel):
+    """Leaves a pair for each workgroup. Whoever needs the range scans those, which saves a second launch."""
+
+    @property
+    def exact_inputs(self) -> bool:
+        return True
+
+    @property
+    def narrow_output(self) -> Literal["never"]:
+        return "never"
+
+    def launch(self, job: Job, traits: Traits) -> Launch:
+        shader, constants = team_variant("extremes", traits)
+        encoder = Encoder(job, traits)
+        encoder.read(job.inputs[0])
+        return encoder.launch(
+            shader,
+            threads=threads_for(traits, 32 if traits.software else 256),
+            groups=EXTREMES // 2,
+            constants=constants,
+            params={"total": job.inputs[0].size, "groups": EXTREMES // 2},
+        )
+
+
+@dataclass(frozen=True)
+class WithMinMax(Kernel):
+    """A kernel with an epilogue that also raises `EXTREMES` zeros, from `start` in its output's storage, to its own."""
+
+    kernel: Kernel
+    start: int
+
+    @property
+    def choice(self) -> TuningChoice | None:
+        return self.kernel.choice
+
+    def launch(self, job: Job, traits: Traits) -> Launch:
+        launch = self.kernel.launch(replace(job, kernel=self.kernel), traits)
+        form, table, (output, *inputs) = launch.constants["OUTPUT_VIEW"], launch.params["table"], launch.bindings
+        assert isinstance(table, list)
+        entry = (form >> 11 & 255) * 4 + 2
+        return replace(
+            launch,
+            constants={**launch.constants, "OUTPUT_VIEW": form | _NOTES_EXTREMES},
+            params={**launch.params, "table": [*table[:entry], self.start - output.start // 4, *table[entry + 1 :]]},
+            bindings=(output._replace(stop=round_up((self.start + EXTREMES) * 4, PADDING)), *inputs),
+        )
+
+
+@planner(MinMax)
+def plan_min_max(_: MinMax, value: Value, builder: Builder) -> View:
+    """Read in memory order."""
+    source = builder.view(value.inputs[0])
+    output = builder.temporary(value.dtype, value.shape)
+    return builder.emit(MinMaxKernel(), [source.transposed(source.memory_order)], output)
+
+
+@planner(DynamicQuantize)
+def plan_dynamic_quantize(op: DynamicQuantize, value: Value, builder: Builder) -> View:
+    """Compute in full what no product has taken over."""
+    return builder.view(op.formula(*value.inputs))

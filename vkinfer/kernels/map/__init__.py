@@ -1,0 +1,1 @@
+"""Elementwise kernels, random numbers, and the views that need no kernel."""

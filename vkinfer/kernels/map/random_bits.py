@@ -1,0 +1,28 @@
+"""The kernel of `RandomBits`."""
+
+from dataclasses import dataclass
+
+from vkinfer.core.graph import Value
+from vkinfer.core.shapes import ceil_div
+from vkinfer.core.traits import Traits
+from vkinfer.kernels.base.encoding import Encoder, threads_for
+from vkinfer.kernels.base.storage import View
+from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, planner
+from vkinfer.ops.randomness import RandomBits
+
+
+@dataclass(frozen=True)
+class Threefry(Kernel):
+    """Makes two words in each invocation."""
+
+    def launch(self, job: Job, traits: Traits) -> Launch:
+        threads, total = threads_for(traits, 128), job.output.size
+        encoder = Encoder(job, traits)
+        encoder.read(job.inputs[0])
+        return encoder.launch("random", threads=threads, groups=ceil_div(total, threads * 2), params={"total": total})
+
+
+@planner(RandomBits)
+def plan_random_bits(op: RandomBits, value: Value, builder: Builder) -> View:
+    """Make all words in one launch."""
+    return builder.emit(Threefry(), [builder.view(value.inputs[0])], builder.temporary(value.dtype, value.shape))

@@ -1,0 +1,77 @@
+"""Planners of the primitives that move no elements, or only copy them."""
+
+from vkinfer.core.graph import Value
+from vkinfer.core.shape_tensor import ShapeTensor
+from vkinfer.kernels.base.storage import View
+from vkinfer.kernels.base.task import Builder, Scalar, planner
+from vkinfer.kernels.map.elementwise import follow_layout, operand
+from vkinfer.ops.creation import Append, Concat
+from vkinfer.ops.views import Broadcast, Reshape, Slice, Transpose, Windows
+
+
+@planner(Reshape)
+def plan_reshape(op: Reshape, value: Value, builder: Builder) -> View:
+    """Copy only if no strides describe the new shape."""
+    source = builder.view(value.inputs[0])
+    view = source.reshaped(op.shape) or builder.dense(source).reshaped(op.shape)
+    assert view is not None
+    return view
+
+
+@planner(Transpose)
+def plan_transpose(op: Transpose, value: Value, builder: Builder) -> View:
+    """Permute the strides."""
+    return builder.view(value.inputs[0]).transposed(op.order)
+
+
+@planner(Broadcast)
+def plan_broadcast(op: Broadcast, value: Value, builder: Builder) -> View:
+    """Give repeated axes a stride of zero."""
+    return builder.view(value.inputs[0]).broadcast(op.shape)
+
+
+@planner(Slice)
+def plan_slice(op: Slice, value: Value, builder: Builder) -> View:
+    """Move the offset and scale one stride."""
+    return builder.view(value.inputs[0]).sliced(op.axis, op.start, op.count, op.step)
+
+
+@planner(Windows)
+def plan_windows(op: Windows, value: Value, builder: Builder) -> View:
+    """Walk one axis twice."""
+    source = builder.view(value.inputs[0])
+    starts = source.sliced(op.axis, 0, value.shape[op.axis], op.step)
+    return starts._replace(shape=value.shape, strides=(*starts.strides, source.strides[op.axis] * op.dilation))
+
+
+@planner(Concat)
+def plan_concat(op: Concat, value: Value, builder: Builder) -> View:
+    """Copy each part into place. Fusion then lets a part's producer write there itself."""
+    parts = [operand(part, builder) for part in value.inputs]
+    order = follow_layout([part for part in parts if isinstance(part, View)], value.shape)
+    output = builder.temporary(value.dtype, value.shape, order)
+    start = 0
+    for part, source in zip(parts, value.inputs, strict=True):
+        builder.copy(part, output.sliced(op.axis, start, source.shape[op.axis]))
+        start += source.shape[op.axis]
+    return output
+
+
+@planner(Append)
+def plan_append(op: Append, value: Value, builder: Builder) -> View:
+    """Leave the first part where it is."""
+    first, *others = value.inputs
+    output, start = builder.view(first)._replace(shape=value.shape), first.shape[op.axis]
+    for part in others:
+        builder.copy(operand(part, builder), output.sliced(op.axis, start, part.shape[op.axis]))
+        start += part.shape[op.axis]
+    return output
+
+
+@planner(ShapeTensor)
+def plan_measures(op: ShapeTensor, value: Value, builder: Builder) -> View:
+    """Write each element from the parameters."""
+    output = builder.temporary(value.dtype, value.shape)
+    for place, element in enumerate(op.elements):
+        builder.copy(Scalar(element), View(output.storage, (1,), (1,), place))
+    return output

@@ -1,0 +1,1 @@
+"""Matrix multiplication, and the convolutions and pools that share its machinery."""

@@ -1,0 +1,119 @@
+"""The kernel of `Pool` and of depthwise convolution."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vkinfer.core.graph import Value
+from vkinfer.core.shapes import Shape, ceil_div
+from vkinfer.core.traits import Traits
+from vkinfer.kernels.base.encoding import OPCODES, Encoder, divisor, threads_for
+from vkinfer.kernels.base.storage import View
+from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, planner
+from vkinfer.ops.convolution import Pool, Window
+
+
+def innermost_first(numbers: Sequence[int], filler: int) -> Shape:
+    """Turn one to three spatial numbers into the width, height and depth that shaders take."""
+    return (*reversed(numbers), *[filler] * (3 - len(numbers)))
+
+
+def geometry(source: View, window: Window, first_axis: int) -> dict[str, Shape]:
+    """Return the parameters that place a window on a source whose spatial axes start at `first_axis`."""
+    axes = slice(first_axis, first_axis + len(window.size))
+    # An axis of one element may have any stride. Windows step along it in their padding, and count in whole chunks.
+    pitches = [stride if size > 1 else 0 for size, stride in zip(source.shape, source.strides, strict=True)]
+    return {
+        "space": innermost_first(source.shape[axes], 1),
+        "pitches": (*innermost_first(pitches[axes], 0), pitches[first_axis - 1]),
+        "strides": innermost_first(window.strides, 1),
+        "dilations": innermost_first(window.dilations, 1),
+        "pads": innermost_first(window.before, 0),
+    }
+
+
+def gathering(a: View, window: Window, channels: int) -> dict[str, Shape]:
+    """Return the parameters by which a product takes the windows of [group, batch, *space, channels] as its rows."""
+    names = ("widths", "heights", "depths", "window_widths", "window_heights", "channels")
+    sizes = (*innermost_first(window.output(a.shape[2:-1]), 1), *innermost_first(window.size, 1)[:2], channels)
+    return geometry(a, window, 2) | dict(zip(names, map(divisor, sizes), strict=True))
+
+
+def channels_last(value: Value, builder: Builder) -> View:
+    """Return a view of [batch, *space, channels], reordered in memory if that allows vector loads."""
+    view = builder.view(value)
+    return builder.dense(view) if value.shape[-1] % 4 == 0 and view.strides[-1] != 1 else view
+
+
+@dataclass(frozen=True)
+class SlidingWindow(Kernel):
+    """Combines each window of each channel. A second input holds weights: [taps, whole quads of channels]."""
+
+    window: Window
+    function: str
+    weighted: bool
+    skips_padding: bool = False
+
+    @property
+    def has_epilogue(self) -> bool:
+        return True
+
+    @property
+    def narrow_inputs(self) -> bool:
+        return self.weighted
+
+    def launch(self, job: Job, traits: Traits) -> Launch:
+        source, window = job.inputs[0], self.window
+        channels, threads = source.shape[-1], threads_for(traits, 128)
+        width, height, depth = innermost_first(window.output(source.shape[1:-1]), 1)
+        window_width, window_height, window_depth = innermost_first(window.size, 1)
+        lines = source.shape[0] * depth * height * ceil_div(channels, 4)
+        # A strip saves loads where windows overlap, once there are threads enough to fill the device.
+        overlaps = window.dilations[-1] == 1 and window.strides[-1] < window_width and not traits.software
+        strip = next((n for n in (4, 2) if overlaps and lines * (width // n) >= traits.compute_units * 256), 1)
+        total = lines * ceil_div(width, strip)
+
+        aligned, placement = channels % 4 == 0, geometry(source, window, 1)
+        encoder = Encoder(job, traits, aligned=aligned)
+        whole = aligned and source.has_chunks(-1, 4)
+        encoder.read_batches(source, 0, chunks=whole)
+        if self.weighted:
+            encoder.read(job.inputs[1])
+        return encoder.launch(
+            "window",
+            name="depthwise" if self.weighted else "pool",
+            threads=threads,
+            groups=ceil_div(total, threads),
+            constants={
+                "OP": OPCODES[self.function],
+                "WEIGHTED": self.weighted,
+                "SKIPS_PADDING": self.skips_padding,
+                "STRIP": strip,
+                "WIDTH": window_width,
+                "HEIGHT": window_height,
+                "DEPTH": window_depth,
+                "DEPTHS": len(window.size) == 3,
+                "STRIDE": window.strides[-1] if strip > 1 else 1,
+            },
+            params={
+                **placement,
+                "quads": divisor(ceil_div(channels, 4)),
+                "strips": divisor(ceil_div(width, strip)),
+                "heights": divisor(height),
+                "depths": divisor(depth),
+                "total": total,
+                "channels": channels,
+                "channel_pitch": source.strides[-1],
+                "column_step": placement["pitches"][0] * window.dilations[-1] // (4 if whole else 1),
+                "output_width": width,
+            },
+            flops=job.output.size * math.prod(window.size) * (1 + self.weighted),
+            program=True,
+        )
+
+
+@planner(Pool)
+def plan_pool(op: Pool, value: Value, builder: Builder) -> View:
+    """Pool with channels last."""
+    kernel = SlidingWindow(op.window, op.function, weighted=False)
+    return builder.emit(kernel, [channels_last(value.inputs[0], builder)], builder.temporary(value.dtype, value.shape))

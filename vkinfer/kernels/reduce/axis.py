@@ -1,0 +1,128 @@
+"""The kernels of `Reduce`."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from vkinfer.core.dtypes import SINGLE_OR_LESS
+from vkinfer.core.graph import Value
+from vkinfer.core.shapes import ceil_div, next_power_of_two, round_up
+from vkinfer.core.symbolic import divides, hint, upper_bound
+from vkinfer.core.traits import Traits
+from vkinfer.kernels.base.encoding import OPCODES, Encoder, divisor, threads_for
+from vkinfer.kernels.base.storage import View
+from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, TuningChoice, planner
+from vkinfer.ops.reductions import Reduce
+
+LONGEST_CHUNK = 1 << 15
+"""The most that one team reduces. It bounds a thread's loop, which old drivers cut short, and rounding error."""
+
+
+def team_variant(shader: str, traits: Traits) -> tuple[str, dict[str, int]]:
+    """Name the variant of a shader that uses team.glsl, with the constants that it needs."""
+    if traits.subgroup_size is None:
+        return f"{shader}.shared", {}
+    return f"{shader}.subgroups", {"LANES": traits.subgroup_size}
+
+
+def team_size(loads: int, teams: int, largest: int, traits: Traits, least: int = 1) -> int:
+    """Choose how many threads share `loads` loads: enough to fill the device, and at least `least` if all have work."""
+    filling = max(traits.compute_units * 1024 // hint(teams), least, upper_bound(loads) // 256)
+    return min(next_power_of_two(upper_bound(loads)), next_power_of_two(filling), largest)
+
+
+@dataclass(frozen=True)
+class ReduceAxis(Kernel):
+    """Reduces [outer, size, inner] to [outer, parts, inner], where each part covers `chunk` of `size`."""
+
+    function: str
+    size: int
+    inner: int
+    chunk: int
+    floats: bool
+    product: TuningChoice | None = None
+    """The matrix product whose partial sums it adds. Its result is stored as the product's would be."""
+
+    @property
+    def choice(self) -> TuningChoice | None:
+        return self.product
+
+    @property
+    def has_epilogue(self) -> bool:
+        return self.floats
+
+    @property
+    def narrow_output(self) -> Literal["always", "never"]:
+        return "always" if self.product else "never"
+
+    def launch(self, job: Job, traits: Traits) -> Launch:
+        along = self.inner == 1
+        across = ceil_div(self.inner, 4) if self.floats else self.inner
+        teams = job.output.size // self.inner * across
+        threads = threads_for(traits)
+        if along:
+            team = team_size(ceil_div(self.chunk, 4), teams, threads, traits, least=32)
+        elif self.product:
+            # Only few results are split many ways, so their number is left out, and other sizes share the pipeline.
+            team = team_size(ceil_div(self.chunk, 4), 1, threads // 8, traits)
+        else:
+            # Eight neighbouring quads fill a cache line. With few results, more threads for each matter more.
+            beside = min(next_power_of_two(upper_bound(across)), 8 if hint(teams) >= 2 * traits.compute_units else 2)
+            team = team_size(ceil_div(self.chunk, 4), teams, threads // beside, traits)
+        encoder = Encoder(job, traits, aligned=divides(4, self.inner))
+        encoder.read(job.inputs[0], aligned=divides(4, self.size if along else self.inner))
+        parts = divisor(ceil_div(self.size, self.chunk))
+        params: dict[str, int | tuple[int, ...]] = {
+            "parts": parts,
+            "teams": teams,
+            "size": self.size,
+            "chunk": self.chunk,
+        }
+        if self.floats:
+            shader, constants = team_variant("reduce", traits)
+            constants["ALONG"] = along
+            params |= {"quads": divisor(across), "inner": self.inner}
+        else:
+            shader, constants = "reduce_wide", {}
+            params["columns"] = divisor(across)
+        return encoder.launch(
+            shader,
+            threads=threads,
+            groups=ceil_div(teams, threads // team),
+            constants={**constants, "OP": OPCODES[self.function], "TEAM": team},
+            params=params,
+            flops=job.inputs[0].size,
+            program=self.floats,
+        )
+
+
+@planner(Reduce)
+def plan_reduce(op: Reduce, value: Value, builder: Builder) -> View:
+    """Read in memory order, and reduce in two stages where a few results would leave the device idle."""
+    source = builder.view(value.inputs[0])
+    order = [axis for axis in source.memory_order if source.shape[axis] > 1]
+    last = max(place for place, axis in enumerate(order) if axis in op.axes)
+    outer_axes = [axis for axis in order[:last] if axis not in op.axes]
+    reduced, inner_axes = [axis for axis in order if axis in op.axes], order[last + 1 :]
+    outer, size, inner = (math.prod(source.shape[axis] for axis in axes) for axes in (outer_axes, reduced, inner_axes))
+    source = source.transposed(outer_axes + reduced + inner_axes)
+    floats = value.dtype in SINGLE_OR_LESS
+
+    while (chunk := _chunk(outer, size, inner, builder.target.traits)) < size:
+        partials = builder.temporary(value.dtype, (outer, ceil_div(size, chunk), inner))
+        source = builder.emit(ReduceAxis(op.function, size, inner, chunk, floats), [source], partials)
+        size = partials.shape[1]
+    kept = outer_axes + inner_axes
+    output = builder.temporary(value.dtype, value.shape, [a for a in range(value.rank) if a not in kept] + kept)
+    builder.emit(ReduceAxis(op.function, size, inner, size, floats), [source], output.transposed(kept))
+    return output
+
+
+def _chunk(outer: int, size: int, inner: int, traits: Traits) -> int:
+    """Choose how much of `size` one team reduces. A second stage costs about as much as 32 loads in each thread."""
+    groups = hint(outer * ceil_div(inner, 32))
+    per_load = 1024 if inner == 1 else 32
+    parts = min(size // (4 * per_load), ceil_div(traits.compute_units * 4, groups)) if size > 32 * per_load else 1
+    return (
+        size if parts <= 1 and size <= LONGEST_CHUNK else min(round_up(ceil_div(size, max(parts, 1)), 4), LONGEST_CHUNK)
+    )

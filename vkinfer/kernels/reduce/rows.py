@@ -1,0 +1,76 @@
+"""The kernel of `Softmax` and `Normalize`."""
+
+from dataclasses import dataclass
+
+from vkinfer.core.graph import Value
+from vkinfer.core.shapes import ceil_div
+from vkinfer.core.symbolic import divides, upper_bound
+from vkinfer.core.traits import Traits
+from vkinfer.kernels.base.encoding import Encoder, threads_for
+from vkinfer.kernels.base.storage import View
+from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, planner
+from vkinfer.kernels.reduce.axis import team_size, team_variant
+from vkinfer.ops.reductions import Normalize, Softmax
+
+KINDS = ("softmax", "layer_norm", "rms_norm")
+LONG_ROW = 8192
+"""Past this, as in a group norm, the largest workgroup is worth its slower barriers."""
+MAX_PER_THREAD = 1024
+"""Bounds a thread's loop, which old drivers cut short."""
+
+
+@dataclass(frozen=True)
+class Rows(Kernel):
+    """Scales each row by statistics of that row."""
+
+    kind: str
+    team: int
+    epsilon: float = 0.0
+
+    @property
+    def has_epilogue(self) -> bool:
+        return True
+
+    def launch(self, job: Job, traits: Traits) -> Launch:
+        source = job.inputs[0]
+        size = source.shape[-1]
+        rows, quads = source.size // size, ceil_div(size, 4)
+        team = self.team
+        threads = threads_for(traits, max(team, 128))
+        shader, constants = team_variant("rows", traits)
+        encoder = Encoder(job, traits, aligned=divides(4, size))
+        encoder.read(source, aligned=divides(4, size))
+        return encoder.launch(
+            shader,
+            name=self.kind,
+            threads=threads,
+            groups=ceil_div(rows, threads // team),
+            constants={**constants, "KIND": KINDS.index(self.kind), "TEAM": team, "LONG": upper_bound(quads) > team},
+            params={"rows": rows, "size": size, "epsilon": self.epsilon},
+            flops=5 * source.size,
+            program=True,
+        )
+
+
+def _plan_rows(kind: str, epsilon: float, value: Value, builder: Builder) -> View:
+    traits, size = builder.target.traits, value.shape[-1]
+    source = builder.view(value.inputs[0])
+    largest = threads_for(traits, 1024 if upper_bound(size) > LONG_ROW else 256)
+    team = builder.choose(
+        "team",
+        lambda: team_size(ceil_div(size, 4), value.size // size, largest, traits, least=32),
+        lambda earlier: upper_bound(size) <= earlier * MAX_PER_THREAD,
+    )
+    return builder.emit(Rows(kind, team, epsilon), [source], builder.temporary(value.dtype, value.shape))
+
+
+@planner(Softmax)
+def plan_softmax(_: Softmax, value: Value, builder: Builder) -> View:
+    """Read the rows where they lie."""
+    return _plan_rows("softmax", 0.0, value, builder)
+
+
+@planner(Normalize)
+def plan_normalize(op: Normalize, value: Value, builder: Builder) -> View:
+    """Read the rows where they lie."""
+    return _plan_rows("layer_norm" if op.center else "rms_norm", op.epsilon, value, builder)

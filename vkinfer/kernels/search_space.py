@@ -1,0 +1,18 @@
+"""The ways to run each problem that can be tuned, for the tuner and for checking what it remembers."""
+
+from collections.abc import Hashable, Sequence
+
+from vkinfer.core.traits import Traits
+from vkinfer.kernels.attention import flash_tiling
+from vkinfer.kernels.matmul import gemv_configs, tiling
+
+
+def options(problem: Hashable, traits: Traits) -> Sequence[Hashable]:
+    """List the options that fit the device, the most promising first."""
+    if isinstance(problem, tiling.MatMulProblem):
+        return tiling.options(problem, traits)
+    if isinstance(problem, flash_tiling.AttentionProblem):
+        return flash_tiling.options(problem, traits)
+    if isinstance(problem, gemv_configs.GemvProblem):
+        return gemv_configs.options(problem, traits)
+    return ()

@@ -1,0 +1,1 @@
+"""Traces a loaded graph by calling the lowering of each node."""

@@ -1,0 +1,140 @@
+"""Walks a graph with values in place of tensors, and so turns it into primitives."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from vkinfer.core.errors import ModelError, UnsupportedError
+from vkinfer.core.graph import EAGER_ELEMENTS, Value
+from vkinfer.core.shape_tensor import ShapeTensor
+from vkinfer.core.shapes import MAX_ELEMENTS
+from vkinfer.core.tracing import ORIGIN, keeping
+from vkinfer.onnx.ir.errors import raise_at
+from vkinfer.onnx.ir.graph import Graph, Node, Schedule
+from vkinfer.onnx.ir.limits import MAX_AXES
+from vkinfer.onnx.ir.registry import Item, TensorSequence
+from vkinfer.onnx.reading.tensors import check_limits
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute as a lowering gets it: a callable that has what it needs from the enclosing graphs."""
+
+    graph: Graph
+    captured: Mapping[str, Item]
+
+    def __call__(self, *inputs: Item) -> tuple[Any, ...]:
+        names = self.graph.inputs
+        if len(inputs) != len(names):
+            names = tuple(name for name in names if name not in self.graph.constants)
+        if len(inputs) != len(names):
+            raise ModelError(f"its subgraph takes {len(names)} inputs, but is given {len(inputs)}")
+        return tuple(interpret(self.graph, {**self.captured, **dict(zip(names, inputs, strict=True))}))
+
+
+def keeping_items(items: Callable[[], Iterable[Item]]) -> AbstractContextManager[None]:
+    """Tell the tracer that `items()` are still needed, so that a cut in the graph keeps them."""
+    return keeping(lambda: [value for value in tensors_in(items()) if not value.is_constant])
+
+
+def tensors_in(items: Iterable[Item]) -> Iterator[Value]:
+    """List the tensors among `items`, and those inside sequences."""
+    for item in items:
+        if isinstance(item, TensorSequence):
+            yield from item.tensors
+        elif item is not None:
+            yield item
+
+
+def interpret(graph: Graph, given: Mapping[str, Item], outputs: Sequence[str] | None = None) -> list[Item]:
+    """Return the named outputs, or all of them. Nodes that they do not need are skipped."""
+    names = graph.outputs if outputs is None else tuple(outputs)
+    schedule = graph.full_schedule if names == graph.outputs else graph.schedule(names)
+    scope: dict[str, Any] = {**graph.constants, **given, "": None}
+    folded: dict[Hashable, Any] = {}
+    outer, resume = ORIGIN.get(), 0
+    with keeping_items(scope.values):
+        try:
+            for index, (step, finished) in enumerate(schedule):
+                if index < resume:
+                    continue
+                if step.shortcut is not None:
+                    end = index + step.shortcut.length
+                    if _take_shortcut(schedule[index:end], scope, outer):
+                        resume = end
+                        continue
+                ORIGIN.set(step.origin or outer)
+                try:
+                    _lower(step, scope, folded)
+                except Exception as error:  # noqa: BLE001
+                    raise_at(step.origin, error)
+                for name in finished:
+                    del scope[name]
+        finally:
+            ORIGIN.set(outer)
+    return [scope[name] for name in names]
+
+
+def _take_shortcut(run: Schedule, scope: dict[str, Any], outer: str) -> bool:
+    """Put the last step's result in the scope without running the steps, if the first one's shortcut allows."""
+    first, last = run[0][0], run[-1][0]
+    assert first.shortcut is not None
+    ORIGIN.set(last.origin or outer)
+    source = scope[first.inputs[0]]
+    result = first.shortcut.call(source) if isinstance(source, Value) else None
+    if result is None:
+        return False
+    scope[last.outputs[0]] = result
+    for _, finished in run:
+        for name in finished:
+            scope.pop(name, None)
+    return True
+
+
+def _lower(step: Node, scope: dict[str, Any], folded: dict[Hashable, Any]) -> None:
+    """Put a step's results in the scope. Shape arithmetic, which every layer repeats, is looked up in `folded`."""
+    arguments = list(map(scope.__getitem__, step.inputs))
+    key = (step.call, *arguments)
+    results = folded.get(key)
+    if results is None:
+        results = _call(step, arguments, scope)
+        if _is_small_constant(results) and not step.graphs and all(map(_is_small_constant, key[1:])):
+            folded[key] = results
+
+    if isinstance(results, Value) and len(step.outputs) == 1:
+        if results.size > MAX_ELEMENTS or len(results.shape) > MAX_AXES:
+            check_limits(results.shape)
+        scope[step.outputs[0]] = results
+        return
+    if not isinstance(results, (tuple, list)):
+        results = (results,)
+    if len(results) < len(step.outputs):
+        raise UnsupportedError(f"the node lists {len(step.outputs)} outputs, but the operator gives {len(results)}")
+    for name, result in zip(step.outputs, results, strict=False):
+        if name:
+            scope[name] = result
+            if isinstance(result, Value) and (result.size > MAX_ELEMENTS or len(result.shape) > MAX_AXES):
+                check_limits(result.shape)
+
+
+def _is_small_constant(item: object) -> bool:
+    if not isinstance(item, Value):
+        return False
+    return item.size <= EAGER_ELEMENTS if item.data is not None else isinstance(item.op, ShapeTensor)
+
+
+def _call(step: Node, arguments: list[Any], scope: Mapping[str, Any]) -> Any:
+    for position in step.host_inputs:
+        if arguments[position] is not None:
+            arguments[position] = arguments[position].numpy()
+    for position, default in step.defaults:
+        if arguments[position] is None:
+            arguments[position] = default
+    if not step.graphs:
+        return step.call(*arguments)
+    subgraphs = {
+        attribute: Subgraph(graph, {name: scope[name] for name in graph.captures})
+        for attribute, graph in step.graphs.items()
+    }
+    return step.call(*arguments, **subgraphs)

@@ -1,0 +1,1 @@
+"""A model in memory: its graph, its types, and the registry of lowerings."""

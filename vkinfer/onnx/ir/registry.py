@@ -1,0 +1,119 @@
+"""The table of lowerings, and the types in their signatures.
+
+A lowering takes a node's inputs by position and its attributes by keyword, and returns one output or a tuple.
+"""
+
+import functools
+import importlib
+import inspect
+import pkgutil
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+from vkinfer.core.dtypes import Array, DType
+from vkinfer.core.graph import Value
+
+MICROSOFT = "com.microsoft"
+"""The domain of onnxruntime's own operators."""
+
+Host: TypeAlias = Annotated[Array, "Host"]
+"""Marks an input that arrives as its contents, because they decide a shape or the flow of control."""
+
+
+@dataclass(frozen=True)
+class TensorSequence:
+    """An ONNX sequence. It knows its element type even when it is empty."""
+
+    dtype: DType
+    tensors: tuple[Value, ...] = ()
+
+
+Item: TypeAlias = Value | TensorSequence | None
+"""What an edge of a graph carries. An optional is its element, or None."""
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    """What a lowering learns of its node by taking a keyword-only parameter `node`."""
+
+    op_type: str
+    opset: int
+    outputs: int
+
+
+@dataclass(frozen=True, eq=False)
+class Lowering:
+    """A registered function, and what its signature says."""
+
+    function: Callable[..., Any]
+    since: int
+    host: bool
+    inputs: tuple[inspect.Parameter, ...]
+    attributes: Mapping[str, inspect.Parameter]
+    open_attributes: bool
+    takes_node: bool
+
+    def parameter(self, position: int) -> inspect.Parameter | None:
+        """Return the parameter that receives the input at `position`."""
+        if position < len(self.inputs):
+            return self.inputs[position]
+        variadic = self.inputs and self.inputs[-1].kind is inspect.Parameter.VAR_POSITIONAL
+        return self.inputs[-1] if variadic else None
+
+
+def is_host(parameter: inspect.Parameter) -> bool:
+    """Tell whether `parameter` is annotated with `Host`. Reading the text serves postponed annotations too."""
+    return re.search(r"\bHost\b", str(parameter.annotation)) is not None
+
+
+def may_be_omitted(parameter: inspect.Parameter) -> bool:
+    """Tell whether the lowering can do without the input for `parameter`."""
+    if parameter.default is not parameter.empty or parameter.kind is parameter.VAR_POSITIONAL:
+        return True
+    return re.search(r"\b(None|Optional|Item)\b", str(parameter.annotation)) is not None
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_TABLE: dict[tuple[str, str], list[Lowering]] = {}
+
+
+def lowering(*op_types: str, domain: str = "", since: int = 1, host: bool = False) -> Callable[[_Function], _Function]:
+    """Register a function for operators from opset `since` on. `host` says that it does its work on the host."""
+
+    def register(function: _Function) -> _Function:
+        parameters = inspect.signature(function).parameters.values()
+        keywords = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
+        entry = Lowering(
+            function,
+            since,
+            host,
+            inputs=tuple(p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)),
+            attributes={name: p for name, p in keywords.items() if name != "node"},
+            open_attributes=any(p.kind is p.VAR_KEYWORD for p in parameters),
+            takes_node="node" in keywords,
+        )
+        for op_type in op_types:
+            versions = _TABLE.setdefault((domain, op_type), [])
+            if any(other.since == since for other in versions):
+                raise ValueError(f"{op_type} already has a lowering since opset {since}")
+            versions.append(entry)
+            versions.sort(key=lambda version: version.since)
+        return function
+
+    return register
+
+
+@functools.cache
+def table() -> Mapping[tuple[str, str], Sequence[Lowering]]:
+    """Return every lowering by domain and operator, oldest first."""
+    package = importlib.import_module("vkinfer.onnx.lowerings")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+    return _TABLE
+
+
+def find(domain: str, op_type: str, opset: int) -> Lowering | None:
+    """Return the newest lowering that is not newer than `opset`."""
+    return next((entry for entry in reversed(table().get((domain, op_type), ())) if entry.since <= opset), None)

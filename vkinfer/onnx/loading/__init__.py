@@ -1,0 +1,1 @@
+"""Turns a protobuf model into a checked graph whose nodes are bound to lowerings."""

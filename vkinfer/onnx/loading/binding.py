@@ -1,0 +1,50 @@
+"""Fits a node's inputs and attributes to the signature of its lowering."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from vkinfer.core.errors import ModelError
+from vkinfer.onnx.ir.graph import Node
+from vkinfer.onnx.ir.registry import Lowering, NodeInfo, is_host, may_be_omitted
+
+
+def bind(step: Node, lowering: Lowering, attributes: Mapping[str, Any], opset: int) -> Node:
+    """Return `step` calling `lowering`. `attributes` are those that are not graphs."""
+    keywords = dict(attributes)
+    for name, parameter in lowering.attributes.items():
+        if parameter.default is parameter.empty and name not in keywords and name not in step.graphs:
+            raise ModelError(f"attribute {name} is required")
+    if lowering.takes_node:
+        keywords["node"] = NodeInfo(step.op_type, opset, len(step.outputs))
+    count, host_inputs, defaults = _fit_inputs(lowering, tuple(map(bool, step.inputs)))
+    return replace(
+        step,
+        call=functools.partial(lowering.function, **keywords) if keywords else lowering.function,
+        inputs=step.inputs + ("",) * (count - len(step.inputs)),
+        host_inputs=host_inputs,
+        defaults=defaults,
+        on_host=lowering.host,
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _fit_inputs(
+    lowering: Lowering, present: tuple[bool, ...]
+) -> tuple[int, tuple[int, ...], tuple[tuple[int, Any], ...]]:
+    """Return how many arguments to pass, which of them as contents, and the defaults that stand for omitted ones."""
+    without_default = sum(p.default is p.empty and p.kind is not p.VAR_POSITIONAL for p in lowering.inputs)
+    count = max(len(present), without_default)
+    host_inputs, defaults = [], []
+    for position in range(count):
+        parameter = lowering.parameter(position)
+        if parameter is None:
+            raise ModelError(f"it has {len(present)} inputs, but takes at most {len(lowering.inputs)}")
+        if not (position < len(present) and present[position]) and not may_be_omitted(parameter):
+            raise ModelError(f"input {position} ({parameter.name}) is required")
+        if is_host(parameter):
+            host_inputs.append(position)
+        if parameter.default is not parameter.empty and parameter.default is not None:
+            defaults.append((position, parameter.default))
+    return count, tuple(host_inputs), tuple(defaults)

@@ -1,0 +1,1 @@
+"""Reads model files, external data, tensors and attributes."""

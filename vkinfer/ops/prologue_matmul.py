@@ -1,0 +1,41 @@
+"""A product that also does what comes just before it."""
+
+from dataclasses import dataclass
+
+from vkinfer.core.dtypes import FLOAT32, Array, DType
+from vkinfer.core.graph import Value, apply, constant, evaluate
+from vkinfer.core.primitive import Primitive
+from vkinfer.ops.linalg import MatMul
+from vkinfer.ops.packed import PackedMatMul
+from vkinfer.ops.pointwise import cast
+from vkinfer.ops.reductions import Normalize
+from vkinfer.ops.views import index_axis
+
+
+@dataclass(frozen=True)
+class PrologueMatMul(Primitive):
+    """`product` of x [rows, K], which is first normalised if there is a `norm`, and scaled if there are factors.
+
+    The operands are x, the factors if it is `scaled`, and the product's weights. Factors have the shape
+    [1 or rows, 1, K], or [1, 2, K] with terms to add after them. Only the compiler makes it, from that formula.
+    """
+
+    product: MatMul | PackedMatMul
+    norm: Normalize | None
+    scaled: bool
+    dtype: DType
+
+    def formula(self, x: Value, *others: Value) -> Value:
+        """Return the result in other primitives."""
+        x, weights = cast(x, FLOAT32), others[self.scaled :]
+        if self.norm:
+            x = apply(self.norm, [x], x.dtype, x.shape)
+        if self.scaled:
+            factors = cast(others[0], FLOAT32)
+            x = x * index_axis(factors, 1, 0)
+            x = x + index_axis(factors, 1, 1) if factors.shape[1] == 2 else x
+        columns = weights[0].shape[isinstance(self.product, MatMul)]
+        return apply(self.product, [cast(x, self.dtype), *weights], self.dtype, (x.shape[0], columns))
+
+    def reference(self, *arrays: Array) -> Array:
+        return evaluate([self.formula(*map(constant, arrays))])[0]

@@ -1,0 +1,1 @@
+"""Turns what kernels report, an index out of range or a float16 overflow, into exceptions."""

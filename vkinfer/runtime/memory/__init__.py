@@ -1,0 +1,1 @@
+"""What stays on the device between calls: arrays, weights and KV caches."""

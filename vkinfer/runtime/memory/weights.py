@@ -1,0 +1,115 @@
+"""Constants on the device. Each is computed and uploaded once, and shared by every plan that reads it."""
+
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from vkinfer.core.dtypes import FLOAT16, Array, DType
+from vkinfer.core.errors import OutOfMemoryError
+from vkinfer.core.graph import digest
+from vkinfer.core.stored import release
+from vkinfer.core.workers import Workers
+from vkinfer.gpu import Buffer, Device, Span
+from vkinfer.kernels.base.storage import Storage
+
+_WORKERS = min(os.cpu_count() or 1, 16)
+_WORTH_A_THREAD = 1 << 15
+_WORTH_A_POOL = 1 << 20
+_STRIP = 64
+_MIN_NARROWED = 2.0**-12
+"""If the largest of some weights is below this, float16 has too few digits left for most of them."""
+
+
+def _packed(array: Array, dtype: DType) -> Array:
+    """Return a row-major array. A transpose is copied in strips, so that the cache keeps the rows that it reads."""
+    if array.flags.c_contiguous or array.shape[-1] <= _STRIP or abs(array.strides[-1]) <= _STRIP:
+        return array.astype(dtype, order="C", copy=False)
+    result = np.empty(array.shape, dtype)
+    for start in range(0, array.shape[-1], _STRIP):
+        result[..., start : start + _STRIP] = array[..., start : start + _STRIP]
+    return result
+
+
+def _fits_float16(array: Array) -> bool:
+    largest = max(-array.min(), array.max())
+    if not np.isfinite(largest):
+        largest = np.abs(array[np.isfinite(array)]).max(initial=0)
+    return bool(largest == 0 or _MIN_NARROWED <= largest <= np.finfo(FLOAT16).max)
+
+
+def _contents(storage: Storage) -> Array | None:
+    """Return the elements as they are stored, or None if they are narrowed and float16 cannot hold them."""
+    assert storage.constant is not None
+    try:
+        array = storage.constant.numpy()
+        return None if storage.narrowed and not _fits_float16(array) else _packed(array, storage.stored_dtype)
+    except MemoryError as error:
+        raise OutOfMemoryError(f"the host is out of memory: {error}") from error
+
+
+def _all_contents(storages: Sequence[Storage]) -> Iterator[tuple[Storage, Array | None]]:
+    """Compute constants. Large ones are repacked in threads, a few at a time."""
+    if sum(storage.size for storage in storages) < _WORTH_A_POOL:
+        yield from ((storage, _contents(storage)) for storage in storages)
+        return
+    pending: deque[tuple[Storage, Future[Array | None]]] = deque()
+    with Workers(_WORKERS, "vkinfer-weights") as pool:
+        for storage in sorted(storages, key=lambda storage: -storage.size):
+            if storage.size < _WORTH_A_THREAD:
+                yield storage, _contents(storage)
+            else:
+                pending.append((storage, pool.submit(_contents, storage)))
+            if len(pending) > 2 * _WORKERS:
+                oldest, contents = pending.popleft()
+                yield oldest, contents.result()
+        for storage, contents in pending:
+            yield storage, contents.result()
+
+
+class Weights:
+    """Finds or uploads constants. A buffer lives as long as a plan holds it."""
+
+    def __init__(self, device: Device) -> None:
+        self.uploaded_bytes = 0
+        self._device = device
+        self._buffers: WeakValueDictionary[tuple[bytes, bool], Buffer] = WeakValueDictionary()
+
+    def fetch(self, storages: Iterable[Storage]) -> dict[Storage, Buffer]:
+        """Return the buffer of each constant, but for narrowed ones that do not fit float16.
+
+        The host then lets go of the weights that it can read again.
+        """
+        found: dict[Storage, Buffer] = {}
+        missing = []
+        for storage in storages:
+            buffer = self._buffers.get(self._key(storage))
+            if buffer is None:
+                missing.append(storage)
+            else:
+                found[storage] = buffer
+        for storage, contents in _all_contents(missing):
+            if contents is not None:
+                found[storage] = self._upload(storage, contents)
+        release(storage.constant for storage in missing if storage.constant is not None)
+        return found
+
+    def buffers(self) -> list[Buffer]:
+        """List what is on the device. Whoever holds the list keeps it there."""
+        return list(self._buffers.values())
+
+    @staticmethod
+    def _key(storage: Storage) -> tuple[bytes, bool]:
+        assert storage.constant is not None
+        return digest(storage.constant), storage.narrowed
+
+    def _upload(self, storage: Storage, contents: Array) -> Buffer:
+        buffer = self._device.allocate(storage.nbytes)
+        self._device.upload(Span(buffer, 0, buffer.size), contents)
+        self._buffers[self._key(storage)] = buffer
+        self.uploaded_bytes += buffer.size
+        self._device.stats.uploads.add(contents.nbytes)
+        return buffer

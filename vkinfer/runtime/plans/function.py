@@ -1,0 +1,215 @@
+"""A function of values that is traced once for each signature, and replayed from then on."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vkinfer.core.dtypes import Array
+from vkinfer.core.errors import InputError, OutOfMemoryError, PrecisionError
+from vkinfer.core.shapes import Shape
+from vkinfer.kernels.base.task import Widened
+from vkinfer.runtime.errors.pending import PendingError, raise_pending, still_pending
+from vkinfer.runtime.memory.device_array import AnyArray, DeviceArray, Placement
+from vkinfer.runtime.plans.base_tracer import Function, collector_paused
+from vkinfer.runtime.plans.dynamic_shapes import DynamicShapes
+from vkinfer.runtime.plans.engine import Engine
+from vkinfer.runtime.plans.exact_tracer import ExactTracer
+from vkinfer.runtime.plans.plan_cache import Stage, contents_key
+from vkinfer.runtime.plans.provisional import KernelChoiceCache
+
+MAX_REPEATS = 6
+"""A call that still overflows after so many rounds of widening gives up float16."""
+
+_READ_BACK = Placement()
+
+
+def _pass_on(pending_errors: Sequence[PendingError], operands: Sequence[AnyArray], results: Sequence[AnyArray]) -> None:
+    """Leave a call's doubts on the results that stay on the device. If it has read any back, settle them now."""
+    fresh = still_pending(pending_errors)
+    if not fresh:
+        return
+    in_place = still_pending([pending_error._replace(lasting=False) for pending_error in fresh])
+    existing = {operand.allocation for operand in operands if isinstance(operand, DeviceArray)}
+    kept = [result.allocation for result in results if isinstance(result, DeviceArray)]
+    for allocation in kept:
+        allocation.pending_errors = in_place if allocation in existing else fresh
+    if len(kept) < len(results):
+        raise_pending(fresh)
+
+
+class TracedFunction:
+    """Wraps `function(inputs, static) -> (outputs, extra)`, which must depend on nothing but its arguments.
+
+    Without `provisional_plans`, a signature has its final kernels from its first call, so every call rounds alike.
+    With `symbolic`, calls whose sizes keep changing share a plan that takes its sizes as parameters.
+    """
+
+    def __init__(
+        self, engine: Engine, function: Function, *, provisional_plans: bool = True, symbolic: bool = False
+    ) -> None:
+        self._dynamic_shapes = DynamicShapes(engine, function) if symbolic else None
+        self._provisional_plans = provisional_plans
+        self.engine = engine
+        self._function = function
+        self._choice_cache = KernelChoiceCache()
+
+    def __call__(
+        self,
+        arrays: Sequence[AnyArray],
+        static: Hashable = None,
+        *,
+        keep: bool = False,
+        into: Sequence[DeviceArray] = (),
+    ) -> tuple[list[Any], Any]:
+        """Return the outputs, and the function's `extra`.
+
+        The first outputs are written `into` those residents, as if after all reading, and are returned as them. The
+        others are new arrays, or with `keep` new residents. A call that reads nothing back does not wait.
+        """
+        # A forked child must neither wait for the lock nor write feeds to memory that it shares with its parent.
+        self.engine.device.queue.require_usable()
+        placement = _READ_BACK
+        if keep or into:
+            arrays = [*arrays, *into]
+            placement = Placement.of(arrays, len(into), keep=keep)
+        with self.engine.lock:
+            for target in into:
+                target.allocation.prepare_write()
+            chain, results = self.run_stages(
+                arrays, static, provisional_plans=self._provisional_plans, placement=placement
+            )
+            self.engine.runs.count += 1
+            ending, segment, last = chain[-1].ending, chain[-1].segment, results[-1]
+            status = None if segment is None else segment.status
+        pending_errors = [
+            pending_error for x in arrays if type(x) is DeviceArray for pending_error in x.allocation.pending_errors
+        ]
+        if status is not None:
+            pending_errors.append(PendingError(status, lasting=True))
+        if pending_errors:
+            _pass_on(pending_errors, arrays, [*into, *last])
+        assert ending is not None
+        outputs = [last[source] if isinstance(source, int) else self._fixed(source, keep) for source in ending.sources]
+        return [*into, *outputs] if into else outputs, ending.extra
+
+    def expect_shapes(self, arrays: Sequence[AnyArray], static: Hashable, shapes: list[Shape], *, keep: bool) -> None:
+        """Say that a call like this will come with other shapes, so that the first already gets a general plan."""
+        if self._dynamic_shapes is not None:
+            with self.engine.lock:
+                self._dynamic_shapes.expect_shapes(arrays, static, shapes, keep=keep)
+
+    def _fixed(self, array: Array, keep: bool) -> AnyArray:
+        """Return an output that no kernel computes. Of those that are kept, that leaves empty ones and strings."""
+        if keep and not array.dtype.hasobject:
+            return DeviceArray.empty(self.engine.device, array.dtype, array.shape)
+        return np.array(array)
+
+    def _geometry(self, device_array: DeviceArray) -> Hashable:
+        if device_array.allocation.device is not self.engine.device:
+            theirs, ours = (f"device {d.info.index} ({d.info.name})" for d in (device_array.device, self.engine.device))
+            raise InputError(f"a tensor on {theirs} cannot be used on {ours}: copy it there through the host")
+        return device_array.geometry
+
+    def on(self, engine: Engine) -> "TracedFunction":
+        """Return the same function, traced for `engine`."""
+        return TracedFunction(engine, self._function, provisional_plans=self._provisional_plans)
+
+    def run_stages(
+        self,
+        arrays: Sequence[AnyArray],
+        static: Hashable,
+        *,
+        provisional_plans: bool = False,
+        placement: Placement = _READ_BACK,
+    ) -> tuple[list[Stage], list[list[Array]]]:
+        """Run a call, tracing what no plan covers. Return its stages and their results. The caller holds the lock.
+
+        Without `provisional_plans`, every stage has its best kernels, however long their pipelines take.
+        A call that overflows float16 is planned and run again, unless it has written over its own operands.
+        """
+        engine, repeats, held = self.engine, 0, []
+        if engine.overflows:
+            held += engine.weights.buffers()  # They would go with the old plans, and be uploaded again for the new.
+            self._widen()
+        while True:
+            try:
+                return self._run_stages(arrays, static, provisional_plans, placement)
+            except PrecisionError:
+                held += engine.weights.buffers()
+                repeats += 1
+                if repeats == MAX_REPEATS:
+                    engine.overflows.append(Widened(everything=True))
+                if not self._widen() or any(len(sharers) > 1 for sharers in placement.sharing):
+                    raise
+
+    def _widen(self) -> bool:
+        if self._dynamic_shapes is not None:
+            self._dynamic_shapes.reset_failures()
+        return self.engine.widen()
+
+    def _run_stages(
+        self, arrays: Sequence[AnyArray], static: Hashable, provisional_plans: bool, placement: Placement
+    ) -> tuple[list[Stage], list[list[Array]]]:
+        plans = self.engine.plans
+        kinds = [self._geometry(x) if isinstance(x, DeviceArray) else (x.shape, x.dtype) for x in arrays]
+        key = (self._function, static, placement, *kinds)
+        chain: list[Stage] = []
+        results: list[list[Array]] = []
+        stage = plans.roots.get(key)
+        try:
+            if self._dynamic_shapes is not None and provisional_plans and stage is None and not placement.sharing:
+                found = self._dynamic_shapes.find(arrays, kinds, static, keep=placement.keep)
+                if found is not None:
+                    chain.append(found[0])
+                    return chain, [found[0].run_sized(arrays, found[1])]
+            while stage is not None:
+                chain.append(stage)
+                if stage.provisional is not None:
+                    self._improve(stage, now=not provisional_plans)
+                results.append(stage.run(arrays))
+                if stage.ending is not None:
+                    return chain, results
+                stage = stage.following.get(contents_key(results[-1][0]))
+            self._choice_cache.signatures += 1
+
+            def trace() -> None:
+                tracer = ExactTracer(
+                    self.engine,
+                    key,
+                    arrays,
+                    chain,
+                    results,
+                    choice_cache=self._choice_cache,
+                    borrow=provisional_plans,
+                    placement=placement,
+                )
+                with collector_paused():
+                    tracer.trace(self._function, static)
+
+            try:
+                trace()
+                return chain, results
+            except OutOfMemoryError:
+                if len(plans) == len(chain):
+                    raise
+            # Outside the handler, since the error's traceback holds the buffers of the failed attempt.
+            plans.touch(chain)
+            plans.trim(keep=len(chain), max_stages=0)
+            trace()
+            return chain, results
+        finally:
+            plans.touch(chain)
+            plans.trim(keep=len(chain))
+
+    def _improve(self, stage: Stage, *, now: bool) -> None:
+        provisional, stage.provisional = stage.provisional, None
+        assert provisional is not None
+        try:
+            segment = provisional.better(self.engine.device, self.engine.target, now=now)
+        except OutOfMemoryError:
+            return  # The draft gives the same results, and has its memory.
+        if segment is not None:
+            self.engine.plans.replace_segment(stage, segment)
+        if not provisional.is_final:
+            stage.provisional = provisional

@@ -1,0 +1,1 @@
+"""Profiles kernels, and autotunes their configurations."""

@@ -1,0 +1,188 @@
+"""Finds faster options for the matrix products and attentions of a call.
+
+A kernel takes microseconds, and its time depends on what its neighbours leave in the caches. So candidates are timed
+in place, in plans of the whole graph: round r gives every problem its r-th candidate.
+"""
+
+import logging
+import warnings
+from collections import deque
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from vkinfer.core.dtypes import Array
+from vkinfer.core.errors import DeviceError, DeviceLostError, DeviceTimeoutError, PerformanceWarning, UnsupportedError
+from vkinfer.kernels.search_space import options
+from vkinfer.runtime.memory.device_array import AnyArray, DeviceArray, on_host
+from vkinfer.runtime.plans.base_tracer import Function
+from vkinfer.runtime.plans.engine import Engine
+from vkinfer.runtime.plans.function import TracedFunction
+from vkinfer.runtime.tuning.progress import progress_bar
+from vkinfer.runtime.tuning.trials import Expected, Trial, time_problems, time_whole
+
+Options: TypeAlias = Mapping[Hashable, Hashable]
+
+CANDIDATES = 8
+CLEARLY_FASTER = 0.96
+"""The most of the default's time that a winner may take."""
+FASTER_IN_ALL = 0.995
+"""The same for the whole plan."""
+_MAX_SIGNATURES = 1024
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TunedKernel:
+    """An option that beat the default. The times cover all the dispatches of its problem."""
+
+    kernel: str
+    option: Hashable
+    default_seconds: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What tuning one call came to. `whole` has the seconds of the default plan and the tuned one, if there was one."""
+
+    problems: int = 0
+    timed: int = 0
+    refused: int = 0
+    """Candidates that gave other results than the default, or could not run."""
+    winners: Sequence[TunedKernel] = ()
+    whole: tuple[float, float] | None = None
+
+
+def tune(function: TracedFunction, arrays: Sequence[Array], static: Hashable, candidates: int = CANDIDATES) -> Tuning:
+    """Tune those of the call's problems that have no result yet, remember the results, and plan the call with them."""
+    engine = function.engine
+    with engine.lock:
+        default = Trial(function, arrays, static)
+        problems = [problem for problem in default.options if not engine.winners.settled(problem)]
+        if not problems:
+            return Tuning()
+        search = _Search(default, engine)
+        others = {
+            problem: [option for option in options(problem, engine.target.traits) if option != default.options[problem]]
+            for problem in problems
+        }
+        rounds = min(candidates, max(map(len, others.values())))
+        with progress_bar("Tuning", rounds + 1) as show:
+            for number in range(rounds):
+                search.try_round({problem: left[number] for problem, left in others.items() if number < len(left)})
+                show(number + 1)
+            winners, whole = search.confirm()
+        engine.winners.remember(dict.fromkeys(problems) | {problem: won.option for problem, won in winners.items()})
+        if winners:
+            engine.plans.trim(keep=0, max_stages=0)
+            function.run_stages(arrays, static)  # Now, while the default plan keeps the weights on the device.
+        return Tuning(len(problems), search.timed, search.refused, list(winners.values()), whole)
+
+
+class _Search:
+    def __init__(self, default: Trial, engine: Engine) -> None:
+        if not engine.device.timestamp_bits:
+            raise UnsupportedError(f"cannot tune: {engine.device.info.name} has no timestamps")
+        self._default = default
+        self._expected = Expected(default, half=engine.target.half)
+        if not self._expected.is_telling:
+            raise UnsupportedError(
+                "cannot tune: candidates are checked by the model's outputs, and on these inputs "
+                "none is a float tensor that is not all zeros and is the same in every run"
+            )
+        self._best: dict[Hashable, TunedKernel] = {}
+        self.timed = self.refused = 0
+
+    def try_round(self, changes: Options) -> None:
+        self.refused += len(changes)
+        for part, trial in self._right_trials(changes):
+            self.timed += len(part)
+            self.refused -= len(part)
+            for problem, new in self._faster(part, trial).items():
+                old = self._best.get(problem)
+                if old is None or new.seconds / new.default_seconds < old.seconds / old.default_seconds:
+                    self._best[problem] = new
+
+    def confirm(self) -> tuple[dict[Hashable, TunedKernel], tuple[float, float] | None]:
+        """The best of several noisy times is flattering, so the winners must win again: together, then end to end."""
+        changes = {problem: winner.option for problem, winner in self._best.items()}
+        trial = self._checked(changes) if changes else None
+        winners = self._faster(changes, trial) if trial else {}
+        if len(winners) < len(changes):
+            trial = self._checked({problem: changes[problem] for problem in winners}) if winners else None
+        if trial is None:
+            return {}, None
+        before, after = time_whole(self._default, trial)
+        return winners if after < FASTER_IN_ALL * before else {}, (before, after)
+
+    def _faster(self, changes: Options, trial: Trial) -> dict[Hashable, TunedKernel]:
+        faster = {}
+        for problem, (before, after) in time_problems(self._default, trial).items():
+            if problem in changes:
+                _log.debug(
+                    "tune %s: %s takes %.1f us, the default %.1f", problem, changes[problem], 1e6 * after, 1e6 * before
+                )
+                if after < CLEARLY_FASTER * before:
+                    faster[problem] = TunedKernel(self._default.costs[problem].name, changes[problem], before, after)
+        return faster
+
+    def _right_trials(self, changes: Options) -> Iterator[tuple[Options, Trial]]:
+        """Halve a set of changes that fails, so that one bad candidate does not cost the others their turn.
+
+        Halving stops after about what finding two takes: a model that magnifies rounding fails with any change.
+        """
+        parts = deque([list(changes.items())])
+        for _ in range(1 + 4 * len(changes).bit_length()):
+            if not parts:
+                return
+            part = parts.popleft()
+            trial = self._checked(dict(part))
+            if trial is not None:
+                yield dict(part), trial
+            elif len(part) > 1:
+                parts += part[: len(part) // 2], part[len(part) // 2 :]
+
+    def _checked(self, changes: Options) -> Trial | None:
+        try:
+            trial = self._default.with_options(changes)
+            if self._expected.matches(trial):
+                return trial
+            _log.debug("tune: the outputs differ with %s", changes)
+        except (DeviceLostError, DeviceTimeoutError):
+            raise
+        except (DeviceError, UnsupportedError) as error:
+            _log.debug("tune: cannot run %s: %s", changes, error)
+        return None
+
+
+class TuningFunction(TracedFunction):
+    """Tunes before its first call with each signature."""
+
+    def __init__(self, engine: Engine, function: Function) -> None:
+        super().__init__(engine, function)
+        self._plain = self.on(engine)
+        self._seen: set[Hashable] = set()
+
+    def __call__(
+        self,
+        arrays: Sequence[AnyArray],
+        static: Hashable = None,
+        *,
+        keep: bool = False,
+        into: Sequence[DeviceArray] = (),
+    ) -> tuple[list[Any], Any]:
+        signature = (static, *[(array.shape, array.dtype) for array in arrays])
+        with self.engine.lock:
+            if signature not in self._seen:
+                copies = list(map(on_host, arrays))
+                self._plain.run_stages(copies, static)  # The model's own faults are errors, unlike the tuner's.
+                try:
+                    tune(self._plain, copies, static)
+                except UnsupportedError as error:
+                    warnings.warn(str(error), PerformanceWarning, stacklevel=3)
+                if len(self._seen) == _MAX_SIGNATURES:
+                    self._seen.clear()
+                self._seen.add(signature)
+            return self._plain(arrays, static, keep=keep, into=into)

@@ -1,0 +1,64 @@
+"""Times the kernels of a call on the device."""
+
+import statistics
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from vkinfer.core.dtypes import Array
+from vkinfer.core.symbolic import hint
+from vkinfer.runtime.execute.segment import Segment
+from vkinfer.runtime.plans.engine import Engine
+from vkinfer.runtime.plans.function import TracedFunction
+
+RUNS = 9
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """One dispatch, timed by itself. Dispatches of one `wave` overlap in an ordinary run."""
+
+    name: str
+    nodes: tuple[str, ...]
+    wave: int
+    seconds: float
+    flops: int
+    nbytes: int
+
+
+def segments(function: TracedFunction, arrays: Sequence[Array], static: Hashable) -> list[Segment]:
+    """Run a call, and return its segments, which then hold its inputs."""
+    with function.engine.lock:
+        chain, _ = function.run_stages(arrays, static)
+    return [stage.segment for stage in chain if stage.segment is not None]
+
+
+def time_kernels(
+    function: TracedFunction, arrays: Sequence[Array], static: Hashable, runs: int = RUNS
+) -> list[KernelTime]:
+    """Return each dispatch's median time over `runs` runs."""
+    times: list[KernelTime] = []
+    with function.engine.lock:
+        for segment in segments(function, arrays, static):
+            times += _timed(segment, times[-1].wave + 1 if times else 0, runs)
+    return times
+
+
+def time_latest(engine: Engine) -> list[KernelTime]:
+    """Time the dispatches of an engine's latest call, which had one stage. Its plan may be general."""
+    with engine.lock:
+        segment = engine.plans.latest.segment
+        return [] if segment is None else _timed(segment, 0, RUNS)
+
+
+def _timed(segment: Segment, first_wave: int, runs: int) -> list[KernelTime]:
+    recording = segment.with_timestamps()
+    recording.run()
+    samples = []
+    for _ in range(runs):
+        recording.run()
+        samples.append(recording.timings())
+    costs = [(number, cost) for number, wave in enumerate(segment.costs, first_wave) for cost in wave]
+    return [
+        KernelTime(cost.name, cost.origins, number, statistics.median(seconds), hint(cost.flops), hint(cost.nbytes))
+        for (number, cost), seconds in zip(costs, zip(*samples, strict=True), strict=True)
+    ]
