@@ -23,13 +23,12 @@ _INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">\n]+)[">]', re.MULTILINE)
 class Layout:
     """Where a build reads and writes."""
 
-    table: Path
     sources: Path
     output: Path
 
     @classmethod
     def of_checkout(cls, root: Path) -> "Layout":
-        return cls(root / "shaders" / "variants.toml", root / "shaders" / "glsl", root / "vkinfer" / "_spirv")
+        return cls(root / "shaders" / "glsl", root / "vkinfer" / "_spirv")
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class Report:
 def build(layout: Layout, compiler: Compiler, names: Sequence[str] = ()) -> Report:
     """Compile what has changed among `names` (default: everything). A shader that fails leaves the manifest."""
     with locked(layout.output / ".lock"):
-        variants = read_variants(layout.table)
+        variants = read_variants(layout.sources)
         previous = _read_manifest(layout.output)
         entries = {variant.name: previous[variant.name] for variant in variants if variant.name in previous}
         toolchain = _toolchain_hash(compiler)
@@ -88,7 +87,7 @@ def _select(variants: list[Variant], names: Sequence[str]) -> list[Variant]:
         matches = [variant for variant in variants if f"{variant.name}.".startswith(f"{name}.")]
         if not matches:
             families = sorted({variant.name.partition(".")[0] for variant in variants})
-            raise BuildError(f'no shader is named "{name}"; the table has {", ".join(families)}')
+            raise BuildError(f'no shader is named "{name}"; the shaders are {", ".join(families)}')
         selected.update(matches)
     return [variant for variant in variants if variant in selected or not names]
 

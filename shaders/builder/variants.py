@@ -1,4 +1,4 @@
-"""Expands variants.toml into the list of shader modules."""
+"""Lists the shader modules. Each `.comp` file ends with a comment that names its variants, in TOML."""
 
 import importlib.util
 import itertools
@@ -10,7 +10,8 @@ from typing import Any
 
 from shaders.builder import BuildError, tools
 
-_KEYS = ("source", "defines", "target", "axes")
+_KEYS = ("defines", "target", "axes")
+_BLOCK = re.compile(r"^/\* variants$(.*?)^\*/", re.MULTILINE | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,26 @@ class Variant:
     defines: tuple[tuple[str, str], ...]
 
 
-def read_variants(path: Path) -> list[Variant]:
-    """Every variant in the table, in the table's order."""
+def read_variants(sources: Path) -> list[Variant]:
+    """Return the variants of every shader under the GLSL directory."""
+    variants: dict[str, Variant] = {}
+    for path in sorted(sources.rglob("*.comp")):
+        for name, entry in _read_block(path).items():
+            for variant in _expand(name, path.relative_to(sources).as_posix(), entry, f"{path}: [{name}]"):
+                if variants.setdefault(variant.name, variant) is not variant:
+                    raise BuildError(f'{path}: "{variant.name}" is also a variant of {variants[variant.name].source}')
+    return list(variants.values())
+
+
+def _read_block(path: Path) -> dict[str, Any]:
     try:
-        table = _parse_toml(path.read_text(encoding="utf-8"))
+        block = _BLOCK.search(path.read_text(encoding="utf-8"))
+        table = _parse_toml(block[1]) if block else {}
     except (OSError, ValueError) as error:
         raise BuildError(f"{path}: {error}") from error
-    return [variant for name, entry in table.items() for variant in _expand(name, entry, f"{path}: [{name}]")]
+    if not table:
+        raise BuildError(f"{path} names no variant: end it with the lines `/* variants`, `[NAME]` and `*/`")
+    return table
 
 
 def _parse_toml(text: str) -> dict[str, Any]:
@@ -42,11 +56,9 @@ def _parse_toml(text: str) -> dict[str, Any]:
     return dict(tomllib.loads(text))
 
 
-def _expand(name: str, entry: Any, where: str) -> list[Variant]:
+def _expand(name: str, source: str, entry: Any, where: str) -> list[Variant]:
     if unknown := _table(entry, where).keys() - set(_KEYS):
         raise BuildError(f"{where} has unknown keys {sorted(unknown)}; the keys are {', '.join(_KEYS)}")
-    if not isinstance(entry.get("source"), str):
-        raise BuildError(f'{where} needs source = "family/file.comp"')
     axes = []
     for axis, options in _table(entry.get("axes", {}), f"{where} axes").items():
         if not _table(options, f"{where} axes.{axis}"):
@@ -63,7 +75,7 @@ def _expand(name: str, entry: Any, where: str) -> list[Variant]:
         if not all(re.fullmatch(r"[\w-]+", part) for part in parts):
             raise BuildError(f"{where}: names may hold only letters, digits, _ and -, but got {parts}")
         target = entry.get("target", "vulkan1.1")
-        variants.append(Variant(".".join(parts), entry["source"], target, tuple(defines.items())))
+        variants.append(Variant(".".join(parts), source, target, tuple(defines.items())))
     return variants
 
 

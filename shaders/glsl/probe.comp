@@ -34,3 +34,8 @@ void main() {
         result[i] = HAS_ADDEND ? value + addend[i] : value;
     }
 }
+
+/* variants
+[probe]
+axes.lanes = { plain = { SUBGROUP = false }, subgroup = { SUBGROUP = true } }
+*/

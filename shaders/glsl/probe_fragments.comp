@@ -30,3 +30,7 @@ void main() {
     coopMatLoad(sums, singles, 0, UNIT_N, BY_ROWS);
     REPORT(0, a) REPORT(1, b) REPORT(2, sums)
 }
+
+/* variants
+[probe_fragments]
+*/

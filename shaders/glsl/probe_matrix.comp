@@ -24,3 +24,7 @@ void main() {
     Sums sums = coopMatMulAdd(a, b, Sums(0.0));
     coopMatStore(sums, product, 0, N, gl_CooperativeMatrixLayoutRowMajor);
 }
+
+/* variants
+[probe_matrix]
+*/

@@ -20,7 +20,7 @@ from vkinfer.runtime.plans import plan_cache
 STRIDE = int(os.environ.get("VKINFER_TEST_STRIDE", "20"))
 """1 interrupts at every place."""
 STATEFUL = tuple(
-    str(Path(vkinfer.__file__).parent / part) for part in ("gpu", "runtime", "session.py", "tensors/jitting.py")
+    str(Path(vkinfer.__file__).parent / part) for part in ("gpu", "runtime", "session.py", "tensors/tracing/jitting.py")
 )
 
 

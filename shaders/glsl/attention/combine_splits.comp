@@ -35,3 +35,8 @@ void main() {
     }
     finish(quad * 4, 4, weighted_mean(result, sum), operands);
 }
+
+/* variants
+[attention_combine_splits]
+axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
+*/

@@ -32,3 +32,8 @@ void main() {
         output_words[at + (position - first + start) * pitch] = moved;
     }
 }
+
+/* variants
+[settle]
+defines = { INPUTS = 3 }
+*/

@@ -135,3 +135,9 @@ void main() {
         finish_quad(row, quad * 4, uintBitsToFloat(tile[SCORE_BASE + row * SCORE_PITCH + quad]), sum);
     }
 }
+
+/* variants
+[attention_coopmat]
+defines = { MATRIX_UNITS = 1, INPUTS = 7 }
+axes.size = { small = { STEPS = 4 }, large = { STEPS = 16 } }
+*/

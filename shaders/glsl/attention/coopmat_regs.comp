@@ -130,3 +130,9 @@ void main() {
         }
     }
 }
+
+/* variants
+[attention_coopmat_regs]
+defines = { MATRIX_UNITS = 1, INPUTS = 7 }
+axes.size = { small = { STEPS = 4 }, large = { STEPS = 16 } }
+*/

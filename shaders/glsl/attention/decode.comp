@@ -109,3 +109,10 @@ void main() {
         if (owns(j, VALUES)) finish(index, 4, result, fetch_operands(index, 4));
     }
 }
+
+/* variants
+[attention_decode]
+defines = { INPUTS = 7 }
+axes.team = { subgroups = { SUBGROUPS = 1 }, shared = {} }
+axes.size = { small = { STEPS = 4 }, large = { STEPS = 16 } }
+*/

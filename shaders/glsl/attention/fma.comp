@@ -107,3 +107,10 @@ void main() {
         finish_quad(r * TEAMS + team, column, results[i], total[r]);
     }
 }
+
+/* variants
+[attention_fma]
+defines = { INPUTS = 7 }
+axes.team = { subgroups = { SUBGROUPS = 1 }, shared = {} }
+axes.size = { small = { STEPS = 4 }, large = { STEPS = 16 } }
+*/

@@ -25,3 +25,8 @@ void main() {
     }
     store_bits(address(OUTPUT_VIEW, element), uvec2(position, 0));
 }
+
+/* variants
+[locate]
+defines = { INPUTS = 3 }
+*/

@@ -16,3 +16,8 @@ void main() {
     uint target = bits0(address(VIEW0, index)).x;
     if (target < size) atomicMax(output_positions[address(OUTPUT_VIEW, target)], int(index));
 }
+
+/* variants
+[invert]
+defines = { INPUTS = 3 }
+*/

@@ -61,3 +61,13 @@ void main() {
     finish(index, count, values, fetch_operands(index, count));
 #endif
 }
+
+/* variants
+[take]
+axes.strays = { clamped = {}, reported = { FAULT_SLOT = 2 } }
+axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
+
+[take_wide]
+defines = { INPUTS = 3, WIDE = 1 }
+axes.strays = { clamped = {}, reported = { FAULT_SLOT = 2 } }
+*/

@@ -44,3 +44,8 @@ void main() {
     }
     finish(index, count, values, fetch_operands(index, count));
 }
+
+/* variants
+[blend]
+axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
+*/

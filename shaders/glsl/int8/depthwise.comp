@@ -75,3 +75,9 @@ void main() {
     [[unroll]] for (uint p = 0; p < PIXELS; p++) finish_sums(places[p], sums[p], own_notes, operands[p]);
     publish_extremes();
 }
+
+/* variants
+[int8_depthwise]
+axes.arithmetic = { dot = { SUBGROUPS = 1, DOT_PRODUCTS = 1 }, plain = {} }
+axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
+*/

@@ -76,3 +76,9 @@ void main() {
     }
     finish_sums(place, corrected(total, row_total, chunks * 16, own_notes), own_notes, operands);
 }
+
+/* variants
+[int8_lines]
+axes.arithmetic = { dot = { SUBGROUPS = 1, DOT_PRODUCTS = 1 }, plain = {} }
+axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
+*/

@@ -14,3 +14,9 @@ void main() {
     vec2 found = extremes_of((group * THREADS + THREAD) * 4, groups * THREADS * 4, total);
     if (THREAD < 2) output_words[address(OUTPUT_VIEW, group * 2 + THREAD)] = floatBitsToUint(found[THREAD]);
 }
+
+/* variants
+[extremes]
+defines = { INPUTS = 3 }
+axes.team = { subgroups = { SUBGROUPS = 1 }, shared = {} }
+*/

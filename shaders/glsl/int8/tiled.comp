@@ -193,3 +193,9 @@ void main() {
     }
     publish_extremes();
 }
+
+/* variants
+[int8_tiled]
+axes.arithmetic = { units = { MATRIX_UNITS = 1, SUBGROUPS = 1, DOT_PRODUCTS = 1 }, dot = { SUBGROUPS = 1, DOT_PRODUCTS = 1 }, plain = {} }
+axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
+*/

@@ -33,3 +33,8 @@ void main() {
     uint count = min(total - index, 4);
     finish(index, count, vec4(0), fetch_operands(index, count));
 }
+
+/* variants
+[map]
+axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
+*/

@@ -28,3 +28,8 @@ void main() {
     store_bits(address(OUTPUT_VIEW, 2 * pair), uvec2(state.x, 0));
     if (2 * pair + 1 < total) store_bits(address(OUTPUT_VIEW, 2 * pair + 1), uvec2(state.y, 0));
 }
+
+/* variants
+[random]
+defines = { INPUTS = 3 }
+*/

@@ -88,3 +88,11 @@ void main() {
     }
     store_quad_bits(index, count, low, high);
 }
+
+/* variants
+[map_wide]
+defines = { INPUTS = 3, STEPS = 4 }
+axes.library = { common = {}, casts = { ALL_CASTS = 1 }, rare = { ALL_CASTS = 1, RARE_FUNCTIONS = 1 } }
+axes.steps = { one = { ONE_STEP = 1 }, four = {} }
+axes.precision = { single = {}, double = { DOUBLES = 1 } }
+*/

@@ -124,3 +124,9 @@ void main() {
         finish_round();
     }
 }
+
+/* variants
+[matmul_coopmat]
+defines = { MATRIX_UNITS = 1 }
+axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
+*/

@@ -180,3 +180,9 @@ void main() {
     [[dont_unroll]] for (; row + 32 <= whole_rows; row += 32) finish_bands(row, true);
     [[dont_unroll]] for (; row < own_rows; row += 32) finish_bands(row, false);
 }
+
+/* variants
+[matmul_coopmat_regs]
+defines = { MATRIX_UNITS = 1 }
+axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
+*/

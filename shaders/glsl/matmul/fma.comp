@@ -110,3 +110,8 @@ void main() {
         }
     }
 }
+
+/* variants
+[matmul_fma]
+axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
+*/

@@ -224,3 +224,9 @@ void main() {
     }
     if (finishes) finish(index, count, own, operands);
 }
+
+/* variants
+[gemv]
+axes.team = { subgroups = { SUBGROUPS = 1 }, shared = {} }
+axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
+*/

@@ -17,3 +17,8 @@ void main() {
     vec4 values = fetch0(count > 0 ? (line * width + x) * channels + channel : 0, max(count, 1));
     store_floats(quad * 4, 4, keep_lanes(values, count, vec4(0)));
 }
+
+/* variants
+[pack_pixels]
+defines = { INPUTS = 3 }
+*/

@@ -34,3 +34,9 @@ void main() {
     }
     for (uint lane = 0; lane < count; lane++) store_wide(index + lane, sums[lane]);
 }
+
+/* variants
+[matmul_wide]
+defines = { INPUTS = 3 }
+axes.precision = { single = {}, double = { DOUBLES = 1 } }
+*/

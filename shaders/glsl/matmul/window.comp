@@ -109,3 +109,8 @@ void main() {
         operands = fetch_operands(index, count);
     }
 }
+
+/* variants
+[window]
+axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
+*/

@@ -185,3 +185,8 @@ void main() {
         }
     }
 }
+
+/* variants
+[winograd]
+axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
+*/

@@ -28,3 +28,8 @@ void main() {
     }
     store_entry(row, run, rank, entry);
 }
+
+/* variants
+[merge]
+defines = { INPUTS = 3 }
+*/

@@ -110,3 +110,8 @@ void main() {
         store_bits(address(OUTPUT_VIEW, index), filled ? bits0(address(VIEW0, state_index(list, CHOSEN + place))) : uvec2(NONE));
     }
 }
+
+/* variants
+[suppress]
+defines = { INPUTS = 3 }
+*/

@@ -53,3 +53,10 @@ void main() {
     }
     if (TOTALS) store_wide(walker, running);
 }
+
+/* variants
+[scan]
+defines = { INPUTS = 3 }
+axes.library = { common = {}, rare = { RARE_FUNCTIONS = 1 } }
+axes.precision = { single = {}, double = { DOUBLES = 1 } }
+*/

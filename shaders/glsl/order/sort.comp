@@ -51,3 +51,8 @@ void main() {
         if (locate(slot, row, run)) store_entry(row, run, slot % span, entries[slot]);
     }
 }
+
+/* variants
+[sort]
+defines = { INPUTS = 3 }
+*/

@@ -53,3 +53,9 @@ void main() {
     total = team_reduce(OP, total, TEAM, ALONG ? 1 : TEAMS);
     if (member == 0 && team < teams) finish(index, count, total, operands);
 }
+
+/* variants
+[reduce]
+axes.team = { subgroups = { SUBGROUPS = 1 }, shared = {} }
+axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
+*/

@@ -57,3 +57,9 @@ void main() {
         operands = fetch_operands(base + column, lanes_at(column));
     }
 }
+
+/* variants
+[rows]
+axes.team = { subgroups = { SUBGROUPS = 1 }, shared = {} }
+axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
+*/

@@ -35,3 +35,9 @@ void main() {
     }
     if (member == 0 && team < teams) store_wide(team, total);
 }
+
+/* variants
+[reduce_wide]
+defines = { INPUTS = 3 }
+axes.precision = { single = {}, double = { DOUBLES = 1 } }
+*/

@@ -9,7 +9,7 @@ from tests.support.plans import names
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT16, FLOAT32
 from vkinfer.kernels.attention import decode
-from vkinfer.onnx.lowerings import dot_product
+from vkinfer.onnx.lowerings.attention import dot_product
 from vkinfer.ops.kv_cache import compact_kv
 
 

@@ -109,8 +109,8 @@ def lowering(*op_types: str, domain: str = "", since: int = 1, host: bool = Fals
 def table() -> Mapping[tuple[str, str], Sequence[Lowering]]:
     """Return every lowering by domain and operator, oldest first."""
     package = importlib.import_module("vkinfer.onnx.lowerings")
-    for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package.__name__}.{module.name}")
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
     return _TABLE
 
 

@@ -1,0 +1,1 @@
+"""Attention operators and rotary embeddings."""

@@ -1,0 +1,115 @@
+"""Sequence mixers that carry a state of fixed size: linear attention and the causal convolution before it."""
+
+import math
+
+from vkinfer import ops
+from vkinfer.core.dtypes import FLOAT32
+from vkinfer.core.errors import ModelError, ShapeError
+from vkinfer.onnx.interpreting.unrolling import check_iterations
+from vkinfer.onnx.ir.registry import NodeInfo, lowering
+from vkinfer.onnx.lowerings.attention.dot_product import merge_heads, split_heads
+from vkinfer.onnx.lowerings.layers.convolution import conv
+from vkinfer.onnx.lowerings.math.activations import swish
+from vkinfer.onnx.lowerings.operands import check_broadcasts, check_choice, check_rank, check_shape
+from vkinfer.ops import Value
+
+
+@lowering("CausalConvWithState")
+def causal_conv(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    past_state: Value | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> tuple[Value, Value]:
+    check_choice("activation", activation, ("none", "silu", "swish"))
+    check_rank(x, "input", 3)
+    check_rank(weight, "weight", 3)
+    if min(weight.shape[2], dilation) < 1:
+        raise ModelError(f"the kernel's size {weight.shape[2]} and dilation {dilation} must be positive")
+    batch, channels, length = x.shape
+    state_shape = (batch, channels, (weight.shape[2] - 1) * dilation)
+    if past_state is None:
+        past_state = ops.full(state_shape, 0, x.dtype)
+    check_shape(past_state, "past_state", state_shape)
+    history = ops.concat([past_state, x], 2)
+    y = conv(history, weight, bias, dilations=[dilation], group=channels) if x.size else x
+    return y if activation == "none" else swish(y), ops.slice_axis(history, 2, length, None)
+
+
+def _check_rule(update_rule: str, decay: Value | None, beta: Value | None) -> None:
+    check_choice("update_rule", update_rule, ("linear", "gated", "delta", "gated_delta"))
+    for name, given, word in (("decay", decay, "gated"), ("beta", beta, "delta")):
+        if (given is not None) != (word in update_rule):
+            raise ModelError(f"update_rule {update_rule!r} {'needs' if given is None else 'does not take'} {name}")
+
+
+def _step(state: Value, key: Value, value: Value, gate: Value | None, rate: Value | None) -> Value:
+    """Fold one token, whose operands are rows [batch, heads, 1, width], into the state."""
+    if gate is not None:
+        state = state * ops.move_axis(gate, 3, 2)
+    if rate is not None:
+        value = (value - ops.matmul(key, state)) * rate
+    return state + ops.move_axis(key, 3, 2) * value
+
+
+@lowering("LinearAttention")
+def linear_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    past_state: Value | None = None,
+    decay: Value | None = None,
+    beta: Value | None = None,
+    *,
+    kv_num_heads: int,
+    q_num_heads: int,
+    chunk_size: int = 64,  # a hint that does not change results
+    scale: float = 0.0,
+    update_rule: str = "gated_delta",
+    v_num_heads: int = 0,
+    node: NodeInfo,
+) -> tuple[Value, ...]:
+    _check_rule(update_rule, decay, beta)
+    heads = v_num_heads or kv_num_heads
+    q = split_heads(ops.cast(query, FLOAT32), q_num_heads, "query")
+    k = split_heads(ops.cast(key, FLOAT32), kv_num_heads, "key")
+    v = split_heads(ops.cast(value, FLOAT32), heads, "value")
+    if heads % kv_num_heads or q_num_heads % kv_num_heads or (v_num_heads and q_num_heads != kv_num_heads):
+        raise ShapeError(f"{q_num_heads} query, {kv_num_heads} key and {heads} value heads do not form groups")
+    batch, _, tokens, depth = q.shape
+    check_iterations(tokens)
+    width = v.shape[3]
+    check_shape(key, "key", (batch, tokens, kv_num_heads * depth))
+    check_shape(value, "value", (batch, tokens, heads * width))
+    q, k = ops.repeat(q, 1, max(heads // q_num_heads, 1)), ops.repeat(k, 1, heads // kv_num_heads)
+    readers = q.shape[1] // heads
+
+    gates = rates = None
+    if decay is not None:
+        gates = ops.exp(split_heads(ops.cast(decay, FLOAT32), heads, "decay"))
+        check_broadcasts(gates, "decay, split into heads,", k.shape)
+    if beta is not None:
+        check_rank(beta, "beta", 3)
+        check_broadcasts(beta, "beta", (batch, tokens, heads))
+        rates = split_heads(ops.cast(beta, FLOAT32), beta.shape[2], "beta")
+    state = ops.full((batch, heads, depth, width), 0, FLOAT32)
+    if past_state is not None:
+        check_shape(past_state, "past_state", state.shape)
+        state = ops.cast(past_state, FLOAT32)
+
+    outputs = [ops.full((batch, q.shape[1], 0, width), 0, FLOAT32)]
+    states = [ops.full((batch, 0, heads, depth, width), 0, FLOAT32)]
+    for token in range(tokens):
+        now = [ops.slice_axis(part, 2, token, token + 1) for part in (q, k, v)]
+        gate, rate = (None if part is None else ops.slice_axis(part, 2, token, token + 1) for part in (gates, rates))
+        state = _step(state, now[1], now[2], gate, rate)
+        read = ops.matmul(ops.reshape(now[0], (batch, heads, readers, depth)), state)
+        outputs.append(ops.reshape(read, (batch, q.shape[1], 1, width)))
+        if node.outputs > 2:
+            states.append(ops.unsqueeze(state, [1]))
+    output = merge_heads(ops.concat(outputs, 2)) * (scale or 1 / math.sqrt(max(depth, 1)))
+    state_dtype = query.dtype if past_state is None else past_state.dtype
+    return ops.cast(output, query.dtype), ops.cast(state, state_dtype), ops.cast(ops.concat(states, 1), state_dtype)

@@ -1,0 +1,1 @@
+"""Convolution, pooling, normalisation and recurrent layers."""

@@ -1,0 +1,73 @@
+"""Operators that spread windows back over an image."""
+
+import math
+
+import numpy as np
+
+from vkinfer import ops
+from vkinfer.core.dtypes import BOOL, INT32, accumulator
+from vkinfer.core.errors import ShapeError
+from vkinfer.core.shapes import check_size
+from vkinfer.onnx.ir.registry import Host, lowering
+from vkinfer.onnx.lowerings.layers.convolution import explicit_window
+from vkinfer.ops import Value
+
+
+@lowering("MaxUnpool")
+def max_unpool(
+    x: Value,
+    indices: Value,
+    output_shape: Host | None = None,
+    *,
+    kernel_shape: list[int],
+    strides: list[int] | None = None,
+    pads: list[int] | None = None,
+) -> Value:
+    window = explicit_window(kernel_shape, strides, None, pads)
+    if indices.shape != x.shape or x.rank != len(kernel_shape) + 2:
+        raise ShapeError(f"input {list(x.shape)}, indices {list(indices.shape)} and kernel {kernel_shape} do not fit")
+    axes = zip(x.shape[2:], window.strides, window.size, window.before, window.after, strict=True)
+    shape = [*x.shape[:2], *((count - 1) * step + size - before - after for count, step, size, before, after in axes)]
+    if output_shape is not None:
+        shape = output_shape.reshape(-1).tolist()
+    if len(shape) != x.rank or min(shape) < 0:
+        raise ShapeError(f"an input of shape {list(x.shape)} cannot be unpooled to {shape}")
+    size = math.prod(shape)
+    targets = ops.locate(ops.reshape(indices, (x.size,)), size)
+    return ops.reshape(ops.scatter(ops.full((size,), 0, x.dtype), targets, ops.reshape(x, (x.size,))), shape)
+
+
+@lowering("Col2Im")
+def col2im(
+    x: Value,
+    image_shape: Host,
+    block_shape: Host,
+    *,
+    dilations: list[int] | None = None,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Value:
+    window = explicit_window(block_shape.tolist(), strides, dilations, pads)
+    counts, taps = window.output(image_shape.tolist()), math.prod(window.size)
+    if x.rank != 3 or x.shape[1] % taps or x.shape[2] != math.prod(counts):
+        raise ShapeError(
+            f"input {list(x.shape)} is not [batch, channels * {taps}, {math.prod(counts)}], as the blocks require"
+        )
+    rank, leading = len(counts), (x.shape[0], x.shape[1] // taps)
+    if x.size == 0:
+        return ops.full((*leading, *image_shape), 0, x.dtype)
+    # Each spatial axis pairs the place in a block with the block's number. Every pixel then gathers its own terms.
+    wide = INT32 if x.dtype == BOOL else accumulator(x.dtype)
+    image = ops.reshape(ops.cast(x, wide), (*leading, *window.size, *counts))
+    image = ops.transpose(image, (0, 1, *(2 + axis + half for axis in range(rank) for half in (0, rank))))
+    image = ops.reshape(image, (*leading, *(size * count for size, count in zip(window.size, counts, strict=True))))
+    check_size([*leading, *image_shape.tolist()])
+    for length, size in zip(image_shape.tolist(), window.size, strict=True):
+        check_size([length, size])
+    for axis, count in enumerate(counts):
+        place = np.arange(window.size[axis])
+        start = np.arange(image_shape[axis])[:, None] + window.before[axis] - place * window.dilations[axis]
+        block, missed = np.divmod(start, window.strides[axis])
+        indices = np.where((missed == 0) & (block >= 0) & (block < count), place * count + block, -1)
+        image = ops.blend(image, ops.constant(indices, INT32), ops.constant(1, wide), axis + 2)
+    return ops.cast(image, x.dtype)

@@ -1,0 +1,1 @@
+"""Operators of old opsets, and the experimental ones that onnxruntime still runs."""

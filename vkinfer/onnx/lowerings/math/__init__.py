@@ -1,0 +1,1 @@
+"""Arithmetic, activations, reductions, matrix multiplication and random numbers."""

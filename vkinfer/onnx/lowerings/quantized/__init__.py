@@ -1,0 +1,1 @@
+"""Quantisation, and the operators that take quantised values."""

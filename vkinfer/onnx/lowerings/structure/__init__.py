@@ -1,0 +1,1 @@
+"""Shapes, indexing, sequences, constants and control flow."""

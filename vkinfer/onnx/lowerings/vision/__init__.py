@@ -1,0 +1,1 @@
+"""Resizing, sampling, detection and image decoding."""
