@@ -7,7 +7,7 @@ from statistics import geometric_mean
 from benchmarks.cases import TITLES
 from benchmarks.results import Cell, Results, Table
 from benchmarks.runners import RUNNERS
-from benchmarks.targets import number, verdicts
+from benchmarks.targets import number, outcomes
 
 CUDA_RIVALS = {"float32": "torch-graph-f32", "float16": "torch-compile-f16"}
 NOTE_LENGTH = 160
@@ -21,7 +21,7 @@ def markdown(results: Results) -> str:
         f"Exporter: {results.exporter}. {', '.join(dict.fromkeys(results.versions.values()))}",
         "\n".join(_notes(results)),
         *(section for table in results.tables for section in _batch_tables(table)),
-        markdown_table([["Target", "Measured", "Result"], ["---"] * 3, *verdicts(results)]),
+        markdown_table([["Target", "Measured", "Result"], ["---"] * 3, *outcomes(results)]),
     ]
     return "\n\n".join(section for section in sections if section)
 
@@ -30,10 +30,11 @@ def _batch_tables(table: Table) -> Iterator[str]:
     names = [name for name in RUNNERS if name in table.cells]
     batch = f"Batch {table.batch}"
     errors = [[RUNNERS[name].title, *map(_error, _cells(table, name))] for name in names]
-    times = [_time_row(table, name) for name in names]
+    for on_device, manner in [(True, "on the device"), (False, "NumPy to NumPy")]:
+        times = [row for name in names for row in _time_row(table, name, on_device)]
+        yield _table(table, f"{batch}: ms, {manner}", times, "geomean")
+        yield _table(table, f"{batch}: ratio, {manner}", list(_ratio_rows(table, names, on_device)), "geomean")
     yield _table(table, f"{batch}: error over the output's scale", errors)
-    yield _table(table, f"{batch}: median ms (without transfers)", times, "geomean")
-    yield _table(table, f"{batch}: ratio, NumPy to NumPy", list(_ratio_rows(table, names)), "geomean")
 
 
 def _cells(table: Table, name: str) -> list[Cell | None]:
@@ -60,10 +61,8 @@ def _mean(values: Sequence[float | None], unit: str = "") -> str:
     return number(geometric_mean(known)) + unit + coverage
 
 
-def _time(cell: Cell | None) -> str:
-    if cell is None or cell.median_ms is None:
-        return cell.status if cell else ""
-    return number(cell.median_ms) + (f" ({number(cell.resident_ms)})" if cell.resident_ms else "")
+def _time(cell: Cell | None, median: float | None) -> str:
+    return number(median) if median else cell.status if cell and cell.status != "ok" else ""
 
 
 def _error(cell: Cell | None) -> str:
@@ -72,12 +71,14 @@ def _error(cell: Cell | None) -> str:
     return f"{cell.error:.0e}"
 
 
-def _time_row(table: Table, name: str) -> list[str]:
-    medians = [table.median(name, model) for model in table.models]
-    return [RUNNERS[name].title, *map(_time, _cells(table, name)), _mean(medians)]
+def _time_row(table: Table, name: str, on_device: bool) -> Iterator[list[str]]:
+    """Yield a runner's times, unless it cannot keep its inputs on the device and those times are wanted."""
+    medians = [table.median(name, model, on_device=on_device) for model in table.models]
+    if any(medians) or not on_device:
+        yield [RUNNERS[name].title, *map(_time, _cells(table, name), medians), _mean(medians)]
 
 
-def _ratio_rows(table: Table, names: Sequence[str]) -> Iterator[list[str]]:
+def _ratio_rows(table: Table, names: Sequence[str], on_device: bool) -> Iterator[list[str]]:
     for name in names:
         runner = RUNNERS[name]
         if runner.family != "vkinfer":
@@ -88,15 +89,17 @@ def _ratio_rows(table: Table, names: Sequence[str]) -> Iterator[list[str]]:
             peers = [peer for peer in peers if RUNNERS[peer].precision == "float32"]
             label = "fastest f32 Vulkan peer"
         rival = CUDA_RIVALS[runner.precision]
-        yield from _ratio_row(table, f"{runner.title}: speed-up over {label}", peers, [name])
-        yield from _ratio_row(table, f"{runner.title}: time over {RUNNERS[rival].title}", [name], [rival])
+        yield from _ratio_row(table, f"{runner.title}: speed-up over {label}", peers, [name], on_device)
+        yield from _ratio_row(table, f"{runner.title}: time over {RUNNERS[rival].title}", [name], [rival], on_device)
 
 
-def _ratio_row(table: Table, title: str, above: Sequence[str], below: Sequence[str]) -> Iterator[list[str]]:
+def _ratio_row(
+    table: Table, title: str, above: Sequence[str], below: Sequence[str], on_device: bool
+) -> Iterator[list[str]]:
     """The fastest time of `above` over the fastest of `below`; no row if no model has both."""
     ratios = []
     for model in table.models:
-        top, bottom = table.fastest(above, model), table.fastest(below, model)
+        top, bottom = (table.fastest(side, model, on_device=on_device) for side in (above, below))
         ratios.append(top / bottom if top and bottom else None)
     if any(ratios):
         yield [title, *(f"{number(ratio)}x" if ratio else "" for ratio in ratios), _mean(ratios, "x")]

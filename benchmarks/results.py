@@ -22,7 +22,7 @@ class Cell:
     device: str = ""
     error: float | None = None
     median_ms: float | None = None
-    resident_ms: float | None = None
+    on_device_ms: float | None = None
     runs: int = 0
 
 
@@ -46,12 +46,13 @@ class Table:
     def put(self, runner: str, model: str, cell: Cell) -> None:
         self.cells.setdefault(runner, {})[model] = cell
 
-    def median(self, runner: str, model: str) -> float | None:
+    def median(self, runner: str, model: str, *, on_device: bool = False) -> float | None:
+        """Return the time from NumPy to NumPy, or the time with the inputs and outputs left on the device."""
         cell = self.cells.get(runner, {}).get(model)
-        return cell.median_ms if cell else None
+        return None if cell is None else cell.on_device_ms if on_device else cell.median_ms
 
-    def fastest(self, runners: Sequence[str], model: str) -> float | None:
-        return min(filter(None, (self.median(runner, model) for runner in runners)), default=None)
+    def fastest(self, runners: Sequence[str], model: str, *, on_device: bool = False) -> float | None:
+        return min(filter(None, (self.median(name, model, on_device=on_device) for name in runners)), default=None)
 
 
 @dataclass

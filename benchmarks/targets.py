@@ -14,7 +14,7 @@ VULKAN_F32 = [name for name in VULKAN if RUNNERS[name].precision == "float32"]
 PRECISIONS = {"f16": "torch-compile-f16", "f32": "torch-graph-f32"}
 
 
-class Verdict(NamedTuple):
+class Outcome(NamedTuple):
     target: str
     figure: str = ""
     result: str = "not measured"
@@ -24,7 +24,7 @@ def number(value: float) -> str:
     return f"{value:.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
 
 
-def verdicts(results: Results) -> Iterator[Verdict]:
+def outcomes(results: Results) -> Iterator[Outcome]:
     tables = {table.batch: table for table in results.tables}
     one, many, core = tables.get(1, Table(1)), tables.get(32, Table(32)), MODEL_GROUPS["core"]
     peer, f32_peer, compiled = "the fastest Vulkan peer", "the fastest f32 Vulkan peer", ["torch-compile-f16"]
@@ -50,8 +50,8 @@ def verdicts(results: Results) -> Iterator[Verdict]:
     yield from _memory(results)
 
 
-def judged(target: str, figure: str, met: bool) -> Verdict:
-    return Verdict(target, figure, "met" if met else "**missed**")
+def judged(target: str, figure: str, met: bool) -> Outcome:
+    return Outcome(target, figure, "met" if met else "**missed**")
 
 
 def _ratios(table: Table, ours: str, peers: Sequence[str], models: Sequence[str]) -> tuple[dict[str, float], list[str]]:
@@ -62,19 +62,19 @@ def _ratios(table: Table, ours: str, peers: Sequence[str], models: Sequence[str]
     return ratios, [TITLES[model] for model in models if model in row and row[model].status != "ok"]
 
 
-def _over_models(target: str, figure: str, met: bool, measured: int, models: int, faults: Sequence[str]) -> Verdict:
+def _over_models(target: str, figure: str, met: bool, measured: int, models: int, faults: Sequence[str]) -> Outcome:
     if faults:
         return judged(target, f"no right result on {', '.join(faults)}" + (f"; {figure}" if figure else ""), False)
     if not measured:
-        return Verdict(target)
-    verdict = judged(target, figure, met)
+        return Outcome(target)
+    outcome = judged(target, figure, met)
     coverage = f" ({measured} of {models} models compared)" if measured < models else ""
-    return verdict._replace(result=verdict.result + coverage)
+    return outcome._replace(result=outcome.result + coverage)
 
 
 def _speed_up(
     target: str, table: Table, ours: str, peers: Sequence[str], least: float, models: Sequence[str] = tuple(TITLES)
-) -> Verdict:
+) -> Outcome:
     ratios, faults = _ratios(table, ours, peers, models)
     short = [f"{TITLES[model]} {number(ratio)}x" for model, ratio in ratios.items() if ratio < least]
     figure = f"{number(min(ratios.values()))}x to {number(max(ratios.values()))}x" if ratios else ""
@@ -82,7 +82,7 @@ def _speed_up(
     return _over_models(target, figure, not short, len(ratios), len(models), faults)
 
 
-def _mean_time(target: str, table: Table, ours: str, peers: Sequence[str], most: float) -> Verdict:
+def _mean_time(target: str, table: Table, ours: str, peers: Sequence[str], most: float) -> Outcome:
     ratios, faults = _ratios(table, ours, peers, list(TITLES))
     mean = 1 / geometric_mean(ratios.values()) if ratios else 0
     figure = f"geometric mean {number(mean)}x" if ratios else ""
@@ -93,14 +93,14 @@ def _values(results: Results, probe: str) -> dict[str, float]:
     return results.readings[probe].values if probe in results.readings else {}
 
 
-def _unjudged(target: str, results: Results, probe: str, figure: str = "") -> Verdict:
+def _unjudged(target: str, results: Results, probe: str, figure: str = "") -> Outcome:
     """For a target that lacks a figure. Our own failure is a miss; a peer's is not."""
     if probe in results.readings and results.readings[probe].failure:
         return judged(target, "vkinfer failed", False)
-    return Verdict(target, figure)
+    return Outcome(target, figure)
 
 
-def _gemm(results: Results, precision: str, share: float) -> Verdict:
+def _gemm(results: Results, precision: str, share: float) -> Outcome:
     target, probe = f"GEMM 4096³, {precision}: {share:.0%} of cuBLAS", f"gemm/vkinfer-{precision}"
     ours, theirs = _values(results, probe), _values(results, f"gemm/{PRECISIONS[precision]}")
     figure = f"{number(ours['tflops'])} TFLOP/s" if ours else ""
@@ -110,14 +110,14 @@ def _gemm(results: Results, precision: str, share: float) -> Verdict:
     return judged(target, f"{reached:.1%}: {figure} against {number(theirs['tflops'])}", reached >= share)
 
 
-def _one_op(results: Results) -> Verdict:
+def _one_op(results: Results) -> Outcome:
     target, probe = "A one-op model, warm: at most 60 µs", "one-op/vkinfer-f32"
     if not (ours := _values(results, probe)):
         return _unjudged(target, results, probe)
     return judged(target, f"{number(ours['us'])} µs ({results.readings[probe].subject})", ours["us"] <= 60)
 
 
-def _chain(results: Results) -> Verdict:
+def _chain(results: Results) -> Outcome:
     target, probe = "Ten jitted elementwise ops on 64M floats: 80% of the copy bandwidth", "chain/vkinfer-f32"
     if not (ours := _values(results, probe)):
         return _unjudged(target, results, probe)
@@ -128,7 +128,7 @@ def _chain(results: Results) -> Verdict:
     return judged(target, figure, reached >= 0.8)
 
 
-def _training(results: Results) -> Verdict:
+def _training(results: Results) -> Outcome:
     target, probe = "A LeNet-5 training step at batch 64: 3x PyTorch CUDA eager", "train/vkinfer-f32"
     ours, theirs = _values(results, probe), _values(results, "train/torch-graph-f32")
     figure = f"{number(ours['us'])} µs" if ours else ""
@@ -139,7 +139,7 @@ def _training(results: Results) -> Verdict:
     return judged(target, f"{number(reached)}x: {figure}", reached >= 3)
 
 
-def _int8(results: Results, name: str, title: str) -> Verdict:
+def _int8(results: Results, name: str, title: str) -> Outcome:
     target, probe = f"int8, {title}: no slower than f32, in under 30% of its weight memory", "int8/vkinfer-f32"
     if not (ours := _values(results, probe)):
         return _unjudged(target, results, probe)
@@ -150,7 +150,7 @@ def _int8(results: Results, name: str, title: str) -> Verdict:
     return judged(target, figure, slowest <= ours["float_ms"] and largest < 0.3 * ours["float_mb"])
 
 
-def _first_result(results: Results, state: str) -> Verdict:
+def _first_result(results: Results, state: str) -> Outcome:
     target = f"First result, ResNet-50 f32, imports included, caches {state}: no later than ORT WebGPU"
     probe = "first-result/vkinfer-f32"
     ours, theirs = (_values(results, name).get(f"{state}_s") for name in (probe, "first-result/webgpu-f32"))
@@ -160,7 +160,7 @@ def _first_result(results: Results, state: str) -> Verdict:
     return judged(target, f"{figure} against {number(theirs)}", ours <= theirs)
 
 
-def _new_length(results: Results, precision: str) -> Verdict:
+def _new_length(results: Results, precision: str) -> Outcome:
     target = f"A length not seen before, MiniLM {precision}: at most 15 ms, and no pipeline built"
     probe = f"new-length/vkinfer-{precision}"
     if not (ours := _values(results, probe)):
@@ -170,7 +170,7 @@ def _new_length(results: Results, precision: str) -> Verdict:
     return judged(target, f"{figure} ({results.readings[probe].subject})", worst <= 15 and not built)
 
 
-def _loading(results: Results) -> Verdict:
+def _loading(results: Results) -> Outcome:
     target, probe = "Load time linear to 100,000 nodes (within 1.5x), and too many refused in 1 s", "load/vkinfer-f32"
     if not (ours := _values(results, probe)):
         return _unjudged(target, results, probe)
@@ -179,7 +179,7 @@ def _loading(results: Results) -> Verdict:
     return judged(target, figure, many <= 1.5 * few and refusal <= 1)
 
 
-def _memory(results: Results) -> Iterator[Verdict]:
+def _memory(results: Results) -> Iterator[Outcome]:
     probes = [name for name in results.readings if name.startswith("memory/")]
     for probe in probes or ["memory/vkinfer-f32/resnet50"]:
         title = TITLES[probe.rpartition("/")[2]]

@@ -14,8 +14,6 @@ from benchmarks.results import Cell
 from benchmarks.runners import Loaded, Runner
 
 MIN_RUNS = 3
-RESIDENT_SHARE = 0.3
-"""The time without transfers decides no target, so it gets fewer runs."""
 
 _loaded: dict[Case, tuple[Loaded, str]] = {}
 
@@ -107,11 +105,11 @@ def _measure(runner: Runner, case: Case, seconds: float) -> Cell:
     if error > runner.tolerance:
         return Cell("wrong", f"error {error:.1e} is above {runner.tolerance:.0e}", loaded.device, error)
 
-    notes, median_ms, resident_ms = [remark] if remark else [], statistics.median(times), None
-    if loaded.resident and median_ms < 1e3 * seconds:
+    notes, median_ms, on_device_ms = [remark] if remark else [], statistics.median(times), None
+    if loaded.on_device and median_ms < 1e3 * seconds:
         try:
-            resident_ms = statistics.median(sample(loaded.resident(feeds), seconds * RESIDENT_SHARE))
+            on_device_ms = statistics.median(sample(loaded.on_device(feeds), seconds))
         except Exception as failure:  # noqa: BLE001 (the time with transfers still stands)
             traceback.print_exc()
             notes.append(f"no time without transfers: {failure!r:.200}")
-    return Cell("ok", "; ".join(notes), loaded.device, error, median_ms, resident_ms, len(times))
+    return Cell("ok", "; ".join(notes), loaded.device, error, median_ms, on_device_ms, len(times))

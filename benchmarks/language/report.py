@@ -1,4 +1,4 @@
-"""What a run of the language benchmark found, and the verdicts on its targets."""
+"""What a run of the language benchmark found, and the outcomes on its targets."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -8,7 +8,7 @@ from benchmarks.language.architectures import ARCHITECTURES
 from benchmarks.language.runners import RUNNERS
 from benchmarks.report import NOTE_LENGTH, markdown_table
 from benchmarks.results import Cell, save_json
-from benchmarks.targets import Verdict, judged, number
+from benchmarks.targets import Outcome, judged, number
 
 OURS, QUANTISED = "vkinfer-f16", "vkinfer-int4"
 
@@ -26,10 +26,10 @@ class Results:
         return self.cells.get(model, {}).get(runner, {}).get(task)
 
     def save(self, path: Path) -> None:
-        save_json(asdict(self) | {"verdicts": [verdict._asdict() for verdict in verdicts(self)]}, path)
+        save_json(asdict(self) | {"outcomes": [outcome._asdict() for outcome in outcomes(self)]}, path)
 
 
-def verdicts(results: Results) -> Iterator[Verdict]:
+def outcomes(results: Results) -> Iterator[Outcome]:
     decoding = [task for task in results.tasks if task.startswith("decode")]
     prefills = [task for task in results.tasks if task not in decoding]
     for model in results.cells:
@@ -44,7 +44,7 @@ def verdicts(results: Results) -> Iterator[Verdict]:
 
 def _speed(
     results: Results, model: str, claim: str, tasks: Sequence[str], ours: str, peers: Sequence[str], least: float
-) -> Verdict:
+) -> Outcome:
     target, ratios = f"{ARCHITECTURES[model].title}: {claim}", {}
     for task in tasks:
         mine, *theirs = (results.cell(model, runner, task) for runner in (ours, *peers))
@@ -55,14 +55,14 @@ def _speed(
             ratios[task] = fastest / mine.median_ms
     figure = ", ".join(f"{number(ratio)}x at {task.split()[1]} tokens" for task, ratio in ratios.items())
     met = all(ratio >= least for ratio in ratios.values())
-    return Verdict(target, figure) if met and len(ratios) < len(tasks) else judged(target, figure, met)
+    return Outcome(target, figure) if met and len(ratios) < len(tasks) else judged(target, figure, met)
 
 
-def _memory(results: Results, model: str) -> Verdict:
+def _memory(results: Results, model: str) -> Outcome:
     target = f"{ARCHITECTURES[model].title}: 4-bit weights take under 40% of f16's device memory"
     small, large = (results.weights_mb.get(model, {}).get(runner) for runner in (QUANTISED, OURS))
     if not (small and large):
-        return Verdict(target)
+        return Outcome(target)
     return judged(target, f"{small / large:.1%}: {number(small)} MB against {number(large)}", small < 0.4 * large)
 
 
@@ -78,7 +78,7 @@ def markdown(results: Results) -> str:
             notes += [f"- {runner} ({model}): {reason}" for reason in reasons]
         tables.append(markdown_table(lines))
     heading = f"{results.machine}. {', '.join(dict.fromkeys(results.versions.values()))}."
-    summary = markdown_table([["Target", "Measured", "Result"], ["---"] * 3, *verdicts(results)])
+    summary = markdown_table([["Target", "Measured", "Result"], ["---"] * 3, *outcomes(results)])
     return "\n\n".join(filter(None, [heading, "\n".join(notes), *tables, summary]))
 
 

@@ -68,7 +68,7 @@ def profile() -> str:
     """Return the kernels of vkinfer's latest step, those of one name together."""
     runner: Any = _loaded[0]
     kernels = runner.profile().kernels
-    lines = [f"{len(kernels)} kernels in {kernels[-1].wave + 1} waves", "  count  mean us  total us     GB/s"]
+    lines = [f"{len(kernels)} kernels in {kernels[-1].wave + 1} barrier groups", "  count  mean us  total us     GB/s"]
     for name in dict.fromkeys(kernel.name for kernel in kernels):
         alike = [kernel for kernel in kernels if kernel.name == name]
         us, nbytes = 1e6 * sum(kernel.seconds for kernel in alike), sum(kernel.nbytes for kernel in alike)

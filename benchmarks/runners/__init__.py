@@ -16,7 +16,7 @@ class Loaded:
     device: str
     run: Callable[[Feeds], Array]
     # Leaves the feeds on the device, and returns a function that runs once and waits, with no transfer.
-    resident: Callable[[Feeds], Callable[[], None]] | None = None
+    on_device: Callable[[Feeds], Callable[[], None]] | None = None
 
 
 @dataclass(frozen=True)

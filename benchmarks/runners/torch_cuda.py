@@ -68,11 +68,11 @@ def load(case: Case, *, precision: str, mode: str) -> Loaded:
         launch()
         stream.synchronize()
 
-    def resident(feeds: Feeds) -> Callable[[], None]:
+    def on_device(feeds: Feeds) -> Callable[[], None]:
         upload(feeds)
         return replay
 
-    return Loaded(torch.cuda.get_device_name(), run, resident)
+    return Loaded(torch.cuda.get_device_name(), run, on_device)
 
 
 def _device_inputs(case: Case) -> list[Tensor]:

@@ -41,8 +41,8 @@ def load(case: Case, *, precision: str, capture: bool) -> Loaded:
     session = open_session(case.file("float16.onnx" if precision == "float16" else "model.onnx"), capture=capture)
     if capture:
         bound = _Bound(session)
-        return Loaded("", bound.run, bound.resident)
-    return Loaded("", lambda feeds: session.run(None, feeds)[0], lambda feeds: _Bound(session).resident(feeds))
+        return Loaded("", bound.run, bound.on_device)
+    return Loaded("", lambda feeds: session.run(None, feeds)[0], lambda feeds: _Bound(session).on_device(feeds))
 
 
 class _Bound:
@@ -74,7 +74,7 @@ class _Bound:
         output: Array = self._binding.copy_outputs_to_cpu()[0]
         return output
 
-    def resident(self, feeds: Feeds) -> Callable[[], None]:
+    def on_device(self, feeds: Feeds) -> Callable[[], None]:
         self._upload(feeds)
 
         def replay() -> None:

@@ -1,11 +1,11 @@
-"""The language benchmark's models and verdicts."""
+"""The language benchmark's models and outcomes."""
 
 import numpy as np
 import pytest
 
 from benchmarks.language.architectures import ARCHITECTURES
 from benchmarks.language.graphs import write_model
-from benchmarks.language.report import Results, markdown, verdicts
+from benchmarks.language.report import Results, markdown, outcomes
 from benchmarks.results import Cell
 from tests.support.decoding import greedy_steps
 from tests.support.models import onnxruntime_session
@@ -32,13 +32,13 @@ def test_each_target_is_judged_at_every_context_against_the_faster_peer():
         webgpu_graph=(9, 6, 9),
         torch_graph=(3, 1, 1.9),
     )
-    assert [verdict.result for verdict in verdicts(results)] == ["**missed**", "met", "met", "met", "**missed**"]
+    assert [outcome.result for outcome in outcomes(results)] == ["**missed**", "met", "met", "met", "**missed**"]
     assert "6.00x at 128 tokens, 4.50x at 2048 tokens" in markdown(results)
 
 
 def test_our_wrong_result_is_a_miss_and_a_peers_leaves_the_target_open():
     results = results_of(vkinfer_f16=(None, 1, 1), webgpu=(9, 9, None), torch_graph=(3, 1, 1))
-    assert [verdict.result for verdict in verdicts(results)][:4] == [
+    assert [outcome.result for outcome in outcomes(results)][:4] == [
         "not measured",
         "met",
         "**missed**",

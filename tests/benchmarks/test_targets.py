@@ -15,7 +15,7 @@ from benchmarks.probes.throughput import our_gemm
 from benchmarks.report import markdown
 from benchmarks.results import Cell, Reading, Results
 from benchmarks.runners import RUNNERS
-from benchmarks.targets import verdicts
+from benchmarks.targets import outcomes
 from benchmarks.timing import case_error
 from tests.support.models import make_model
 
@@ -28,28 +28,28 @@ def timed(batch=1, **times):
     return results
 
 
-def verdict(results, start):
-    [found] = (each for each in verdicts(results) if each.target.startswith(start))
+def outcome(results, start):
+    [found] = (each for each in outcomes(results) if each.target.startswith(start))
     return found.figure, found.result.strip("*")
 
 
 def test_one_slow_model_misses_a_target_against_the_fastest_peer():
     results = timed(vkinfer_f16=1, webgpu_f32=9, ncnn_f16=6, torch_compile_f16=0.9)
-    assert verdict(results, "f16, batch 1: 5x") == ("6.00x to 6.00x", "met")
-    assert verdict(results, "f16, batch 1: at most") == ("geometric mean 1.11x", "met")
-    assert verdict(results, "f16, batch 1: the further")[1] == "missed"
-    assert verdict(results, "f16, batch 32: 5x") == ("", "not measured")
+    assert outcome(results, "f16, batch 1: 5x") == ("6.00x to 6.00x", "met")
+    assert outcome(results, "f16, batch 1: at most") == ("geometric mean 1.11x", "met")
+    assert outcome(results, "f16, batch 1: the further")[1] == "missed"
+    assert outcome(results, "f16, batch 32: 5x") == ("", "not measured")
     results.table(1).put("ncnn-f16", "vit", Cell("ok", median_ms=4))
-    assert verdict(results, "f16, batch 1: 5x") == ("4.00x to 6.00x; short on ViT-B/16 4.00x", "missed")
+    assert outcome(results, "f16, batch 1: 5x") == ("4.00x to 6.00x; short on ViT-B/16 4.00x", "missed")
 
 
 def test_our_failure_is_a_miss_and_a_peers_is_a_gap():
     results = timed(vkinfer_f32=1, webgpu_f32=9, ncnn_f16=2)
     results.table(1).put("webgpu-f32", "bert", Cell("failed", "crashed"))
-    assert verdict(results, "f32, batch 1: 3x")[1] == "met (8 of 9 models compared)"
+    assert outcome(results, "f32, batch 1: 3x")[1] == "met (8 of 9 models compared)"
     assert not vkinfer_failed(results)
     results.table(1).put("vkinfer-f32", "unet", Cell("wrong", "error"))
-    assert verdict(results, "f32, batch 1: 3x")[1] == "missed"
+    assert outcome(results, "f32, batch 1: 3x")[1] == "missed"
     assert vkinfer_failed(results)
 
 
@@ -59,7 +59,7 @@ def test_one_slow_or_large_form_misses_the_int8_target():
     for changed, result in [({}, "met"), ({"QDQ_ms": 2.1}, "missed"), ({"dynamic_mb": 1.3}, "missed")]:
         results = timed()
         results.readings = {"int8/vkinfer-f32": Reading(every | {f"resnet18_{key}": x for key, x in changed.items()})}
-        assert verdict(results, "int8, ResNet-18")[1] == result
+        assert outcome(results, "int8, ResNet-18")[1] == result
 
 
 @pytest.mark.device
@@ -79,7 +79,7 @@ def test_probes_are_judged():
         "new-length/vkinfer-f16": Reading({"cold_median_ms": 9, "cold_worst_ms": 12, "cold_pipelines": 1}),
         "new-length/vkinfer-f32": Reading({"cold_median_ms": 9, "cold_worst_ms": 12, "cold_pipelines": 0}),
     }
-    judged = [each.result.strip("*") for each in verdicts(results) if each.result != "not measured"]
+    judged = [each.result.strip("*") for each in outcomes(results) if each.result != "not measured"]
     assert judged == ["met", "missed", "missed", "met", "missed", "met"]
     assert "gemm/vkinfer-f32 failed: wrong output" in markdown(results)
 
@@ -87,9 +87,9 @@ def test_probes_are_judged():
 def test_a_later_run_of_vkinfer_alone_joins_the_saved_peers(tmp_path):
     timed(32, vkinfer_f16=4, webgpu_f16=10).save(tmp_path / "all.json")
     results = Results.load(tmp_path / "all.json")
-    assert verdict(results, "f16, batch 32: 5x")[1] == "missed"
+    assert outcome(results, "f16, batch 32: 5x")[1] == "missed"
     results.update(timed(32, vkinfer_f16=1))
-    assert verdict(results, "f16, batch 32: 5x")[1] == "met"
+    assert outcome(results, "f16, batch 32: 5x")[1] == "met"
     assert "merged with a separate run" in markdown(results)
 
 
@@ -129,16 +129,16 @@ def test_the_chain_is_judged_against_the_fastest_copy(device):
     assert reading.values["copy_gb_per_s"] == max(reading.values[f"{way}_gb_per_s"] for way in ("transfer", "kernel"))
     for ours, expected in [(790, "missed"), (810, "met")]:
         results.readings["chain/vkinfer-f32"] = Reading({"gb_per_s": ours, "copy_gb_per_s": 1000})
-        assert verdict(results, "Ten jitted")[1] == expected
+        assert outcome(results, "Ten jitted")[1] == expected
     results.readings["chain/torch-graph-f32"] = Reading({"copy_gb_per_s": 1100})
-    assert verdict(results, "Ten jitted") == ("73.6%: 810 GB/s against 1100 for the fastest copy, by CUDA", "missed")
+    assert outcome(results, "Ten jitted") == ("73.6%: 810 GB/s against 1100 for the fastest copy, by CUDA", "missed")
 
 
 def test_a_training_step_is_judged_against_eager_with_the_graph_beside_it():
     results = timed()
     results.readings["train/vkinfer-f32"] = Reading({"us": 200})
-    assert verdict(results, "A LeNet-5") == ("200 µs", "not measured")
+    assert outcome(results, "A LeNet-5") == ("200 µs", "not measured")
     results.readings["train/torch-graph-f32"] = Reading({"eager_us": 800, "graph_us": 150})
-    assert verdict(results, "A LeNet-5") == ("4.00x: 200 µs against 800, and 150 as a CUDA graph", "met")
+    assert outcome(results, "A LeNet-5") == ("4.00x: 200 µs against 800, and 150 as a CUDA graph", "met")
     results.readings["train/vkinfer-f32"] = Reading({"us": 300})
-    assert verdict(results, "A LeNet-5")[1] == "missed"
+    assert outcome(results, "A LeNet-5")[1] == "missed"
