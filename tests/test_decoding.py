@@ -1,4 +1,4 @@
-"""A user's own decoding loop: one plan for all lengths, and caches that stay where they are."""
+"""A user's own decoding loop: one plan for all lengths, and KV caches that grow in place."""
 
 import numpy as np
 import pytest
@@ -60,7 +60,7 @@ def test_group_query_attention(as_tensors, padding):
 
 def test_a_length_past_the_cache_is_reported():
     session = vkinfer.InferenceSession(grouped_query_attention())
-    for earlier in (3, 4, 5):  # An exact plan, and then one for all lengths.
+    for earlier in (3, 4, 5):  # An exact plan, and then a symbolic plan for all lengths.
         past = normal(BATCH, HEADS, earlier, WIDTH)
         feeds = {"x": normal(BATCH, 1, 4 * HEADS * WIDTH), "past_key": past, "past_value": past}
         mask = np.ones((BATCH, earlier + 1), np.int64)

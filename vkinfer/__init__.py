@@ -102,10 +102,11 @@ __all__ = [
     "zeros",
 ]
 
-# Imported on first use, so that a program that only lists devices does not wait for onnx to load.
-_HOMES = {"InferenceSession": "vkinfer.session", "devices": "vkinfer.gpu", "NodeArg": "vkinfer.onnx.ir.declarations"}
-_HOMES |= dict.fromkeys(["LanguageModel", "generate"], "vkinfer.generation.model")
-_HOMES |= dict.fromkeys(
+# The module of each public name. They are imported on first use, so that a program that only lists devices does not
+# wait for onnx to load.
+_MODULES = {"InferenceSession": "vkinfer.session", "devices": "vkinfer.gpu", "NodeArg": "vkinfer.onnx.ir.declarations"}
+_MODULES |= dict.fromkeys(["LanguageModel", "generate"], "vkinfer.generation.model")
+_MODULES |= dict.fromkeys(
     ["Tensor", "arange", "from_dlpack", "full", "grad", "jit", "memory", "ones", "tensor", "zeros"], "vkinfer.tensors"
 )
 
@@ -115,7 +116,7 @@ if not TYPE_CHECKING:  # Type checkers would accept any misspelt name.
         if name in ("backend", "nn"):
             return importlib.import_module(f"vkinfer.{name}")
         if name in __all__:
-            return getattr(importlib.import_module(_HOMES.get(name, "vkinfer.dropin")), name)
+            return getattr(importlib.import_module(_MODULES.get(name, "vkinfer.dropin")), name)
         raise AttributeError(f"module 'vkinfer' has no attribute {name!r}")
 
 

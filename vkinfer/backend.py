@@ -39,7 +39,7 @@ def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
 
 
 def supports_device(device: str) -> bool:
-    """Accept "CPU", which is the runner's name for arrays in host memory, "VULKAN" and "VULKAN:<index>"."""
+    """Accept "VULKAN", "VULKAN:<index>" and "CPU", which ONNX's test runner uses for arrays in host memory."""
     return device.upper().partition(":")[0] in ("CPU", "VULKAN")
 
 
@@ -53,7 +53,10 @@ def is_compatible(model: ModelProto, device: str = "CPU", **kwargs: Any) -> bool
 
 
 def prepare(model: ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
-    """Load a model. `precision` and `fuse` go to the session; the runner's own keywords are ignored."""
+    """Load a model.
+
+    `precision` and `fuse` go to the session. Other keywords, such as the test runner's, are ignored.
+    """
     if not supports_device(device):
         raise InputError(f'device must be "CPU" or "VULKAN" for the default, or such as "VULKAN:0", not {device!r}')
     kind, _, index = device.partition(":")

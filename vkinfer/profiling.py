@@ -10,7 +10,7 @@ from typing import Any
 
 from vkinfer.core.errors import InputError
 from vkinfer.core.text import printable
-from vkinfer.onnx.interpreting.placement import Place, place_nodes
+from vkinfer.onnx.interpreting.placement import Placement, place_nodes
 from vkinfer.onnx.ir.graph import Graph
 from vkinfer.runtime.tuning.profile import KernelTime
 
@@ -20,7 +20,7 @@ _DEVICE_TRACK, _HOST_TRACK = 1, 2
 
 @dataclass(frozen=True)
 class HostNode:
-    """A node that has no kernel, and why."""
+    """A node that runs no kernel, with the reason."""
 
     name: str
     op_type: str
@@ -30,13 +30,15 @@ class HostNode:
 def host_nodes(graph: Graph) -> tuple[HostNode, ...]:
     placed = place_nodes(graph)
     return tuple(
-        HostNode(step.origin, step.op_type, place.value) for step, place in placed if place is not Place.DEVICE
+        HostNode(node.origin, node.op_type, placement.value)
+        for node, placement in placed
+        if placement is not Placement.DEVICE
     )
 
 
 @dataclass(frozen=True)
 class Profile:
-    """The kernels of one run in their order, each timed by itself on the device. Print it for a table."""
+    """The kernels of one run in launch order, each timed alone on the device. Print it for a table."""
 
     device: str
     kernels: Sequence[KernelTime]
@@ -75,7 +77,7 @@ class Profile:
     def _events(self) -> Iterator[dict[str, Any]]:
         for track, name in ((_DEVICE_TRACK, self.device), (_HOST_TRACK, "host (not timed)")):
             yield {"ph": "M", "pid": 1, "tid": track, "name": "thread_name", "args": {"name": name}}
-        nanoseconds = 0  # Whole ones, since a viewer nests slices that overlap by a rounding error.
+        nanoseconds = 0  # Whole nanoseconds, because a viewer nests slices that overlap by a rounding error.
         for kernel in self.kernels:
             duration = round(1e9 * kernel.seconds)
             details = {"nodes": kernel.nodes, "wave": kernel.wave, "flops": kernel.flops, "bytes": kernel.nbytes}
@@ -88,7 +90,7 @@ class Profile:
 
 
 def _rate(amount: int, kernel: KernelTime) -> float:
-    """Billions a second, or 0 where the kernel is shorter than a tick of the device's clock."""
+    """Return billions per second, or 0 if the kernel took less than one tick of the device's clock."""
     return amount / kernel.seconds / 1e9 if kernel.seconds else 0
 
 

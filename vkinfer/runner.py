@@ -29,10 +29,10 @@ Scope: TypeAlias = Callable[[], AbstractContextManager[object]] | None
 
 
 class Runner:
-    """Binds feeds, and runs them through the graph's cached plans. Any number of threads may share it.
+    """Binds feeds, and runs them through the graph's cached plans. Any number of threads may share a runner.
 
-    `precision`, `fuse`, `profile` and `tune` are as for `InferenceSession`. With `deterministic`, every set of shapes
-    gets its final kernels at once, so its results are rounded alike in every run.
+    `precision`, `fuse`, `profile` and `tune` are as for `InferenceSession`. `deterministic` turns off symbolic and
+    provisional plans, so that a set of shapes runs the same kernels, with the same rounding, every time.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class Runner:
         self._binder = FeedBinder(graph, Tensor)
         self._host_nodes = host_nodes(graph) if profile else None
         self._latest: tuple[list[Array], Call] | None = None
-        """A copy of the latest run's feeds, if it is to be profiled."""
+        """A copy of the latest run's feeds, kept only while profiling."""
         trace = functools.partial(calls.trace, graph)
 
         def function_on(device: gpu.Device) -> TracedFunction:
@@ -99,10 +99,10 @@ class Runner:
     ) -> list[Any]:
         """Return the outputs as new arrays. With `as_tensors` they stay on the device, and the run does not wait."""
         given, call = self._binder.bind(names, feeds)
-        outputs, layouts = self._execute(given, call, scope, as_tensors)
+        outputs, structures = self._execute(given, call, scope, as_tensors)
         if as_tensors:
             outputs = [output if output.dtype.hasobject else Tensor(output) for output in outputs]
-        return regroup(outputs, layouts)
+        return regroup(outputs, structures)
 
     def submit(
         self, future: Future[list[Any]], names: Names, feeds: Mapping[str, Any], scope: Scope = None, *, wait: bool
@@ -150,15 +150,18 @@ class Runner:
         return Profile(self.device.name, tuple(time_kernels(function, *self._latest)), self._host_nodes)
 
     def stop_profiling(self) -> None:
-        """Keep no more copies of feeds."""
+        """Stop keeping a copy of each run's feeds."""
         self._latest = self._host_nodes = None
 
     def run_until(self, feeds: Mapping[str, Any], results: Sequence[str]) -> list[Any]:
-        """Run the graph as far as these results of any of its nodes, and return them."""
+        """Run only the nodes that `results` depend on, and return those tensors.
+
+        They may be the outputs of any nodes.
+        """
         return regroup(*self.function(*self._bind_on_host(feeds, results)))
 
     def time_kernels(self, feeds: Mapping[str, Any], runs: int = 9, results: Sequence[str] = ()) -> list[KernelTime]:
-        """Time each kernel that these feeds run, as far as `results` if there are any."""
+        """Time each kernel that these feeds run. With `results`, only the nodes that those depend on are run."""
         return time_kernels(self.function, *self._bind_on_host(feeds, results), runs)
 
     def without_transfers(self, feeds: Mapping[str, Any]) -> Callable[[], None]:
@@ -174,8 +177,12 @@ class Runner:
 
         return run
 
+    def ignore_tuning_cache(self) -> None:
+        """Ignore stored tuning results from now on, so that `autotune` measures every kernel again."""
+        self.engine.winners.start_afresh()
+
     def autotune(self, feeds: Mapping[str, Any], candidates: int | None = None) -> autotune.Tuning:
-        """Find and remember the fastest configuration of each kernel that these feeds run."""
+        """Find the fastest configuration of each kernel that these feeds run, and store it in the tuning cache."""
         return autotune.tune(self.function, *self._bind_on_host(feeds), candidates or autotune.CANDIDATES)
 
     def _bind_on_host(self, feeds: Mapping[str, Any], results: Sequence[str] = ()) -> tuple[list[Array], Call]:
@@ -191,19 +198,21 @@ class Runner:
         else:
             with scope():
                 result = self.function(operands, call, keep=keep)
-        if self._function is None:  # Another thread has closed the runner, and this run may have made a plan since.
+        # Another thread closed the runner meanwhile. Release any plan that this run has made since then.
+        if self._function is None:
             self.engine.close()
         if self._host_nodes is not None:
             self._latest = [feed.numpy() if type(feed) is Tensor else feed.copy() for feed in feeds], call
         return result
 
     def _launch(self, feeds: list[Any], call: Call, scope: Scope) -> tuple[list[Any], Any]:
-        outputs, layouts = self._execute(feeds, call, scope, keep=True)
+        """Start a submitted run. Return its outputs on the device, and a function that turns them into the result."""
+        outputs, structures = self._execute(feeds, call, scope, keep=True)
 
         def complete(collect: Callable[[], list[Array]]) -> list[Any]:
             try:
-                return regroup(collect(), layouts)
-            except PrecisionError:  # The feeds are this run's own copies, so it can be repeated.
+                return regroup(collect(), structures)
+            except PrecisionError:  # A float16 overflow. The feeds are this run's own copies, so it can be repeated.
                 return regroup(*self._execute(feeds, call, scope, keep=False))
 
         return outputs, complete

@@ -41,8 +41,8 @@ async def _awaited(future: Future[list[Any]]) -> list[Any]:
 
 
 @contextmanager
-def _watched(options: RunOptions | None, profiler: Profiler | None) -> Iterator[None]:
-    """Let a run be stopped through its options, and give its time to the profiler."""
+def _run_scope(options: RunOptions | None, profiler: Profiler | None) -> Iterator[None]:
+    """Let a run be stopped through its options, and record its duration in the profiler."""
     with ExitStack() as stack:
         if profiler is not None:
             stack.enter_context(profiler.timing())
@@ -84,19 +84,20 @@ class InferenceSession:
         if not isinstance(sess_options, SessionOptions | None):
             kind = f"{type(sess_options).__module__}.{type(sess_options).__name__}".removeprefix("builtins.")
             raise KindError(f"sess_options must be vkinfer.SessionOptions, not {kind}")
-        # onnxruntime ignores what it does not know, so working programs have misspelt keywords.
+        # onnxruntime ignores unknown keywords, so working programs contain misspelt ones. They only get a warning.
         if unknown := sorted(set(ignored) - _KEYWORDS_WITHOUT_EFFECT):
             warnings.warn(f"InferenceSession ignores the unknown arguments {', '.join(unknown)}", stacklevel=2)
         options = self._options = copy(sess_options) if sess_options else SessionOptions()
         self._profiler = Profiler(options.profile_file_prefix) if options.enable_profiling else None
         self._profiling_start_ns = self._profiler.start_ns if self._profiler else 0
-        self._profiles = profile
+        self._always_profiles = profile
         if providers is None or (isinstance(providers, list | tuple) and not providers):
             providers, provider_options = added_providers(options), None
         numbered = requested_device(providers, provider_options)
-        # A driver takes about as long to start as a model to read. The model's faults are reported first.
+        # Starting a driver takes about as long as reading a model, so the two overlap. Errors in the model are reported
+        # before errors of the device.
         finish_opening = gpu.start_opening(numbered if device is None else device)
-        # Imported only now, so that this too happens while the driver starts.
+        # Imported only now, so that the slow import of onnx also overlaps with the driver's start.
         from vkinfer.onnx.loading.loader import load
         from vkinfer.runner import Runner
 
@@ -112,15 +113,15 @@ class InferenceSession:
             tune=tune,
             deterministic=options.use_deterministic_compute,
         )
-        """What runs the model. It is for vkinfer's own tools, and is not part of the public interface."""
+        """The runner behind this session. It is for vkinfer's own tools, and is not part of the public interface."""
 
     def _adapt(self, proto: ModelProto) -> ModelProto:
-        """Note what the model says of itself, and apply the options to it."""
+        """Record the model's metadata, and return the model with the options' overrides applied."""
         self._metadata, self._ir_version = metadata_of(proto), proto.ir_version
         return adapted(proto, self._options)
 
     def _scope(self, options: RunOptions | None) -> Scope:
-        return None if options is None and self._profiler is None else partial(_watched, options, self._profiler)
+        return None if options is None and self._profiler is None else partial(_run_scope, options, self._profiler)
 
     @property
     def device(self) -> gpu.DeviceInfo:
@@ -137,9 +138,9 @@ class InferenceSession:
     ) -> list[Any]:
         """Return the named outputs, or all of them for None, as new arrays.
 
-        A sequence is a list of arrays, and an empty optional is None. The first run with given input shapes
-        builds a plan, which later runs replay. Feeds may be tensors, which are read where they lie. With `as_tensors`
-        the outputs stay on the device too, but for strings, and the run does not wait for them.
+        A sequence is a list of arrays, and an empty optional is None. The first run with given input shapes builds a
+        plan, which later runs replay. Feeds may be `vkinfer.Tensor`s, which are read on the device without a copy. With
+        `as_tensors`, all outputs except strings stay on the device too, and the run does not wait for them.
         """
         return self.runner.run(output_names, unwrapped(input_feed), self._scope(run_options), as_tensors=as_tensors)
 
@@ -148,14 +149,14 @@ class InferenceSession:
     ) -> Future[list[Any]]:
         """Start a `run` on a copy of the feeds, and return a future of its outputs or its error.
 
-        Runs start in order, and several are on the device at once. While eight are unfinished, this waits.
+        Runs start in order, and several are on the device at once. This call blocks while eight runs are unfinished.
         """
         return self.runner.submit(Future(), output_names, unwrapped(input_feed), self._scope(run_options), wait=True)
 
     def arun(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> Coroutine[Any, Any, list[Any]]:
-        """As `submit`, for asyncio. The run is queued at once, however many are unfinished, and not when awaited."""
+        """Like `submit`, for asyncio. The run is queued by this call, not by the `await`, and the call never blocks."""
         scope = self._scope(run_options)
         return _awaited(self.runner.submit(Future(), output_names, unwrapped(input_feed), scope, wait=False))
 
@@ -206,7 +207,7 @@ class InferenceSession:
         return {VULKAN: {"device_id": str(self.device.index)}}
 
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
-        """Move the session if a `device_id` names another device."""
+        """Move the session to another device if a `device_id` names one."""
         index = requested_device(providers, provider_options)
         if index is not None and index != self.device.index:
             self.runner.move_to(gpu.open_device(index))
@@ -264,6 +265,6 @@ class InferenceSession:
         latest = self.runner.profile()
         path = self._profiler.save(latest.kernels if latest else ())
         self._profiler = None
-        if not self._profiles:
+        if not self._always_profiles:
             self.runner.stop_profiling()
         return path

@@ -105,7 +105,7 @@ def test_a_faulty_kernel_is_traced_to_its_node(check, device, monkeypatch):
     assert check(long_model(), "--compare", "--tolerance", "0.05")[0] == 0
 
 
-def test_random_models_and_a_out_of_range_tolerance_are_refused(check, device):
+def test_random_models_and_a_tolerance_without_compare_are_refused(check, device):
     status, text = check(single_node("RandomNormalLike", [X])[0], "--compare")
     assert (status, "draws random numbers" in text) == (1, True)
     status, text = check(long_model(), "--tolerance", "0.1")

@@ -12,7 +12,7 @@ from vkinfer.cli.main import main
 
 
 def stream_of(data=b""):
-    """As Windows opens a pipe."""
+    """Return a stream with the legacy encoding that Windows gives a pipe."""
     return io.TextIOWrapper(io.BytesIO(data), "cp1252")
 
 

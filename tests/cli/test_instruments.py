@@ -119,9 +119,9 @@ def test_names_stay_text_in_the_table_and_the_trace(device, path, tmp_path, caps
     for expected in ("x [12, 32]", r'a"\n\x1b[2J</script>é', 'Relu "act"', "1 Shape"):
         assert expected in text
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    product, relu, *_ = (event for event in events if event["ph"] == "X")
-    assert (product["args"]["nodes"], relu["args"]["nodes"]) == ([f'MatMul "{AWKWARD}"'], ['Relu "act"'])
-    assert relu["ts"] == product["dur"]
+    matmul, relu, *_ = (event for event in events if event["ph"] == "X")
+    assert (matmul["args"]["nodes"], relu["args"]["nodes"]) == ([f'MatMul "{AWKWARD}"'], ['Relu "act"'])
+    assert relu["ts"] == matmul["dur"]
     assert [event["name"] for event in events if event["ph"] == "i"] == ['Shape "sizes"']
 
 
@@ -130,7 +130,7 @@ def test_a_shape_that_the_model_refuses_comes_with_advice(device, path, capsys):
     assert "made up: give files" in capsys.readouterr().err
 
 
-def test_bench_says_what_it_includes_and_how_far_float16_out_of_range(device, path, capsys):
+def test_bench_says_what_it_includes_and_how_far_float16_differs(device, path, capsys):
     assert main(["bench", path, "--precision", "float16", "--dim", "12", "--seconds", "0"]) == 0
     text = capsys.readouterr().out
     timed = re.findall(r"(float\d+), (transfers included|without transfers).* ms, the median of 5 runs", text)

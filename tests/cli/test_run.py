@@ -214,7 +214,7 @@ def test_only_images_need_pillow(monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_labels_keep_their_places(tmp_path, encoding, newline):
+def test_labels_keep_their_indices(tmp_path, encoding, newline):
     (tmp_path / "labels.txt").write_bytes(newline.join(["café ", "", "tea", "  ", ""]).encode(encoding))
     assert run.read_labels(tmp_path / "labels.txt") == ["café", "", "tea"]
 

@@ -142,7 +142,7 @@ def test_a_device_that_times_out_fails_the_futures_and_takes_more(session, monke
     check(session.submit(None, {"x": -X}).result(PATIENCE), -X)
 
 
-def test_a_out_of_range_index_fails_its_own_run_only():
+def test_an_out_of_range_index_fails_its_own_run_only():
     proto, _ = single_node("Gather", [W, np.int64([0])], constants=[0])
     session = vkinfer.InferenceSession(proto)
     futures = {index: session.submit(None, {"x1": np.int64([index])}) for index in (0, 7, 1, 2, -9, 8, -1, -2)}
@@ -180,7 +180,7 @@ def test_threads_may_submit_and_run_at_once(session):
 
 
 def test_closing_finishes_the_work_and_frees_its_memory(session, quiet, gate):
-    vkinfer.runtime.Resident.upload(quiet, X).numpy()  # The device keeps the staging memory that this takes.
+    vkinfer.runtime.DeviceArray.upload(quiet, X).numpy()  # The device keeps the staging memory that this takes.
     gc.collect()
     before = quiet.memory_in_use().live_bytes
     x = np.ones((100_000, 3), np.float32)

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.device
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def place(request):
+def device_type_for(request):
     return lambda ort: request.param if ort is vkinfer else "cpu"
 
 
@@ -26,15 +26,15 @@ def facts(value):
     return kinds, sizes, value.data_type(), value.element_type(), value.numpy(), np.asarray(value)
 
 
-def test_values_describe_themselves(both, place):
+def test_values_describe_themselves(both, device_type_for):
     def program(ort):
         for array in (X, X.T, X[:0], X > 0, X.astype("f8"), X.astype("f2"), X.astype("i1"), np.array(3)):
-            yield facts(ort.OrtValue.ortvalue_from_numpy(array, place(ort), 0))
+            yield facts(ort.OrtValue.ortvalue_from_numpy(array, device_type_for(ort), 0))
         for kind in (np.int32, TensorProto.INT32):
-            value = ort.OrtValue.ortvalue_from_shape_and_type([2, 3], kind, place(ort))
+            value = ort.OrtValue.ortvalue_from_shape_and_type([2, 3], kind, device_type_for(ort))
             value.update_inplace(X.astype(np.int32))
             yield facts(value)
-        value.update_inplace(ort.OrtValue.ortvalue_from_numpy(X.T.astype(np.int32, order="C"), place(ort)))
+        value.update_inplace(ort.OrtValue.ortvalue_from_numpy(X.T.astype(np.int32, order="C"), device_type_for(ort)))
         yield value.numpy()
         yield raises(RuntimeError, value.update_inplace, np.int32([1])), raises(TypeError, value.update_inplace, [1])
 
@@ -57,12 +57,12 @@ def test_values_on_the_host_share_memory(both):
     both(program)
 
 
-def test_values_are_fed_and_returned(both, place):
+def test_values_are_fed_and_returned(both, device_type_for):
     nodes = [make_node("SplitToSequence", ["x"], ["rows"])]
     sequences = make_model(nodes, {"x": X}, [value_info("rows", [X])]).SerializeToString()
 
     def program(ort):
-        feeds = {"x": ort.OrtValue.ortvalue_from_numpy(X, place(ort))}
+        feeds = {"x": ort.OrtValue.ortvalue_from_numpy(X, device_type_for(ort))}
         session = ort.InferenceSession(MODEL)
         yield session.run(None, feeds)
         yield [(value.device_name(), facts(value)) for value in session.run_with_ort_values(None, feeds)]
@@ -72,13 +72,13 @@ def test_values_are_fed_and_returned(both, place):
     both(program)
 
 
-def test_a_binding_makes_outputs_in_the_order_bound(both, place):
+def test_a_binding_makes_outputs_in_the_order_bound(both, device_type_for):
     def program(ort):
         session = ort.InferenceSession(MODEL)
         binding = session.io_binding()
         binding.bind_cpu_input("x", X)
         yield raises(RuntimeError, session.run_with_iobinding, binding)
-        binding.bind_output("negated", place(ort))
+        binding.bind_output("negated", device_type_for(ort))
         binding.bind_output("sum")
         yield [value.has_value() for value in binding.get_outputs()]
         binding.synchronize_inputs()
@@ -99,11 +99,11 @@ def test_a_binding_makes_outputs_in_the_order_bound(both, place):
     both(program)
 
 
-def test_a_binding_feeds_an_output_back_into_the_same_values(both, place):
+def test_a_binding_feeds_an_output_back_into_the_same_values(both, device_type_for):
     def program(ort):
         session = ort.InferenceSession(MODEL)
         binding = session.io_binding()
-        first, second = (ort.OrtValue.ortvalue_from_numpy(X.copy(), place(ort)) for _ in range(2))
+        first, second = (ort.OrtValue.ortvalue_from_numpy(X.copy(), device_type_for(ort)) for _ in range(2))
         for _ in range(3):
             binding.bind_ortvalue_input("x", first)
             binding.bind_ortvalue_output("sum", second)
@@ -120,11 +120,11 @@ def test_a_binding_feeds_an_output_back_into_the_same_values(both, place):
 
 
 @pytest.mark.parametrize("rows", [2, 1])
-def test_a_binding_follows_pointers(both, place, rows):
+def test_a_binding_follows_pointers(both, device_type_for, rows):
     def program(ort):
         session = ort.InferenceSession(MODEL)
         binding = session.io_binding()
-        x, y = (ort.OrtValue.ortvalue_from_numpy(X.copy(), place(ort)) for _ in range(2))
+        x, y = (ort.OrtValue.ortvalue_from_numpy(X.copy(), device_type_for(ort)) for _ in range(2))
         host = np.zeros_like(X)
         binding.bind_input("x", x.device_name(), 0, np.float32, (rows, 3), x.data_ptr())
         binding.bind_output("sum", y.device_name(), 0, TensorProto.FLOAT, [rows, 3], y.data_ptr())
@@ -137,13 +137,15 @@ def test_a_binding_follows_pointers(both, place, rows):
     both(program)
 
 
-def test_a_out_of_range_index_fails_a_bound_run(both, place):
+def test_an_out_of_range_index_fails_a_bound_run(both, device_type_for):
     proto, _ = single_node("Gather", [W, np.int64([0])], constants=[0])
 
     def program(ort):
         session = ort.InferenceSession(proto.SerializeToString())
         binding = session.io_binding()
-        binding.bind_ortvalue_output("y0", ort.OrtValue.ortvalue_from_shape_and_type([1], np.float32, place(ort)))
+        binding.bind_ortvalue_output(
+            "y0", ort.OrtValue.ortvalue_from_shape_and_type([1], np.float32, device_type_for(ort))
+        )
         for index in (7, 1):
             binding.bind_cpu_input("x1", np.int64([index]))
             yield raises(Exception, session.run_with_iobinding, binding)
@@ -169,8 +171,8 @@ def test_bound_values_never_cross_the_bus(device):
     np.testing.assert_array_equal(result.numpy(), X + 1 + W)
 
 
-def test_values_are_exported_and_copied(place):
-    value = vkinfer.OrtValue.ortvalue_from_numpy(X, place(vkinfer))
+def test_values_are_exported_and_copied(device_type_for):
+    value = vkinfer.OrtValue.ortvalue_from_numpy(X, device_type_for(vkinfer))
     np.testing.assert_array_equal(np.from_dlpack(value), X)
     assert value.data_ptr() != pickle.loads(pickle.dumps(value)).data_ptr()
 

@@ -44,10 +44,10 @@ def test_greedy_tokens_are_onnxruntimes_until_the_context_is_full(model):
 
 def test_a_step_that_overflows_float16_is_done_again(tmp_path):
     graph = merged_decoder()
-    (places,) = (x for x in graph.graph.initializer if x.name == "places")
-    table = onnx.numpy_helper.to_array(places).copy()
+    (positions,) = (x for x in graph.graph.initializer if x.name == "places")
+    table = onnx.numpy_helper.to_array(positions).copy()
     table[9:] *= 1e6
-    places.CopyFrom(onnx.numpy_helper.from_array(table, "places"))
+    positions.CopyFrom(onnx.numpy_helper.from_array(table, "places"))
     steps = islice(greedy_steps(onnxruntime_session(graph), PROMPT_TOKENS), 12)
     with vkinfer.LanguageModel(write_merged(tmp_path, graph), precision="float16") as model:
         assert finished(model, PROMPT, max_tokens=12).tokens == [int(logits.argmax()) for logits in steps]
@@ -118,7 +118,7 @@ def test_layers_with_a_sliding_cache_generate_what_their_window_gives(tmp_path):
 def test_a_prompt_computes_the_logits_of_its_last_token_only(tmp_path):
     model = vkinfer.LanguageModel(write_merged(tmp_path))
     finished(model, PROMPT, max_tokens=1)
-    names = [cost.name for wave in model._decoder.engine.plans.latest.segment.costs for cost in wave]
+    names = [cost.name for barrier_group in model._decoder.engine.plans.latest.segment.costs for cost in barrier_group]
     assert [name.split()[1] for name in names if f"x{len(TOKENS)}x" in name] == [f"1x{len(TOKENS)}x8"]
 
 

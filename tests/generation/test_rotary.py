@@ -1,4 +1,4 @@
-"""Long-rope models, in each of the ways that onnxruntime-genai's builder exports them."""
+"""LongRoPE models, in each of the ways that onnxruntime-genai's builder exports them."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""A lowering that is traced with unknown sizes either refuses, or is right for every size that it then accepts."""
+"""A lowering that is traced with symbolic sizes either refuses, or is right for every size that it then accepts."""
 
 import dataclasses
 import os
@@ -39,8 +39,8 @@ def filled_in(item, number):
     return number(item) if is_symbolic(item) else item
 
 
-def computed_at(outputs, feeds, family, point):
-    """Evaluate a general graph for other sizes, or return None if it does not accept them."""
+def computed_at(outputs, feeds, shape_env, point):
+    """Evaluate a symbolic graph for other sizes, or return None if it does not accept them."""
     sizes = []
 
     def note(size):
@@ -49,7 +49,7 @@ def computed_at(outputs, feeds, family, point):
 
     values = walk(outputs, lambda value: value.is_constant)
     filled_in(tuple((value.shape, value.op) for value in values if not value.is_constant), note)
-    numbers = family.evaluator(sizes)(*point)
+    numbers = shape_env.evaluator(sizes)(*point)
     if numbers is None:
         return None
     number, new = dict(zip(sizes, numbers, strict=True)).__getitem__, dict(feeds)
@@ -65,7 +65,7 @@ def computed_at(outputs, feeds, family, point):
 
 
 def compare(case, size):
-    """Let every axis of one size vary, and compare with exact traces. Return how many sizes were accepted."""
+    """Make every axis of one size symbolic, and compare with exact traces. Return how many sizes were accepted."""
     model = onnx.load_model_from_string(case.model)
     graph = load(model)
     feeds = {info.name: array for info, array in zip(model.graph.input, case.data_sets[0][0], strict=False)}
@@ -84,7 +84,9 @@ def compare(case, size):
         exact = [x if f else placeholder(x.dtype, x.shape) for x, f in zip(given, fixed, strict=True)]
         return evaluate(traced(graph, exact, call), {x: y.data for x, y in zip(exact, given, strict=True)})
 
-    family, shapes, sources = infer_symbolic_shapes([[x.shape for x in resized(length)] for length in (size + 1, size)])
+    shape_env, shapes, sources = infer_symbolic_shapes(
+        [[x.shape for x in resized(length)] for length in (size + 1, size)]
+    )
     inputs = [constant(x) if f else placeholder(x.dtype, s) for x, f, s in zip(arrays, fixed, shapes, strict=True)]
     try:
         outputs = traced(graph, inputs, call) if sources else []
@@ -94,7 +96,7 @@ def compare(case, size):
     for length in sorted({size, 2, size + 1, size + 4}) if outputs else ():
         given = list(map(constant, resized(length)))
         try:
-            actual = computed_at(outputs, zip(inputs, given, strict=True), family, [length])
+            actual = computed_at(outputs, zip(inputs, given, strict=True), shape_env, [length])
         except IndexingError:
             with pytest.raises(IndexingError):
                 exactly(given)
@@ -108,7 +110,7 @@ def compare(case, size):
     return accepted
 
 
-def test_node_tests_with_each_of_their_sizes_unknown():
+def test_node_tests_with_each_of_their_sizes_symbolic():
     accepted = 0
     for name, case in list(node_cases().items())[::STRIDE]:
         arrays = [x for x in case.data_sets[0][0] if isinstance(x, np.ndarray)]

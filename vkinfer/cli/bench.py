@@ -34,10 +34,10 @@ def run(args: argparse.Namespace) -> int:
             results = zip(runner.describe_outputs(), runner.run(None, feeds), strict=True)
             outputs[precision] = dict(item for output, value in results for item in flatten(output.name, value))
             if args.precision in (None, precision):
-                whole = _median(functools.partial(runner.run, None, feeds), args.seconds)
-                print(f"{precision}, transfers included (NumPy to NumPy): {whole}", flush=True)
-                device_array = _median(runner.without_transfers(feeds), args.seconds)
-                print(f"{precision}, without transfers:                   {device_array}", flush=True)
+                with_transfers = _median(functools.partial(runner.run, None, feeds), args.seconds)
+                print(f"{precision}, transfers included (NumPy to NumPy): {with_transfers}", flush=True)
+                on_device = _median(runner.without_transfers(feeds), args.seconds)
+                print(f"{precision}, without transfers:                   {on_device}", flush=True)
     if "float16" in outputs:
         print("Error of float16 against float32:")
         for name, expected in outputs["float32"].items():
@@ -46,15 +46,15 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _median(call: Callable[[], object], seconds: float) -> str:
-    _times(call, seconds / 4, 1)  # The device's clocks rise under load.
+    _times(call, seconds / 4, 1)  # A warm-up, because the device's clocks rise under load.
     times = _times(call, seconds, MIN_RUNS)
     return f"{1e3 * statistics.median(times):.3f} ms, the median of {len(times)} runs"
 
 
-def _times(call: Callable[[], object], seconds: float, least: int) -> list[float]:
+def _times(call: Callable[[], object], seconds: float, min_runs: int) -> list[float]:
     times: list[float] = []
     deadline = time.perf_counter() + seconds
-    while len(times) < least or time.perf_counter() < deadline:
+    while len(times) < min_runs or time.perf_counter() < deadline:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)

@@ -1,4 +1,4 @@
-"""`vkinfer check`: say whether a model runs on a device, and which of its nodes the host takes care of."""
+"""`vkinfer check`: say whether a model runs on a device, and which of its nodes run on the host."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from vkinfer.runner import Runner
 
 TRIAL_SIZES = (1, FREE_SIZE)
-"""For the free axes of made-up inputs. The first axis is taken for a batch, and stays 1."""
+"""The sizes to try for the free axes of made-up inputs. The first axis is assumed to be the batch, and stays 1."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    # Here, so that other commands do not wait for onnx to load.
+    # Imported here, so that other commands do not wait for onnx to load.
     from vkinfer.cli.compare import compare
     from vkinfer.onnx.loading.loader import load
 
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     file = model_file(args)
     graph = load(file)
     print(f"{file}: every operator is supported")
-    _print_places(graph, name_nodes=args.nodes)
+    _print_placements(graph, name_nodes=args.nodes)
     del graph  # The runner reads the weights again.
 
     with open_runner(args) as runner:
@@ -58,37 +58,40 @@ def run(args: argparse.Namespace) -> int:
         return int(args.compare and not compare(load(file), runner, feeds, args.precision, args.tolerance))
 
 
-def _print_places(graph: Graph, *, name_nodes: bool) -> None:
-    from vkinfer.onnx.interpreting.placement import Place, place_nodes
+def _print_placements(graph: Graph, *, name_nodes: bool) -> None:
+    from vkinfer.onnx.interpreting.placement import Placement, place_nodes
 
     placed = place_nodes(graph)
-    for place in Place:
-        steps = [step for step, where in placed if where is place]
-        if not steps:
+    for placement in Placement:
+        nodes = [node for node, where in placed if where is placement]
+        if not nodes:
             continue
-        print(f"{len(steps):6} {'node ' if len(steps) == 1 else 'nodes'}  {place.value}")
-        if place is Place.DEVICE:
+        print(f"{len(nodes):6} {'node ' if len(nodes) == 1 else 'nodes'}  {placement.value}")
+        if placement is Placement.DEVICE:
             continue
-        counts = Counter(step.op_type for step in steps).most_common()
-        lines = [step.origin for step in steps] if name_nodes else [", ".join(f"{n} {name}" for name, n in counts)]
+        counts = Counter(node.op_type for node in nodes).most_common()
+        lines = [node.origin for node in nodes] if name_nodes else [", ".join(f"{n} {name}" for name, n in counts)]
         for line in lines:
             print(f"{'':14}{printable(line)}")
 
 
 def _try_made_up(args: argparse.Namespace, runner: Runner) -> dict[str, Any] | InputError:
-    """Return feeds that run, or the fault if no guess at the free sizes fits. With none free, the model is at fault."""
+    """Return made-up feeds that the model accepts, or the last error if it accepts none of the trial sizes.
+
+    If nothing had to be guessed, the model itself is at fault, and the error is raised.
+    """
     inputs = runner.inputs.values()
     guessed = any(kind.shape is None or not all(isinstance(n, int) for n in kind.shape) for kind in inputs)
-    faults = []
+    errors = []
     for size in TRIAL_SIZES:
         feeds = get_feeds(args, runner, size)
         try:
             runner.run(None, feeds)
         except InputError as error:
-            # The values may be bad, too, where an input gives a shape, a step or a file.
+            # Made-up values can be at fault too, if an input that is not a float holds a shape, a stride or a file.
             if not guessed and all(kind.dtype is not None and kind.dtype.kind == "f" for kind in inputs):
                 raise
-            faults.append(error)
+            errors.append(error)
         else:
             return feeds
-    return faults[-1]
+    return errors[-1]

@@ -1,4 +1,4 @@
-"""`vkinfer devices`: heaps, types, budgets and limits, what was chosen from them, and a self-check."""
+"""`vkinfer devices`: show each device's memory heaps, types and limits, what vkinfer uses, and a self-check."""
 
 import argparse
 import json
@@ -24,14 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    healthy = _leave_out_broken_drivers(compute=not (args.json or args.no_check))
+    healthy = _exclude_broken_drivers(compute=not (args.json or args.no_check))
     available = devices()
-    choose_device(available, None)  # Having no device is an error, with advice.
+    choose_device(available, None)  # This raises an error with advice if there is no device.
     if args.json:
         print(json.dumps([device_report(info) for info in available], indent=2))
         return 0 if healthy else 1
     for info in available:
-        # Flushed first, so that a driver that hangs or crashes in the check has been named.
+        # Flush before the check, so that the device has been named if its driver hangs or crashes.
         print("\n".join(_describe(device_report(info))), flush=True)
         if not args.no_check:
             healthy &= _check(info)
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if healthy else 1
 
 
-def _leave_out_broken_drivers(*, compute: bool) -> bool:
+def _exclude_broken_drivers(*, compute: bool) -> bool:
     """Name the drivers that hang or crash, and hide them from this process. Return whether there were none."""
     drivers = survey(compute=compute)
     working = [driver for driver in drivers if driver.problem is None]

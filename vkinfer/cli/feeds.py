@@ -53,7 +53,7 @@ def _listing(inputs: Sequence["NodeArg"]) -> str:
 
 
 def _entries(argument: str, names: list[str]) -> Iterator[tuple[str | None, Array | Path]]:
-    """The arrays in an argument, or its path if it may be an image, each with the input it names, if any."""
+    """Yield the arrays in an argument, or its path if it may be an image, each with its input's name or None."""
     name, path = _split(argument, names)
     content = _read_numpy(path)
     if not isinstance(content, dict):
@@ -71,7 +71,7 @@ def _entries(argument: str, names: list[str]) -> Iterator[tuple[str | None, Arra
 
 
 def _split(argument: str, names: list[str]) -> tuple[str | None, Path]:
-    """Both a name and a path may contain "=", so the model's names and the disk decide."""
+    """Split NAME=PATH. Both parts may contain "=", so the model's input names and existing files decide where."""
     for name in sorted(names, key=len, reverse=True):
         if argument.startswith(f"{name}="):
             return name, Path(os.path.expanduser(argument[len(name) + 1 :]))
@@ -82,7 +82,7 @@ def _split(argument: str, names: list[str]) -> tuple[str | None, Path]:
 
 
 def _read_numpy(path: Path) -> Array | dict[str, Array] | None:
-    """A .npy file's array, a .npz file's arrays, or None for any other file. Pickles are never run."""
+    """Return a .npy file's array, a .npz file's arrays, or None for any other file. Pickles are never loaded."""
     try:
         with path.open("rb") as file:
             if not file.read(6).startswith(NUMPY_SIGNATURES):

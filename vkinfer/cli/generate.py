@@ -58,5 +58,5 @@ def _standard_input() -> str:
 
 
 def _shown(text: str) -> str:
-    """Spell out what would command a terminal."""
+    """Escape control characters if the output is a terminal, so that a model's text cannot control it."""
     return _CONTROLS.sub(lambda match: printable(match[0]), text) if sys.stdout.isatty() else text

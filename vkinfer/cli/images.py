@@ -29,7 +29,7 @@ DTYPES = {
 
 @dataclass(frozen=True)
 class ImageLayout:
-    """How an input holds an image. A side of None is left to the image."""
+    """How an input holds an image. A height or width of None takes the image's own."""
 
     rank: int
     channels_first: bool
@@ -39,7 +39,7 @@ class ImageLayout:
 
 
 def infer_layout(shape: Shape) -> ImageLayout:
-    """Read [N,] C, H, W or [N,] H, W, C or H, W from a declared shape. When in doubt, channels come first."""
+    """Read [N,] C, H, W or [N,] H, W, C or H, W from a declared shape. If it is ambiguous, channels come first."""
     if not shape:  # Its rank is unknown.
         return ImageLayout(4, True, 3, None, None)
     sizes = [size if isinstance(size, int) and size > 0 else None for size in shape]
@@ -54,13 +54,13 @@ def infer_layout(shape: Shape) -> ImageLayout:
         if last is not None and last in MODES:
             return ImageLayout(len(sizes), False, last, first, middle)
         if first is None:
-            # Of three axes, an open first one is the batch of a grey image.
+            # With three axes, a free first axis is taken for the batch of a grey image.
             return ImageLayout(len(sizes), True, 3 if len(sizes) == 4 else 1, middle, last)
     raise InputError(f"its shape {list(shape)} is not that of an image with 1, 3 or 4 channels; give a .npy file")
 
 
 def read_image(path: Path, shape: Shape, element_type: str, normalize: str | None) -> NDArray[Any]:
-    """With no `normalize`, floats get the range 0 to 1 and bytes keep 0 to 255."""
+    """Return an image as an input's tensor. By default, floats range from 0 to 1 and bytes from 0 to 255."""
     image = _decode(path)
     if element_type not in DTYPES:
         raise InputError(f"it takes {element_type}, which an image cannot fill; give a .npy file")
@@ -82,7 +82,7 @@ def read_image(path: Path, shape: Shape, element_type: str, normalize: str | Non
 
 
 def _decode(path: Path) -> "Image":
-    """The file's first frame, turned upright as its EXIF data says."""
+    """Return the file's first frame, turned upright as its EXIF data says."""
     try:
         from PIL import Image, ImageOps, UnidentifiedImageError
     except ImportError:
@@ -98,12 +98,12 @@ def _decode(path: Path) -> "Image":
 
 
 def _pixels(image: "Image", layout: ImageLayout) -> NDArray[Any]:
-    """Height x width x channels, as float32 from 0 to 255."""
+    """Return the resized image as height x width x channels, in float32 from 0 to 255."""
     from PIL import Image
 
     size = (layout.width or image.width, layout.height or image.height)
     if image.mode.startswith(("I", "F")):
-        # Pillow's own conversion of deep grey images clips at 255 instead of scaling.
+        # Pillow's own conversion of 16-bit and float grey images clips at 255 instead of scaling.
         white = 1 if image.mode == "F" else 65535
         levels = np.asarray(image).astype(np.float32)
         if not 0 <= levels.min() <= levels.max() <= white:

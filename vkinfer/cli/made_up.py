@@ -1,4 +1,4 @@
-"""Seeded inputs for a model, for when no files are given."""
+"""Makes up seeded random inputs for a model, for commands that are given no input files."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 FREE_SIZE = 64
 
 _SUMS = {"total_sequence_length": "past_sequence_length + sequence_length"}
-"""onnxruntime-genai's name for what Optimum spells out."""
+"""Axes that are sums of others. onnxruntime-genai gives this one a name, while Optimum writes out the sum."""
 _CHANNELS, _COLOURS = ("num_channels", "channels"), 3
 
 
-def is_cache(name: str, kind: DeclaredType) -> bool:
-    """Whether an input holds a decoder's earlier keys or values, as [batch, heads, tokens, width]."""
+def is_kv_cache(name: str, kind: DeclaredType) -> bool:
+    """Tell whether an input is a decoder's KV cache, with the shape [batch, heads, tokens, width]."""
     return name.startswith("past") and len(kind.shape or ()) == 4
 
 
@@ -34,9 +34,10 @@ def make_up_feeds(
     heads: int | None = None,
     width: int | None = None,
 ) -> dict[str, Any]:
-    """`shapes` are INPUT=1x3x224x224 and `dims` are NAME=SIZE. Other free axes get `free_size`, or 1 if they lead.
+    """Return a feed for every input.
 
-    `heads` and `width` are for those axes of a cache.
+    `shapes` are arguments such as INPUT=1x3x224x224, and `dims` such as NAME=SIZE. Other free axes get `free_size`, or
+    1 if they are an input's first axis. `heads` and `width` are the sizes of those axes of a KV cache.
     """
     axes = dict.fromkeys(size for kind in inputs.values() for size in kind.shape or () if isinstance(size, str))
     given = dict(_parse("--shape", text, list(inputs), "input") for text in shapes)
@@ -49,31 +50,33 @@ def make_up_feeds(
         if len(shape) != 1:
             raise InputError(f"--dim {text}: give one size, as in {name}=128")
         sizes[name] = shape[0]
-    told = set(sizes)
+    explicit = set(sizes)
 
-    def size_of(axis: int | str | None, place: int, configured: int | None = None) -> int:
+    def size_of(axis: int | str | None, position: int, configured: int | None = None) -> int:
         if isinstance(axis, int):
             return axis
-        guess = configured or (free_size if place else 1)
+        guess = configured or (free_size if position else 1)
         if axis is None:
             return guess
         terms = [term.strip() for term in _SUMS.get(axis, axis).split("+")]
         if len(terms) > 1 and all(_is_size(term) or (term in axes and term not in _SUMS) for term in terms):
-            guess = sum(size_of(int(term) if _is_size(term) else term, place) for term in terms)
+            guess = sum(size_of(int(term) if _is_size(term) else term, position) for term in terms)
         return sizes.setdefault(axis, _COLOURS if axis in _CHANNELS else guess)
 
     rng = np.random.default_rng(0)
     guessed = {}
     for name, kind in inputs.items():
-        configured = {1: heads, 3: width} if is_cache(name, kind) else {}
-        guessed[name] = [size_of(axis, place, configured.get(place)) for place, axis in enumerate(kind.shape or ())]
+        configured = {1: heads, 3: width} if is_kv_cache(name, kind) else {}
+        guessed[name] = [
+            size_of(axis, position, configured.get(position)) for position, axis in enumerate(kind.shape or ())
+        ]
     chosen = guessed | given
     # A decoder's mask covers the past and the new tokens, whatever its axis is called.
-    caches = [chosen[name] for name, kind in inputs.items() if is_cache(name, kind)]
+    caches = [chosen[name] for name, kind in inputs.items() if is_kv_cache(name, kind)]
     mask, tokens = guessed.get("attention_mask", []), chosen.get("input_ids", [])
     if caches and (len(caches[0]), len(mask), len(tokens)) == (4, 2, 2):
         axis = (inputs["attention_mask"].shape or ())[1]
-        if not isinstance(axis, int) and axis not in told:
+        if not isinstance(axis, int) and axis not in explicit:
             mask[1] = caches[0][2] + tokens[1]
     feeds = {}
     for name, kind in inputs.items():
@@ -87,7 +90,7 @@ def _is_size(text: str) -> bool:
 
 
 def _parse(option: str, text: str, names: Sequence[str], noun: str) -> tuple[str, list[int]]:
-    """The name may be left out where there is only one."""
+    """Parse NAME=1x3x224 into a name and sizes. The name may be omitted if there is only one."""
     name, equals, sizes = text.rpartition("=")
     if not equals and len(names) == 1:
         name = names[0]
@@ -101,7 +104,10 @@ def _parse(option: str, text: str, names: Sequence[str], noun: str) -> tuple[str
 
 
 def _values(name: str, kind: DeclaredType, shape: Sequence[int], rng: np.random.Generator) -> Array:
-    """Integers are 0 or 1, which nearly any table has rows for. A mask hides nothing, and a cache is used."""
+    """Return the contents of one input.
+
+    Integers are 0 or 1, which are valid indices into nearly any table. Masks and `use_cache_branch` are all ones.
+    """
     dtype = np.dtype(np.float32) if kind.dtype is None else kind.dtype
     try:
         if dtype.hasobject:

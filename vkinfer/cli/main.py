@@ -27,12 +27,12 @@ _INTERRUPTED = 130
 
 
 class _Subcommand(argparse.ArgumentParser):
-    """Takes options between its inputs too, which argparse cannot do from the parser above it."""
+    """A subcommand's parser, which allows options between positional arguments. argparse's subparsers do not."""
 
     _is_parsing = False
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        # The usual way goes first, since the other loses a `--` that comes before all inputs.
+        # Try ordinary parsing first, because intermixed parsing loses a `--` that precedes all positional arguments.
         parsed, rest = super().parse_known_args(args, namespace)
         # Older Pythons make both passes of intermixed parsing through this method.
         if not rest or self._is_parsing:

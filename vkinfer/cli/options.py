@@ -12,7 +12,7 @@ import numpy as np
 from vkinfer import gpu
 from vkinfer.cli.feeds import read_feeds
 from vkinfer.cli.images import NORMALIZATIONS
-from vkinfer.cli.made_up import FREE_SIZE, is_cache, make_up_feeds
+from vkinfer.cli.made_up import FREE_SIZE, is_kv_cache, make_up_feeds
 from vkinfer.core.arguments import PRECISIONS
 from vkinfer.core.errors import InputError
 from vkinfer.core.text import printable
@@ -64,7 +64,7 @@ def model_file(args: argparse.Namespace) -> Path:
 
 
 def open_runner(args: argparse.Namespace, **options: Any) -> Runner:
-    """Load the model. The driver starts meanwhile, and so that it starts early, onnx is only imported here."""
+    """Load the model while the driver starts. onnx is imported only here, so that its import overlaps with that too."""
     file, finish_opening = model_file(args), gpu.start_opening(args.device)
     from vkinfer.onnx.loading.loader import load
     from vkinfer.runner import Runner
@@ -76,11 +76,11 @@ def open_runner(args: argparse.Namespace, **options: Any) -> Runner:
 def get_feeds(args: argparse.Namespace, runner: Runner, free_size: int = FREE_SIZE) -> dict[str, Any]:
     if not args.inputs:
         inputs, heads, width = runner.inputs, None, None
-        # The settings beside any other model may well be for something else.
-        if any(is_cache(name, kind) for name, kind in inputs.items()):
+        # Only a decoder's configuration files are read. Those beside another model may be unrelated to it.
+        if any(is_kv_cache(name, kind) for name, kind in inputs.items()):
             folder = Folder(args.model, to_generate=False)
             heads, width = folder.cache_heads, folder.head_width
-            if folder.context_length is not None:  # It must hold the past and the new tokens.
+            if folder.context_length is not None:  # The context must hold both the past and the new tokens.
                 free_size = min(free_size, max(folder.context_length // 2, 1))
         return make_up_feeds(inputs, args.shape, args.dim, free_size, heads, width)
     if args.shape or args.dim:
@@ -89,7 +89,7 @@ def get_feeds(args: argparse.Namespace, runner: Runner, free_size: int = FREE_SI
 
 
 def announce_feeds(args: argparse.Namespace, runner: Runner) -> dict[str, Any]:
-    """Return the feeds, having said what they are and checked that the model takes them."""
+    """Print the feeds' shapes, run the model once to check that it accepts them, and return the feeds."""
     feeds = get_feeds(args, runner)
     shapes = ", ".join(f"{name} {list(np.shape(value))}" for name, value in feeds.items())
     print(printable(f"{'Inputs' if args.inputs else 'Made-up inputs'}: {shapes or 'none'}"), flush=True)

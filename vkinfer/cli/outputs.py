@@ -1,4 +1,4 @@
-"""A model's outputs as arrays by name, and how far one lies from another."""
+"""Flattens a model's outputs into named arrays, and measures the difference between two arrays."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from vkinfer.core.dtypes import Array, is_float
 
 
 def flatten(name: str, value: Any) -> Iterator[tuple[str, Array | None]]:
-    """A sequence's tensors as name.0, name.1 and so on; None for an empty sequence or optional."""
+    """Yield an output's arrays by name: a sequence's as name.0, name.1 and so on, and None if the output is empty."""
     if isinstance(value, list):
         if not value:
             yield name, None
@@ -22,7 +22,7 @@ def flatten(name: str, value: Any) -> Iterator[tuple[str, Array | None]]:
 class Difference(NamedTuple):
     text: str
     error: float
-    """The largest difference over the expected result's largest value. Infinite for one that rounding cannot make."""
+    """The largest difference, relative to the largest expected value. Infinite if rounding cannot explain it."""
 
 
 def difference(actual: Array | None, expected: Array | None) -> Difference:

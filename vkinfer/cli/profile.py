@@ -1,4 +1,4 @@
-"""`vkinfer profile`: time each kernel of a run, and name the nodes behind it."""
+"""`vkinfer profile`: time each kernel of a run, and name the nodes that it computes."""
 
 import argparse
 from pathlib import Path

@@ -65,7 +65,7 @@ def read_labels(path: Path) -> list[str]:
 
 
 def _in_plain_dtype(array: Array) -> Array:
-    """Strings and the types that NumPy lacks, such as bfloat16, in a dtype that a .npy file can hold."""
+    """Convert strings and the types that NumPy lacks, such as bfloat16, to a dtype that a .npy file can hold."""
     if array.dtype == object:
         return array.astype(str)
     return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
@@ -100,13 +100,13 @@ def _print_best_classes(outputs: dict[str, Array], labels: list[str], top: int) 
 
 
 def _has_class_axis(array: Array, classes: int) -> bool:
-    """Classes lie along the last axis, not counting the 1x1 that a convolutional head leaves."""
+    """Tell whether the last axis has `classes` entries, ignoring the 1x1 that a convolutional head leaves."""
     sizes = [size for size in array.shape if size != 1] or [1]
     return array.dtype.kind in "iuf" and sizes[-1] == classes
 
 
 def _save(path: Path, outputs: dict[str, Array]) -> None:
-    # Not np.savez, which takes names as keywords: an output may well be called "file".
+    # np.savez takes names as keywords, so it would fail on an output that is called "file".
     try:
         with zipfile.ZipFile(path, "w") as archive:
             for name, array in outputs.items():

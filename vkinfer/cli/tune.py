@@ -1,4 +1,4 @@
-"""`vkinfer tune`: find and remember the fastest kernels for a model on a device."""
+"""`vkinfer tune`: autotune a model's kernels on a device, and store the fastest in the tuning cache."""
 
 import argparse
 
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with open_runner(args) as runner:
-        runner.engine.winners.start_afresh()
+        runner.ignore_tuning_cache()
         tuning = runner.autotune(announce_feeds(args, runner), args.candidates)
     if not tuning.problems:
         print("The model has no matrix product, convolution or attention that can be tuned.")
@@ -21,9 +21,9 @@ def run(args: argparse.Namespace) -> int:
     print(f"Problems: {tuning.problems}, candidates timed: {tuning.timed}, on {runner.device.name} in {args.precision}")
     if tuning.refused:
         print(f"Candidates left out, because they changed the outputs or could not run: {tuning.refused}")
-    for winner in tuning.winners:
-        times = f"{1e6 * winner.default_seconds:9.1f} -> {1e6 * winner.seconds:9.1f} us"
-        print(f"{times}  {winner.kernel}: {winner.option}")
+    for tuned in tuning.winners:
+        times = f"{1e6 * tuned.default_seconds:9.1f} -> {1e6 * tuned.seconds:9.1f} us"
+        print(f"{times}  {tuned.kernel}: {tuned.option}")
     if tuning.whole:
         before, after = tuning.whole
         print(f"A whole run without transfers: {1e3 * before:.3f} ms by default, {1e3 * after:.3f} ms tuned")

@@ -1,4 +1,4 @@
-"""`IOBinding`: a run's inputs and outputs, named ahead of it."""
+"""`IOBinding`: inputs and outputs that are bound before a run, so that they can stay on the device."""
 
 from __future__ import annotations
 
@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from vkinfer.core.errors import InputError, PrecisionError, StateError
-from vkinfer.dropin.values import OrtValue, is_on_device, require_value, unwrapped, value_at
+from vkinfer.dropin.options import waits_for_device
+from vkinfer.dropin.values import (
+    OrtValue,
+    contents_of,
+    holds_device_memory,
+    is_on_device,
+    require_value,
+    tensor_of,
+    unwrapped,
+    value_at,
+)
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
@@ -32,14 +42,14 @@ def _on_host(result: Any) -> Any:
     return None if result is None else np.asarray(result)
 
 
-def _raise_faults(results: Iterable[Any]) -> None:
-    """Report stray indices and overflows now, and not when the results are read."""
+def _raise_pending_errors(results: Iterable[Any]) -> None:
+    """Raise any pending error (an index out of range or an overflow) now, instead of when the results are read."""
     from vkinfer.runtime.errors.pending import raise_pending
     from vkinfer.tensors import Tensor, device_array_of
 
     for result in results:
         if isinstance(result, list):
-            _raise_faults(result)
+            _raise_pending_errors(result)
         elif isinstance(result, Tensor):
             raise_pending(device_array_of(result).allocation.pending_errors)
 
@@ -51,7 +61,7 @@ class IOBinding:
         self._session = session
         self._inputs: dict[str, Any] = {}
         self._targets: dict[str, OrtValue | bool] = {}
-        """For each output, the value to fill, or else whether a new one is to be on the device."""
+        """For each output, the value to write to, or a bool that says whether a new value is made on the device."""
         self._results: dict[str, OrtValue] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
@@ -60,7 +70,7 @@ class IOBinding:
         self._inputs[name] = arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        self.bind_cpu_input(name, require_value(ortvalue)._contents)
+        self.bind_cpu_input(name, contents_of(require_value(ortvalue)))
 
     def bind_input(
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
@@ -94,7 +104,9 @@ class IOBinding:
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         return [
-            _on_host(value._contents) if value._on_device or not value.is_tensor() else value.numpy().copy()
+            _on_host(contents_of(value))
+            if holds_device_memory(value) or not value.is_tensor()
+            else value.numpy().copy()
             for value in self._results.values()
         ]
 
@@ -120,23 +132,24 @@ class IOBinding:
         targets = self._targets
         if not targets:
             raise StateError("no output is bound: call bind_output first")
-        keep = any(target._on_device if isinstance(target, OrtValue) else target for target in targets.values())
-        waits = keep and not (options and options._entries.get("disable_synchronize_execution_providers") == "1")
+        keep = any(holds_device_memory(each) if isinstance(each, OrtValue) else each for each in targets.values())
+        waits = keep and waits_for_device(options)
 
         def run() -> dict[str, Any]:
             outputs = self._session.runner.run(list(targets), unwrapped(self._inputs), scope, as_tensors=keep)
             if waits:
-                _raise_faults(outputs)
+                _raise_pending_errors(outputs)
             return dict(zip(targets, outputs, strict=True))
 
         try:
             results = run()
-        except PrecisionError:  # Nothing that is bound has been written, and the session now allows for the overflow.
+        # A float16 overflow. No bound output has been written yet, and the second run uses float32 where it overflowed.
+        except PrecisionError:
             results = run()
         for name, target in targets.items():  # All are checked before any is written.
             if isinstance(target, OrtValue):
-                made, room = OrtValue(results[name]), target._tensor
-                if not made.is_tensor() or (made._tensor.dtype, made._tensor.shape) != (room.dtype, room.shape):
+                made, bound = OrtValue(results[name]), tensor_of(target)
+                if not made.is_tensor() or (tensor_of(made).dtype, tensor_of(made).shape) != (bound.dtype, bound.shape):
                     raise StateError(f'the output "{name}" is {made!r}, but is bound to {target!r}')
         for name, target in targets.items():
             if isinstance(target, OrtValue):

@@ -1,4 +1,4 @@
-"""What onnxruntime tells of a model, and the changes that `SessionOptions` make to one."""
+"""A model's metadata in onnxruntime's form, and the changes that `SessionOptions` make to a model."""
 
 from __future__ import annotations
 
@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from vkinfer.core.errors import InputError, ModelError
+from vkinfer.dropin.options import model_overrides
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+
     from onnx import ModelProto, TensorProto, ValueInfoProto
 
     from vkinfer.core.dtypes import Array
@@ -20,7 +23,7 @@ _NO_VERSION = (1 << 63) - 1
 
 @dataclass
 class ModelMetadata:
-    """What a model says of itself."""
+    """The metadata fields of a model, under onnxruntime's names."""
 
     producer_name: str
     graph_name: str
@@ -44,28 +47,29 @@ def metadata_of(model: ModelProto) -> ModelMetadata:
 
 
 def adapted(model: ModelProto, options: SessionOptions) -> ModelProto:
-    """Return the model, or a copy with the options' sizes and initializers."""
-    if not (options._sizes_by_name or options._sizes_by_denotation or options._initializers or options._files):
+    """Return a copy of the model with the options' overrides applied, or the model itself if there are none."""
+    overrides = model_overrides(options)
+    if not any(overrides):
         return model
     changed = type(model)()
     changed.CopyFrom(model)
     graph = changed.graph
-    sizes = dict(options._sizes_by_name)
+    sizes = dict(overrides.sizes_by_name)
     for info in graph.input:
-        _fix_sizes(info, sizes, options._sizes_by_denotation)
+        _fix_sizes(info, sizes, overrides.sizes_by_denotation)
     for info in graph.output:
         _fix_sizes(info, sizes, {})
     # As in onnxruntime, one set of options may serve several models, so names that this one lacks are no error.
     for tensor in graph.initializer:
-        if tensor.name in options._initializers:
-            _replace(tensor, options._initializers[tensor.name].numpy())
+        if tensor.name in overrides.initializers:
+            _replace(tensor, overrides.initializers[tensor.name].numpy())
         elif tensor.external_data:
-            _fill_from_memory(tensor, options._files)
+            _fill_from_memory(tensor, overrides.files)
     return changed
 
 
-def _fix_sizes(info: ValueInfoProto, by_name: dict[str, int], by_denotation: dict[str, int]) -> None:
-    """Adds to `by_name` what the denotations settle."""
+def _fix_sizes(info: ValueInfoProto, by_name: dict[str, int], by_denotation: Mapping[str, int]) -> None:
+    """Apply the size overrides to one input or output. Named sizes that a denotation fixes are added to `by_name`."""
     for axis, dim in enumerate(info.type.tensor_type.shape.dim):
         fixed = dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None
         sizes = {by_name.get(dim.dim_param), by_denotation.get(dim.denotation.lower()), fixed} - {None}
@@ -90,7 +94,7 @@ def _replace(tensor: TensorProto, array: Array) -> None:
     tensor.CopyFrom(given)
 
 
-def _fill_from_memory(tensor: TensorProto, files: dict[str, memoryview]) -> None:
+def _fill_from_memory(tensor: TensorProto, files: Mapping[str, memoryview]) -> None:
     fields = {entry.key: entry.value for entry in tensor.external_data}
     location = os.path.normpath(fields.get("location", ""))
     contents = next((data for name, data in files.items() if os.path.normpath(name) == location), None)
@@ -105,7 +109,10 @@ def _fill_from_memory(tensor: TensorProto, files: dict[str, memoryview]) -> None
 
 
 def save_model(source: Source, options: SessionOptions) -> None:
-    """Write the model to `optimized_model_filepath`. Plans are not stored in models, so it is as it was read."""
+    """Write the model to `optimized_model_filepath`, with the overrides applied but no optimisation.
+
+    vkinfer optimises plans, and those are not stored in models.
+    """
     import onnx
 
     from vkinfer.onnx.ir.limits import MAX_FILE_BYTES

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class ExecutionOrder(IntEnum):
 
 
 class _Options:
-    """Refuses a misspelt attribute, and a value of another type than the attribute's default."""
+    """Base class that refuses a misspelt attribute, and a value whose type differs from the attribute's default."""
 
     __dataclass_fields__: dict[str, Any]
 
@@ -120,14 +120,14 @@ class SessionOptions(_Options):
         return other
 
     def add_session_config_entry(self, key: str, value: str, /) -> None:
-        """Keep an entry, which has no effect."""
+        """Store an entry. It has no effect."""
         _set_entry(self._entries, key, value)
 
     def get_session_config_entry(self, key: str, /) -> str:
         return _entry(self._entries, key)
 
     def add_provider(self, name: str, options: Mapping[str, str], /) -> None:
-        """Name a provider for sessions that are given none."""
+        """Add a provider, which is used by sessions that are created without `providers`."""
         if not isinstance(options, Mapping):
             raise KindError(f"a provider's options are a dict, not {options!r}")
         self._providers[name] = dict(options)
@@ -172,7 +172,7 @@ class SessionOptions(_Options):
 
 @dataclass(eq=False, init=False)
 class RunOptions(_Options):
-    """onnxruntime's options for a run. Setting `terminate`, from any thread, ends the runs that were given them."""
+    """onnxruntime's options for a run. Setting `terminate`, from any thread, stops every run that uses them."""
 
     terminate: bool = False
 
@@ -196,6 +196,25 @@ class RunOptions(_Options):
         raise UnsupportedError("add_active_adapter: feed the adapter's weights as inputs, or merge them into the model")
 
 
+class ModelOverrides(NamedTuple):
+    """The session options that change a model as it is loaded."""
+
+    sizes_by_name: Mapping[str, int]
+    sizes_by_denotation: Mapping[str, int]
+    initializers: Mapping[str, OrtValue]
+    files: Mapping[str, memoryview]
+    """The contents of external data files, by name."""
+
+
+def model_overrides(options: SessionOptions) -> ModelOverrides:
+    return ModelOverrides(options._sizes_by_name, options._sizes_by_denotation, options._initializers, options._files)
+
+
+def waits_for_device(options: RunOptions | None) -> bool:
+    """Tell whether a run whose outputs are bound to the device waits for them."""
+    return not (options and options._entries.get("disable_synchronize_execution_providers") == "1")
+
+
 def added_providers(options: SessionOptions) -> list[Any]:
     """Return what `add_provider` has added, in the form of a session's `providers`."""
     return list(options._providers.items())
@@ -203,7 +222,7 @@ def added_providers(options: SessionOptions) -> list[Any]:
 
 @contextmanager
 def stoppable_by(options: RunOptions) -> Iterator[None]:
-    """Look at the terminate flag before a call, between its stages and after it."""
+    """Raise an error if the terminate flag is set before a run, between its stages or after it."""
     from vkinfer.runtime.plans.plan_cache import CHECKPOINT
 
     if not isinstance(options, RunOptions):

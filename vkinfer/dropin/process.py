@@ -24,7 +24,7 @@ def set_seed(seed: int, /) -> None:
 
 
 def _without_effect(*arguments: object, **keywords: object) -> None:
-    """Accepted for onnxruntime's sake. vkinfer has no telemetry, thread pools to size or libraries to preload."""
+    """Do nothing. vkinfer has no telemetry, no thread pools to size and no libraries to preload."""
 
 
 set_default_logger_verbosity = set_global_thread_pool_sizes = preload_dlls = _without_effect

@@ -1,4 +1,4 @@
-"""Execution providers. There is one, and asking for any other gets it too."""
+"""onnxruntime's execution providers. vkinfer has only the Vulkan one, and uses it whichever is requested."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ ProviderOptions: TypeAlias = Sequence[Mapping[Any, Any]] | None
 
 VULKAN = "VulkanExecutionProvider"
 _CPU = "CPUExecutionProvider"
-_NUMBERING_GPUS = [
+_GPU_PROVIDERS = [
     f"{name}ExecutionProvider" for name in ("Vulkan", "Tensorrt", "NvTensorRTRTX", "CUDA", "MIGraphX", "ROCM", "Dml")
 ]
 _OTHERS = "OpenVINO Dnnl VitisAI QNN Nnapi VSINPU Js CoreML ACL Rknpu WebNN WebGpu Xnnpack CANN Azure CPU"
@@ -20,7 +20,7 @@ _OTHERS = "OpenVINO Dnnl VitisAI QNN Nnapi VSINPU Js CoreML ACL Rknpu WebNN WebG
 
 def get_all_providers() -> list[str]:
     """The names that a session accepts without a warning."""
-    return _NUMBERING_GPUS + [f"{name}ExecutionProvider" for name in _OTHERS.split()]
+    return _GPU_PROVIDERS + [f"{name}ExecutionProvider" for name in _OTHERS.split()]
 
 
 def get_available_providers() -> list[str]:
@@ -34,7 +34,11 @@ def get_device() -> str:
 
 
 def device_numbered(device_id: object, *, vulkan: bool) -> int | None:
-    """Return the `device=` for an id. In another API's numbering, 0 is the default device and the rest are GPUs."""
+    """Translate a `device_id` into a `device=` argument.
+
+    With `vulkan`, it is an index into `vkinfer.devices()`. Otherwise it is meant for another API, such as CUDA: 0
+    selects the default device, and other numbers count the hardware GPUs.
+    """
     if not str(device_id).isdecimal():
         raise InputError(f"device_id must be an index from vkinfer.devices(), not {device_id!r}")
     index = int(str(device_id))
@@ -54,7 +58,7 @@ def requested_device(providers: Providers, provider_options: ProviderOptions) ->
         if name not in get_all_providers():
             warnings.warn(f"There is no provider {name!r}. The model runs on {VULKAN}.", stacklevel=3)
     for name, options in requests:
-        if name in _NUMBERING_GPUS and "device_id" in options:
+        if name in _GPU_PROVIDERS and "device_id" in options:
             return device_numbered(options["device_id"], vulkan=name == VULKAN)
     return None
 
@@ -64,7 +68,7 @@ def _paired(providers: Providers, provider_options: ProviderOptions) -> list[tup
         return []
     if not isinstance(providers, Sequence):
         raise InputError(f"providers must be a list, not {providers!r}")
-    if isinstance(providers, str):  # A common slip, which onnxruntime survives.
+    if isinstance(providers, str):  # A common mistake, which onnxruntime tolerates.
         providers = [providers]
     pairs: list[Any] = [(entry, {}) if isinstance(entry, str) else entry for entry in providers]
     if provider_options is not None:

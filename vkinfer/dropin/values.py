@@ -1,4 +1,4 @@
-"""`OrtValue`: an array on the host or a tensor on a device, in onnxruntime's wrapping."""
+"""`OrtValue`: onnxruntime's wrapper for an array on the host or a tensor on a device."""
 
 from __future__ import annotations
 
@@ -22,13 +22,14 @@ if TYPE_CHECKING:
     from vkinfer.tensors import Tensor
 
 _DEVICE_TYPES = ("vulkan", "cuda", "gpu", "dml", "webgpu", "cann", "npu")
-# Above every real address, and so far apart that an offset from one is never another.
+# Handles stand in for device pointers. They lie above every real address, and so far apart that adding an offset to one
+# never gives another.
 _handles = itertools.count(1 << 62, 1 << 36)
 _by_handle: weakref.WeakValueDictionary[int, OrtValue] = weakref.WeakValueDictionary()
 
 
 def is_on_device(device_type: str) -> bool:
-    """Every kind of accelerator stands for the Vulkan device."""
+    """Tell whether a `device_type` means the Vulkan device, as every kind of accelerator does, or the host."""
     if device_type != "cpu" and device_type not in _DEVICE_TYPES:
         raise InputError(f"device_type must be one of cpu, {', '.join(_DEVICE_TYPES)}; not {device_type!r}")
     return device_type != "cpu"
@@ -135,7 +136,7 @@ class OrtValue:
         return int(self._tensor.nbytes)
 
     def data_ptr(self) -> int:
-        """The address on the host. On a device it is a handle, which only an `IOBinding` can follow."""
+        """Return the address on the host. On a device, return a handle that only an `IOBinding` can resolve."""
         if not self._on_device:
             if not self._tensor.flags.c_contiguous:
                 raise StateError("this OrtValue's array is not row-major, so no address describes it")
@@ -199,6 +200,20 @@ def require_value(value: object) -> OrtValue:
     return value
 
 
+def contents_of(value: OrtValue) -> Any:
+    """Return what a value wraps: an array, a `Tensor`, a list of either, or None."""
+    return value._contents
+
+
+def tensor_of(value: OrtValue) -> Any:
+    """Return the array or `Tensor` that a value wraps. A sequence or an empty optional is an error."""
+    return value._tensor
+
+
+def holds_device_memory(value: OrtValue) -> bool:
+    return value._on_device
+
+
 def unwrapped(feeds: Any) -> Any:
     """Replace the OrtValues among a run's feeds by what they hold."""
     if (type(feeds) is dict or isinstance(feeds, Mapping)) and OrtValue in map(type, feeds.values()):
@@ -207,7 +222,11 @@ def unwrapped(feeds: Any) -> Any:
 
 
 def value_at(pointer: int, device_type: str, element_type: Any, shape: Sequence[int]) -> OrtValue:
-    """View the memory at an address on the host, which the caller vouches for, or the start of a device's value."""
+    """Return a value that views the memory at `pointer`.
+
+    On the host, `pointer` is an address, and the caller must ensure that it is valid. On a device, it is the handle
+    that `OrtValue.data_ptr` returned.
+    """
     from vkinfer.tensors import device_array_of
     from vkinfer.tensors.host import as_shape
 

@@ -1,1 +1,1 @@
-"""Text from a language model's folder."""
+"""Generates text with a language model that is loaded from its folder."""

@@ -1,4 +1,4 @@
-"""Writes a conversation as a model expects it, by the model's own template."""
+"""Renders a conversation with the model's own chat template."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ _SAMPLE_ROLES = ("user", "system user", "user assistant user", "user assistant t
 
 
 class _Generation(Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+    """Accepts the tag `{% generation %}`, which marks the assistant's text for training and changes no output."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -36,7 +36,7 @@ def _refuse(reason: object) -> NoReturn:
 
 
 def _to_json(item: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML."""
+    """Replaces Jinja's own `tojson` filter, which escapes HTML."""
     return json.dumps(item, ensure_ascii=ensure_ascii, **options)
 
 
@@ -48,7 +48,7 @@ def _environment() -> ImmutableSandboxedEnvironment:
 
 
 class Chat:
-    """A template is code from the model's author, so it runs in Jinja's sandbox."""
+    """A model's chat template. It is code from the model's author, so it runs in Jinja's sandbox."""
 
     def __init__(self, folder: Folder) -> None:
         self._path = folder.path
@@ -70,19 +70,19 @@ class Chat:
 
     @cached_property
     def literals(self) -> list[str]:
-        """The pieces of text in the template, whether it writes them or looks for them."""
-        with self._blame():
+        """The string literals and fixed text in the template, whether it outputs them or only searches for them."""
+        with self._as_model_error():
             tree = _environment().parse(str(self._source))
         strings = [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
         return list(dict.fromkeys([*strings, *(node.data for node in tree.find_all(nodes.TemplateData))]))
 
     @cached_property
     def fields(self) -> set[str]:
-        """The words in the template, among which are the names of all the fields that it reads."""
+        """All words in the template's source. They include the name of every message field that it reads."""
         return set(re.findall(r"\w+", str(self._source)))
 
     def samples(self) -> Iterator[str]:
-        """Yield conversations in the usual roles, which show the markers that the template builds from a role."""
+        """Yield sample conversations in the usual roles. They reveal markers that the template builds from a role."""
         for roles in _SAMPLE_ROLES:
             with contextlib.suppress(Error):  # Many templates refuse some roles.
                 yield self.write([{"role": role, "content": ""} for role in roles.split()])
@@ -97,11 +97,11 @@ class Chat:
             return moment.strftime(form)
 
         names = {"messages": messages, "add_generation_prompt": True, "strftime_now": strftime_now}
-        with self._blame():
+        with self._as_model_error():
             return self._template.render(self.special_tokens | names)
 
     @contextlib.contextmanager
-    def _blame(self) -> Iterator[None]:
+    def _as_model_error(self) -> Iterator[None]:
         try:
             yield
         except InputError:

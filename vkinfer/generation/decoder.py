@@ -1,4 +1,4 @@
-"""The loop that turns tokens into more tokens."""
+"""The autoregressive loop: a prefill step for the prompt, and then one decoder step for each new token."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -22,25 +22,25 @@ _MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-30, 1e30
 
 
 class ChosenToken(NamedTuple):
-    """A token, and for the last one from a set of caches, its logits.
+    """A generated token. Only the last token that is generated from one KV cache comes with its logits.
 
-    Holding others would make the steps cycle through more buffers.
+    Keeping the logits of the others would make the steps cycle through more buffers.
     """
 
     token: int
     logits: DeviceArray | None
 
 
-class _Queued(NamedTuple):
+class _QueuedStep(NamedTuple):
     """A step that the device may still be working on, and the copy that brings its token to the host."""
 
     logits: DeviceArray | None
     pending_errors: Sequence[PendingError]
     readback: Buffer
-    delivery: Submission
+    download: Submission
 
     def wait(self) -> ChosenToken:
-        self.delivery.wait()
+        self.download.wait()
         raise_pending(self.pending_errors)
         assert self.readback.mapped is not None
         token = int(self.readback.mapped[: INT32.itemsize].view(INT32)[0])
@@ -50,9 +50,10 @@ class _Queued(NamedTuple):
 
 
 class Decoder:
-    """A decoder on a device. Each step is one plan, which ends by choosing the token that the next one reads.
+    """Runs a decoder on a device. Each step is one plan, which ends by choosing the token that the next step reads.
 
-    `switches` are the lengths past which the model rotates by other tables, so that its caches must be rebuilt.
+    `switches` are the sequence lengths past which the model uses other rotary tables, so that its KV cache must be
+    rebuilt.
     """
 
     def __init__(self, step: DecoderStep, device: Device, precision: Precision, switches: Collection[int] = ()) -> None:
@@ -69,27 +70,28 @@ class Decoder:
     def continuation(
         self, prompt: Sequence[int], count: int, sampling: Sampling | None = None
     ) -> Iterator[ChosenToken]:
-        """Yield the `count` tokens that follow."""
+        """Yield the `count` tokens that follow the prompt."""
         tokens, end = list(prompt), len(prompt) + count
         while len(tokens) < end:
             # The step that reads `length` tokens is the last to use the short tables, and it adds one more token.
             stop = min([end, *(length + 1 for length in self._switches if length >= len(tokens))])
-            # After an overflow the caches are wrong too. The engine allows for it now, so they are built again.
+            # A float16 overflow spoils the KV cache too. The engine now uses float32 where it overflowed, so the next
+            # iteration rebuilds the cache.
             with suppress(PrecisionError):
-                for choice in self._from_scratch(tokens, stop - len(tokens), sampling, len(tokens) - len(prompt)):
-                    tokens.append(choice.token)
-                    yield choice
+                for chosen in self._from_scratch(tokens, stop - len(tokens), sampling, len(tokens) - len(prompt)):
+                    tokens.append(chosen.token)
+                    yield chosen
 
     def _from_scratch(
         self, tokens: Sequence[int], count: int, sampling: Sampling | None, drawn: int
     ) -> Iterator[ChosenToken]:
-        """Build new caches from `tokens`, of which the last `drawn` were generated, and yield `count` more.
+        """Build a new KV cache from `tokens`, of which the last `drawn` were generated, and yield `count` more tokens.
 
-        The step after a token is queued before that token is waited for.
+        Each step is queued before the previous step's token is waited for, which keeps the device busy.
         """
         steps = self._queue(tokens, count, sampling, drawn)
         current = next(steps, None)
-        # The first token does not wait for the plan of the second.
+        # The first token is yielded at once, so that it is not delayed while the second step's plan is built.
         if current is not None:
             yield current.wait()
         current = next(steps, None)
@@ -98,11 +100,15 @@ class Decoder:
             yield current.wait()
             current = following
 
-    def _queue(self, prompt: Sequence[int], count: int, sampling: Sampling | None, drawn: int) -> Iterator[_Queued]:
+    def _queue(self, prompt: Sequence[int], count: int, sampling: Sampling | None, drawn: int) -> Iterator[_QueuedStep]:
+        """Queue one step each time the iterator advances.
+
+        Two readback buffers alternate, as two steps are in flight.
+        """
         device = self.engine.device
         readbacks: list[Buffer] = []
         method = None if sampling is None else Method(sampling.top_k, sampling.top_p < 1)
-        numbers = None if sampling is None else islice(_numbers(sampling), drawn, None)
+        numbers = None if sampling is None else islice(_sampling_arguments(sampling), drawn, None)
         operands: list[AnyArray] = [np.array([prompt], self._step.token_dtype), *self._step.empty_caches]
         for number in range(count):
             if numbers is not None:
@@ -116,15 +122,17 @@ class Decoder:
             if number < 2:
                 readbacks.append(device.allocate_staging(INT32.itemsize, readback=True))
             operands, readback = [token, *caches], readbacks[number % 2]
-            # Of an int64, the low word is enough.
+            # If the token is an int64, its low word is enough.
             source = Span(token.allocation.buffer, token.start, INT32.itemsize)
             device.stats.downloads.add(source.size)
-            delivery = device.copy([Copy(source, Span(readback, 0, source.size))])
-            yield _Queued(logits if number == count - 1 else None, token.allocation.pending_errors, readback, delivery)
+            download = device.copy([Copy(source, Span(readback, 0, source.size))])
+            yield _QueuedStep(
+                logits if number == count - 1 else None, token.allocation.pending_errors, readback, download
+            )
 
 
-def _numbers(sampling: Sampling) -> Iterator[Array]:
-    """Yield what `sample` takes in each step."""
+def _sampling_arguments(sampling: Sampling) -> Iterator[Array]:
+    """Yield each step's run-time arguments for `sample`: the temperature, top-p and a uniform random number."""
     random = np.random.default_rng(sampling.seed)
     temperature = min(max(sampling.temperature, _MIN_TEMPERATURE), _MAX_TEMPERATURE)
     while True:
@@ -132,5 +140,5 @@ def _numbers(sampling: Sampling) -> Iterator[Array]:
 
 
 def _next_shapes(operands: Sequence[AnyArray]) -> list[Shape]:
-    """Return the shapes of the step that follows, whose caches are one token longer."""
+    """Return the operand shapes of the next step, whose KV caches are one token longer."""
     return [(*x.shape[:2], x.shape[2] + 1, x.shape[3]) if len(x.shape) == 4 else x.shape for x in operands]

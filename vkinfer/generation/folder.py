@@ -1,4 +1,4 @@
-"""What a model's folder says about it, in the layouts of Optimum, onnxruntime-genai and the Hugging Face hub."""
+"""Reads a model's folder and its settings, in the layouts of Optimum, onnxruntime-genai and the Hugging Face hub."""
 
 import json
 import os
@@ -17,9 +17,9 @@ _HEADS = ("num_attention_heads", "n_head", "num_heads")
 
 
 class Folder:
-    """`path` is the folder, or one of the ONNX files in it or in its subfolder `onnx`.
+    """A model's folder. `path` is the folder, or one of the ONNX files in it or in its subfolder `onnx`.
 
-    With `to_generate`, an encoder-decoder is refused.
+    With `to_generate`, an encoder-decoder model is refused.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, to_generate: bool = True) -> None:
@@ -37,7 +37,7 @@ class Folder:
                 "Run its files with InferenceSession."
             )
         decoder = _section(genai, "decoder")
-        # The first to give a setting wins.
+        # In order of priority: a setting comes from the first section that has it.
         self._sections = [
             decoder,
             genai,
@@ -67,7 +67,7 @@ class Folder:
 
     @property
     def table_switches(self) -> set[int]:
-        """The lengths past which the settings of a long-rope model call for its long rotary tables."""
+        """The sequence lengths past which a LongRoPE model's settings call for its long rotary tables."""
         ropes = [_section(section, name) for section in self._sections for name in ("rope_scaling", "rope_parameters")]
         ropes = [rope for rope in ropes if "long_factor" in rope]
         lengths = [section.get(_SHORT_CONTEXT) for section in (*ropes, *self._sections)] if ropes else []
@@ -75,7 +75,10 @@ class Folder:
 
     @property
     def long_table_row(self) -> int | None:
-        """Where the long rotary table starts, in an export that joins it to the short one and tells the provider so."""
+        """The first row of the long rotary table, if the export appends it to the short table, and otherwise None.
+
+        Such an export records the row in the options of its execution provider.
+        """
         providers = _section(self._sections[0], "session_options").get("provider_options")
         for provider in providers if isinstance(providers, list) else ():
             for options in provider.values() if isinstance(provider, dict) else ():
@@ -88,7 +91,7 @@ class Folder:
 
     @property
     def stop_tokens(self) -> set[int]:
-        """Those that any of the files names. A chat model's end of turn is often in only one."""
+        """The stop tokens from all settings files. A chat model's end-of-turn token is often listed in only one."""
         tokens = set()
         for section in self._sections:
             named = section.get("eos_token_id")

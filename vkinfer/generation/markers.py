@@ -1,8 +1,9 @@
-"""Tells the markers that a chat template writes from those that a message only spells.
+"""Tells the control tokens that a chat template writes from the same strings inside a message.
 
-A marker is a token with a meaning of its own, such as the end of a turn. The conversation is written a second time with
-the messages' share of every marker masked. The markers that are left are the template's, however it cut and joined the
-messages' text. The masked conversation is only looked at, and never reaches the model.
+A marker is a token with a special meaning, such as the end of a turn. A message that contains a marker's text must not
+produce that token. So the conversation is rendered a second time, with the characters of markers masked in the
+messages. The markers that remain come from the template, however it splits and joins the messages' text. The masked
+conversation is only inspected, and never reaches the model.
 """
 
 import re
@@ -16,18 +17,18 @@ from vkinfer.generation.chat import Chat, Message
 
 _MASK = "~"
 _PUNCTUATION = re.compile(rf"""[^\w\s"'\\{_MASK}]""")
-"""Without what JSON escapes, since the masked text must be as long as the real one."""
+"""The characters that are masked. Those that JSON escapes are left out, as masking must not change the length."""
 
 
 class Markers:
-    """The special tokens, and those of the other `added` tokens that the template writes."""
+    """A model's markers: its special tokens, and those of its other `added` tokens that the chat template writes."""
 
     def __init__(self, chat: Chat, special: Collection[str], added: Collection[str]) -> None:
         self._chat, self._special, self._added = chat, special, added
 
     @cached_property
     def tokens(self) -> frozenset[str]:
-        """Found with the first conversation, so that a broken template does not get in the way of raw text."""
+        """The markers. They are found on first use, so that a broken template does not affect raw prompts."""
         chat = self._chat
         written = "\0".join([*chat.literals, *chat.special_tokens.values(), *chat.samples()])
         return frozenset(
@@ -45,15 +46,16 @@ class Markers:
 
     def split(self, messages: Sequence[Message]) -> list[str]:
         """Return the conversation in pieces: text, one of the template's markers, text, and so on."""
-        now = datetime.now()  # A template may write the time, which must not change between the two.
+        now = datetime.now()  # A template may print the time, which must be the same in the real and the masked text.
         text = self._chat.write(messages, now)
         pieces, end = [], 0
-        for marker in self._templates_own(messages, now, text):
+        for marker in self._written_by_template(messages, now, text):
             pieces += [text[end : marker.start()], marker[0]]
             end = marker.end()
         return [*pieces, text[end:]]
 
-    def _templates_own(self, messages: Sequence[Message], now: datetime, text: str) -> Iterable[re.Match[str]]:
+    def _written_by_template(self, messages: Sequence[Message], now: datetime, text: str) -> Iterable[re.Match[str]]:
+        """Return the matches in `text` of the markers that the template itself wrote."""
         masked = self._write_masked(messages, now, ())
         if masked is not None and self._pattern.findall(masked) == self._pattern.findall(text):
             return self._pattern.finditer(text)
@@ -63,8 +65,8 @@ class Markers:
             return other is not None and other.translate(self._masking) == wanted
 
         if not lines_up(masked):
-            # The template cuts the messages at some text, as one that drops earlier reasoning does at </think>.
-            # Spare all of its literals, and then mask again those that make no difference.
+            # The template splits messages at some text, as one that drops earlier reasoning does at </think>. Leave all
+            # of its literals unmasked, and then mask again each one that does not change the output.
             literals = [literal for literal in self._chat.literals if literal.translate(self._masking) != literal]
             spared = sorted(
                 {(each["role"], literal) for each in messages for literal in literals if literal in each["content"]}
@@ -85,7 +87,10 @@ class Markers:
     def _write_masked(
         self, messages: Sequence[Message], now: datetime, spared: Collection[tuple[str, str]]
     ) -> str | None:
-        """`spared` pairs a role with text that stays as it is in that role's messages."""
+        """Render the masked conversation, or return None if the template fails.
+
+        Each pair in `spared` is a role, and a text that stays unmasked in the messages of that role.
+        """
 
         def masking_for(role: str) -> Callable[[str], str]:
             pattern = _any_of(literal for owner, literal in spared if owner == role)
@@ -113,7 +118,7 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 def _is_prose(token: str) -> bool:
-    """Whether an added token is a space, a sign or a word, which a template may write without marking anything."""
+    """Tell whether an added token is a space, a symbol or a plain word, which a template may write as ordinary text."""
     word = token.strip()
     return len(word) < 2 or (word.isalnum() and not word.isupper())
 
@@ -131,7 +136,7 @@ def _masked(item: Any, mask: Callable[[str], str]) -> Any:
 
 
 class _MaskedText(str):
-    """Answers a template's questions as the real text does, so that the template takes the same branches."""
+    """Masked text whose `in`, `startswith` and `endswith` use the real text, so a template takes the same branches."""
 
     __slots__ = ("real",)
     real: str
@@ -147,7 +152,7 @@ class _MaskedText(str):
 
 
 class _MaskedObject:
-    """Stands for any other object in a message, such as a tool call from a client library."""
+    """A proxy that masks the text of any other object in a message, such as a tool call from a client library."""
 
     def __init__(self, item: Any, mask: Callable[[str], str]) -> None:
         self._item, self._mask = item, mask

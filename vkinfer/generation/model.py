@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
     from vkinfer.generation.sampling import Sampling
+    from vkinfer.generation.vocabulary import Vocabulary
 
 MAX_TOKENS = 256
 
@@ -52,7 +53,7 @@ class LanguageModel:
         self._vocabulary, self._chat = Vocabulary(folder), Chat(folder)
         self._context_length, self._vocabulary_size = folder.context_length, folder.vocabulary_size
         self._stop_tokens = folder.stop_tokens
-        if (end := self._vocabulary.number_of(self._chat.special_tokens.get("eos_token", ""))) is not None:
+        if (end := self._vocabulary.token_id(self._chat.special_tokens.get("eos_token", ""))) is not None:
             self._stop_tokens.add(end)
         self._markers = Markers(self._chat, *self._vocabulary.added_tokens(self._stop_tokens))
         graph = load(folder.model, lambda model: with_chosen_tables(with_growing_caches(model), folder.long_table_row))
@@ -86,20 +87,23 @@ class LanguageModel:
             raise ModelError(f"the tokenizer gives token {max(tokens)}, but the model has {self._vocabulary_size}")
         if self._context_length is not None:
             max_tokens = min(max_tokens, self._context_length - len(tokens))
-        choices = self._decoder.continuation(tokens, max_tokens, sampling)
-        return Generation(self, (choice.token for choice in choices), tokens if is_plain else ())
+        chosen_tokens = self._decoder.continuation(tokens, max_tokens, sampling)
+        generated = (chosen.token for chosen in chosen_tokens)
+        return Generation(generated, self._stop_tokens, self._vocabulary, tokens if is_plain else ())
 
 
 class Generation:
     """An iterator of pieces of text, which generates as it is read."""
 
-    def __init__(self, model: LanguageModel, tokens: Iterator[int], before: Sequence[int]) -> None:
+    def __init__(
+        self, tokens: Iterator[int], stop_tokens: Container[int], vocabulary: Vocabulary, before: Sequence[int]
+    ) -> None:
         self._progress = progress = _Progress()
-        self._pieces = model._vocabulary.stream(progress.until_stop(tokens, model._stop_tokens), before)
+        self._pieces = vocabulary.stream(progress.until_stop(tokens, stop_tokens), before)
 
     @property
     def tokens(self) -> list[int]:
-        """The tokens so far, without the one that stopped them."""
+        """The tokens generated so far, without the stop token."""
         return list(self._progress.tokens)
 
     @property
@@ -115,7 +119,10 @@ class Generation:
 
 
 class _Progress:
-    """Apart from its `Generation`, so that no cycle keeps the caches of one that is dropped."""
+    """The state of a `Generation`.
+
+    It is a separate object to avoid a reference cycle, so that dropping a generation frees its KV cache at once.
+    """
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
@@ -144,9 +151,9 @@ def generate(
 ) -> Generation:
     """Return an iterator of the text that follows a prompt. `model` is a `LanguageModel`, or a path to load one from.
 
-    Where the model has a chat template, text is sent as a user's message unless it is `raw`, and the prompt may be a
-    list of messages. A special token that a message spells stays text. Tokens are the likeliest, unless `temperature`,
-    `top_k` or `top_p` asks for random ones.
+    If the model has a chat template, a text prompt is sent as a user's message unless `raw` is set, and the prompt may
+    also be a list of messages. The text of a special token inside a message is treated as ordinary text. Decoding is
+    greedy, unless `temperature`, `top_k` or `top_p` asks for sampling.
     """
     check_prompt(prompt, raw)
     max_tokens, sampling = check_integer("max_tokens", max_tokens, 1), sampling_of(temperature, top_k, top_p, seed)

@@ -15,7 +15,7 @@ def _is_real(given: Any) -> bool:
 
 
 def sampling_of(temperature: Any, top_k: Any, top_p: Any, seed: Any) -> Sampling | None:
-    """Return how to draw tokens, or None to take the likeliest."""
+    """Return the sampling settings, or None for greedy decoding."""
     if temperature is None:
         temperature = 0 if top_k is None and top_p is None else 1
     if not (_is_real(temperature) and 0 <= temperature < math.inf):
@@ -38,6 +38,6 @@ def check_prompt(prompt: Any, raw: Any) -> None:
         raise InputError("the prompt has no messages")
     if raw:
         raise InputError("messages need the chat template, so they cannot be raw")
-    for place, message in enumerate(prompt):
+    for index, message in enumerate(prompt):
         if not (isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
-            raise InputError(f'message {place} must be a dictionary whose "role" and "content" are text')
+            raise InputError(f'message {index} must be a dictionary whose "role" and "content" are text')

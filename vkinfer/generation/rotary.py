@@ -1,6 +1,7 @@
-"""Long-rope models, such as Phi-3, have short and long rotary tables, and rotate all tokens by one or the other.
+"""Support for LongRoPE models, such as Phi-3, which have short and long rotary tables.
 
-Once the sequence outgrows the short tables, the keys in the cache no longer match the new queries.
+Such a model rotates all tokens of a sequence by the same table. Once the sequence outgrows the short table, the keys in
+the KV cache no longer match the new queries, and the cache must be rebuilt.
 """
 
 from typing import Any
@@ -15,27 +16,28 @@ _ANGLES = {"GroupQueryAttention": slice(7, 10), "RotaryEmbedding": slice(1, 4), 
 
 
 def table_switches(graph: Graph) -> set[int]:
-    """Return the lengths past which a graph rotates by other tables.
+    """Return the sequence lengths past which a graph uses other rotary tables.
 
-    onnxruntime-genai's builder asks whether the length is greater than such a number, or the last position at least it.
+    They are the integer constants in the comparisons that the rotation depends on. onnxruntime-genai's builder tests
+    either `length > constant` or `last position >= constant`.
     """
-    needed = {name for step in graph.steps if step.op_type in _ANGLES for name in step.inputs[_ANGLES[step.op_type]]}
+    needed = {name for node in graph.nodes if node.op_type in _ANGLES for name in node.inputs[_ANGLES[node.op_type]]}
     lengths = set()
-    for step in reversed(graph.steps):
-        if step.op_type == "Shape" or needed.isdisjoint(step.outputs):
+    for node in reversed(graph.nodes):
+        if node.op_type == "Shape" or needed.isdisjoint(node.outputs):
             continue
-        needed.update(step.reads)
-        if step.op_type in ("Greater", "GreaterOrEqual"):
-            limit = graph.constants.get(step.inputs[1])
+        needed.update(node.reads)
+        if node.op_type in ("Greater", "GreaterOrEqual"):
+            limit = graph.constants.get(node.inputs[1])
             if limit is not None and limit.size == 1 and limit.dtype.kind == "i":
                 lengths.add(int(limit.numpy().item()))
     return lengths
 
 
 def with_chosen_tables(model: ModelProto, offset: int | None) -> ModelProto:
-    """Make the graph choose between tables that are joined, with the long one starting at row `offset`.
+    """Add nodes that select the short or the long part of a joined rotary table, whose long part starts at `offset`.
 
-    An export for WebGPU or TensorRT-RTX leaves that choice to the provider's GroupQueryAttention.
+    An export for WebGPU or TensorRT-RTX leaves that choice to the execution provider's GroupQueryAttention.
     """
     if offset is None:
         return model

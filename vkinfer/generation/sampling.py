@@ -8,7 +8,7 @@ from vkinfer.core.dtypes import FLOAT32, INT32
 from vkinfer.ops import Value
 
 NO_TOKEN = -1
-"""Chosen where the logits hold a NaN, or their greatest is infinite."""
+"""The token that is returned if the logits contain a NaN, or their maximum is infinite."""
 
 
 class Sampling(NamedTuple):
@@ -21,24 +21,24 @@ class Sampling(NamedTuple):
 
 
 class Method(NamedTuple):
-    """What decides the kernels of a random choice. Its numbers arrive at run time."""
+    """The static part of the sampling settings, which decides the kernels. The rest are inputs at run time."""
 
     top_k: int | None
     nucleus: bool
 
 
 def greedy(logits: Value) -> Value:
-    """Return the int32 place of the first greatest of [vocabulary] logits."""
+    """Return the int32 index of the first maximum of logits with the shape [vocabulary]."""
     best = ops.reduce("maximum", logits, [0])
     return _checked(_first(ops.equal(logits, best)), best)
 
 
 def sample(logits: Value, method: Method, numbers: Value) -> Value:
-    """Return an int32 token. `numbers` are float32: the temperature, top-p, and a draw from [0, 1).
+    """Return a random int32 token. `numbers` holds the temperature, top-p and a draw from [0, 1), as float32.
 
-    Top-k keeps the likeliest tokens, and top-p then the fewest of those that have that share of their probability.
+    Top-k keeps the k likeliest tokens. Top-p then keeps the fewest of those that hold that share of their probability.
     """
-    temperature, top_p, draw = (ops.index_axis(numbers, 0, place) for place in range(3))
+    temperature, top_p, draw = (ops.index_axis(numbers, 0, index) for index in range(3))
     logits, order = ops.cast(logits, FLOAT32), None
     best = ops.reduce("maximum", logits, [0])
     count = min(method.top_k or logits.size, logits.size)
@@ -46,13 +46,14 @@ def sample(logits: Value, method: Method, numbers: Value) -> Value:
         order = ops.argsort(logits, descending=True, count=count)
         logits = ops.take(logits, order)
     weights = ops.exp((logits - best) / temperature)
-    # A parallel sum rounds differently from place to place, so a token without weight might seem to add some.
+    # A parallel prefix sum rounds differently at each index, so it could rise at a token of zero weight. Such tokens
+    # are excluded.
     sums = ops.where(weights > 0, ops.cumulative("add", weights, 0), -1)
     total = ops.reduce("maximum", sums, [0])
     if method.nucleus:
         total = ops.reduce("minimum", ops.where(sums >= total * top_p, sums, math.inf), [0])
-    place = _first(sums >= total * draw)
-    return _checked(place if order is None else ops.take(order, place), best)
+    index = _first(sums >= total * draw)
+    return _checked(index if order is None else ops.take(order, index), best)
 
 
 def _first(found: Value) -> Value:

@@ -1,4 +1,4 @@
-"""One step of a decoder as a function of values: from new tokens and the caches to the next token and longer caches."""
+"""One decoder step as a traceable function: from new tokens and the KV caches to the next token and longer caches."""
 
 import re
 from collections.abc import Sequence
@@ -22,9 +22,9 @@ _ADVICE = "Export it with Optimum's task text-generation-with-past, or with onnx
 
 
 class DecoderStep:
-    """Knows a graph's inputs and outputs by the names that Optimum and onnxruntime-genai give them.
+    """Wraps a decoder's graph, whose inputs and outputs have the names that Optimum and onnxruntime-genai use.
 
-    `heads` and `width` describe the caches where the graph leaves that open.
+    `heads` and `width` give those sizes of the KV caches if the graph does not.
     """
 
     def __init__(self, graph: Graph, heads: int | None = None, width: int | None = None) -> None:
@@ -43,22 +43,27 @@ class DecoderStep:
         self.empty_caches = [self._empty(name, heads, width) for name in self._pasts]
 
     def __call__(self, inputs: list[Value], method: Method | None) -> tuple[list[Value], None]:
-        """From tokens [1, count], the caches and the numbers of `method`, to a token, its logits and caches."""
+        """Trace one step, and return the next token, its logits and the new KV caches.
+
+        `inputs` are the tokens with the shape [1, count], the KV caches and, if there is a `method`, the `numbers` for
+        `sample`.
+        """
         tokens, caches = inputs[0], inputs[1 : 1 + len(self._pasts)]
         given = dict(zip(self._pasts, caches, strict=True)) | self._derived(tokens, caches[0].shape[2])
-        every, *presents = tensors_in(interpret(self._graph, given, self._outputs))
-        logits = ops.reshape(last_row(every), (-1,))
+        all_logits, *presents = tensors_in(interpret(self._graph, given, self._outputs))
+        logits = ops.reshape(last_row(all_logits), (-1,))
         token = greedy(logits) if method is None else sample(logits, method, inputs[-1])
         return [ops.reshape(ops.cast(token, tokens.dtype), (1, 1)), logits, *presents], None
 
     def _derived(self, tokens: Value, past: int) -> dict[str, Value]:
+        """Return the graph's inputs other than the KV caches. They follow from the tokens and the `past` length."""
         count = tokens.shape[1]
-        places = ops.slice_axis(ops.positions((past + count,), 0), 0, past, None)
+        positions = ops.slice_axis(ops.positions((past + count,), 0), 0, past, None)
         values = {
             "input_ids": tokens,
             "attention_mask": ops.full((1, past + count), 1, self._dtype("attention_mask")),
-            "position_ids": ops.unsqueeze(places, [0]),
-            "cache_position": places,
+            "position_ids": ops.unsqueeze(positions, [0]),
+            "cache_position": positions,
             "token_type_ids": ops.full(tokens.shape, 0, INT32),
             "use_cache_branch": ops.constant([past > 0], BOOL),
             _KEEP_ONE: ops.constant(1, INT32),
@@ -76,7 +81,8 @@ class DecoderStep:
                 f'the cache "{name}" has shape {list(shape)}, not [batch, heads, any number of tokens, width]'
             )
         heads, width = (
-            size if isinstance(size, int) else told for size, told in zip(shape[1::2], (heads, width), strict=True)
+            size if isinstance(size, int) else configured
+            for size, configured in zip(shape[1::2], (heads, width), strict=True)
         )
         if heads is None or width is None:
             raise UnsupportedError(
@@ -86,7 +92,7 @@ class DecoderStep:
 
 
 def with_growing_caches(model: ModelProto) -> ModelProto:
-    """Let layers with a sliding window keep all their tokens. Their results are the same, and nothing has to move."""
+    """Make sliding-window layers keep all tokens in their KV cache. Results are the same, and no entry has to move."""
     for node in model.graph.node:
         for attribute in node.attribute if node.op_type == "GroupQueryAttention" else ():
             if attribute.name == "sliding_window_cache":
@@ -95,12 +101,12 @@ def with_growing_caches(model: ModelProto) -> ModelProto:
 
 
 def last_row(x: Value, depth: int = 8) -> Value:
-    """Return `x[..., -1:, :]`, without computing the other rows of the product that it comes from."""
+    """Return `x[..., -1:, :]`, without computing the other rows of the matmul that produces `x`."""
     if x.rank < 2 or x.shape[-2] == 1:
         return x
     if depth and isinstance(x.op, Map | MatMul) and not x.is_constant:
         by_rows = len(x.inputs) if isinstance(x.op, Map) else 1
-        # What a product reads is computed for all rows anyway, and fuses better so.
+        # Stop at a matmul: its input is computed for all rows anyway, and fuses better that way.
         left = depth - 1 if isinstance(x.op, Map) else 0
         operands = (*[last_row(operand, left) for operand in x.inputs[:by_rows]], *x.inputs[by_rows:])
         row = Value(x.dtype, (*x.shape[:-2], 1, x.shape[-1]), x.op, operands)

@@ -1,4 +1,4 @@
-"""Between text and tokens, by a model's tokenizer.json."""
+"""Converts between text and tokens with a model's tokenizer.json."""
 
 import json
 import uuid
@@ -13,11 +13,11 @@ from vkinfer.generation.folder import Folder
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _FIRST_SAMPLE = 1 << 16
-"""Characters. A longer prompt is tokenised in growing parts, so that one far too long is refused quickly."""
+"""A prompt of more characters than this is tokenised in growing prefixes, to refuse a far too long one quickly."""
 
 
 class Vocabulary:
-    """Ignores any padding and truncation that the file asks for."""
+    """A model's tokenizer. Any padding and truncation that its file asks for are turned off."""
 
     def __init__(self, folder: Folder) -> None:
         text = folder.text("tokenizer.json")
@@ -29,54 +29,58 @@ class Vocabulary:
             raise ModelError(f"cannot read {folder.path / 'tokenizer.json'}: {error}") from None
         self._text = text
         self._prefix = uuid.uuid4().hex
-        self._renamed: dict[frozenset[str], Any] = {}
+        self._renamed_tokenizers: dict[frozenset[str], Any] = {}
 
     def added_tokens(self, stops: Collection[int]) -> tuple[list[str], list[str]]:
-        """Return those that are special or stop the text, and the others."""
+        """Return two lists of added tokens: those that are special or in `stops`, and the others."""
         special: list[str] = []
         others: list[str] = []
         tokenizer = self._tokenizer
         # tokenizers 1.0 and later have the property.
         added = tokenizer.added_tokens if hasattr(tokenizer, "added_tokens") else tokenizer.get_added_tokens_decoder()
-        for number, token in added.items():
-            (special if token.special or number in stops else others).append(token.content)
+        for token_id, token in added.items():
+            (special if token.special or token_id in stops else others).append(token.content)
         return special, others
 
-    def number_of(self, token: str) -> int | None:
-        number: int | None = self._tokenizer.token_to_id(token)
-        return number
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._tokenizer.token_to_id(token)
+        return found
 
     def encode(self, text: str, context_length: int | None, *, add_special_tokens: bool) -> list[int]:
         """Return a prompt's tokens, which must leave room in the context for one more."""
         return _encode(self._tokenizer, text, context_length, add_special_tokens)
 
     def encode_chat(self, pieces: Sequence[str], markers: frozenset[str], context_length: int | None) -> list[int]:
-        """Like `encode`, for text and markers in turns. A marker in the text gets the tokens of its letters."""
+        """Like `encode`, for `pieces` that alternate between text and markers.
+
+        A marker's string inside a piece of text is tokenised as ordinary characters.
+        """
         tokens = self.encode("".join(pieces), context_length, add_special_tokens=False)
-        numbers = {self.number_of(marker): marker for marker in markers}
-        found = Counter(numbers[token] for token in tokens if token in numbers)
-        # The tokenizer has the last word: its normalizer may make a marker out of other characters, or hide one.
+        token_ids = {self.token_id(marker): marker for marker in markers}
+        found = Counter(token_ids[token] for token in tokens if token in token_ids)
+        # The tokens are checked too, because a normalizer may make a marker from other characters, or hide one.
         if found <= Counter(pieces[1::2]) and not any(marker in text for text in pieces[::2] for marker in markers):
             return tokens
-        # Tokenising piece by piece would lose what depends on a piece's neighbours, such as a leading space.
-        names = {marker: f"<{self._prefix}-{number}>" for number, marker in numbers.items()}
-        if markers not in self._renamed:
-            self._renamed[markers] = _load(_with_names(self._text, names))
-        text = "".join(names[piece] if place % 2 else piece for place, piece in enumerate(pieces))
-        return _encode(self._renamed[markers], text, context_length, add_special_tokens=False)
+        # Tokenising piece by piece would lose what depends on a piece's neighbours, such as a leading space. So the
+        # real markers get unguessable names, in the text and in a copy of the tokenizer.
+        names = {marker: f"<{self._prefix}-{token_id}>" for token_id, marker in token_ids.items()}
+        if markers not in self._renamed_tokenizers:
+            self._renamed_tokenizers[markers] = _load(_with_names(self._text, names))
+        text = "".join(names[piece] if index % 2 else piece for index, piece in enumerate(pieces))
+        return _encode(self._renamed_tokenizers[markers], text, context_length, add_special_tokens=False)
 
     def stream(self, tokens: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:
         """Yield the text that tokens add to those `before`, holding back the bytes of an unfinished character."""
-        # How a token reads can depend on the one before it, so the latest piece is decoded again with the next.
-        window, told = list(before), len(before)
+        # A token's text can depend on the token before it, so the latest piece is decoded again with the next.
+        window, emitted = list(before), len(before)
         shown = self._decode(window)
         for token in tokens:
             window.append(token)
             text = self._decode(window)
             if len(text) > len(shown) and not text.endswith(_INCOMPLETE):
                 yield text[len(shown) :]
-                window = window[told:]
-                told, shown = len(window), self._decode(window)
+                window = window[emitted:]
+                emitted, shown = len(window), self._decode(window)
         if rest := self._decode(window)[len(shown) :]:
             yield rest
 
@@ -114,16 +118,16 @@ def _encode(tokenizer: Any, text: str, context_length: int | None, add_special_t
 
 
 def _with_names(text: str, names: dict[str, str]) -> str:
-    """Return a tokenizer.json in which some added tokens keep their numbers, but answer only to new `names`."""
+    """Return a tokenizer.json in which some added tokens keep their ids, but match only their new `names`."""
     settings = json.loads(text)
     settings["post_processor"] = None
     for token in settings["added_tokens"]:
         if token["content"] in names:
             token |= {"content": names[token["content"]], "normalized": False, "single_word": False}
-    # The model's own vocabulary may list them too, and would then put them together from their letters.
+    # The base vocabulary may list these tokens too, and would then build them from their characters.
     model = settings["model"]
     if isinstance(model["vocab"], dict):
-        model["vocab"] = {names.get(piece, piece): number for piece, number in model["vocab"].items()}
+        model["vocab"] = {names.get(piece, piece): token_id for piece, token_id in model["vocab"].items()}
     else:
         model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
     if model.get("unk_token") in names:

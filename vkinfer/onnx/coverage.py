@@ -1,4 +1,4 @@
-"""Writes the table of operators from the registry: `python -m vkinfer.onnx.coverage > docs/operators.md`."""
+"""Generates the page of operators from the registry: `python -m vkinfer.onnx.coverage > docs/operators.md`."""
 
 import inspect
 from collections.abc import Iterator
@@ -12,21 +12,33 @@ from vkinfer.onnx.ir import limits, registry
 _INTRODUCTION = f"""\
 # Operators
 
-vkinfer runs opsets 1 to {limits.NEWEST_OPSET}, and the experimental operators that ONNX dropped in opset 10.
-`vkinfer check model.onnx` says whether one model runs, and which of its nodes the host takes care of.
+Use this page to look up whether vkinfer supports an ONNX operator, and where that operator runs. It also gives the
+limits on models, the rules for integers, infinity and NaN, and the quantised formats that have fast kernels. The
+tables of operators, one for each domain, start at [ai.onnx](#aionnx).
 
-This page is written by `python -m vkinfer.onnx.coverage > docs/operators.md`.
+To check a whole model, run `vkinfer check model.onnx`. It says whether the model runs, and which of its nodes run on
+the host (the CPU).
+
+vkinfer supports opsets 1 to {limits.NEWEST_OPSET}, and the experimental operators that ONNX dropped in opset 10.
+
+## How to read the tables
 
 | Runs | Meaning |
 |---|---|
-| device | Its tensor maths runs on the device. On shapes and constants alone, it is worked out while a plan is built. |
-| host | It handles strings, image files, sequences or control flow. Subgraphs run on the device. |
-| function | It is expanded into other operators by the function body that the onnx package defines. |
-| no | A model that uses it is refused when it is loaded. |
+| device | It runs on the device. If it reads only shapes and constants, it is computed once, when the plan is built. |
+| host | It handles strings, image files, sequences or control flow on the host. Its subgraphs run on the device. |
+| function | It is replaced by the other operators in its function body, which the onnx package defines. |
+| no | It is not supported. Loading a model that uses it raises `UnsupportedError`. |
 
-The host reads the contents of the inputs in the last column, because they decide a shape or the flow of control.
-Constants cost nothing there. A model's input there gets a plan for each of its values, and a computed tensor is read
-back from the device on every run.
+A plan is the list of kernels that vkinfer compiles for a model and then reuses. Some inputs decide a shape or a branch,
+so the host must read their values to build the plan. The last column lists those inputs. What they cost depends on
+where they come from:
+
+| The input is | Cost |
+|---|---|
+| A constant | None |
+| An input of the model | One plan for each different value |
+| Computed on the device | It is read back from the device in every run. |
 
 ## Limits
 
@@ -35,62 +47,71 @@ back from the device on every run.
 | Elements in a tensor | {MAX_ELEMENTS:,} |
 | Rank | {limits.MAX_AXES} |
 | Nodes, with every function call expanded | {limits.MAX_NODES:,} |
-| Levels of subgraphs and function calls | {limits.MAX_NESTING} |
+| Nesting depth of subgraphs and function calls | {limits.MAX_NESTING} |
 | Iterations of one Loop, Scan, recurrent layer or LinearAttention, which are unrolled | {limits.MAX_ITERATIONS:,} |
-| Iterations of loops that stand inside each other, in all | {limits.MAX_NESTED_ITERATIONS:,} |
+| Total iterations of nested loops | {limits.MAX_NESTED_ITERATIONS:,} |
 | Parts that SplitToSequence makes | {limits.MAX_ITERATIONS:,} |
 
-The limit on elements also holds for an operator's intermediate results, such as the windows of a pool. Past a limit,
-a run raises `UnsupportedError` before it allocates. A Loop that decides its own end is refused on reaching one.
+The limit on elements also applies to an operator's intermediate results, such as the windows of a pool. A model that
+exceeds a limit raises `UnsupportedError` before the memory is allocated. A Loop that ends on a condition raises it when
+its iterations reach the limit.
 
 Complex numbers, maps and sequences of sequences are not supported.
 
 ## Integers
 
-Operators on integers give the exact result if their dtype holds it, and need no float64. A result with a fraction is
-truncated toward zero. These cases have rules of their own:
+An operator on integers gives the exact result whenever the dtype can hold it, even on a device without float64. A
+result with a fraction is truncated toward zero. These cases have their own rules:
 
 | Case | Result |
 |---|---|
-| A sum, product or whole power that does not fit | It wraps. |
-| ReduceL2 or Resize that does not fit | It saturates. |
-| Cubic or antialiased Resize | It is rounded to nearest. |
-| Resize and GridSample between unequal neighbours | The weights have the precision of float32. |
+| A sum, product or integer power that overflows | It wraps around. |
+| ReduceL2 or Resize that overflows | It saturates. |
+| Cubic or antialiased Resize | It is rounded to the nearest integer. |
+| Resize and GridSample between pixels of different values | The interpolation weights have float32 precision. |
 | Pow with a fractional exponent | It is rounded to 53 bits, as in float64, and then truncated. |
 
 ## Infinity and NaN
 
-In Resize, GridSample, RoiAlign and DeformConv, a pixel whose interpolation weight is zero does not count, so its
-infinity or NaN does not reach the result. onnxruntime gives NaN at some of those places. A maximum or minimum over
-elements that include NaN is NaN, in pools and reductions alike.
+Resize, GridSample, RoiAlign and DeformConv ignore a pixel whose interpolation weight is zero, so an infinity or NaN in
+that pixel does not reach the result. onnxruntime gives NaN in some of those cases.
 
-## Products of 8-bit codes
+In pools and reductions, the maximum or minimum of elements that include a NaN is NaN.
 
-These multiply int8 or uint8 codes on integer matrix units or dot products, where the device has them. Weights keep one
-byte an element, with a scale and a zero point for the tensor or for each column. Sums are exact in int32.
+## Matmuls and convolutions in 8 bits
 
-| Form | Operators |
+The operators below multiply int8 or uint8 values directly. They use integer matrix units (tensor cores) or integer dot
+product instructions if the device has them, and accumulate exactly in int32. Weights take one byte for each element.
+They can have one scale and zero point for the whole tensor, or one for each column.
+
+| Quantisation format | Operators |
 |---|---|
 | Dynamic | MatMulInteger, ConvInteger, DynamicQuantizeMatMul, MatMulIntegerToFloat, QAttention |
 | QOperator | QLinearMatMul, QLinearConv, QGemm |
-| QDQ | MatMul, Gemm or Conv whose two operands both come from DequantizeLinear, the first with one scale |
+| QDQ | MatMul, Gemm or Conv whose two operands both come from DequantizeLinear, the first with a single scale |
 
-Gather from such a DequantizeLinear reads the codes too. MatMulInteger with a zero point for each row runs as a slower
-int32 product, and DynamicQuantizeLSTM expands its weights to floats. QuantizeLinear gives NaN the lowest 8-bit code.
+- A Gather from such a DequantizeLinear also reads the 8-bit values directly.
+- MatMulInteger with a zero point for each row runs as a slower int32 matmul.
+- DynamicQuantizeLSTM expands its weights to floats.
+- QuantizeLinear turns NaN into the lowest 8-bit value.
 
-A float that differs from onnxruntime's in its last bit can round to another code, and later layers magnify that. So
-compare whole models by their distance from the float model.
+A quantised model's outputs may not match onnxruntime's closely. A float that differs in its last bit can round to
+another 8-bit value, and later layers magnify that difference. To judge accuracy, compare each runtime's outputs with
+those of the float model.
 
 ## Weights that stay quantised
 
-These keep their codes in device memory, and dequantise them in registers. Activations stay floats, whatever
-`accuracy_level` allows. Other forms of these operators run too, on weights that are expanded to floats at load.
+The operators below keep their weights quantised in device memory, and dequantise them inside the kernel. Activations
+stay floats, whatever the `accuracy_level` attribute allows. These operators also run in other formats than those
+listed, but their weights are then expanded to floats at load.
 
-| Form | Stays packed with |
+| Operator | Formats that stay quantised |
 |---|---|
-| MatMulNBits | 2, 4 or 8 bits, with or without zero points, in blocks of a multiple of 8 (of 16, for 2 bits) |
-| DequantizeLinear into MatMul or Gemm | 4 or 8 bits, scaled per tensor, per column, or in such blocks of the depth |
-| GatherBlockQuantized | Any table, but int4 takes a byte an element if the last axis is odd or is gathered |
+| MatMulNBits | 2, 4 or 8 bits, with or without zero points. The block size is a multiple of 8, or of 16 for 2 bits. |
+| DequantizeLinear into MatMul or Gemm | 4 or 8 bits, scaled per tensor, per column, or in such blocks along K |
+| GatherBlockQuantized | All. int4 takes a byte for each element if the last axis is odd or is the gathered axis. |
+
+K is the axis that a matmul sums over.
 """
 
 
@@ -107,6 +128,7 @@ def render() -> str:
             "|---|---|---|",
         ]
         lines += [_row(domain, name) for owner, name in sorted(operators) if owner == domain]
+    lines += ["", "This page is generated by `python -m vkinfer.onnx.coverage > docs/operators.md`."]
     return "\n".join(lines) + "\n"
 
 

@@ -19,34 +19,38 @@ from vkinfer.ops.statistics import HALVES, with_wide_statistics
 
 
 class Reference:
-    """A graph on the host. It is the tracer too, and can answer every question since it has all the inputs."""
+    """Runs a graph with NumPy. It also acts as the `Tracer`, and evaluates any value on demand from the feeds."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.live: list[Callable[[], Iterable[Value]]] = []
         self.drew_numbers = False
-        self._rounds: Counter[str] = Counter()
+        self._draws_by_node: Counter[str] = Counter()
         self._feeds: dict[Value, Array] = {}
 
     def run(self, feeds: Mapping[str, Any], names: Sequence[str] | None = None) -> list[Any]:
         """Return the outputs as `InferenceSession.run` does, or the results of any nodes by their `names`."""
         arrays, call = FeedBinder(self._graph).bind(None, feeds)
         call = call._replace(outputs=tuple(names or call.outputs))
-        self._rounds.clear()
+        self._draws_by_node.clear()
         self._feeds.clear()
         token = TRACER.set(self)
         try:
-            values, layouts = trace(self._graph, list(map(self._input, arrays)), call)
+            values, structures = trace(self._graph, list(map(self._input, arrays)), call)
         finally:
             TRACER.reset(token)
         try:
             results = evaluate(with_wide_statistics(values, walk(values)), self._feeds)
-            return regroup(list(map(np.array, results)), layouts)
+            return regroup(list(map(np.array, results)), structures)
         except Exception as error:  # noqa: BLE001
             raise_at("the reference", error)
 
     def _input(self, array: Array) -> Value:
-        """Small results of constants are computed at once, which would round a float16 norm's statistics."""
+        """Wrap a feed as a constant, or as a placeholder if it is a 16-bit float.
+
+        Small results of constants are folded at once, which would round the statistics of a float16 norm before
+        `with_wide_statistics` could widen them.
+        """
         if array.dtype not in HALVES or not array.size:
             return constant(array)
         value = placeholder(array.dtype, array.shape)
@@ -61,10 +65,10 @@ class Reference:
         return constant(np.random.default_rng().integers(1 << 32, size=2, dtype=np.uint32))
 
     def progress(self) -> tuple[Value, int]:
-        """Count every run as a session's first."""
+        """Report no earlier runs, so that seeded operators draw what they do in a session's first run."""
         self.drew_numbers = True
-        self._rounds[ORIGIN.get()] += 1
-        return constant(np.zeros(2, np.uint32)), self._rounds[ORIGIN.get()] - 1
+        self._draws_by_node[ORIGIN.get()] += 1
+        return constant(np.zeros(2, np.uint32)), self._draws_by_node[ORIGIN.get()] - 1
 
 
 def run_reference(model: Source, feeds: Mapping[str, Any], output_names: Sequence[str] | None = None) -> list[Any]:

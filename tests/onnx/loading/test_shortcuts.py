@@ -1,4 +1,4 @@
-"""Runs of nodes that a trace takes in one stride give the same plans, and errors, as when they are traced in full."""
+"""A group of nodes that is traced by a shortcut gives the same plans and errors as when it is traced node by node."""
 
 import contextvars
 from dataclasses import replace
@@ -61,7 +61,7 @@ def traced(graph, shape, dtype=np.float32, *, fusing=True):
 
 
 def in_full(graph):
-    return replace(graph, steps=[replace(step, shortcut=None) for step in graph.steps])
+    return replace(graph, nodes=[replace(node, shortcut=None) for node in graph.nodes])
 
 
 def described(roots, *, fuse):
@@ -98,7 +98,7 @@ MODELS = {
 def test_a_shortcut_leaves_the_plan_as_it_is(name, fuse):
     model, matches = MODELS[name]
     graph = load(model)
-    assert any(step.shortcut for step in graph.steps) == matches
+    assert any(node.shortcut for node in graph.nodes) == matches
     for shape in [(2, 6, 8), (1, 1, 5), (3, 4, 1), (1, 2, LONGEST_ROW + 1)]:
         short, full = (described(traced(each, shape, fusing=fuse), fuse=fuse) for each in (graph, in_full(graph)))
         assert short == full
@@ -115,7 +115,7 @@ def test_a_norm_is_traced_as_one_value():
 
 @pytest.mark.parametrize("model", [norm(keepdims=0), norm(dtype=np.float16), norm(dtype=np.float64)])
 def test_norms_that_the_primitive_would_change_are_left_alone(model):
-    assert not any(step.shortcut for step in load(model).steps)
+    assert not any(node.shortcut for node in load(model).nodes)
 
 
 def test_an_axis_that_the_tensor_lacks_is_blamed_on_its_node():
@@ -123,6 +123,6 @@ def test_an_axis_that_the_tensor_lacks_is_blamed_on_its_node():
         traced(load(reshape(picks=(0, 3))), X.shape)
 
 
-def test_outputs_that_skip_a_run_are_still_computed():
+def test_outputs_that_skip_a_group_are_still_computed():
     graph = load(reshape(outputs=("other", "y")))
     assert [value.shape for value in interpret(graph, {"x": placeholder(X.dtype, X.shape)}, ["other"])] == [X.shape]

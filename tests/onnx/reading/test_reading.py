@@ -1,4 +1,4 @@
-"""Models as people have them."""
+"""Reading models from paths, bytes and protos, with external data and every kind of initializer."""
 
 import gc
 from pathlib import Path
@@ -129,8 +129,8 @@ def test_initializers_of_every_width_keep_their_values(dtype, raw):
     array = np.array([0, 1, 3, 2, 1]).astype(dtype)
     model = make_model([make_node("Identity", ["w"], ["y"])], constants={"w": array})
     if not raw:
-        code = helper.np_dtype_to_tensor_dtype(array.dtype)
-        model.graph.initializer[0].CopyFrom(helper.make_tensor("w", code, [5], array))
+        data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+        model.graph.initializer[0].CopyFrom(helper.make_tensor("w", data_type, [5], array))
     [result] = run_reference(model, {})
     assert (result.dtype, result.tolist()) == (array.dtype, array.tolist())
 

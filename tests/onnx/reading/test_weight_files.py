@@ -24,7 +24,7 @@ from vkinfer.ops import slice_axis
 W, X = whole(128, 256), whole(3, 128)
 
 
-def product(weights=W):
+def matmul_model(weights=W):
     model = make_model([make_node("MatMul", ["x", "w"], ["y"])], {"x": X}, constants={"w": weights})
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
     return model
@@ -34,7 +34,7 @@ def product(weights=W):
 def files(request, tmp_path):
     """The model's path, and that of the file which holds its weights."""
     path = tmp_path / "model.onnx"
-    onnx.save(product(), path, save_as_external_data=request.param == "beside", location="weights")
+    onnx.save(matmul_model(), path, save_as_external_data=request.param == "beside", location="weights")
     return path, tmp_path / "weights" if request.param == "beside" else path
 
 
@@ -85,11 +85,11 @@ def test_a_damaged_file_fares_as_its_bytes_do(tmp_path):
         except vkinfer.Error as error:
             return type(error)
 
-    data, random = product().SerializeToString(), np.random.default_rng(0)
+    data, random = matmul_model().SerializeToString(), np.random.default_rng(0)
     start = data.index(W.tobytes())
     damaged = [data[:length] for length in (1, start - 1, start + 9, len(data) - 1)]
-    for place in [*range(start), *range(start + W.nbytes, len(data))]:
-        damaged.append(data[:place] + random.bytes(1) + data[place + 1 :])
+    for offset in [*range(start), *range(start + W.nbytes, len(data))]:
+        damaged.append(data[:offset] + random.bytes(1) + data[offset + 1 :])
     for contents in damaged:
         (tmp_path / "m.onnx").write_bytes(contents)
         assert outcome(tmp_path / "m.onnx") == outcome(contents)

@@ -16,28 +16,29 @@ from vkinfer.onnx.ir.graph import Graph
 _SIGNATURES_KEPT = 256
 
 
-class _Passed(NamedTuple):
-    """What the checks have seen of a feed."""
+class _AcceptedFeed(NamedTuple):
+    """The properties of a feed that passed the full checks. A later feed with the same properties skips them."""
 
     name: str
     kind: type[Any]
     dtype: DType
     rank: int
     fixed_sizes: Callable[[Shape], object]
-    """Picks from a shape the sizes that the model fixes."""
+    """Extracts from a shape the sizes that the model declares as fixed. `sizes` is its result for the checked feed."""
     sizes: object
 
     @staticmethod
-    def of(name: str, feed: Any, declared: DeclaredType) -> "_Passed":
+    def of(name: str, feed: Any, declared: DeclaredType) -> "_AcceptedFeed":
         axes = [axis for axis, size in enumerate(declared.shape or ()) if isinstance(size, int)]
         fixed_sizes: Callable[[Shape], object] = itemgetter(*axes) if axes else len
-        return _Passed(name, type(feed), feed.dtype, feed.ndim, fixed_sizes, fixed_sizes(feed.shape))
+        return _AcceptedFeed(name, type(feed), feed.dtype, feed.ndim, fixed_sizes, fixed_sizes(feed.shape))
 
 
 class FeedBinder:
     """Turns a run's arguments into a flat list of arrays, in the order of the graph's inputs, and a `Call`.
 
-    Instances of `on_device` have an array's dtype, shape and ndim. They are checked, and passed on as they are.
+    `on_device` is the class of tensors that are already on the device. Its instances have `dtype`, `shape` and `ndim`.
+    They are checked like arrays, but never converted.
     """
 
     def __init__(self, graph: Graph, on_device: type | tuple[()] = ()) -> None:
@@ -45,10 +46,14 @@ class FeedBinder:
         self._inputs = {name: graph.types[name] for name in graph.inputs}
         self._without_default = [name for name in graph.inputs if name not in graph.constants]
         self._outputs = graph.outputs
-        self._accepted: dict[Hashable, tuple[list[_Passed], Call]] = {}
+        self._accepted: dict[Hashable, tuple[list[_AcceptedFeed], Call]] = {}
 
     def bind(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> tuple[list[Any], Call]:
-        """Check the arguments, briefly if they differ only in open sizes from others that have passed as they were."""
+        """Check and flatten the arguments.
+
+        There is a fast path for feeds that differ only in their free sizes from earlier feeds that needed no
+        conversion.
+        """
         try:
             signature = (tuple(output_names) if type(output_names) is list else output_names, *feeds.keys())
             accepted = self._accepted.get(signature)
@@ -73,7 +78,10 @@ class FeedBinder:
         if unchanged and isinstance(output_names, list | tuple | None):
             if len(self._accepted) >= _SIGNATURES_KEPT:
                 self._accepted.clear()
-            self._accepted[signature] = [_Passed.of(name, feeds[name], self._inputs[name]) for name in names], call
+            self._accepted[signature] = (
+                [_AcceptedFeed.of(name, feeds[name], self._inputs[name]) for name in names],
+                call,
+            )
         return arrays, call
 
     def _check(self, output_names: Iterable[str] | None, feeds: Mapping[str, Any]) -> tuple[list[Array], Call]:
@@ -87,13 +95,13 @@ class FeedBinder:
             raise InputError(f"no feed for {_listed(missing)}; the model takes {_listed(self._without_default)}")
 
         arrays: list[Array] = []
-        layouts = []
+        structures = []
         for name, declared in self._inputs.items():
             if name in feeds or name in empty:
-                tensors, layout = _flatten(f'input "{name}"', feeds.get(name), declared, self._on_device)
+                tensors, structure = _flatten(f'input "{name}"', feeds.get(name), declared, self._on_device)
                 arrays += tensors
-                layouts.append((name, layout))
-        return arrays, Call(tuple(layouts), outputs)
+                structures.append((name, structure))
+        return arrays, Call(tuple(structures), outputs)
 
 
 def _listed(names: Iterable[object]) -> str:
@@ -129,7 +137,7 @@ def _flatten(
         return [array], "tensor"
     if not isinstance(feed, list | tuple):
         raise InputError(f"{subject} is {declared.text}: pass a list of arrays, not a {type(feed).__name__}")
-    # As in onnxruntime, the shape that a sequence declares for its tensors does not bind them.
+    # As in onnxruntime, the tensors of a sequence are not checked against the shape that it declares for them.
     arrays = [checked(f"element {index} of {subject}", item) for index, item in enumerate(feed)]
     dtype = arrays[0].dtype if arrays else declared.dtype
     if dtype is None or any(array.dtype != dtype for array in arrays):
@@ -160,7 +168,7 @@ def _with_dtype(subject: str, array: Any, dtype: DType | None) -> Array:
 
 
 def _numbers(subject: str, array: Array, dtype: DType) -> Array:
-    """Convert Python's numbers, which have no width of their own. Only floats may round."""
+    """Convert Python's numbers, which have no dtype of their own. Only a conversion to a float dtype may round."""
     if array.dtype == BOOL or is_integer(array.dtype) or is_float(array.dtype):
         with np.errstate(all="ignore"):
             converted = array.astype(dtype)
@@ -181,7 +189,7 @@ def _strings(subject: str, array: Array) -> Array:
 
 
 def _check_shape(subject: str, array: Array, declared: DeclaredType) -> None:
-    # Exporters write an empty shape for an unknown one, so onnxruntime does not hold a feed to it.
+    # Exporters write an empty shape for an unknown one, so onnxruntime accepts any feed for it.
     if not declared.shape:
         return
     if array.ndim != len(declared.shape):

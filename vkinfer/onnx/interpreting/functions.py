@@ -22,7 +22,10 @@ _BODIES_KEPT = 16
 
 @dataclass(frozen=True)
 class StandardFunction:
-    """The body of a standard operator. A `dependent` one is only known once the inputs' types are."""
+    """The function body of a standard operator.
+
+    A `dependent` body (context-dependent, in ONNX's terms) can only be built once the types of the inputs are known.
+    """
 
     schema: Any  # An OpSchema, whose type stubs lack the methods for functions.
     version: int
@@ -30,11 +33,11 @@ class StandardFunction:
 
     @property
     def defaults(self) -> dict[str, AttributeProto]:
-        """The attributes that a node may leave out."""
+        """The default values of the attributes that a node may omit."""
         return {name: entry.default_value for name, entry in self.schema.attributes.items() if entry.default_value.type}
 
     def body(self, node: bytes = b"", signature: _Signature = ()) -> FunctionProto:
-        """Return the body, which for a dependent function suits this serialised node and these inputs."""
+        """Return the body. A dependent function builds it for this serialised node and these input types."""
         if not self.dependent:
             return cast(
                 FunctionProto, FunctionProto.FromString(self.schema.get_function_with_opset_version(self.version))
@@ -60,12 +63,12 @@ def standard_function(domain: str, op_type: str, opset: int) -> StandardFunction
     versions = schema.context_dependent_function_opset_versions if dependent else schema.function_opset_versions
     if not versions:
         return None
-    # Each body imports its own opset, so one written for a later opset means the same.
+    # Each body imports its own opset, so a body that was written for a later opset computes the same result.
     return StandardFunction(schema, max((v for v in versions if v <= opset), default=min(versions)), dependent)
 
 
 def call_function(*inputs: Value | None, body: Subgraph) -> tuple[Value, ...]:
-    """Call a body. The inputs that the node leaves out are omitted inside it too."""
+    """Call a function body. Trailing inputs that the node omits are passed as None."""
     return body(*inputs, *[None] * (len(body.graph.inputs) - len(inputs)))
 
 
@@ -73,7 +76,7 @@ def dependent_call(
     function: StandardFunction, node: NodeProto, convert: _Converter
 ) -> Callable[..., tuple[Value, ...]]:
     """Return a lowering for `node` that builds its body from the inputs that it is called with."""
-    serialised = node.SerializeToString()  # The node itself would keep the whole model in memory.
+    serialised = node.SerializeToString()  # A reference to the proto itself would keep the whole model in memory.
 
     @functools.lru_cache(maxsize=_BODIES_KEPT)
     def build(signature: _Signature) -> Graph:
@@ -88,7 +91,7 @@ def dependent_call(
 
 
 def check_inputs(schema: defs.OpSchema, node: NodeProto) -> None:
-    """Refuse a node that lacks what its body takes for granted. ONNX's native builders do not all check."""
+    """Refuse a node that lacks a required input or attribute. Not all of ONNX's C++ body builders check for that."""
     for position, formal in enumerate(schema.inputs):
         if formal.option == formal.option.Single and not (position < len(node.input) and node.input[position]):
             raise ModelError(f"input {formal.name} is required")

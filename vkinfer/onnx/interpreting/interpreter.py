@@ -1,4 +1,4 @@
-"""Walks a graph with values in place of tensors, and so turns it into primitives."""
+"""Interprets an ONNX graph on symbolic `Value`s, which turns it into a graph of primitives."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -19,7 +19,7 @@ from vkinfer.onnx.reading.tensors import check_limits
 
 @dataclass(frozen=True)
 class Subgraph:
-    """A graph attribute as a lowering gets it: a callable that has what it needs from the enclosing graphs."""
+    """A graph attribute in the form that a lowering receives: a closure over the values of the enclosing graphs."""
 
     graph: Graph
     captured: Mapping[str, Item]
@@ -34,7 +34,7 @@ class Subgraph:
 
 
 def keeping_items(items: Callable[[], Iterable[Item]]) -> AbstractContextManager[None]:
-    """Tell the tracer that `items()` are still needed, so that a cut in the graph keeps them."""
+    """Tell the tracer that `items()` are still needed, so that they stay on the device across a graph break."""
     return keeping(lambda: [value for value in tensors_in(items()) if not value.is_constant])
 
 
@@ -56,29 +56,29 @@ def interpret(graph: Graph, given: Mapping[str, Item], outputs: Sequence[str] | 
     outer, resume = ORIGIN.get(), 0
     with keeping_items(scope.values):
         try:
-            for index, (step, finished) in enumerate(schedule):
+            for index, (node, dead) in enumerate(schedule):
                 if index < resume:
                     continue
-                if step.shortcut is not None:
-                    end = index + step.shortcut.length
+                if node.shortcut is not None:
+                    end = index + node.shortcut.length
                     if _take_shortcut(schedule[index:end], scope, outer):
                         resume = end
                         continue
-                ORIGIN.set(step.origin or outer)
+                ORIGIN.set(node.origin or outer)
                 try:
-                    _lower(step, scope, folded)
+                    _lower(node, scope, folded)
                 except Exception as error:  # noqa: BLE001
-                    raise_at(step.origin, error)
-                for name in finished:
+                    raise_at(node.origin, error)
+                for name in dead:
                     del scope[name]
         finally:
             ORIGIN.set(outer)
     return [scope[name] for name in names]
 
 
-def _take_shortcut(run: Schedule, scope: dict[str, Any], outer: str) -> bool:
-    """Put the last step's result in the scope without running the steps, if the first one's shortcut allows."""
-    first, last = run[0][0], run[-1][0]
+def _take_shortcut(group: Schedule, scope: dict[str, Any], outer: str) -> bool:
+    """Try the shortcut of the group's first node. If it applies, store the last node's result and return True."""
+    first, last = group[0][0], group[-1][0]
     assert first.shortcut is not None
     ORIGIN.set(last.origin or outer)
     source = scope[first.inputs[0]]
@@ -86,32 +86,36 @@ def _take_shortcut(run: Schedule, scope: dict[str, Any], outer: str) -> bool:
     if result is None:
         return False
     scope[last.outputs[0]] = result
-    for _, finished in run:
-        for name in finished:
+    for _, dead in group:
+        for name in dead:
             scope.pop(name, None)
     return True
 
 
-def _lower(step: Node, scope: dict[str, Any], folded: dict[Hashable, Any]) -> None:
-    """Put a step's results in the scope. Shape arithmetic, which every layer repeats, is looked up in `folded`."""
-    arguments = list(map(scope.__getitem__, step.inputs))
-    key = (step.call, *arguments)
+def _lower(node: Node, scope: dict[str, Any], folded: dict[Hashable, Any]) -> None:
+    """Call a node's lowering, and store its results in the scope.
+
+    `folded` memoises calls from small constants to small constants, because every layer repeats the same shape
+    arithmetic.
+    """
+    arguments = list(map(scope.__getitem__, node.inputs))
+    key = (node.call, *arguments)
     results = folded.get(key)
     if results is None:
-        results = _call(step, arguments, scope)
-        if _is_small_constant(results) and not step.graphs and all(map(_is_small_constant, key[1:])):
+        results = _call(node, arguments, scope)
+        if _is_small_constant(results) and not node.graphs and all(map(_is_small_constant, key[1:])):
             folded[key] = results
 
-    if isinstance(results, Value) and len(step.outputs) == 1:
+    if isinstance(results, Value) and len(node.outputs) == 1:
         if results.size > MAX_ELEMENTS or len(results.shape) > MAX_AXES:
             check_limits(results.shape)
-        scope[step.outputs[0]] = results
+        scope[node.outputs[0]] = results
         return
     if not isinstance(results, (tuple, list)):
         results = (results,)
-    if len(results) < len(step.outputs):
-        raise UnsupportedError(f"the node lists {len(step.outputs)} outputs, but the operator gives {len(results)}")
-    for name, result in zip(step.outputs, results, strict=False):
+    if len(results) < len(node.outputs):
+        raise UnsupportedError(f"the node lists {len(node.outputs)} outputs, but the operator gives {len(results)}")
+    for name, result in zip(node.outputs, results, strict=False):
         if name:
             scope[name] = result
             if isinstance(result, Value) and (result.size > MAX_ELEMENTS or len(result.shape) > MAX_AXES):
@@ -124,17 +128,18 @@ def _is_small_constant(item: object) -> bool:
     return item.size <= EAGER_ELEMENTS if item.data is not None else isinstance(item.op, ShapeTensor)
 
 
-def _call(step: Node, arguments: list[Any], scope: Mapping[str, Any]) -> Any:
-    for position in step.host_inputs:
+def _call(node: Node, arguments: list[Any], scope: Mapping[str, Any]) -> Any:
+    """Call a node's lowering, with host inputs read back, defaults filled in and subgraphs bound to the scope."""
+    for position in node.host_inputs:
         if arguments[position] is not None:
             arguments[position] = arguments[position].numpy()
-    for position, default in step.defaults:
+    for position, default in node.defaults:
         if arguments[position] is None:
             arguments[position] = default
-    if not step.graphs:
-        return step.call(*arguments)
+    if not node.graphs:
+        return node.call(*arguments)
     subgraphs = {
         attribute: Subgraph(graph, {name: scope[name] for name in graph.captures})
-        for attribute, graph in step.graphs.items()
+        for attribute, graph in node.graphs.items()
     }
-    return step.call(*arguments, **subgraphs)
+    return node.call(*arguments, **subgraphs)

@@ -1,4 +1,4 @@
-"""Tells, without running a model, which of its nodes the host takes care of."""
+"""Works out, without running a model, which of its nodes run on the device and which on the host."""
 
 from collections.abc import Iterable, Iterator
 from enum import Enum
@@ -11,7 +11,7 @@ _READS_ONLY_SHAPES = {"Shape", "Size", "SequenceLength", "OptionalHasElement"}
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 
-class Place(Enum):
+class Placement(Enum):
     """Where a node's work is done."""
 
     DEVICE = "on the device"
@@ -20,26 +20,29 @@ class Place(Enum):
     HOST = "strings and image files, on the host"
 
 
-def place_nodes(graph: Graph) -> list[tuple[Node, Place]]:
-    """Place every node that an output needs, with those in subgraphs and in the model's functions."""
+def place_nodes(graph: Graph) -> list[tuple[Node, Placement]]:
+    """Return the placement of every node that an output needs, including those in subgraphs and functions."""
     strings = [name for name in graph.inputs if graph.types[name].element == TensorProto.STRING]
-    return list(_place(graph, strings))
+    return list(_placements(graph, strings))
 
 
-def _place(graph: Graph, given: Iterable[str]) -> Iterator[tuple[Node, Place]]:
+def _placements(graph: Graph, given: Iterable[str]) -> Iterator[tuple[Node, Placement]]:
+    """`given` and `known` name the tensors whose contents the host has while tracing."""
     known = {*given, *graph.constants}
-    for step, _ in graph.full_schedule:
-        if step.on_host and step.op_type not in _READS_ONLY_SHAPES:
-            structural = step.graphs or "Sequence" in step.op_type or "Optional" in step.op_type
-            place = Place.CONTROL if structural else Place.HOST
-        elif step.op_type in _READS_ONLY_SHAPES or (known.issuperset(step.reads) and step.op_type not in _RANDOM):
-            place = Place.FOLDED
+    for node, _ in graph.full_schedule:
+        if node.on_host and node.op_type not in _READS_ONLY_SHAPES:
+            structural = node.graphs or "Sequence" in node.op_type or "Optional" in node.op_type
+            placement = Placement.CONTROL if structural else Placement.HOST
+        elif node.op_type in _READS_ONLY_SHAPES or (known.issuperset(node.reads) and node.op_type not in _RANDOM):
+            placement = Placement.FOLDED
         else:
-            place = Place.DEVICE
-        if place in (Place.FOLDED, Place.HOST) or (place is Place.CONTROL and known.issuperset(step.reads)):
-            known.update(step.outputs)
-        if step.origin:
-            yield step, place
-        for inner in step.graphs.values():
-            counter = inner.inputs[:1] if step.op_type == "Loop" else ()
-            yield from _place(inner, [*known.intersection(inner.captures), *counter])
+            placement = Placement.DEVICE
+        if placement in (Placement.FOLDED, Placement.HOST) or (
+            placement is Placement.CONTROL and known.issuperset(node.reads)
+        ):
+            known.update(node.outputs)
+        if node.origin:
+            yield node, placement
+        for inner in node.graphs.values():
+            counter = inner.inputs[:1] if node.op_type == "Loop" else ()
+            yield from _placements(inner, [*known.intersection(inner.captures), *counter])

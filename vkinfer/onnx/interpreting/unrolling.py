@@ -1,4 +1,4 @@
-"""Keeps loops that are unrolled while tracing within the limits, before they start."""
+"""Checks the limits on loop iterations before a loop is unrolled by tracing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ _ENCLOSING: ContextVar[int] = ContextVar("enclosing iterations", default=1)
 
 
 def check_iterations(count: int) -> None:
-    """Refuse a loop that is too long, by itself or with the loops that it stands in."""
+    """Refuse a loop that has too many iterations, alone or multiplied by those of the enclosing loops."""
     if count > MAX_ITERATIONS:
         raise UnsupportedError(f"it runs for more than the limit of {MAX_ITERATIONS} iterations")
     if count * _ENCLOSING.get() > MAX_NESTED_ITERATIONS:
@@ -23,7 +23,7 @@ def check_iterations(count: int) -> None:
 
 @contextmanager
 def unrolling(count: int) -> Iterator[None]:
-    """Check a loop whose body may hold other loops, and count it against those."""
+    """Check a loop whose body may contain other loops. Within the block, their counts are multiplied by `count`."""
     check_iterations(count)
     token = _ENCLOSING.set(_ENCLOSING.get() * count)
     try:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from vkinfer.core.dtypes import DType
 
 Dimension = int | str | None
-"""A fixed size, the name of a free one, or nothing."""
+"""A fixed size, the name of a free size, or None if the model says nothing."""
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,16 @@ from vkinfer.core.errors import ModelError, UnsupportedError
 
 
 @functools.cache
-def from_onnx(code: int) -> DType:
+def from_onnx(data_type: int) -> DType:
     """Return the dtype for a `TensorProto.DataType`."""
-    if code == TensorProto.UNDEFINED:
+    if data_type == TensorProto.UNDEFINED:
         raise ModelError("an element type is undefined")
     try:
-        dtype = np.dtype(helper.tensor_dtype_to_np_dtype(code))
+        dtype = np.dtype(helper.tensor_dtype_to_np_dtype(data_type))
     except KeyError:
-        raise UnsupportedError(f"element type {code} is unknown to the installed onnx package; upgrade it") from None
+        raise UnsupportedError(
+            f"element type {data_type} is unknown to the installed onnx package; upgrade it"
+        ) from None
     if dtype.kind == "c":
         raise UnsupportedError(f"element type {dtype} is not supported")
     return dtype
@@ -29,10 +31,10 @@ def to_onnx(dtype: DType) -> int:
     return int(helper.np_dtype_to_tensor_dtype(dtype))
 
 
-def type_name(code: int) -> str:
+def type_name(data_type: int) -> str:
     """Return the name that the ONNX specification gives an element type, such as "float" or "int64"."""
-    known = code in TensorProto.DataType.values()
-    return str(TensorProto.DataType.Name(code)).lower() if known else f"type {code}"
+    known = data_type in TensorProto.DataType.values()
+    return str(TensorProto.DataType.Name(data_type)).lower() if known else f"type {data_type}"
 
 
 @functools.cache

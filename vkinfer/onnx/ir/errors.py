@@ -1,18 +1,18 @@
-"""Gives an error the name of the node or tensor at which it arose."""
+"""Prefixes an error's message with the node or tensor at which the error arose."""
 
 from typing import NoReturn
 
 from vkinfer.core.errors import Error, ModelError, OutOfMemoryError
 
 
-def raise_at(place: str, error: Exception) -> NoReturn:
-    """Raise `error` as one of vkinfer's, with `place` before its message."""
-    prefix = f"{place}: " if place else ""
+def raise_at(origin: str, error: Exception) -> NoReturn:
+    """Raise `error` as one of vkinfer's own errors, with `origin` before its message."""
+    prefix = f"{origin}: " if origin else ""
     if isinstance(error, Error):
         if not str(error).startswith(prefix):
             error.args = (f"{prefix}{error}",)
         raise error
     if isinstance(error, MemoryError):
         raise OutOfMemoryError(f"{prefix}the host is out of memory: {error}") from error
-    # Lowerings trust the specification, so a node that breaks it can fail in any way.
+    # Lowerings assume that a node follows the specification, so an invalid node can raise any exception.
     raise ModelError(f"{prefix}it does not fit the specification ({type(error).__name__}: {error})") from error

@@ -1,4 +1,4 @@
-"""A model as the interpreter walks it: plain structures that hold no protobuf."""
+"""A loaded model: the graph that the interpreter walks, as plain data classes that hold no protobuf messages."""
 
 from __future__ import annotations
 
@@ -18,26 +18,29 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Shortcut:
-    """Stands for `length` steps in a row, of which only the last has an output that others read."""
+    """A faster way to trace `length` consecutive nodes. Only the last of them has an output that other nodes read."""
 
     call: Callable[[Value], Value | None]
-    """From the first step's first input to that output, or to None if the steps must run after all."""
+    """Maps the first node's first input to that output. It returns None if the nodes must be traced one by one."""
     length: int
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Node:
-    """A node, with its lowering found and its attributes bound. An omitted input or output is named ""."""
+    """An ONNX node that is bound to its lowering and attributes. An omitted input or output has the name ""."""
 
     op_type: str
     origin: str
-    """How errors and profiles name the node. Empty inside a standard operator's body, which the user never saw."""
+    """The node's name in errors and profiles. Empty inside a standard operator's body, which users never wrote."""
     call: Callable[..., Any]
+    """The lowering, with the attributes that are not graphs already applied."""
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     graphs: Mapping[str, Graph] = field(default_factory=dict)
     host_inputs: tuple[int, ...] = ()
+    """The positions of the inputs that the lowering receives as NumPy arrays."""
     defaults: tuple[tuple[int, Any], ...] = ()
+    """Pairs of a position and the value that the lowering receives if that input is omitted."""
     on_host: bool = False
     shortcut: Shortcut | None = None
 
@@ -49,7 +52,7 @@ class Node:
 
 
 Schedule = list[tuple[Node, list[str]]]
-"""Steps in order, each with the names that nothing needs after it."""
+"""Nodes in execution order, each with the names that are dead after it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,19 +63,19 @@ class Graph:
     outputs: tuple[str, ...]
     types: Mapping[str, DeclaredType]
     constants: Mapping[str, Value]
-    steps: Sequence[Node]
+    nodes: Sequence[Node]
     captures: tuple[str, ...]
-    """The names that it takes from enclosing graphs."""
+    """The names that this graph reads from enclosing graphs."""
 
     @cached_property
     def size(self) -> int:
         """The number of nodes, with those of subgraphs and called functions."""
-        return sum(1 + sum(graph.size for graph in step.graphs.values()) for step in self.steps)
+        return sum(1 + sum(graph.size for graph in node.graphs.values()) for node in self.nodes)
 
     @cached_property
     def nesting(self) -> int:
         """The number of levels of subgraphs and calls below this graph."""
-        return max((1 + graph.nesting for step in self.steps for graph in step.graphs.values()), default=0)
+        return max((1 + graph.nesting for node in self.nodes for graph in node.graphs.values()), default=0)
 
     @cached_property
     def full_schedule(self) -> Schedule:
@@ -80,48 +83,51 @@ class Graph:
         return self.schedule(self.outputs)
 
     def schedule(self, outputs: Iterable[str]) -> Schedule:
-        """Choose the steps that `outputs` need."""
+        """Return the schedule of the nodes that `outputs` depend on."""
         needed = set(outputs)
         chosen = []
-        for step in reversed(self.steps):
-            if not needed.isdisjoint(step.outputs):
-                last_uses = {name for name in (*step.reads, *step.outputs) if name and name not in needed}
-                needed.update(step.reads)
-                chosen.append((step, list(last_uses)))
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                last_uses = {name for name in (*node.reads, *node.outputs) if name and name not in needed}
+                needed.update(node.reads)
+                chosen.append((node, list(last_uses)))
         return chosen[::-1]
 
 
-def sort_nodes(steps: Sequence[Node], given: Collection[str]) -> list[Node]:
-    """Put every step after those that it reads from. Steps that are in order stay as they are."""
+def sort_nodes(nodes: Sequence[Node], given: Collection[str]) -> list[Node]:
+    """Sort the nodes topologically. Nodes that are already in a valid order keep it."""
     producers: dict[str, int] = {}
-    for index, step in enumerate(steps):
-        for name in filter(None, step.outputs):
+    for index, node in enumerate(nodes):
+        for name in filter(None, node.outputs):
             if name in producers or name in given:
-                raise ModelError(f'{step.origin}: its output "{name}" is already defined')
+                raise ModelError(f'{node.origin}: its output "{name}" is already defined')
             producers[name] = index
 
-    sources = [{producers[name] for name in step.reads if name in producers} for step in steps]
-    readers: list[list[int]] = [[] for _ in steps]
-    for index, awaited in enumerate(sources):
-        for source in awaited:
+    sources = [{producers[name] for name in node.reads if name in producers} for node in nodes]
+    readers: list[list[int]] = [[] for _ in nodes]
+    for index, unsorted in enumerate(sources):
+        for source in unsorted:
             readers[source].append(index)
-    ready = [index for index, awaited in enumerate(sources) if not awaited]
+    ready = [index for index, unsorted in enumerate(sources) if not unsorted]
     order = []
     while ready:
         index = heapq.heappop(ready)
-        order.append(steps[index])
+        order.append(nodes[index])
         for reader in readers[index]:
             sources[reader].remove(index)
             if not sources[reader]:
                 heapq.heappush(ready, reader)
-    if len(order) < len(steps):
-        raise ModelError(f"the graph has a cycle through {steps[_on_cycle(sources)].origin}")
+    if len(order) < len(nodes):
+        raise ModelError(f"the graph has a cycle through {nodes[_on_cycle(sources)].origin}")
     return order
 
 
 def _on_cycle(sources: Sequence[set[int]]) -> int:
-    """Follow what steps still wait for until one repeats. Others may wait for the cycle without being part of it."""
-    index = next(index for index, awaited in enumerate(sources) if awaited)
+    """Return the index of a node on a cycle, by following unsorted dependencies until one repeats.
+
+    An unsorted node is not always on the cycle: it may only depend on a node that is.
+    """
+    index = next(index for index, unsorted in enumerate(sources) if unsorted)
     seen = set()
     while index not in seen:
         seen.add(index)

@@ -4,11 +4,11 @@ MAX_AXES = 32
 MAX_NESTING = 32
 """Levels of subgraphs and function calls."""
 MAX_NODES = 1_000_000
-"""Counted with every function call expanded."""
+"""Nodes in a model, counted with every function call expanded."""
 MAX_ITERATIONS = 100_000
-"""Of one Loop, Scan or recurrent layer. They are unrolled, so a plan grows with each iteration."""
+"""Iterations of one Loop, Scan or recurrent layer. These are unrolled, so a plan grows with each iteration."""
 MAX_NESTED_ITERATIONS = 1_000_000
-"""The product of the counts of loops that stand inside each other."""
+"""The product of the iteration counts of nested loops."""
 MAX_FILE_BYTES = 2**31 - 1
 """Protobuf's limit. Larger models keep their weights as external data."""
 

@@ -19,7 +19,7 @@ MICROSOFT = "com.microsoft"
 """The domain of onnxruntime's own operators."""
 
 Host: TypeAlias = Annotated[Array, "Host"]
-"""Marks an input that arrives as its contents, because they decide a shape or the flow of control."""
+"""Marks an input that the lowering receives as a NumPy array, because its contents decide a shape or a branch."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class TensorSequence:
 
 
 Item: TypeAlias = Value | TensorSequence | None
-"""What an edge of a graph carries. An optional is its element, or None."""
+"""What an edge of a graph carries. An ONNX optional is represented by its element, or by None if it is empty."""
 
 
 @dataclass(frozen=True)
 class NodeInfo:
-    """What a lowering learns of its node by taking a keyword-only parameter `node`."""
+    """Facts about the node being lowered. A lowering receives them if it has a keyword-only parameter `node`."""
 
     op_type: str
     opset: int
@@ -45,7 +45,7 @@ class NodeInfo:
 
 @dataclass(frozen=True, eq=False)
 class Lowering:
-    """A registered function, and what its signature says."""
+    """A registered lowering function, with the inputs and attributes that its signature declares."""
 
     function: Callable[..., Any]
     since: int
@@ -53,6 +53,7 @@ class Lowering:
     inputs: tuple[inspect.Parameter, ...]
     attributes: Mapping[str, inspect.Parameter]
     open_attributes: bool
+    """Whether the function takes `**keywords`, and so accepts attributes of any name."""
     takes_node: bool
 
     def parameter(self, position: int) -> inspect.Parameter | None:
@@ -64,12 +65,12 @@ class Lowering:
 
 
 def is_host(parameter: inspect.Parameter) -> bool:
-    """Tell whether `parameter` is annotated with `Host`. Reading the text serves postponed annotations too."""
+    """Tell whether `parameter` is annotated with `Host`. Matching text also works for postponed annotations."""
     return re.search(r"\bHost\b", str(parameter.annotation)) is not None
 
 
 def may_be_omitted(parameter: inspect.Parameter) -> bool:
-    """Tell whether the lowering can do without the input for `parameter`."""
+    """Tell whether a node may omit the input for `parameter`."""
     if parameter.default is not parameter.empty or parameter.kind is parameter.VAR_POSITIONAL:
         return True
     return re.search(r"\b(None|Optional|Item)\b", str(parameter.annotation)) is not None
@@ -80,7 +81,10 @@ _TABLE: dict[tuple[str, str], list[Lowering]] = {}
 
 
 def lowering(*op_types: str, domain: str = "", since: int = 1, host: bool = False) -> Callable[[_Function], _Function]:
-    """Register a function for operators from opset `since` on. `host` says that it does its work on the host."""
+    """Register a function as the lowering of these operators from opset `since` on.
+
+    `host` marks a lowering that does its work on the host, such as one for strings or control flow.
+    """
 
     def register(function: _Function) -> _Function:
         parameters = inspect.signature(function).parameters.values()

@@ -1,4 +1,4 @@
-"""Fits a node's inputs and attributes to the signature of its lowering."""
+"""Matches a node's inputs and attributes to the signature of its lowering."""
 
 import functools
 from collections.abc import Mapping
@@ -10,19 +10,19 @@ from vkinfer.onnx.ir.graph import Node
 from vkinfer.onnx.ir.registry import Lowering, NodeInfo, is_host, may_be_omitted
 
 
-def bind(step: Node, lowering: Lowering, attributes: Mapping[str, Any], opset: int) -> Node:
-    """Return `step` calling `lowering`. `attributes` are those that are not graphs."""
+def bind(node: Node, lowering: Lowering, attributes: Mapping[str, Any], opset: int) -> Node:
+    """Return a copy of `node` that calls `lowering`. `attributes` holds the attributes that are not graphs."""
     keywords = dict(attributes)
     for name, parameter in lowering.attributes.items():
-        if parameter.default is parameter.empty and name not in keywords and name not in step.graphs:
+        if parameter.default is parameter.empty and name not in keywords and name not in node.graphs:
             raise ModelError(f"attribute {name} is required")
     if lowering.takes_node:
-        keywords["node"] = NodeInfo(step.op_type, opset, len(step.outputs))
-    count, host_inputs, defaults = _fit_inputs(lowering, tuple(map(bool, step.inputs)))
+        keywords["node"] = NodeInfo(node.op_type, opset, len(node.outputs))
+    count, host_inputs, defaults = _match_inputs(lowering, tuple(map(bool, node.inputs)))
     return replace(
-        step,
+        node,
         call=functools.partial(lowering.function, **keywords) if keywords else lowering.function,
-        inputs=step.inputs + ("",) * (count - len(step.inputs)),
+        inputs=node.inputs + ("",) * (count - len(node.inputs)),
         host_inputs=host_inputs,
         defaults=defaults,
         on_host=lowering.host,
@@ -30,10 +30,10 @@ def bind(step: Node, lowering: Lowering, attributes: Mapping[str, Any], opset: i
 
 
 @functools.lru_cache(maxsize=4096)
-def _fit_inputs(
+def _match_inputs(
     lowering: Lowering, present: tuple[bool, ...]
 ) -> tuple[int, tuple[int, ...], tuple[tuple[int, Any], ...]]:
-    """Return how many arguments to pass, which of them as contents, and the defaults that stand for omitted ones."""
+    """Return the number of arguments to pass, the positions of the host inputs, and the defaults for omitted inputs."""
     without_default = sum(p.default is p.empty and p.kind is not p.VAR_POSITIONAL for p in lowering.inputs)
     count = max(len(present), without_default)
     host_inputs, defaults = [], []

@@ -11,7 +11,10 @@ _LARGEST_SHAPE_TENSOR = 64
 
 
 def inferred_outputs(model: ModelProto) -> dict[str, DeclaredType]:
-    """Return what ONNX's inference finds for outputs without an element type or a shape. It sees no weights."""
+    """Infer the types of outputs that lack an element type or a shape.
+
+    ONNX's shape inference runs on a copy of the model without large weights, which it does not need.
+    """
     declared = {info.name: declared_type(info.type) for info in model.graph.output}
     vague = {name for name, kind in declared.items() if not kind.element or (kind.shape is None and not kind.sequence)}
     if not vague:

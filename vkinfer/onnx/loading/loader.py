@@ -1,4 +1,4 @@
-"""Converts a `ModelProto` into a `Graph`, once, and finds everything in it that cannot run."""
+"""Converts a `ModelProto` into a `Graph`, and reports all of its unsupported features in one error."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -40,7 +40,7 @@ def load(source: Source, adapt: Callable[[ModelProto], ModelProto] = lambda mode
         raise_at("", error)
     if graph.captures:
         name = graph.captures[0]
-        user = next((step.origin for step in graph.steps if name in step.reads), "the graph's list of outputs")
+        user = next((node.origin for node in graph.nodes if name in node.reads), "the graph's list of outputs")
         raise ModelError(f'{user} uses "{name}", which is not an input, an initializer or the output of a node')
     if not graph.outputs:
         raise ModelError("the graph has no outputs")
@@ -55,12 +55,13 @@ def load(source: Source, adapt: Callable[[ModelProto], ModelProto] = lambda mode
 
 @dataclass(frozen=True)
 class _Context:
-    """Where a node stands."""
+    """The surroundings of a node: the opsets in force, the nesting depth and the functions being expanded."""
 
     opsets: Mapping[str, int]
     depth: int = 0
     callers: tuple[_FunctionKey, ...] = ()
     named: bool = True
+    """Whether nodes get an origin. Those inside a standard operator's body do not."""
 
     def nested(self) -> "_Context":
         _check_nesting(self.depth + 1)
@@ -105,97 +106,105 @@ class _Loader:
         return self._assemble(proto.node, inputs, outputs, types, constants, context)
 
     def function(self, proto: FunctionProto, arguments: Mapping[str, AttributeProto], context: _Context) -> Graph:
-        """Convert a body for one call. This changes `proto`."""
+        """Convert a function body for one call. The call's attributes are substituted into `proto` in place."""
         arguments = {default.name: default for default in proto.attribute_proto} | dict(arguments)
-        for node in proto.node:
-            substitute(node, arguments)
+        for node_proto in proto.node:
+            substitute(node_proto, arguments)
         inside = replace(context.nested(), opsets={**context.opsets, **imported_opsets(proto.opset_import)})
         return self._assemble(proto.node, proto.input, proto.output, {}, {}, inside)
 
     def _assemble(
         self,
-        nodes: Sequence[NodeProto],
+        node_protos: Sequence[NodeProto],
         inputs: Sequence[str],
         outputs: Sequence[str],
         types: Mapping[str, DeclaredType],
         constants: dict[str, Value],
         context: _Context,
     ) -> Graph:
-        self._converted += len(nodes)
+        self._converted += len(node_protos)
         _check_size(self._converted)
         named_inputs = list(filter(None, inputs))
         if len(set(named_inputs)) < len(named_inputs):
             raise ModelError(f"two inputs have the same name among {named_inputs}")
         given = {*inputs, *constants}
-        steps = []
-        for node in nodes:
-            outputs_of_node = _without_trailing_blanks(node.output)
-            origin = f'{node.op_type} "{node.name or next(filter(None, outputs_of_node), "")}"' if context.named else ""
-            step = Node(node.op_type, origin, call_function, _without_trailing_blanks(node.input), outputs_of_node)
+        nodes = []
+        for node_proto in node_protos:
+            results = _without_trailing_blanks(node_proto.output)
+            name = node_proto.name or next(filter(None, results), "")
+            origin = f'{node_proto.op_type} "{name}"' if context.named else ""
+            node = Node(node_proto.op_type, origin, call_function, _without_trailing_blanks(node_proto.input), results)
             try:
-                step = self._resolve(step, node, context)
-                if _is_constant(node, step) and outputs_of_node[0] not in given:
-                    constants[outputs_of_node[0]] = step.call()
-                    given.add(outputs_of_node[0])
+                node = self._resolve(node, node_proto, context)
+                if _is_constant(node_proto, node) and results[0] not in given:
+                    constants[results[0]] = node.call()
+                    given.add(results[0])
                 else:
-                    steps.append(step)
+                    nodes.append(node)
             except Exception as error:  # noqa: BLE001
                 raise_at(origin, error)
 
-        constants = {name: self._shared(value) for name, value in constants.items()}
-        steps = sort_nodes(steps, given)
-        defined = given.union(name for step in steps for name in step.outputs)
-        used = (*(name for step in steps for name in step.reads), *outputs)
+        constants = {name: self._interned(value) for name, value in constants.items()}
+        nodes = sort_nodes(nodes, given)
+        defined = given.union(name for node in nodes for name in node.outputs)
+        used = (*(name for node in nodes for name in node.reads), *outputs)
         captures = tuple(dict.fromkeys(name for name in used if name and name not in defined))
-        graph = Graph(tuple(inputs), tuple(outputs), types, constants, steps, captures)
+        graph = Graph(tuple(inputs), tuple(outputs), types, constants, nodes, captures)
         _check_size(graph.size)
         _check_nesting(graph.nesting)
         return with_shortcuts(graph)
 
-    def _shared(self, value: Value) -> Value:
-        """Make one value of equal sizes, axes and indices. The interpreter knows repeated work by identity."""
+    def _interned(self, value: Value) -> Value:
+        """Intern small integer constants, such as sizes and axes.
+
+        The interpreter memoises by the identity of values.
+        """
         if value.data is None or value.dtype.kind != "i" or value.size > MAX_AXES:
             return value
         return self._constants.setdefault((value.dtype, value.shape, value.data.tobytes()), value)
 
-    def _resolve(self, step: Node, node: NodeProto, context: _Context) -> Node:
-        """Find what `step` calls. A step that cannot run is noted and kept, so that the others are found too."""
-        domain = canonical_domain(node.domain)
-        attributes = {a.name: a for a in node.attribute if not _is_hint(a.name)}
+    def _resolve(self, node: Node, node_proto: NodeProto, context: _Context) -> Node:
+        """Bind `node` to a lowering or a function body.
+
+        An unsupported node is recorded in `unsupported` and returned unbound, so that loading goes on to find the
+        others.
+        """
+        domain = canonical_domain(node_proto.domain)
+        attributes = {a.name: a for a in node_proto.attribute if not _is_hint(a.name)}
         graphs = {
             name: self.graph(attribute.g, context.nested())
             for name, attribute in attributes.items()
             if attribute.type == AttributeProto.GRAPH
         }
         if graphs:
-            step = replace(step, graphs=graphs)
-        key = (domain, node.op_type, node.overload)
+            node = replace(node, graphs=graphs)
+        key = (domain, node_proto.op_type, node_proto.overload)
         if key in self._functions:
-            return self._call(step, self._local_body(key, attributes, context))
+            return self._call(node, self._local_body(key, attributes, context))
         if not domain and domain not in context.opsets:
             raise ModelError("the model does not say which opset of the standard operators it uses")
 
         opset = context.opsets.get(domain, 1)
-        title = f"{domain}.{node.op_type}" if domain else node.op_type
-        if lowering := registry.find(domain, node.op_type, opset):
+        title = f"{domain}.{node_proto.op_type}" if domain else node_proto.op_type
+        if lowering := registry.find(domain, node_proto.op_type, opset):
             if not lowering.open_attributes:
                 self.unsupported.update(f"attribute {a} of {title}" for a in attributes if a not in lowering.attributes)
             values = {name: decode_attribute(a, self._external) for name, a in attributes.items() if name not in graphs}
-            bound = bind(step, lowering, values, opset)
+            bound = bind(node, lowering, values, opset)
             if not graphs and all(attribute.type in _INTEGERS for attribute in attributes.values()):
-                kind = (lowering, node.op_type, opset, len(step.outputs), repr(values))
+                kind = (lowering, node_proto.op_type, opset, len(node.outputs), repr(values))
                 bound = replace(bound, call=self._calls.setdefault(kind, bound.call))
-            return bound if lowering.open_attributes or values.keys() <= lowering.attributes.keys() else step
-        function = standard_function(domain, node.op_type, opset)
+            return bound if lowering.open_attributes or values.keys() <= lowering.attributes.keys() else node
+        function = standard_function(domain, node_proto.op_type, opset)
         if function is None:
             self.unsupported.add(f"{title} (opset {opset})")
-            return step
+            return node
         self.unsupported.update(f"attribute {a} of {title}" for a in attributes if a not in function.schema.attributes)
-        check_inputs(function.schema, node)
+        check_inputs(function.schema, node_proto)
         if function.dependent:
-            return replace(step, call=dependent_call(function, node, _dependent_body))
+            return replace(node, call=dependent_call(function, node_proto, _dependent_body))
         body = self.function(function.body(), function.defaults | attributes, replace(context, named=False))
-        return self._call(step, body)
+        return self._call(node, body)
 
     def _local_body(self, key: _FunctionKey, attributes: Mapping[str, AttributeProto], context: _Context) -> Graph:
         if key in context.callers:
@@ -208,31 +217,31 @@ class _Loader:
         return self._bodies[call]
 
     @staticmethod
-    def _call(step: Node, body: Graph) -> Node:
-        if len(step.inputs) > len(body.inputs):
-            raise ModelError(f"it has {len(step.inputs)} inputs, but takes at most {len(body.inputs)}")
-        # A function sees nothing of its caller, except through a graph that it is given as an attribute.
-        if undefined := set(body.captures).difference(*(graph.captures for graph in step.graphs.values())):
+    def _call(node: Node, body: Graph) -> Node:
+        if len(node.inputs) > len(body.inputs):
+            raise ModelError(f"it has {len(node.inputs)} inputs, but takes at most {len(body.inputs)}")
+        # A function cannot read its caller's tensors, except through a graph that is passed as an attribute.
+        if undefined := set(body.captures).difference(*(graph.captures for graph in node.graphs.values())):
             raise ModelError(f'its function uses "{min(undefined)}", which it does not define')
-        return replace(step, graphs={"body": body})
+        return replace(node, graphs={"body": body})
 
 
-def _dependent_body(proto: FunctionProto, node: NodeProto, defaults: Mapping[str, AttributeProto]) -> Graph:
+def _dependent_body(proto: FunctionProto, node_proto: NodeProto, defaults: Mapping[str, AttributeProto]) -> Graph:
     loader = _Loader((), ExternalData(None))
-    arguments = {**defaults, **{attribute.name: attribute for attribute in node.attribute}}
+    arguments = {**defaults, **{attribute.name: attribute for attribute in node_proto.attribute}}
     graph = loader.function(proto, arguments, _Context({"": NEWEST_OPSET}, named=False))
     loader.refuse_unsupported()
     return graph
 
 
 def _is_hint(attribute: str) -> bool:
-    """Tell a tool's own notes, and opset 1's list of inputs that may be overwritten. Neither changes a result."""
+    """Tell whether an attribute has no effect on results: a tool's annotation, or opset 1's `consumed_inputs`."""
     return attribute.startswith("__") or attribute == "consumed_inputs"
 
 
-def _is_constant(node: NodeProto, step: Node) -> bool:
-    standard = node.op_type == "Constant" and not canonical_domain(node.domain)
-    return standard and len(step.outputs) == 1 and step.call is not call_function
+def _is_constant(node_proto: NodeProto, node: Node) -> bool:
+    standard = node_proto.op_type == "Constant" and not canonical_domain(node_proto.domain)
+    return standard and len(node.outputs) == 1 and node.call is not call_function
 
 
 def _without_trailing_blanks(names: Iterable[str]) -> tuple[str, ...]:
@@ -243,18 +252,18 @@ def _without_trailing_blanks(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def _check_extent(model: ModelProto) -> None:
-    """Apply the limits to the model as it is written. Counting a node takes a fiftieth of the time to convert it."""
+    """Check the node count and nesting before conversion. Counting a node is fifty times faster than converting it."""
     level, depth, total = [model.graph.node, *(function.node for function in model.functions)], 0, 0
     while level:
         total += sum(map(len, level))
         _check_size(total)
         _check_nesting(depth)
-        attributes = (attribute for nodes in level for node in nodes for attribute in node.attribute)
+        attributes = (attribute for protos in level for proto in protos for attribute in proto.attribute)
         level, depth = [attribute.g.node for attribute in attributes if attribute.HasField("g")], depth + 1
 
 
-def _check_size(nodes: int) -> None:
-    if nodes > MAX_NODES:
+def _check_size(count: int) -> None:
+    if count > MAX_NODES:
         raise UnsupportedError(f"the model has more than {MAX_NODES} nodes, counting those of every function call")
 
 

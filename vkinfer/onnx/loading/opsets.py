@@ -1,4 +1,4 @@
-"""Which versions of the operators a model means."""
+"""Finds the opset version that a model or a function imports for each domain."""
 
 from collections.abc import Iterable
 

@@ -1,6 +1,7 @@
-"""Finds, once at load, runs of nodes that exporters repeat in every layer and that a trace can take in one stride.
+"""Finds, at load, groups of consecutive nodes that exporters repeat in every layer and that can be traced as one.
 
-A shortcut saves time for each new set of shapes, and never changes the plan. Other spellings are traced in full.
+Such a shortcut saves tracing time for each new set of shapes, and never changes the plan. Groups that an exporter has
+written in another way are traced node by node.
 """
 
 from collections import Counter
@@ -19,64 +20,74 @@ from vkinfer.onnx.ir.graph import Graph, Node, Shortcut
 from vkinfer.ops.reductions import LONGEST_ROW
 
 _LAYER_NORM = ("ReduceMean", "Sub", "Pow", "ReduceMean", "Add", "Sqrt", "Div")
-_LONGEST_RUN = 32
+_MAX_GROUP_NODES = 32
 
 
 def with_shortcuts(graph: Graph) -> Graph:
-    """Give a shortcut to the first step of each run that has one."""
-    steps = list(graph.steps)
+    """Return the graph with a shortcut attached to the first node of each group that matches a pattern."""
+    nodes = list(graph.nodes)
     fixed = {name: x for name, x in graph.constants.items() if x.data is not None and name not in graph.inputs}
-    reads = Counter([*graph.outputs, *(name for step in steps for name in step.reads)])
+    reads = Counter([*graph.outputs, *(name for node in nodes for name in node.reads)])
     index = 0
-    while index < len(steps):
-        match = _MATCHERS.get(steps[index].op_type)
-        shortcut = match(steps[index : index + _LONGEST_RUN], fixed) if match else None
-        if shortcut is not None and _is_private(steps[index : index + shortcut.length], reads):
-            steps[index] = replace(steps[index], shortcut=shortcut)
+    while index < len(nodes):
+        match = _MATCHERS.get(nodes[index].op_type)
+        shortcut = match(nodes[index : index + _MAX_GROUP_NODES], fixed) if match else None
+        if shortcut is not None and _is_self_contained(nodes[index : index + shortcut.length], reads):
+            nodes[index] = replace(nodes[index], shortcut=shortcut)
             index += shortcut.length
         else:
             index += 1
-    return replace(graph, steps=steps)
+    return replace(graph, nodes=nodes)
 
 
-def _is_private(run: Sequence[Node], reads: Mapping[str, int]) -> bool:
-    """Tell whether every step but the last is read within the run, and only there. A schedule then has all or none."""
-    inside = Counter(name for step in run for name in step.reads)
-    return all(0 < inside[step.outputs[0]] == reads[step.outputs[0]] for step in run[:-1])
+def _is_self_contained(group: Sequence[Node], reads: Mapping[str, int]) -> bool:
+    """Tell whether the outputs of all nodes but the last are read within the group, and nowhere else.
+
+    A schedule then contains either the whole group or none of it.
+    """
+    inside = Counter(name for node in group for name in node.reads)
+    return all(0 < inside[node.outputs[0]] == reads[node.outputs[0]] for node in group[:-1])
 
 
-def _is_plain(step: Node) -> bool:
-    """Rule out the model's own functions and unknown operators, which may bear any name."""
-    return step.call is not call_function and not step.graphs and len(step.outputs) == 1
+def _is_plain(node: Node) -> bool:
+    """Tell whether a node is bound to a lowering and has one output. A model's own function may have any `op_type`."""
+    return node.call is not call_function and not node.graphs and len(node.outputs) == 1
 
 
-def _attributes(step: Node) -> Mapping[str, Any]:
-    return step.call.keywords if isinstance(step.call, partial) else {}
+def _attributes(node: Node) -> Mapping[str, Any]:
+    return node.call.keywords if isinstance(node.call, partial) else {}
 
 
-def _axes(step: Node, fixed: Mapping[str, Value]) -> list[int] | None:
-    """Return the axes that a step has as an attribute or, in later opsets, as its second input, if they are fixed."""
-    if not any(step.inputs[1:]):
-        axes = _attributes(step).get("axes")
+def _axes(node: Node, fixed: Mapping[str, Value]) -> list[int] | None:
+    """Return a node's axes, from its attribute or, in later opsets, its second input. None if they are not constant."""
+    if not any(node.inputs[1:]):
+        axes = _attributes(node).get("axes")
         return list(axes) if isinstance(axes, (list, tuple)) else None
-    given = fixed.get(step.inputs[1])
+    given = fixed.get(node.inputs[1])
     return list(given.numpy()) if given is not None and (given.dtype, given.rank) == (INT64, 1) else None
 
 
-def _layer_norm(steps: Sequence[Node], fixed: Mapping[str, Value]) -> Shortcut | None:
+def _layer_norm(nodes: Sequence[Node], fixed: Mapping[str, Value]) -> Shortcut | None:
     """Match `d / sqrt(mean(d ** 2) + epsilon)` along the last axis, where `d` is `x - mean(x)`."""
-    run = steps[: len(_LAYER_NORM)]
-    if tuple(step.op_type for step in run) != _LAYER_NORM or not all(map(_is_plain, run)):
+    group = nodes[: len(_LAYER_NORM)]
+    if tuple(node.op_type for node in group) != _LAYER_NORM or not all(map(_is_plain, group)):
         return None
-    x = run[0].inputs[0]
-    mean, deviation, squares, variance, padded, root, _ = (step.outputs[0] for step in run)
-    wiring = [run[1].inputs, run[2].inputs[:1], run[3].inputs[:1], run[4].inputs[:1], run[5].inputs, run[6].inputs]
+    x = group[0].inputs[0]
+    mean, deviation, squares, variance, padded, root, _ = (node.outputs[0] for node in group)
+    wiring = [
+        group[1].inputs,
+        group[2].inputs[:1],
+        group[3].inputs[:1],
+        group[4].inputs[:1],
+        group[5].inputs,
+        group[6].inputs,
+    ]
     if wiring != [(x, mean), (deviation,), (squares,), (variance,), (padded,), (deviation, root)]:
         return None
-    if any(_axes(step, fixed) != [-1] or _attributes(step).get("keepdims", 1) != 1 for step in (run[0], run[3])):
+    if any(_axes(node, fixed) != [-1] or _attributes(node).get("keepdims", 1) != 1 for node in (group[0], group[3])):
         return None
-    exponent, epsilon = (_float(fixed.get(step.inputs[1])) for step in (run[2], run[4]))
-    return Shortcut(partial(_normalize, epsilon), len(run)) if exponent == 2 and epsilon is not None else None
+    exponent, epsilon = (_float(fixed.get(node.inputs[1])) for node in (group[2], group[4]))
+    return Shortcut(partial(_normalize, epsilon), len(group)) if exponent == 2 and epsilon is not None else None
 
 
 def _float(value: Value | None) -> float | None:
@@ -84,7 +95,7 @@ def _float(value: Value | None) -> float | None:
 
 
 def _normalize(epsilon: float, x: Value) -> Value | None:
-    """Give what `compiler.norms` would make of the steps."""
+    """Return the primitive that the compiler's norm rewrite would make of the nodes, or None if it would make none."""
     if FUSING.get() and x.dtype == FLOAT32 and not x.is_constant and x.rank and 1 < x.shape[-1] <= LONGEST_ROW:
         return ops.normalize(x, -1, epsilon)
     return None
@@ -97,27 +108,27 @@ class _SizeOf(NamedTuple):
 _Sizes = tuple[_SizeOf | int, ...]
 
 
-def _new_shape(steps: Sequence[Node], fixed: Mapping[str, Value]) -> Shortcut | None:
-    """Match a vector that is put together from one tensor's sizes and from numbers, as for a Reshape."""
-    x = steps[0].inputs[:1]
+def _new_shape(nodes: Sequence[Node], fixed: Mapping[str, Value]) -> Shortcut | None:
+    """Match a Concat of constants and sizes of one tensor, which is how exporters build the shape for a Reshape."""
+    x = nodes[0].inputs[:1]
     shapes: set[str] = set()
     scalars: dict[str, _SizeOf] = {}
     vectors: dict[str, _SizeOf] = {}
-    for length, step in enumerate(steps, 1):
-        if not (_is_plain(step) and step.inputs):
+    for length, node in enumerate(nodes, 1):
+        if not (_is_plain(node) and node.inputs):
             break
-        kind, source, output, attributes = step.op_type, step.inputs[0], step.outputs[0], _attributes(step)
-        if kind == "Shape" and step.inputs == x and not attributes:
+        kind, source, output, attributes = node.op_type, node.inputs[0], node.outputs[0], _attributes(node)
+        if kind == "Shape" and node.inputs == x and not attributes:
             shapes.add(output)
         elif kind == "Gather" and source in shapes and attributes.get("axis", 0) == 0:
-            index = fixed.get(step.inputs[1])
+            index = fixed.get(node.inputs[1])
             if index is None or (index.dtype, index.rank) != (INT64, 0):
                 break
             scalars[output] = _SizeOf(int(index.numpy()))
-        elif kind == "Unsqueeze" and source in scalars and _axes(step, fixed) == [0]:
+        elif kind == "Unsqueeze" and source in scalars and _axes(node, fixed) == [0]:
             vectors[output] = scalars[source]
         elif kind == "Concat" and attributes.get("axis") == 0:
-            sizes = _joined(step.inputs, vectors, fixed)
+            sizes = _joined(node.inputs, vectors, fixed)
             return None if sizes is None else Shortcut(partial(_sizes_of, sizes), length)
         else:
             break
@@ -137,12 +148,12 @@ def _joined(names: Sequence[str], vectors: Mapping[str, _SizeOf], fixed: Mapping
 
 
 def _sizes_of(sizes: _Sizes, x: Value) -> Value | None:
-    return _filled_in(sizes, x.shape)
+    return _shape_vector(sizes, x.shape)
 
 
 @lru_cache(maxsize=1024)
-def _filled_in(sizes: _Sizes, shape: Shape) -> Value | None:
-    """Return None for an axis that the tensor lacks, so that the step which asks for it reports that."""
+def _shape_vector(sizes: _Sizes, shape: Shape) -> Value | None:
+    """Return the shape vector, or None if an axis is out of range, so that the Gather is traced and reports it."""
     if any(isinstance(size, _SizeOf) and not -len(shape) <= size.axis < len(shape) for size in sizes):
         return None
     return shape_tensor([shape[size.axis] if isinstance(size, _SizeOf) else size for size in sizes], (len(sizes),))

@@ -33,7 +33,7 @@ def decode_attribute(attribute: AttributeProto, external: ExternalData) -> Any:
 
 
 def substitute(node: NodeProto, arguments: Mapping[str, AttributeProto]) -> None:
-    """Replace references, in `node` and its subgraphs, by a call's attributes. Those that it lacks are dropped."""
+    """Replace attribute references in `node` and its subgraphs by the caller's attributes. Drop those not given."""
     for index in reversed(range(len(node.attribute))):
         attribute = node.attribute[index]
         if attribute.ref_attr_name in arguments:

@@ -1,6 +1,7 @@
-"""A file of weights, read by position. Whatever becomes of the file, a read gives the original bytes or an error.
+"""Reads a file of weights by offset. If the file changes, a read still gives the original bytes or an error.
 
-Mapping it would not do: a mapping shows later writes, kills the process if the file shrinks, and locks it on Windows.
+The file is not memory-mapped, because a mapping shows later writes, kills the process if the file shrinks, and locks
+the file on Windows.
 """
 
 import mmap
@@ -12,8 +13,8 @@ from typing import BinaryIO
 
 from vkinfer.core.errors import ModelError
 
-_OWN_PAGES = 1 << 16
-"""A buffer of this size gets pages of its own. They go back to the system when it is freed, as a heap's may not."""
+_MIN_MAPPED_BYTES = 1 << 16
+"""Buffers of at least this size are anonymous mappings. Unlike heap memory, those return to the system when freed."""
 
 
 def _identity(status: os.stat_result) -> tuple[int, int, int]:
@@ -21,7 +22,11 @@ def _identity(status: os.stat_result) -> tuple[int, int, int]:
 
 
 class DataFile:
-    """With `hold`, the file stays open where that hinders nobody, and so outlasts being deleted or renamed over."""
+    """A file from which ranges of bytes are read on demand.
+
+    With `hold`, the file is kept open on systems where that does not lock it. It can then still be read after it has
+    been deleted or replaced.
+    """
 
     def __init__(self, path: Path, file: BinaryIO, *, hold: bool = True) -> None:
         self.path = path
@@ -36,12 +41,14 @@ class DataFile:
 
     def read(self, offset: int, size: int) -> memoryview:
         """Return new memory that holds `size` bytes from `offset`."""
-        buffer = memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY) if size >= _OWN_PAGES else bytearray(size))
+        buffer = memoryview(
+            mmap.mmap(-1, size, access=mmap.ACCESS_COPY) if size >= _MIN_MAPPED_BYTES else bytearray(size)
+        )
         try:
             count, status = self._fill(buffer, offset)
         except OSError as error:
             raise self._unavailable(f"cannot be read ({error.strerror})") from error
-        # Times of modification are coarse and can be set, so they vouch only for bytes that were never seen.
+        # Modification times are coarse and can be set, so they are only trusted for a range that has no checksum yet.
         checksum, known = zlib.crc32(buffer), self._checksums.get((offset, size))
         unchanged = _identity(status) == self._identity if known is None else checksum == known
         if count < size or not unchanged:

@@ -1,4 +1,4 @@
-"""Weights that lie in files: beside the model, or in its own."""
+"""Reads weights that are stored in files: external data beside the model, or large tensors in the model's own file."""
 
 import functools
 import os
@@ -16,13 +16,13 @@ from vkinfer.onnx.reading.files import LFS_POINTER, LFS_SIGNATURE
 from vkinfer.onnx.reading.outline import OWN_FILE
 
 MAX_READ_AHEAD = 1 << 31
-"""Bytes of weights that are read with the model. The rest wait in their files until a plan needs them."""
-_MAX_HELD = 16
-"""An open file takes a descriptor, and some exporters write a file for each tensor."""
+"""The most bytes of weights that are read at load. The rest are read when a plan needs them."""
+_MAX_OPEN_FILES = 16
+"""The most files that are kept open. Each takes a descriptor, and some exporters write a file for each tensor."""
 
 
 class ExternalData:
-    """Opens each file once."""
+    """The files that hold one model's weights. Each is opened once."""
 
     def __init__(self, model_file: DataFile | None) -> None:
         self.unread: list[Value] = []
@@ -64,18 +64,18 @@ class ExternalData:
             with path.open("rb") as file:
                 if file.read(len(LFS_SIGNATURE)) == LFS_SIGNATURE:
                     raise ModelError(f"{location} is {LFS_POINTER}")
-                return DataFile(path, file, hold=len(self._files) < _MAX_HELD)
+                return DataFile(path, file, hold=len(self._files) < _MAX_OPEN_FILES)
         except OSError as error:
             raise ModelError(f"cannot read its external data {location}: {error.strerror}") from error
 
     def _find(self, location: str) -> Path:
-        # Windows' rules know both separators and drives, so they refuse the same locations on every system.
+        # Windows paths allow both separators and drive letters, so this refuses the same locations on every system.
         parsed = PureWindowsPath(location)
         if not location or parsed.anchor or ".." in parsed.parts:
             raise ModelError(f"the location {location!r} of its external data is not inside the model's directory")
         if self._model_path is None:
             raise ModelError(f"its data is in the file {location}; pass the model's path so that the file can be found")
-        # In the Hugging Face cache both files are links, and only the links have their proper names.
+        # In the Hugging Face cache, the model and its data are symbolic links, and only the links have the real names.
         for directory in (self._model_path.parent, self._model_path.resolve().parent):
             path = directory.joinpath(*parsed.parts)
             if path.is_file():

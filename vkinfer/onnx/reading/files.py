@@ -1,4 +1,4 @@
-"""From what the user passes to a `ModelProto`, with a diagnosis for files that are not models."""
+"""Reads a `ModelProto` from a path or bytes, and says what a file is if it is not an ONNX model."""
 
 import os
 from pathlib import Path
@@ -67,7 +67,7 @@ def read_proto(source: Source) -> tuple[ModelProto, DataFile | None]:
 
 
 def _outlined(contents: bytes | None) -> ModelProto | None:
-    """Parse an outline. None calls for the whole file, to say what is wrong with it."""
+    """Parse an outline, or return None. The caller then parses the whole file, to report what is wrong with it."""
     try:
         return _parse(contents or b"", "the outline")
     except ModelError:
@@ -75,7 +75,7 @@ def _outlined(contents: bytes | None) -> ModelProto | None:
 
 
 def recognise(head: bytes) -> str | None:
-    """Say what else a file that starts with `head` is, and what to do about it."""
+    """Return a description of the file format that starts with `head`, with advice, or None if it is unknown."""
     for candidate in (head, head.removeprefix(b"\xef\xbb\xbf").lstrip()):
         for offset, signature, kind in _SIGNATURES:
             if candidate.startswith(signature, offset):

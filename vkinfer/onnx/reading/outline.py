@@ -1,7 +1,8 @@
-"""Copies a model's file without its large tensors, which protobuf would parse, copy and keep.
+"""Makes an outline of a model's file: a copy without the large tensors, which protobuf would parse, copy and keep.
 
-In the copy, each such tensor is external data that lies where its `raw_data` does. This reads only as much of the wire
-format as it takes to find them: fields, their lengths, and the few kinds of message that can hold a tensor.
+In the outline, each large tensor is external data that points at its `raw_data` in the original file. Only enough of
+the protobuf wire format is decoded to find them: fields, their lengths, and the few kinds of message that can hold a
+tensor.
 """
 
 import secrets
@@ -14,28 +15,28 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 LARGE_BYTES = 1 << 14
 
 OWN_FILE = secrets.token_hex(16)
-"""The location that stands for the model's own file. No model can name it."""
+"""The external data location that stands for the model's own file. It is random, so that no model can use it."""
 
 _VARINT, _LENGTH = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
-_INSIDE: dict[type, dict[int, type]] = {
+_NESTED_MESSAGES: dict[type, dict[int, type]] = {
     ModelProto: {ModelProto.GRAPH_FIELD_NUMBER: GraphProto},
     GraphProto: {GraphProto.NODE_FIELD_NUMBER: NodeProto, GraphProto.INITIALIZER_FIELD_NUMBER: TensorProto},
     NodeProto: {NodeProto.ATTRIBUTE_FIELD_NUMBER: AttributeProto},
     AttributeProto: {AttributeProto.T_FIELD_NUMBER: TensorProto, AttributeProto.G_FIELD_NUMBER: GraphProto},
 }
-_DEEPEST = 100
+_MAX_DEPTH = 100
 _MAX_FIELDS = 100_000
-"""In all. The rest is copied unread, so that a graph past the limit on nodes is refused soon."""
+"""The most fields that are scanned. The rest are copied as they are, so that an oversized graph is refused quickly."""
 _MAX_TENSOR_FIELDS = 100
-"""A tensor with more lists its elements one by one."""
+"""A tensor with this many fields stores its elements one by one, and so has no `raw_data` to leave out."""
 
 
 class _Field(NamedTuple):
     number: int
     start: int
     payload: int
-    """Where the contents of a string or message start. For a number, its end."""
+    """The offset of the contents of a string or message. For a number, it equals `stop`."""
     stop: int
 
 
@@ -50,13 +51,13 @@ def outline(file: BinaryIO, size: int) -> bytes | None:
 def _message(file: BinaryIO, kind: type, start: int, stop: int, depth: int, budget: Iterator[int]) -> bytes:
     if kind is TensorProto:
         return _tensor(file, start, stop)
-    if depth > _DEEPEST:
+    if depth > _MAX_DEPTH:
         raise ValueError("messages are nested too deep")
     parts: list[bytes] = []
     copied = start
     for _, field in zip(budget, _fields(file, start, stop), strict=False):
-        if field.stop - field.payload >= LARGE_BYTES and field.number in _INSIDE[kind]:
-            inner = _message(file, _INSIDE[kind][field.number], field.payload, field.stop, depth + 1, budget)
+        if field.stop - field.payload >= LARGE_BYTES and field.number in _NESTED_MESSAGES[kind]:
+            inner = _message(file, _NESTED_MESSAGES[kind][field.number], field.payload, field.stop, depth + 1, budget)
             parts += _read(file, copied, field.start), _varint(field.number << 3 | _LENGTH), _varint(len(inner)), inner
             copied = field.stop
     return b"".join([*parts, _read(file, copied, stop)])
@@ -68,10 +69,10 @@ def _tensor(file: BinaryIO, start: int, stop: int) -> bytes:
     external = any(field.number == TensorProto.EXTERNAL_DATA_FIELD_NUMBER for field in fields)
     if external or len(fields) == _MAX_TENSOR_FIELDS or len(raw) != 1 or raw[0].stop - raw[0].payload < LARGE_BYTES:
         return _read(file, start, stop)
-    place = TensorProto(data_location=TensorProto.EXTERNAL)
+    reference = TensorProto(data_location=TensorProto.EXTERNAL)
     for key, value in {"location": OWN_FILE, "offset": raw[0].payload, "length": raw[0].stop - raw[0].payload}.items():
-        place.external_data.add(key=key, value=str(value))
-    return _read(file, start, raw[0].start) + _read(file, raw[0].stop, stop) + bytes(place.SerializeToString())
+        reference.external_data.add(key=key, value=str(value))
+    return _read(file, start, raw[0].start) + _read(file, raw[0].stop, stop) + bytes(reference.SerializeToString())
 
 
 def _fields(file: BinaryIO, start: int, stop: int) -> Iterator[_Field]:

@@ -17,11 +17,11 @@ from vkinfer.onnx.reading.external import ExternalData
 from vkinfer.onnx.reading.outline import LARGE_BYTES
 
 _INSPECTED = (STRING, BOOL, INT32, INT64)
-"""Lowerings look into constant masks and indices, to check them and to simplify."""
+"""Dtypes that are always read at load, because lowerings inspect constant masks and indices to check and simplify."""
 
 
 def check_limits(shape: Shape) -> None:
-    """Refuse a shape that no tensor here can have."""
+    """Refuse a shape that has a negative size, or exceeds the limits on rank or elements."""
     if len(shape) > MAX_AXES:
         raise UnsupportedError(f"a tensor has rank {len(shape)}, and the limit is {MAX_AXES}")
     if any(size < 0 for size in shape):
@@ -37,13 +37,13 @@ def _measure(tensor: TensorProto) -> tuple[Shape, DType, int]:
 
 
 def decode_weight(tensor: TensorProto, external: ExternalData) -> Value:
-    """Return a constant. Large ones that lie in a file can leave the host's memory, and be read again."""
+    """Return a constant. A large one in a file is read lazily, so that it can be dropped from memory and read again."""
     if tensor.data_location == TensorProto.EXTERNAL:
         shape, dtype, bits = _measure(tensor)
-        size, code = ceil_div(math.prod(shape) * bits, 8), tensor.data_type
+        size, data_type = ceil_div(math.prod(shape) * bits, 8), tensor.data_type
         if size >= LARGE_BYTES and dtype not in _INSPECTED:
             read = external.reader(tensor, size)
-            external.unread.append(stored(lambda: _from_bytes(read(), code, shape), dtype, shape))
+            external.unread.append(stored(lambda: _from_bytes(read(), data_type, shape), dtype, shape))
             return external.unread[-1]
     return weight(decode(tensor, external))
 
@@ -79,11 +79,11 @@ def decode_strings(entries: Iterable[bytes]) -> list[str]:
         raise ModelError(f"a string is not UTF-8: {error}") from None
 
 
-def _from_bytes(raw: bytes | memoryview, code: int, shape: Shape) -> Array:
-    dtype = from_onnx(code)
+def _from_bytes(raw: bytes | memoryview, data_type: int, shape: Shape) -> Array:
+    dtype = from_onnx(data_type)
     if bit_width(dtype) < 8:
-        return numpy_helper.to_array(TensorProto(data_type=code, dims=shape, raw_data=bytes(raw)))
-    if dtype == BOOL:  # Kernels take a boolean for 0 or 1.
+        return numpy_helper.to_array(TensorProto(data_type=data_type, dims=shape, raw_data=bytes(raw)))
+    if dtype == BOOL:  # Kernels assume that a boolean is 0 or 1.
         return np.frombuffer(raw, np.uint8).astype(BOOL).reshape(shape)
     return _native(np.frombuffer(raw, f"<u{dtype.itemsize}"), dtype).reshape(shape)
 
