@@ -1,4 +1,4 @@
-"""Waves, the arena, the limits of real devices, and how the work of compiling grows."""
+"""Barrier groups, the arena, the limits of real devices, and how the work of compiling grows."""
 
 import json
 import random
@@ -37,7 +37,7 @@ def test_independent_branches_share_a_barrier_group():
     assert [len(barrier_group) for barrier_group in plan.barrier_groups] == [2, 1]
 
 
-def test_a_chain_alternates_between_two_places():
+def test_a_chain_alternates_between_two_offsets():
     assert plan_of(chain, ROW).arena_bytes == 2 * ROW.size * 4
 
 

@@ -10,7 +10,7 @@ from vkinfer.core.tracing import ORIGIN
 LARGE = np.arange(2 * EAGER_ELEMENTS, dtype=np.float32)
 
 
-def test_small_constants_fold_at_once_and_large_ones_wait():
+def test_small_constants_fold_at_once_and_large_ones_are_lazy():
     small, large = constant([1, 2]) + 1, constant(LARGE) + 1
     assert small.op is None
     assert small.data.tolist() == [2, 3]
@@ -82,7 +82,7 @@ def test_evaluate_keeps_roots_that_others_read_and_stops_at_given_values():
     assert evaluate([middle * 2], {middle: np.array(5, np.int32)}) == [10]
 
 
-def test_the_same_recipe_has_the_same_digest():
+def test_the_same_expression_has_the_same_digest():
     table = weight(LARGE)
     assert digest(ops.reshape(table * 2, (2, -1))) == digest(ops.reshape(table * 2, (2, -1)))
     assert digest(constant(LARGE)) == digest(constant(LARGE.copy()))

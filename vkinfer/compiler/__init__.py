@@ -1,4 +1,7 @@
-"""Graph in, plan out: simplification, layout, fusion, precision, scheduling and memory. Needs no device."""
+"""Compiles a graph to a plan: rewrites, layout, fusion, precision, scheduling and memory. It needs no device.
+
+`plan.py` lists the passes in order. It imports `codegen`, which imports `rewrites`, and never the other way round.
+"""
 
 from vkinfer.compiler.plan import Plan, compile_graph
 

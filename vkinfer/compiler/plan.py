@@ -1,41 +1,76 @@
-"""Runs the passes in order."""
+"""`compile_graph`, and the ordered lists of the passes that it runs.
 
-from collections.abc import Mapping, Sequence, Set
+Graph passes rewrite values. The planners then turn the values into tasks, and fusion groups the tasks into jobs. Job
+passes rewrite those. Last, the jobs are encoded as launches, scheduled into barrier groups, and given memory.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from vkinfer.compiler.arena import assign_offsets
-from vkinfer.compiler.codegen.concat import elide_copies
+from vkinfer.compiler.codegen.concat import elide_concat_copies
 from vkinfer.compiler.codegen.fusion import fuse
-from vkinfer.compiler.codegen.inplace import Destination, in_turns, unsafe
+from vkinfer.compiler.codegen.inplace import Destination, hazardous_outputs, in_phases
 from vkinfer.compiler.codegen.launches import launches_of
 from vkinfer.compiler.codegen.min_max import fuse_min_max
 from vkinfer.compiler.codegen.oversize import BoundedTaskBuilder
-from vkinfer.compiler.codegen.precision import narrow, saturating
+from vkinfer.compiler.codegen.precision import saturating, store_as_float16
 from vkinfer.compiler.codegen.sensitivity import Sensitive, sensitive_values
-from vkinfer.compiler.codegen.task_builder import IndexCheck, KernelChoices
-from vkinfer.compiler.rewrites.attention import narrow_attention, recognise_attention
-from vkinfer.compiler.rewrites.norms import recognise_norm
-from vkinfer.compiler.rewrites.projections import projection_rule
-from vkinfer.compiler.rewrites.prologues import with_prologues
-from vkinfer.compiler.rewrites.quantized import with_quantized_matmuls
-from vkinfer.compiler.rewrites.rebuild import eliminate_duplicates, rewrite, runtime_values
-from vkinfer.compiler.rewrites.rotary import recognise_half_turn
-from vkinfer.compiler.rewrites.tied import tied_rule
-from vkinfer.compiler.rewrites.weight_only import with_packed_weights
+from vkinfer.compiler.codegen.task_builder import IndexCheck, TaskBuilder
+from vkinfer.compiler.rewrites.graph import Graph
+from vkinfer.compiler.rewrites.patterns import rewrite_patterns
+from vkinfer.compiler.rewrites.prologues import fuse_prologues, has_gemv
+from vkinfer.compiler.rewrites.quantized import fold_quantization, has_quantized_values
+from vkinfer.compiler.rewrites.rebuild import eliminate_duplicates
+from vkinfer.compiler.rewrites.statistics import has_16_bit_sums, widen_statistics
+from vkinfer.compiler.rewrites.weight_only import pack_weights
 from vkinfer.compiler.schedule import schedule
-from vkinfer.core.elementwise import Map
 from vkinfer.core.graph import Value
+from vkinfer.core.traits import Traits
+from vkinfer.kernels.base.choices import KernelChoices
 from vkinfer.kernels.base.storage import Storage
 from vkinfer.kernels.base.task import Job, Launch, Target, Widened
-from vkinfer.ops.creation import Append, Concat
-from vkinfer.ops.indexing import Take
-from vkinfer.ops.kv_cache import CompactKV
-from vkinfer.ops.statistics import sums_halves, with_wide_statistics
+
+
+class GraphPass(NamedTuple):
+    """A function from a graph to a graph, and the condition under which it runs."""
+
+    run: Callable[[Graph], Graph]
+    when: Callable[[Graph], bool]
+
+
+class JobPass(NamedTuple):
+    """A function from jobs to jobs, and the condition under which it runs.
+
+    `run` also gets the storages that it must keep as they are, such as the plan's inputs and outputs.
+    """
+
+    run: Callable[[Sequence[Job], Collection[Storage], Traits], Sequence[Job]]
+    when: Callable[[Target], bool]
+
+
+GRAPH_PASSES = (
+    GraphPass(fold_quantization, when=lambda graph: graph.target.fuse and has_quantized_values(graph)),
+    GraphPass(pack_weights, when=lambda _: True),
+    GraphPass(rewrite_patterns, when=lambda graph: graph.target.fuse or bool(graph.kv_caches)),
+    GraphPass(widen_statistics, when=has_16_bit_sums),
+    GraphPass(fuse_prologues, when=lambda graph: graph.target.fuse and has_gemv(graph)),
+)
+
+JOB_PASSES = (
+    JobPass(elide_concat_copies, when=lambda target: target.fuse),
+    JobPass(store_as_float16, when=lambda target: target.half),
+    JobPass(fuse_min_max, when=lambda target: target.fuse),
+)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Launches, and where their tensors lie. Inputs and outputs are outside the arena."""
+    """The launches that compute a graph, and the offsets of its activations in one arena.
+
+    Inputs and outputs are outside the arena.
+    """
 
     inputs: Mapping[Value, Storage]
     outputs: tuple[Storage, ...]
@@ -43,18 +78,18 @@ class Plan:
     offsets: Mapping[Storage, int]
     arena_bytes: int
     choices: KernelChoices = field(default_factory=dict)
-    """What the planners chose where sizes decide, such as tiles."""
+    """The planners' choices that depend on sizes, such as tiles."""
     borrowed: bool = False
     """Whether any of those choices came from another plan."""
     checks: Mapping[Storage, IndexCheck] = field(default_factory=dict)
-    """The records to which launches report stray indices, in the graph's order. They are outside the arena too."""
+    """The records to which launches report an index out of range, in the graph's order. They are outside the arena."""
     widened: Widened = field(default_factory=Widened)
-    """That of the target for which it was compiled."""
+    """The nodes that this plan keeps in float32 because they overflowed float16, as in `Target.widened`."""
 
     @property
     def launches(self) -> list[Launch]:
         """All launches, in order."""
-        return [launch for barrier_group in self.barrier_groups for launch in barrier_group]
+        return [launch for group in self.barrier_groups for launch in group]
 
 
 def compile_graph(
@@ -65,82 +100,68 @@ def compile_graph(
     into: Sequence[Destination] = (),
     growing: Sequence[Value] = (),
 ) -> Plan:
-    """Plan the computation of `roots`. `given` maps values that exist already to the placeholders that hold them.
+    """Plan the computation of `roots`.
 
-    With the choices of a plan for other sizes as `like`, this plan uses the same kernels wherever they can do the work.
-    The last roots are written `into` their destinations, and the others row-major. The concatenations that are
-    `growing` are no outputs: each extends its first operand, an input, in place.
+    `given` maps values that have already been computed to the placeholders that hold them. `like` holds the kernel
+    choices of a plan for other sizes, which this plan reuses wherever those kernels can do the work. The last
+    `len(into)` roots are written to those destinations, and the others to row-major storages of their own. `growing`
+    lists KV caches: concatenations that are not outputs, but extend their first operand, an input, in place.
     """
-    count = len(roots)
-    roots, order = eliminate_duplicates([*roots, *growing], given)
-    if target.fuse:
-        roots, order = with_quantized_matmuls(roots, order, target)
-    roots, order = with_packed_weights(roots, order)
-    if target.fuse or growing:
-        settled = [root.inputs[0] for root in roots[count:] if isinstance(root.op, CompactKV)]
-        roots = _rewritten(roots, order, target, {*roots[count:], *settled})
-    if any(map(sums_halves, order)):
-        roots = with_wide_statistics(roots, runtime_values(roots))
-    if target.fuse:
-        roots = with_prologues(roots, order, target, like or {})
-    sensitive = sensitive_values(roots, target.widened) if target.half else Sensitive()
-    roots, growing = roots[:count], roots[count:]
-    own = len(roots) - len(into)
-    geometries = [*[None] * own, *[destination.geometry for destination in into]]
-    detoured: set[int] = set()
-    while True:
-        layout = BoundedTaskBuilder(target, like, sensitive)
-        outputs = tuple(layout.export(root, geometries[n], detour=n in detoured) for n, root in enumerate(roots))
-        for cache in growing:
-            layout.view(cache)
-        outside = {*layout.inputs.values(), *outputs, *layout.checks}
-        kept = outside | layout.detours
-        jobs: Sequence[Job] = fuse(layout.tasks, kept, target)
-        if target.fuse:
-            jobs = elide_copies(jobs, kept, target.traits)
-        written = dict(zip(outputs[own:], into, strict=True))
-        clashing = unsafe(jobs, written, layout.inputs)
-        if not clashing:
-            break
-        detoured.update(map(outputs.index, clashing))
-    if target.half:
-        narrow(jobs, kept, target.traits)
-    if target.fuse:
-        jobs = fuse_min_max(jobs, kept, target.traits)
-    barrier_groups = [
-        barrier_group
-        for turn in in_turns(jobs, written)
-        for barrier_group in schedule(launches_of(turn, target.traits))
-    ]
+    merged, order = eliminate_duplicates([*roots, *growing], given)
+    graph = Graph(merged, order, len(roots), target, like or {})
+    for graph_pass in GRAPH_PASSES:
+        if graph_pass.when(graph):
+            graph = graph_pass.run(graph)
+
+    builder, outputs, phases = _generate_jobs(graph, into)
+
+    groups = [group for jobs in phases for group in schedule(launches_of(jobs, target.traits))]
     if target.widened != Widened():
-        barrier_groups = [list(map(saturating, barrier_group)) for barrier_group in barrier_groups]
-    memory = assign_offsets(barrier_groups, outside)
+        groups = [list(map(saturating, group)) for group in groups]
+    offsets, arena_bytes = assign_offsets(groups, _outside_arena(builder, outputs))
     return Plan(
-        layout.inputs, outputs, barrier_groups, *memory, layout.choices, layout.borrowed, layout.checks, target.widened
+        builder.inputs,
+        outputs,
+        groups,
+        offsets,
+        arena_bytes,
+        builder.choices,
+        builder.borrowed,
+        builder.checks,
+        target.widened,
     )
 
 
-def _rewritten(roots: Sequence[Value], order: Sequence[Value], target: Target, growing: Set[Value]) -> list[Value]:
-    merge, untie = projection_rule(order, target), tied_rule(order)
+def _generate_jobs(
+    graph: Graph, into: Sequence[Destination]
+) -> tuple[TaskBuilder, tuple[Storage, ...], list[Sequence[Job]]]:
+    """Build tasks, fuse them and run the job passes. Return the builder, the outputs, and the jobs of each phase.
 
-    def rule(value: Value, old: Value) -> Value | None:
-        if old in growing:
-            assert isinstance(value.op, (Concat, CompactKV))
-            op = Append(value.op.axis) if isinstance(value.op, Concat) else CompactKV(value.op.first, in_place=True)
-            return Value(value.dtype, value.shape, op, value.inputs)
-        if not target.fuse:
-            return None
-        part = untie(value, old) if isinstance(value.op, Take) else merge(value, old)
-        return _recognise(value, target) if part is None else part
+    If an output cannot safely be written in place, this starts again with that output staged through a temporary.
+    """
+    target = graph.target
+    sensitive = sensitive_values(graph.roots, target.widened) if target.half else Sensitive()
+    first_in_place = graph.output_count - len(into)
+    geometries = [*[None] * first_in_place, *[destination.geometry for destination in into]]
+    staged: set[int] = set()
+    while True:
+        builder = BoundedTaskBuilder(target, graph.like, sensitive)
+        outputs = tuple(builder.export(x, geometries[n], staged=n in staged) for n, x in enumerate(graph.outputs))
+        for cache in graph.kv_caches:
+            builder.view(cache)
+        kept = _outside_arena(builder, outputs) | builder.staging
 
-    return rewrite(roots, order, rule)
+        jobs: Sequence[Job] = fuse(builder.tasks, kept, target)
+        for job_pass in JOB_PASSES:
+            if job_pass.when(target):
+                jobs = job_pass.run(jobs, kept, target.traits)
+
+        destinations = dict(zip(outputs[first_in_place:], into, strict=True))
+        hazards = hazardous_outputs(jobs, destinations, builder.inputs)
+        if not hazards:
+            return builder, outputs, in_phases(jobs, destinations)
+        staged.update(map(outputs.index, hazards))
 
 
-def _recognise(value: Value, target: Target) -> Value | None:
-    if isinstance(value.op, Concat):
-        return recognise_half_turn(value)
-    if not isinstance(value.op, Map):
-        return recognise_attention(value, target)
-    if value.op.function == "cast":
-        return narrow_attention(value, target)
-    return recognise_norm(value) if value.op.function in ("divide", "multiply") else None
+def _outside_arena(builder: TaskBuilder, outputs: Sequence[Storage]) -> set[Storage]:
+    return {*builder.inputs.values(), *outputs, *builder.checks}

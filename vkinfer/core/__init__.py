@@ -1,1 +1,1 @@
-"""Dtypes, shapes, errors and the graph of primitives. Knows nothing of Vulkan or ONNX."""
+"""Dtypes, shapes, errors and the graph of primitives. It depends on neither Vulkan nor ONNX."""

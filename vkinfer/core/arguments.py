@@ -1,4 +1,4 @@
-"""Checks of the arguments that several front doors take."""
+"""Checks of arguments that several public interfaces take."""
 
 from numbers import Integral
 from typing import Any, Literal, TypeAlias, get_args
@@ -10,13 +10,13 @@ PRECISIONS = get_args(Precision)
 
 
 def check_precision(precision: object) -> None:
-    """Refuse all but `PRECISIONS`."""
+    """Raise `InputError` unless `precision` is one of `PRECISIONS`."""
     if precision not in PRECISIONS:
         raise InputError(f'precision must be "float32" or "float16", not {precision!r}')
 
 
 def check_integer(name: str, value: Any, least: int = 1) -> int:
-    """Accept an integer from `least` up."""
+    """Return `value` as an int. Raise `InputError` unless it is an integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} must be an integer of at least {least}, not {value!r}")
     return int(value)

@@ -27,7 +27,7 @@ SINGLE_OR_LESS = frozenset({FLOAT32, FLOAT16, BFLOAT16})
 """The floats that the tuned kernels take. They all compute in float32."""
 
 NARROW_INTEGERS: tuple[DType, ...] = tuple(map(np.dtype, ("uint4", "int4", "uint2", "int2")))
-"""Like the narrow floats, they take one byte an element."""
+"""Integers of fewer than 8 bits. Like the narrow floats, each element takes one byte."""
 
 NARROW_FLOATS: tuple[DType, ...] = (
     *map(np.dtype, ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu")),

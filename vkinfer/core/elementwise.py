@@ -75,9 +75,9 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "not": np.invert,
     "shift_left": np.left_shift,
     "shift_right": np.right_shift,
-    # These two are for float32 alone. Written out, a quantised layer would not fit an epilogue.
-    "quantize": _quantize,  # gives int8's codes, as floats, and the lowest for NaN
-    "snap": lambda x, scale, zero: (_quantize(x, scale, zero) - zero) * scale,
+    # These two take only float32. They are single functions so that a quantised layer fits in an epilogue.
+    "quantize": _quantize,  # gives int8 values as floats, and -128 for NaN
+    "snap": lambda x, scale, zero: (_quantize(x, scale, zero) - zero) * scale,  # quantises, then dequantises
 }
 
 PREDICATES = frozenset({"equal", "less", "less_equal", "isnan", "isinf"})
@@ -104,7 +104,7 @@ def result_dtype(function: str, operand: DType) -> DType:
 class Map(Primitive):
     """Apply one of `FUNCTIONS`, "cast" or "bitcast" to operands that broadcast against each other.
 
-    Operands share one dtype, but for the condition of "where". `dtype` is that of the result.
+    Operands share one dtype, except for the condition of "where". `dtype` is that of the result.
     """
 
     function: str

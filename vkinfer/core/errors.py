@@ -22,7 +22,7 @@ class KindError(InputError, TypeError):
 
 
 class StateError(InputError, RuntimeError):
-    """A request does not fit what a value, a binding or some options hold. onnxruntime raises RuntimeError."""
+    """A value, a binding or an options object is in the wrong state. It is a RuntimeError, as in onnxruntime."""
 
 
 class ShapeError(InputError):
@@ -30,11 +30,11 @@ class ShapeError(InputError):
 
 
 class IndexingError(ShapeError, IndexError):
-    """An index is out of range, or is no index."""
+    """An index is out of range, or is not a valid kind of index."""
 
 
 class PrecisionError(Error, OverflowError):
-    """In float16 precision, a value overflowed in a run that could not be repeated. The next run allows for it."""
+    """A value overflowed float16 in a run that could not be repeated. The next run keeps that value in float32."""
 
 
 class DeviceError(Error):

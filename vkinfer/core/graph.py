@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 Operand: TypeAlias = "Value | float | np.generic"
 
 EAGER_ELEMENTS = 256
-"""Constant results up to this size, which covers shape arithmetic, are computed at once. Larger ones wait."""
+"""Constant results up to this size, which covers shape arithmetic, are folded at once. Larger ones are lazy."""
 
 
 _shape = attrgetter("shape")
@@ -79,9 +79,9 @@ class Value:
         return value
 
     def numpy(self) -> Array:
-        """Return the contents. Unless the value is constant, that ties the plan to them and may cut the graph.
+        """Return the contents. Symbolic sizes come as an array of objects.
 
-        Sizes that vary come as an array of objects.
+        If the value is not a constant, the plan is specialised to these contents, and reading may cause a graph break.
         """
         if self.data is not None:
             return self.data
@@ -168,19 +168,22 @@ def constant(contents: Any, dtype: DType | None = None) -> Value:
 
 
 def empty(dtype: DType, shape: Shape) -> Value:
-    """Return a constant of no elements. No array has sizes that vary, so for those it is a placeholder with no feed."""
+    """Return a constant with no elements.
+
+    A NumPy array cannot have a symbolic shape, so for such a shape the result is a placeholder that needs no feed.
+    """
     return placeholder(dtype, shape) if any(map(is_symbolic, shape)) else constant(np.empty(shape, dtype))
 
 
 def shape_tensor(elements: Sequence[int], shape: Shape, dtype: DType = INT64) -> Value:
-    """Return a value that holds sizes. It is a constant unless one of them varies."""
+    """Return a value that holds sizes. It is a constant unless one of them is symbolic."""
     if any(map(is_symbolic, elements)):
         return Value(dtype, shape, ShapeTensor(tuple(elements), shape))
     return constant(np.array(elements, dtype).reshape(shape))
 
 
 def weight(array: Array) -> Value:
-    """Return a constant that outlives traces. It is known by identity, so its bytes are never hashed."""
+    """Return a constant that many traces share. It gets a random digest, so that its bytes are never hashed."""
     value = constant(array)
     if value.size > EAGER_ELEMENTS:
         value.digest = os.urandom(16)
@@ -188,11 +191,12 @@ def weight(array: Array) -> Value:
 
 
 def apply(op: Primitive, inputs: Sequence[Value], dtype: DType, shape: Sequence[int]) -> Value:
-    """Return the result of a primitive. Kernels never see an empty result, which is a constant."""
+    """Return the result of a primitive. An empty result becomes a constant, so kernels never see one."""
     return _folded(Value(dtype, tuple(map(as_symint, shape)), op, tuple(inputs)))
 
 
 def _folded(value: Value) -> Value:
+    """Return the value after constant folding, which also covers arithmetic on symbolic sizes."""
     if value.size == 0:
         return empty(value.dtype, value.shape)
     if value.is_constant and value.size <= EAGER_ELEMENTS:
@@ -202,10 +206,10 @@ def _folded(value: Value) -> Value:
     for operand in value.inputs:
         if operand.data is None and not isinstance(operand.op, ShapeTensor):
             return value
-    return value if value.is_constant else _folded_measures(value)
+    return value if value.is_constant else _folded_shape_arithmetic(value)
 
 
-def _folded_measures(value: Value) -> Value:
+def _folded_shape_arithmetic(value: Value) -> Value:
     assert value.op is not None
     if is_symbolic(value.size) or value.size > EAGER_ELEMENTS or value.op.is_symbolic:
         return value
@@ -214,7 +218,7 @@ def _folded_measures(value: Value) -> Value:
 
 
 def elementwise(function: str, *operands: Operand) -> Value:
-    """Apply a function of `core.elementwise`. Numbers take the dtype of the values beside them."""
+    """Apply a function of `core.elementwise`. Plain numbers take the dtype of the operands that are values."""
     dtype = None
     for operand in operands[1:] if function == "where" else operands:
         if isinstance(operand, Value):
@@ -239,7 +243,7 @@ def _number(number: float | np.generic, dtype: DType) -> Value:
     if is_symbolic(number):
         size = shape_tensor([as_symint(number)], ())
         return size if dtype == INT64 else apply(Map("cast", dtype), [size], dtype, ())
-    # A cache would take 0.0 and -0.0 for the same key.
+    # Zeros are not cached, because 0.0 and -0.0 would be the same key.
     shared = isinstance(number, (int, float)) and number != 0
     return _shared_number(number, dtype) if shared else _new_number(number, dtype)
 
@@ -301,14 +305,17 @@ def _reference(value: Value, arrays: Sequence[Array]) -> Array:
 
 
 def digest(root: Value) -> bytes:
-    """Identify a constant's contents without computing them, so that every trace finds the same uploaded weights."""
+    """Return a hash of a constant's expression, without computing its contents.
+
+    Every trace that builds the same expression thus finds the same uploaded weights.
+    """
     if root.digest is not None:
         return root.digest
     for value in walk([root], lambda value: value.digest is not None):
         if value.digest is None:
             contents = [operand.digest or b"" for operand in value.inputs]
             if value.data is not None:
-                # An array of strings holds addresses, which say nothing of its contents.
+                # An array of strings holds pointers, so its bytes do not identify its contents.
                 contents.append(repr(value.data.tolist()).encode() if value.dtype.kind == "O" else value.data.tobytes())
             kind = _description(value.op, value.dtype, value.shape)
             value.digest = hashlib.blake2b(b"".join([kind, *contents]), digest_size=16).digest()

@@ -12,7 +12,7 @@ Bounds: TypeAlias = tuple[int, int]
 
 
 def collect(terms: Iterable[tuple[Monomial, int]]) -> Terms:
-    """Return the sum of any terms."""
+    """Return the sum of any terms, in canonical form."""
     sums: Counter[Monomial] = Counter()
     for monomial, coefficient in terms:
         sums[monomial] += coefficient
@@ -39,7 +39,7 @@ def divide(a: Terms, b: Terms) -> Terms | None:
 
 
 def bounds(terms: Terms, unknowns: Sequence[Bounds]) -> Bounds:
-    """Return limits on the value, given those on each unknown."""
+    """Return a lower and an upper bound on the value, given the bounds of each unknown."""
     least = greatest = 0
     for monomial, coefficient in terms:
         low = high = coefficient

@@ -8,20 +8,21 @@ from vkinfer.core.dtypes import Array
 class Primitive:
     """An operation that kernels implement. Subclasses are frozen dataclasses that hold its attributes.
 
-    It is no `ABC`, whose `isinstance` is several times slower: the passes ask little else.
+    It does not derive from `ABC`, because that makes `isinstance` several times slower, and the compiler's passes call
+    it all the time.
     """
 
     takes_objects = False
-    """Whether `reference` also works on arrays of Python objects, such as sizes that vary."""
+    """Whether `reference` also works on arrays of Python objects, such as symbolic sizes."""
 
     @property
     def is_symbolic(self) -> bool:
-        """Whether a size that varies, and that the result's shape may not show, is among its attributes."""
+        """Whether an attribute is a symbolic size. The result is then not a constant, even if its shape is fixed."""
         return False
 
     @abstractmethod
     def reference(self, *arrays: Array) -> Array:
-        """Compute the result with NumPy. It folds constants, and is what the kernels are tested against.
+        """Compute the result with NumPy. This is used to fold constants, and to test the kernels.
 
-        Floats narrower than float32 may be answered in a wider type: the caller rounds the result.
+        For floats narrower than float32 the result may have a wider dtype, and the caller rounds it.
         """

@@ -1,4 +1,4 @@
-"""Small integer tensors that hold sizes which vary, and the shape arithmetic on them."""
+"""Small integer tensors that hold symbolic sizes, and the shape arithmetic on them."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ SIZE_DTYPES = (INT32, INT64)
 
 @dataclass(frozen=True)
 class ShapeTensor(Primitive):
-    """Has no operands. Its elements, in row-major order, are ints and sizes."""
+    """A primitive with no operands. Its elements, in row-major order, are ints and symbolic sizes."""
 
     elements: tuple[int, ...]
     shape: Shape
@@ -27,8 +27,8 @@ class ShapeTensor(Primitive):
     def contents(self) -> Array:
         """The elements, as an array of objects."""
         contents = np.empty(len(self.elements), object)
-        for place, element in enumerate(self.elements):
-            contents[place] = element
+        for index, element in enumerate(self.elements):
+            contents[index] = element
         return contents.reshape(self.shape)
 
     def reference(self, *arrays: Array) -> Array:

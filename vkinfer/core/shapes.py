@@ -15,7 +15,7 @@ MAX_ELEMENTS = 2**31 - 1
 
 
 def check_size(shape: Sequence[int]) -> None:
-    """Refuse a shape with too many elements. Call it before making a table whose length a model sets."""
+    """Raise if a shape has too many elements. Call it before allocating a table whose length comes from a model."""
     if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
         raise UnsupportedError(f"shape {list(shape)} is past the limit of {MAX_ELEMENTS} elements")
 
@@ -80,7 +80,7 @@ def _broadcast(*shapes: Shape) -> Shape:
 
 
 def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
-    """Tell whether two shapes are equal in every call. Unlike `==`, a no does not tie a plan to their differing."""
+    """Tell whether two shapes are equal in every call. Unlike `==`, this adds no guard."""
     return len(a) == len(b) and all(map(always_equal, a, b))
 
 

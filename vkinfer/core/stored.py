@@ -11,7 +11,7 @@ from vkinfer.core.shapes import Shape
 
 
 class Stored(Primitive):
-    """Has no operands. `read` returns the same contents every time, or raises."""
+    """A primitive with no operands that loads a weight. `read` returns the same contents every time, or raises."""
 
     def __init__(self, read: Callable[[], Array]) -> None:
         self._read = read
@@ -25,7 +25,7 @@ class Stored(Primitive):
 
 
 def stored(read: Callable[[], Array], dtype: DType, shape: Shape) -> Value:
-    """Return a constant that is read when it is first needed. Like any weight, it is known by identity."""
+    """Return a constant that is read when it is first needed. Like any weight, it gets a random digest."""
     value = Value(dtype, shape, Stored(read))
     value.is_constant = True
     value.digest = os.urandom(16)
@@ -35,7 +35,8 @@ def stored(read: Callable[[], Array], dtype: DType, shape: Shape) -> Value:
 def release(uploaded: Iterable[Value]) -> None:
     """Drop the host's copy of the weights behind constants that are now on the device.
 
-    A table of which only a part was taken, such as one of positions, stays: the next plan may want another part.
+    A weight of which only a slice was uploaded, such as a table of position embeddings, is kept, because the next plan
+    may need another slice.
     """
     taken: Counter[Value] = Counter()
     for constant in uploaded:

@@ -1,10 +1,12 @@
-"""Sizes that stay unknown while a graph is traced and planned, so that one plan serves many.
+"""Symbolic sizes, which stay unknown while a graph is traced and planned, so that one plan serves many shapes.
 
-A `SymInt` stands wherever an int would. It knows its value in the call that is being traced, its hint, and how it follows
-from the inputs' sizes. Code that compares it gets the answer for that call, and the plan is then used only for sizes
-that give the same answer. Code that needs a real int gets an exception, and the call is planned for its exact sizes.
-So code that knows nothing of this module is never wrong. To keep a plan general it asks `always_equal`, `divides`, `upper_bound` or
-`lower_bound`, which answer for all sizes, and it bases on `hint` only choices that are right for all.
+A `SymInt` can be used wherever an int can. It holds an expression in the inputs' sizes, and a hint: its value in the
+call that is being traced. A comparison returns the answer for the hint and records a guard, so that the plan is used
+only for sizes that give the same answer. Converting it to a real int raises an exception, and the call then gets an
+exact plan. Code that ignores symbolic sizes is therefore still correct.
+
+To avoid guards, use `always_equal`, `divides`, `upper_bound` and `lower_bound`, whose answers hold for all sizes. Use
+`hint` only for choices that affect speed and not correctness.
 """
 
 from __future__ import annotations
@@ -28,7 +30,7 @@ class NotSymbolicError(Exception):
 
 
 class _Unknown(NamedTuple):
-    """One of the inputs' sizes or, with a function, what no polynomial expresses."""
+    """An input's size, or a `function` of other sizes that no polynomial can express, such as a quotient."""
 
     hint: int
     function: Callable[..., int] | None = None
@@ -40,7 +42,7 @@ def _terms(x: Any) -> Terms:
 
 
 def _operator(compute: Callable[[Any, Any, ShapeEnv], Any], *, reflected: bool = False) -> Callable[[SymInt, Any], Any]:
-    """Make a method that remembers its results: the layers of a model repeat the same arithmetic."""
+    """Make an operator method that caches its results, because the layers of a model repeat the same arithmetic."""
 
     def method(self: SymInt, other: Any) -> Any:
         if type(other) is not int and type(other) is not SymInt:
@@ -104,7 +106,7 @@ def _remainder(a: Any, b: Any, shape_env: ShapeEnv) -> Any:
 def _at_least(a: Any, b: Any, shape_env: ShapeEnv) -> bool:
     excess = a - b
     holds = hint(excess) >= 0
-    shape_env.assume(excess if holds else -1 - excess, ">=")
+    shape_env.add_guard(excess if holds else -1 - excess, ">=")
     return holds
 
 
@@ -114,12 +116,12 @@ def _less(a: Any, b: Any, shape_env: ShapeEnv) -> bool:
 
 def _equal(a: Any, b: Any, shape_env: ShapeEnv) -> bool:
     holds = hint(a) == hint(b)
-    shape_env.assume(a - b, "==" if holds else "!=")
+    shape_env.add_guard(a - b, "==" if holds else "!=")
     return holds
 
 
 class SymInt:
-    """A polynomial in a family's unknowns. Type annotations call it an int."""
+    """A symbolic size: a polynomial in the unknowns of a `ShapeEnv`. Type annotations call it an int."""
 
     __slots__ = ("hint", "results", "shape_env", "terms")
     __array_ufunc__ = None
@@ -138,7 +140,7 @@ class SymInt:
     __ge__, __le__ = _operator(_at_least), _operator(_at_least, reflected=True)
     __lt__, __gt__ = _operator(_less), _operator(_less, reflected=True)
     __eq__ = _operator(_equal)
-    __hash__ = object.__hash__  # A family has one object for each polynomial.
+    __hash__ = object.__hash__  # A ShapeEnv has one object for each polynomial.
 
     def __neg__(self) -> Any:
         return self * -1
@@ -166,11 +168,12 @@ class SymInt:
 
 
 class ShapeEnv:
-    """The unknown sizes of one trace, and the conditions on them under which its plan is right."""
+    """The symbolic sizes of one trace, and the guards on them under which its plan is valid."""
 
     def __init__(self) -> None:
-        self.conditions: dict[tuple[SymInt, str], None] = {}
-        """Each compares a size with zero."""
+        self.guards: dict[tuple[SymInt, str], None] = {}
+        """Each guard is a size and its relation to zero. A guard that just bounds a variable narrows its range
+        instead."""
         self._unknowns: list[_Unknown] = []
         self._bounds: list[Bounds] = []
         self._sizes: dict[Terms, SymInt] = {}
@@ -182,7 +185,7 @@ class ShapeEnv:
         return self._add_unknown(_Unknown(value), (low, high))
 
     def applied(self, function: Callable[..., int], *operands: Any) -> Any:
-        """Return a function of sizes. It is a quotient, a remainder, or has values of 32 bits."""
+        """Return an unknown for `function(*operands)`: a quotient, a remainder, or any unsigned 32-bit result."""
         key = (function, *operands)
         if key not in self._applied:
             unknown = _Unknown(function(*map(hint, operands)), function, operands)
@@ -200,49 +203,49 @@ class ShapeEnv:
         return self._sizes[terms]
 
     def bounds(self, size: SymInt) -> Bounds:
-        """Return limits that the size keeps to in every call that the plan serves."""
+        """Return a lower and an upper bound that hold for the size in every call that the plan accepts."""
         known = self._known_bounds.get(size)
         if known is None:
             known = self._known_bounds[size] = polynomials.bounds(size.terms, self._bounds)
         return known
 
-    def assume(self, size: Any, relation: str) -> None:
-        """Serve only calls in which `size` stands in `relation` to zero, as it does in this one."""
+    def add_guard(self, size: Any, relation: str) -> None:
+        """Add the guard `size <relation> 0`, which must hold in the traced call. `relation` is ">=", "==" or "!="."""
         low, high = lower_bound(size), upper_bound(size)
         if {">=": low >= 0, "==": low == high, "!=": low > 0 or high < 0}[relation]:
             return
         (monomial, factor), *rest = size.terms
         is_limit = len(monomial) == 1 and not any(m for m, _ in rest) and self._is_input(monomial[0])
         if relation == "!=" and 0 in (low, high):
-            self.assume(size - 1 if low == 0 else -1 - size, ">=")
+            self.add_guard(size - 1 if low == 0 else -1 - size, ">=")
         elif relation == "==" and is_limit:
-            self.assume(size, ">=")
-            self.assume(-size, ">=")
+            self.add_guard(size, ">=")
+            self.add_guard(-size, ">=")
         elif relation == ">=" and is_limit:
             (low, high), offset = self._bounds[monomial[0]], sum(c for _, c in rest)
             self._narrow(monomial[0], (-(offset // factor), high) if factor > 0 else (low, offset // -factor))
         else:
-            self.conditions[size, relation] = None
+            self.guards[size, relation] = None
 
     def tighten(self) -> bool:
-        """Halve the room that each variable has to grow, and tell whether any had some."""
-        roomy = [
+        """Move each variable's upper bound halfway to its hint. Return whether any bound changed."""
+        loose = [
             n for n, unknown in enumerate(self._unknowns) if self._is_input(n) and self._bounds[n][1] > unknown.hint
         ]
-        for number in roomy:
+        for number in loose:
             low, high = self._bounds[number]
             self._narrow(number, (low, (high + self._unknowns[number].hint) // 2))
-        return bool(roomy)
+        return bool(loose)
 
     def evaluator(self, sizes: Iterable[Any]) -> Callable[..., Sequence[int] | None]:
-        """Return a function from the variables' values to those of `sizes`, or to None if the plan is not for them."""
+        """Return a function from the variables' values to those of `sizes`. It returns None if a guard fails."""
         inputs = [number for number in range(len(self._unknowns)) if self._is_input(number)]
         ranges = [f"{self._bounds[number][0]} <= x{number} <= {self._bounds[number][1]}" for number in inputs]
         lines = [f"def evaluate({', '.join(f'x{number}' for number in inputs)}):"]
         lines.append(f" if not ({' and '.join(ranges)}): return None")
-        # A condition is checked as soon as it can be, since later functions may be defined only where it holds.
+        # A guard is checked as early as possible, since later functions may be defined only where it holds.
         checks: dict[int, list[str]] = {}
-        for size, relation in self.conditions:
+        for size, relation in self.guards:
             last = max(unknown for monomial, _ in size.terms for unknown in monomial)
             checks.setdefault(last, []).append(f" if not {_source(size)} {relation} 0: return None")
         names: dict[str, Any] = {}
@@ -254,7 +257,7 @@ class ShapeEnv:
                 lines.append(f" x{number} = f{number}({', '.join(map(_source, operands))})")
             lines += checks.get(number, ())
         lines.append(f" return [{', '.join(map(_source, sizes))}]")
-        # It runs in every call, where interpreting the polynomials would take longer than the GPU does.
+        # The function is compiled because it runs in every call. Interpreting it would take longer than the GPU's work.
         exec("\n".join(lines), names)
         return names["evaluate"]  # type: ignore[no-any-return]
 
@@ -288,12 +291,12 @@ def _source(x: Any) -> str:
 
 
 def is_symbolic(x: object) -> bool:
-    """Tell whether `x` is a size that differs from call to call."""
+    """Tell whether `x` is a symbolic size."""
     return type(x) is SymInt
 
 
 def as_symint(x: Any) -> int:
-    """Like `int`, but a size stays what it is."""
+    """Like `int`, but a `SymInt` is returned unchanged."""
     return x if type(x) is SymInt else int(x)  # type: ignore[return-value]
 
 
@@ -323,5 +326,5 @@ def divides(factor: int, x: int) -> bool:
 
 
 def derived_size(function: Callable[[int], int], x: Any) -> int:
-    """Apply a function that is not arithmetic, and has values of 32 bits."""
+    """Apply an arbitrary function, whose results must fit 32 unsigned bits, to a size that may be symbolic."""
     return x.shape_env.applied(function, x) if type(x) is SymInt else function(x)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from vkinfer.core.errors import Error
 
@@ -12,35 +12,40 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
 
     from vkinfer.core.dtypes import Array
-    from vkinfer.core.graph import Value
+
+V = TypeVar("V")
 
 
-class Tracer(Protocol):
-    """What traced code may ask of the runtime."""
+class Tracer(Protocol[V]):
+    """What traced code may ask of the runtime.
 
-    live: list[Callable[[], Iterable[Value]]]
-    """A stack of callables that list the values still needed. At a cut these are kept, and others recomputed."""
+    `V` is always `core.graph.Value`. It is a type parameter because that module imports this one.
+    """
 
-    def read(self, value: Value) -> Array:
-        """Return the contents of a value that depends on the inputs. The plan then holds for those contents only."""
+    live: list[Callable[[], Iterable[V]]]
+    """A stack of callables that list the values still needed. A graph break keeps these on the device. Any other value
+    is computed again if it is used after the break."""
 
-    def seed(self) -> Value:
+    def read(self, value: V) -> Array:
+        """Return the contents of a value that depends on the inputs. The plan is then valid only for those contents."""
+
+    def seed(self) -> V:
         """Return two uint32 words that are drawn anew for every run, and differ from those of every other call."""
 
-    def progress(self) -> tuple[Value, int]:
+    def progress(self) -> tuple[V, int]:
         """Return the number of earlier runs as two uint32 words, and how often this node has asked in this run."""
 
 
-TRACER: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+TRACER: ContextVar[Tracer[Any] | None] = ContextVar("tracer", default=None)
 
 ORIGIN: ContextVar[str] = ContextVar("origin", default="")
-"""Names the model's node that is being lowered. New values remember it, for errors and profiles."""
+"""The name of the model's node that is being lowered. New values record it, for errors and profiles."""
 
 FUSING: ContextVar[bool] = ContextVar("fusing", default=False)
-"""Whether the compiler will fuse what is traced, so that a trace may make the fused form at once."""
+"""Whether the compiler will fuse the traced graph. If so, a lowering may emit a fused primitive directly."""
 
 
-def current_tracer() -> Tracer:
+def current_tracer() -> Tracer[Any]:
     """Return the tracer of this thread."""
     tracer = TRACER.get()
     if tracer is None:
@@ -49,8 +54,8 @@ def current_tracer() -> Tracer:
 
 
 @contextmanager
-def keeping(values: Callable[[], Iterable[Value]]) -> Iterator[None]:
-    """Keep `values()` on the device across any cut within the block, so that they are not computed twice."""
+def keeping(values: Callable[[], Iterable[object]]) -> Iterator[None]:
+    """Keep `values()` on the device across any graph break within the block, so that they are not computed twice."""
     tracer = TRACER.get()
     live = [] if tracer is None else tracer.live
     live.append(values)

@@ -13,7 +13,7 @@ class Traits:
     name: str = "minimal device"
     software: bool = False
     compute_units: int = 16
-    """Multiprocessors or their like: reported where a vendor extension tells, estimated elsewhere."""
+    """Streaming multiprocessors or their equivalent: read from a vendor extension if there is one, else estimated."""
     max_shared_bytes: int = 16384
     max_invocations: int = 128
     max_workgroup_size: tuple[int, int, int] = (128, 128, 64)
@@ -24,16 +24,17 @@ class Traits:
     subgroup_size: int | None = None
     """Set only if compute shaders can shuffle within subgroups that are full and of exactly this size."""
     matrix_shape: tuple[int, int, int] | None = None
-    """M, N and K of a subgroup-scope cooperative matrix product with float16 operands and float32 sums."""
+    """M, N and K of a subgroup-scope cooperative matrix multiplication with float16 operands and float32 sums."""
     known_fragments: bool = False
-    """Those matrices lie in lanes as shaders/glsl/common/lines.glsl says. Only an open device can tell."""
+    """Whether the elements of those matrices map to lanes as shaders/glsl/common/lines.glsl assumes. Vulkan does not
+    report the mapping, so it is probed when the device is opened."""
     float64: bool = False
     integer_dot: bool = False
-    """Shaders may take the dot product of two words of four bytes."""
+    """Whether shaders can take the dot product of two words that each pack four bytes."""
     integer_matrix_shape: tuple[int, int, int] | None = None
     """As `matrix_shape`, for int8 operands and int32 sums."""
 
     @property
     def max_threads(self) -> int:
-        """The most invocations in a workgroup of one row, as every kernel's is."""
+        """The most invocations in a one-dimensional workgroup, which is the only kind that the kernels use."""
         return min(self.max_invocations, self.max_workgroup_size[0])

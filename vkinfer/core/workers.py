@@ -1,4 +1,4 @@
-"""Threads that only save time."""
+"""Worker threads for work that the calling thread could also do, only more slowly."""
 
 import signal
 import threading
@@ -14,13 +14,16 @@ def fulfil(future: "Future[T]", function: Callable[..., T], /, *arguments: Any, 
     """Call a function, and give the future its result or its error."""
     try:
         future.set_result(function(*arguments, **options))
-    except Exception as error:  # noqa: BLE001 - whoever asks for the result gets it
+    except Exception as error:  # noqa: BLE001 - `future.result()` raises it
         future.set_exception(error)
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back. A pool that is interrupted as it starts a thread forgets it, and Python never exits."""
+    """Defer Ctrl-C until the block ends.
+
+    A thread pool that is interrupted while it starts a thread loses track of that thread, and Python then never exits.
+    """
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
@@ -36,7 +39,10 @@ def uninterrupted() -> Iterator[None]:
 
 
 class Workers(ThreadPoolExecutor):
-    """Python closes its pools when the main thread ends. Threads that go on then do the work themselves."""
+    """A thread pool that runs a task in the calling thread if it cannot be submitted.
+
+    Python shuts its pools down when the main thread ends, but other threads may still submit work after that.
+    """
 
     def submit(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> "Future[T]":
         try:

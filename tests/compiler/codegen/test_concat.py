@@ -1,4 +1,4 @@
-"""Tensors that live inside the concatenation that reads them."""
+"""Tensors that are stored inside the concatenation that reads them."""
 
 import pytest
 

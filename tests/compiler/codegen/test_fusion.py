@@ -23,11 +23,11 @@ def launches(function, count=1, target=ROOMY):
     return names(plan)
 
 
-def test_a_chain_with_shared_steps_is_one_launch():
+def test_a_chain_with_shared_ops_is_one_launch():
     assert launches(lambda x, y: ops.gelu(x * y + 1), 2) == ["map"]
 
 
-def test_steps_join_the_kernel_before_them_across_reshapes():
+def test_elementwise_ops_join_the_kernel_before_them_across_reshapes():
     assert launches(lambda x, y: ops.relu(ops.reshape(ops.matmul(x, y), (-1,)) + 1), 2) == ["matmul"]
 
 
@@ -66,7 +66,7 @@ def test_producers_write_into_a_concatenation():
     assert launches(lambda x: ops.concat([ops.matmul(x, x), ops.softmax(x)], 1) * 2) == ["matmul", "softmax", "map"]
 
 
-def test_integer_steps_stay_out_of_an_epilogue():
+def test_integer_ops_stay_out_of_an_epilogue():
     assert launches(lambda x: ops.cast(ops.matmul(x, x), INT32) + 1) == ["matmul", "map_wide"]
 
 
@@ -83,22 +83,22 @@ def test_a_chain_of_convolutions_reorders_its_channels_only_at_the_ends():
     assert len(kinds) <= 6
 
 
-@pytest.mark.parametrize(("target", "most"), [(ROOMY, LARGE_STEPS), (Target(Traits()), SMALL_STEPS)])
-def test_a_program_ends_at_the_shader_s_length(target, most):
+@pytest.mark.parametrize(("target", "limit"), [(ROOMY, LARGE_STEPS), (Target(Traits()), SMALL_STEPS)])
+def test_a_program_ends_at_the_shader_s_length(target, limit):
     def chain(steps):
         return lambda x: sum(range(1, steps + 1), x)
 
-    assert len(launches(chain(most), target=target)) == 1
-    assert len(launches(chain(most + 1), target=target)) == 2
+    assert len(launches(chain(limit), target=target)) == 1
+    assert len(launches(chain(limit + 1), target=target)) == 2
 
 
-@pytest.mark.parametrize(("target", "most"), [(ROOMY, 7), (Target(Traits()), 3)])
-def test_a_program_ends_at_the_device_s_bindings(target, most):
+@pytest.mark.parametrize(("target", "limit"), [(ROOMY, 7), (Target(Traits()), 3)])
+def test_a_program_ends_at_the_device_s_bindings(target, limit):
     def total(first, *others):
         return sum(others, first)
 
-    assert len(launches(total, most, target)) == 1
-    assert len(launches(total, most + 1, target)) == 2
+    assert len(launches(total, limit, target)) == 1
+    assert len(launches(total, limit + 1, target)) == 2
 
 
 def test_too_many_elements_is_an_error_that_names_the_node():

@@ -8,12 +8,12 @@ import pytest
 from tests.support.graphs import assert_close, check, make_engine, normal, plan_of, trace, whole
 from tests.support.plans import assert_no_hazards, assert_within_limits
 from vkinfer import ops
-from vkinfer.compiler.codegen.partitions import PARTITIONS
 from vkinfer.core.dtypes import FLOAT32, INT32, INT64, UINT32
 from vkinfer.core.errors import UnsupportedError
 from vkinfer.core.graph import digest, evaluate, placeholder, walk
 from vkinfer.core.tracing import ORIGIN
 from vkinfer.core.traits import Traits
+from vkinfer.kernels.base.registry import PARTITION_RULES
 from vkinfer.kernels.base.task import Target
 from vkinfer.ops.quantized import integer_conv, integer_matmul, quantize_dynamically
 
@@ -28,11 +28,11 @@ def weights(*shape):
     return ops.constant(whole(*shape, seed=1))
 
 
-def codes(*shape):
+def int8_weights(*shape):
     return ops.constant(whole(*shape, dtype=np.int8, seed=1))
 
 
-def product_of_codes(a, b):
+def int8_matmul(a, b):
     return integer_matmul(a, ZERO, b, ZERO)
 
 
@@ -61,7 +61,7 @@ CASES = {
     "matmul with many rows": (lambda a: ops.matmul(a, weights(16, 8)), whole(2, 100, 16)),
     "matmul with large weights": (lambda a: ops.matmul(a, weights(16, 200)) + 1, whole(3, 16)),
     "matmul with a large result": (ops.matmul, whole(2, 1, 40, 4), whole(2, 4, 40)),
-    "matmul with a long depth": (ops.matmul, whole(1, 2400), whole(2400, 2)),
+    "matmul with a large K": (ops.matmul, whole(1, 2400), whole(2400, 2)),
     "matmul with padded weights": (lambda a: ops.matmul(a, weights(600, 1)), whole(1, 600)),
     "integer matmul": (ops.matmul, whole(40, 40, dtype=np.int32), whole(40, 40, dtype=np.int32, seed=1)),
     "attention": (attention, *(normal(2, rows, 8, seed=rows) for rows in (160, 16, 16)), normal(160, 16)),
@@ -72,11 +72,11 @@ CASES = {
     "conv by groups": (lambda x: ops.conv(x, weights(32, 8, 3, 3), PADDED, 4), whole(1, 32, 3, 3)),
     "conv by channels": (lambda x: ops.conv(x, weights(1, 128, 3, 3), PADDED), whole(1, 128, 2, 2)),
     "depthwise": (lambda x: ops.conv(x, weights(8, 1, 3, 3), PADDED, 8), whole(1, 8, 30, 10)),
-    "integer matmul with many rows": (lambda a: product_of_codes(a, codes(16, 8)), whole(200, 16, dtype=np.int8)),
-    "integer matmul with large weights": (lambda a: product_of_codes(a, codes(40, 200)), whole(3, 40, dtype=np.int8)),
-    "integer matmul with a long depth": (lambda a: product_of_codes(a, codes(5000, 1)), whole(1, 5000, dtype=np.int8)),
+    "integer matmul with many rows": (lambda a: int8_matmul(a, int8_weights(16, 8)), whole(200, 16, dtype=np.int8)),
+    "integer matmul with large weights": (lambda a: int8_matmul(a, int8_weights(40, 200)), whole(3, 40, dtype=np.int8)),
+    "integer matmul with a large K": (lambda a: int8_matmul(a, int8_weights(5000, 1)), whole(1, 5000, dtype=np.int8)),
     "integer conv of one image": (
-        lambda x: integer_conv(x, ZERO, codes(8, 4, 3, 3), ZERO, PADDED, 1),
+        lambda x: integer_conv(x, ZERO, int8_weights(8, 4, 3, 3), ZERO, PADDED, 1),
         whole(1, 4, 20, 12, dtype=np.int8),
     ),
     "dynamic quantisation": (quantize_dynamically, whole(90, 100)),
@@ -100,7 +100,7 @@ CASES = {
         whole(2500),
         np.sort(whole(2500, dtype=np.int32)),
     ),
-    "blend": (
+    "weighted gather": (
         lambda x, taps, factors: ops.blend(x, taps, factors, 0),
         whole(2500),
         indices(700, 2, length=2500, dtype=np.int32),
@@ -121,14 +121,14 @@ def test_no_binding_is_past_the_limit(name, half):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_every_cut_keeps_the_value(name):
+def test_every_partition_keeps_the_value(name):
     function, *arrays = CASES[name]
     inputs, outputs = trace(function, *arrays)
     given = dict(zip(inputs, arrays, strict=True))
     for value in walk(outputs):
-        for cut in PARTITIONS[type(value.op)](value.op, value) if type(value.op) in PARTITIONS else ():
-            edges = sorted({0, 1, cut.length // 2, cut.length})
-            rebuilt = cut.rebuild(list(pairwise(edges)))
+        for partition in PARTITION_RULES[type(value.op)](value.op, value) if type(value.op) in PARTITION_RULES else ():
+            edges = sorted({0, 1, partition.length // 2, partition.length})
+            rebuilt = partition.rebuild(list(pairwise(edges)))
             assert_close(*evaluate([rebuilt, value], given), tolerance=1e-6)
 
 

@@ -13,31 +13,31 @@ from vkinfer.kernels.base.task import Target
 WEIGHTS = ops.constant(whole(64, 64))
 
 
-def narrowed(function, half=True):
-    """For each launch, whether its output and each of its inputs is narrowed."""
+def in_float16(function, half=True):
+    """For each launch, whether its output and each of its inputs is stored as float16."""
     plan = plan_of(function, placeholder(FLOAT32, (64, 64)), target=Target(Traits(max_storage_buffers=9), half))
     return [[binding.storage.narrowed for binding in launch.bindings] for launch in plan.launches]
 
 
-def outputs_narrowed(function):
-    return [flags[0] for flags in narrowed(function)]
+def outputs_in_float16(function):
+    return [flags[0] for flags in in_float16(function)]
 
 
 def layer(x):
     return ops.matmul(x, WEIGHTS) + 1
 
 
-def test_float32_precision_narrows_nothing():
-    assert narrowed(lambda x: layer(layer(x)), half=False) == [[False] * 3] * 2
+def test_float32_precision_stores_nothing_as_float16():
+    assert in_float16(lambda x: layer(layer(x)), half=False) == [[False] * 3] * 2
 
 
-def test_weights_and_activations_narrow_but_inputs_and_outputs_do_not():
-    assert narrowed(lambda x: layer(layer(x))) == [[True, False, True], [False, True, True]]
+def test_weights_and_activations_are_float16_but_inputs_and_outputs_are_not():
+    assert in_float16(lambda x: layer(layer(x))) == [[True, False, True], [False, True, True]]
 
 
-def test_what_lies_between_products_narrows_and_what_follows_the_last_does_not():
-    assert outputs_narrowed(lambda x: layer(ops.softmax(ops.softmax(layer(x))))) == [True, True, True, False]
-    assert outputs_narrowed(lambda x: ops.softmax(ops.softmax(layer(x)))) == [False, False, False]
+def test_what_lies_between_matmuls_is_float16_and_what_follows_the_last_is_not():
+    assert outputs_in_float16(lambda x: layer(ops.softmax(ops.softmax(layer(x))))) == [True, True, True, False]
+    assert outputs_in_float16(lambda x: ops.softmax(ops.softmax(layer(x)))) == [False, False, False]
 
 
 def test_sums_and_the_squares_on_their_way_into_a_divisor_stay_float32():
@@ -45,7 +45,7 @@ def test_sums_and_the_squares_on_their_way_into_a_divisor_stay_float32():
         y = layer(x)
         return layer(y / ops.reduce("add", y * y, [0], keepdims=True))
 
-    assert outputs_narrowed(energy) == [False, False, False, True, False]
+    assert outputs_in_float16(energy) == [False, False, False, True, False]
 
 
 @pytest.mark.parametrize(
@@ -53,21 +53,21 @@ def test_sums_and_the_squares_on_their_way_into_a_divisor_stay_float32():
     [lambda x: elementwise("sin", x), ops.floor, lambda x: ops.cast(ops.cast(x, INT32), FLOAT32)],
     ids=["angle", "floor", "index"],
 )
-def test_coordinates_and_angles_stay_float32_back_to_the_product_that_makes_them(use):
+def test_coordinates_and_angles_stay_float32_back_to_the_matmul_that_makes_them(use):
     def function(x):
         y = layer(layer(x))
         return layer(y), layer(use(ops.softmax(y)))
 
-    first, second, *_ = narrowed(function)
+    first, second, *_ = in_float16(function)
     assert (first, second) == ([True, False, True], [False, True, True])
 
 
-def test_products_that_shrink_with_the_input_stay_float32_before_a_logarithm():
+def test_matmuls_that_shrink_with_the_input_stay_float32_before_a_logarithm():
     def function(x, bias):
         return layer(ops.log(abs(ops.matmul(ops.matmul(x, -WEIGHTS) + bias, WEIGHTS * 2))))
 
-    assert narrowed(lambda x: function(x, 1e-9))[:2] == [[False] * 3] * 2
-    assert narrowed(lambda x: function(x, 1))[:2] == [[True, False, True], [True, True, True]]
+    assert in_float16(lambda x: function(x, 1e-9))[:2] == [[False] * 3] * 2
+    assert in_float16(lambda x: function(x, 1))[:2] == [[True, False, True], [True, True, True]]
 
 
 def test_a_job_with_no_binding_to_spare_for_reports_stores_float32():
@@ -77,7 +77,7 @@ def test_a_job_with_no_binding_to_spare_for_reports_stores_float32():
     assert [launch.bindings[0].storage.narrowed for launch in plan.launches] == [False, True, False]
 
 
-def test_kernels_for_any_dtype_read_and_write_narrowed_tensors(device):
+def test_kernels_for_any_dtype_read_and_write_tensors_stored_as_float16(device):
     def mixed(x):
         y = ops.matmul(x, WEIGHTS)
         chosen = ops.where(ops.argsort(y) < 9, y, 1)

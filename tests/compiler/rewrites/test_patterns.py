@@ -1,4 +1,4 @@
-"""The passes that recognise attention, norms and projections: when they fire, and that they keep the result."""
+"""The rewrites of attention, norms and projections: when they apply, and that they keep the result."""
 
 import numpy as np
 import pytest
@@ -57,11 +57,11 @@ def layer_norm(x, axis=-1):
 
 
 def project(x, widths=(32, 32, 32), biased=(0, 1, 2)):
-    products = [ops.matmul(x, ops.constant(normal(32, width, seed=i) / 6)) for i, width in enumerate(widths)]
-    return [p + ops.constant(normal(p.shape[-1], seed=i)) if i in biased else p for i, p in enumerate(products)]
+    matmuls = [ops.matmul(x, ops.constant(normal(32, width, seed=i) / 6)) for i, width in enumerate(widths)]
+    return [p + ops.constant(normal(p.shape[-1], seed=i)) if i in biased else p for i, p in enumerate(matmuls)]
 
 
-def product_read_twice(x):
+def projection_read_twice(x):
     a, b, c = project(x, biased=())
     return a + ops.constant(normal(32)), a * 2, b, c
 
@@ -135,7 +135,7 @@ CASES = {
     ),
     "projections": (project, [X], "matmul", 1),
     "unequal projections, some biased": (lambda x: project(x, (32, 8, 16), (1,)), [X], "matmul", 1),
-    "a projection read twice": (product_read_twice, [X], "matmul", 1),
+    "a projection read twice": (projection_read_twice, [X], "matmul", 1),
     "a pair of projections": (lambda x: project(x, (32, 32)), [X], "matmul", 2),
     "a whole block": (block, [X], "attention", 1),
 }

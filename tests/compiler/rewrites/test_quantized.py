@@ -16,7 +16,7 @@ pytestmark = pytest.mark.device
 f32, i8, u8 = np.float32, np.int8, np.uint8
 
 
-def codes(*shape, dtype=i8, seed=0):
+def quantized(*shape, dtype=i8, seed=0):
     return whole(*shape, dtype=dtype, seed=seed, low=np.iinfo(dtype).min, high=np.iinfo(dtype).max)
 
 
@@ -30,12 +30,12 @@ def kernels_of(nodes, feeds, constants, outputs=("y",)):
 
 def round_trip(source, result, there="a", back="a"):
     return [
-        make_node("QuantizeLinear", [source, f"{there}_scale", f"{there}_zero"], [f"{result}_codes"]),
-        make_node("DequantizeLinear", [f"{result}_codes", f"{back}_scale", f"{back}_zero"], [result]),
+        make_node("QuantizeLinear", [source, f"{there}_scale", f"{there}_zero"], [f"{result}_quantized"]),
+        make_node("DequantizeLinear", [f"{result}_quantized", f"{back}_scale", f"{back}_zero"], [result]),
     ]
 
 
-def steps(**named):
+def parameters(**named):
     pairs = [{f"{name}_scale": f32(scale), f"{name}_zero": zero} for name, (scale, zero) in named.items()]
     return {key: value for pair in pairs for key, value in pair.items()}
 
@@ -53,29 +53,29 @@ def steps(**named):
 def test_round_trips_keep_their_rounding(a, b, order):
     turn = make_node("Transpose", ["first"], ["turned"])
     nodes = [*round_trip("x", "first", *order[:2]), turn, *round_trip("turned", "y", *order[2:])]
-    assert len(kernels_of(nodes, {"x": normal(9, 40) * 50}, steps(a=a, b=b))) <= 2
+    assert len(kernels_of(nodes, {"x": normal(9, 40) * 50}, parameters(a=a, b=b))) <= 2
 
 
-def test_codes_that_are_an_output_are_kept():
-    kernels_of(round_trip("x", "y"), {"x": normal(40) * 50}, steps(a=(0.5, u8(3))), ("y", "y_codes"))
+def test_quantised_values_that_are_an_output_are_kept():
+    kernels_of(round_trip("x", "y"), {"x": normal(40) * 50}, parameters(a=(0.5, u8(3))), ("y", "y_quantized"))
 
 
 @pytest.mark.parametrize(("axis", "integer"), [(1, True), (0, False)])
-def test_a_product_takes_codes_unless_the_scale_is_symbolic_along_its_depth(axis, integer):
+def test_a_matmul_is_int8_unless_the_scale_varies_along_k(axis, integer):
     nodes = [
         *round_trip("x", "real"),
         make_node("DequantizeLinear", ["w", "w_scale", "w_zero"], ["weights"], axis=axis),
         make_node("Gemm", ["real", "weights", "bias"], ["y"]),
     ]
-    constants = steps(a=(0.25, u8(99)), w=(2.0 ** whole(24, low=0, high=2), codes(24)))
-    constants |= {"w": codes(24, 24), "bias": whole(24)}
+    constants = parameters(a=(0.25, u8(99)), w=(2.0 ** whole(24, low=0, high=2), quantized(24)))
+    constants |= {"w": quantized(24, 24), "bias": whole(24)}
     assert ("int8" in kernels_of(nodes, {"x": normal(5, 24) * 9}, constants)) == integer
 
 
-def test_a_product_of_two_activations_needs_no_repacking():
+def test_a_matmul_of_two_activations_needs_no_repacking():
     nodes = [*round_trip("x", "q"), *round_trip("z", "k", "b", "b"), make_node("MatMul", ["q", "k"], ["y"])]
     feeds = {"x": normal(2, 5, 24) * 9, "z": normal(2, 24, 7) * 9}
-    assert kernels_of(nodes, feeds, steps(a=(0.25, u8(99)), b=(0.5, u8(140)))) == ["map", "map", "int8"]
+    assert kernels_of(nodes, feeds, parameters(a=(0.25, u8(99)), b=(0.5, u8(140)))) == ["map", "map", "int8"]
 
 
 @pytest.mark.parametrize(("scales", "axis"), [((), 0), ((300,), 0), ((16,), 1)])
@@ -84,7 +84,9 @@ def test_only_the_rows_that_are_taken_are_dequantised(scales, axis):
         make_node("DequantizeLinear", ["table", "w_scale", "w_zero"], ["real"], axis=axis),
         make_node("Gather", ["real", "ids"], ["y"]),
     ]
-    constants = steps(w=(2.0 ** whole(*scales), codes(*scales, dtype=u8))) | {"table": codes(300, 16, dtype=u8)}
+    constants = parameters(w=(2.0 ** whole(*scales), quantized(*scales, dtype=u8))) | {
+        "table": quantized(300, 16, dtype=u8)
+    }
     feeds = {"ids": np.int64([[0, 299, -2], [7, 7, 8]])}
     kernels_of(nodes, feeds, constants)
     session = vkinfer.InferenceSession(make_model(nodes, feeds, constants=constants))
@@ -93,21 +95,21 @@ def test_only_the_rows_that_are_taken_are_dequantised(scales, axis):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_dynamic_projections_of_one_input_become_one_product(fused):
+def test_dynamic_projections_of_one_input_become_one_matmul(fused):
     x = whole(7, 32, low=-20, high=40)
     x[0, :2] = -55, 200  # so that its scale is one
-    nodes, constants = [make_node("DynamicQuantizeLinear", ["x"], ["codes", "scale", "zero"])], {}
+    nodes, constants = [make_node("DynamicQuantizeLinear", ["x"], ["quantized", "scale", "zero"])], {}
     for seed, name in enumerate("qkv"):
         shape = (8 + seed,) if seed else ()
-        constants |= steps(**{name: (2.0 ** whole(*shape, low=-1, high=1), codes(*shape))})
-        constants |= {f"{name}_w": codes(32, 8 + seed) // 2, f"{name}_bias": whole(8 + seed)}
+        constants |= parameters(**{name: (2.0 ** whole(*shape, low=-1, high=1), quantized(*shape))})
+        constants |= {f"{name}_w": quantized(32, 8 + seed) // 2, f"{name}_bias": whole(8 + seed)}
         w, w_scale, w_zero, bias = (f"{name}_{part}" for part in ("w", "scale", "zero", "bias"))
         if fused:
             inputs = ["x", w, w_scale, w_zero, bias]
             nodes.append(make_node("DynamicQuantizeMatMul", inputs, [name], domain="com.microsoft"))
             continue
         nodes += [
-            make_node("MatMulInteger", ["codes", w, "zero", w_zero], [f"{name}_sums"]),
+            make_node("MatMulInteger", ["quantized", w, "zero", w_zero], [f"{name}_sums"]),
             make_node("Cast", [f"{name}_sums"], [f"{name}_floats"], to=onnx.TensorProto.FLOAT),
             make_node("Mul", ["scale", w_scale], [f"{name}_step"]),
             make_node("Mul", [f"{name}_floats", f"{name}_step"], [f"{name}_scaled"]),
@@ -140,7 +142,7 @@ def assert_within_noise(session, forms, form, x):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", NETWORKS)
-def test_quantised_networks_multiply_codes_in_about_as_many_waves(files, name, form):
+def test_quantised_networks_multiply_in_int8_with_about_as_many_barriers(files, name, form):
     x, session = normal(*NETWORKS[name][1]), vkinfer.InferenceSession(files[name][form])
     assert_within_noise(session, files[name], form, x)
     kernels = session.runner.time_kernels({"x": x}, runs=1)

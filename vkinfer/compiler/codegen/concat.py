@@ -1,7 +1,7 @@
-"""Lets a tensor live inside the concatenation that it is copied to.
+"""Removes the copy of a tensor into a concatenation, by storing the tensor there from the start.
 
-Fusion already does that where the copy is its only reader. This takes the rest, such as a U-Net's skip connections:
-every job that touches the tensor is pointed at its place in the larger one.
+Fusion already does that where the copy is the tensor's only reader. This pass handles tensors with other readers, such
+as a U-Net's skip connections: every job that uses the tensor is redirected to its slice of the concatenation.
 """
 
 from collections import defaultdict
@@ -14,30 +14,30 @@ from vkinfer.kernels.base.storage import WIDEST_CHUNK, Storage, View
 from vkinfer.kernels.base.task import ElementwiseOp, Job
 
 
-def elide_copies(jobs: Sequence[Job], kept: Collection[Storage], traits: Traits) -> Sequence[Job]:
+def elide_concat_copies(jobs: Sequence[Job], kept: Collection[Storage], traits: Traits) -> Sequence[Job]:
     """Return the jobs without the copies that are no longer needed. Storages in `kept` stay as they are."""
-    copies = [place for place, job in enumerate(jobs) if _is_copy(job)]
+    copies = [index for index, job in enumerate(jobs) if _is_copy(job)]
     if not copies:
         return jobs
     current = dict(enumerate(jobs))
-    rearranged = {job.output.storage for job in jobs if job.kernel.reads_output}
+    updated_in_place = {job.output.storage for job in jobs if job.kernel.reads_output}
     users: dict[Storage, set[int]] = defaultdict(set)
-    for place, job in current.items():
+    for index, job in current.items():
         for view in (*job.inputs, *job.operands, job.output):
-            users[view.storage].add(place)
-    for place in copies:
-        source, home = current[place].operands[0], _as_rows(current[place].output)
-        old, others = source.storage, users[source.storage] - {place}
-        if home is None or not source.is_whole or old.constant is not None or old in kept or home.storage in kept:
+            users[view.storage].add(index)
+    for index in copies:
+        source, slot = current[index].operands[0], _as_rows(current[index].output)
+        old, others = source.storage, users[source.storage] - {index}
+        if slot is None or not source.is_whole or old.constant is not None or old in kept or slot.storage in kept:
             continue
-        if home.storage.nbytes > traits.max_binding_bytes or home.storage in rearranged:
+        if slot.storage.nbytes > traits.max_binding_bytes or slot.storage in updated_in_place:
             continue
-        moved = {other: new for other in others if (new := _moved(current[other], old, home))}
+        moved = {other: new for other in others if (new := _moved(current[other], old, slot))}
         if len(moved) == len(others):
             current |= moved
-            home.storage.sensitive |= old.sensitive
-            del current[place]
-            users[home.storage] = (users[home.storage] | others) - {place}
+            slot.storage.sensitive |= old.sensitive
+            del current[index]
+            users[slot.storage] = (users[slot.storage] | others) - {index}
     return list(current.values())
 
 
@@ -47,7 +47,7 @@ def _is_copy(job: Job) -> bool:
 
 
 def _as_rows(view: View) -> View | None:
-    """Return a view as [rows, length], if its rows are consecutive and stay aligned for the planned loads."""
+    """Return a view as [rows, length], if each row is contiguous and aligned for the widest loads."""
     flat = view.merged()
     if len(flat.shape) == 1:
         flat = flat._replace(shape=(1, *flat.shape), strides=(flat.shape[0], *flat.strides))
@@ -58,9 +58,9 @@ def _as_rows(view: View) -> View | None:
     )
 
 
-def _relocated(view: View, home: View) -> View | None:
-    """Return the view's elements in their new home. An axis that crosses from row to row becomes two."""
-    (rows, length), pitch = home.shape, home.strides[0]
+def _relocated(view: View, slot: View) -> View | None:
+    """Return the view of the same elements once their storage has moved to `slot`. An axis that spans rows splits."""
+    (rows, length), pitch = slot.shape, slot.strides[0]
     row, column = divmod(view.offset, length)
     axes: list[tuple[int, int]] = []
     last_column = column
@@ -79,18 +79,18 @@ def _relocated(view: View, home: View) -> View | None:
             last_column += (size - 1) * stride
     if last_column >= length:
         return None
-    return View(home.storage, tuple(a[0] for a in axes), tuple(a[1] for a in axes), home.offset + row * pitch + column)
+    return View(slot.storage, tuple(a[0] for a in axes), tuple(a[1] for a in axes), slot.offset + row * pitch + column)
 
 
-def _moved(job: Job, old: Storage, home: View) -> Job | None:
-    """Point a job at the new home of `old`, if its kernel can follow."""
+def _moved(job: Job, old: Storage, slot: View) -> Job | None:
+    """Return the job with the storage `old` moved to `slot`, or None if its kernel cannot use the new layout."""
     if (job.result is not None and not job.kernel.has_epilogue) or any(view.storage is old for view in job.inputs[1:]):
         return None
     new: dict[View, View] = {}
     for view in (*job.inputs, *job.operands, job.output):
         if view.storage is old:
-            relocated = _relocated(view, home)
-            # A kernel knows its own input by its axes. The rest it only walks in order.
+            relocated = _relocated(view, slot)
+            # A kernel indexes its own input by axis, so that shape must stay. Other views are only iterated in order.
             if relocated is None or (view in job.inputs and relocated.shape != view.shape):
                 return None
             new[view] = relocated
@@ -102,7 +102,7 @@ def _moved(job: Job, old: Storage, home: View) -> Job | None:
         )
         for task in job.steps
     ]
-    result = home.storage if job.result is old else job.result
+    result = slot.storage if job.result is old else job.result
     inputs, operands = _replaced(job.inputs, new), _replaced(job.operands, new)
     return Job(job.kernel, inputs, result, tuple(steps), operands, new.get(job.output, job.output), job.origins)
 

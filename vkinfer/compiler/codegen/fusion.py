@@ -1,7 +1,8 @@
-"""Fuses elementwise tasks with each other, and into the kernel before them.
+"""Fuses elementwise tasks with each other, and into the kernel before them as its epilogue.
 
-A task joins a group if the group alone reads its result, element `i` at its own element `i`. Since that is judged
-in memory order, reshapes and transposes between the two do not matter. A group has one result, so no cycle forms.
+A task joins a group if only that group reads its result, and reads element `i` to compute its own element `i`. Elements
+are numbered in memory order, so reshapes and transposes between the two do not matter. A group has only one result, so
+fusion cannot create a cycle.
 """
 
 from collections import defaultdict
@@ -17,17 +18,20 @@ from vkinfer.kernels.map.elementwise import Program, is_float_step
 
 @dataclass(eq=False)
 class _Group:
-    place: int = 0
-    """That of its last step among the tasks, which is where it runs."""
+    """The tasks that will become one job: elementwise ops, and perhaps the kernel (`anchor`) that they follow."""
+
+    position: int = 0
+    """The index of the group's last task among all tasks. The whole group runs at that point."""
     steps: list[Task] = field(default_factory=list)
     anchor: Task | None = None
     operands: tuple[View, ...] = ()
     length: int = 0
     scalars: int = 0
     wide: bool = False
+    """Whether an op needs the shader that handles every dtype, which cannot be an epilogue."""
 
     def add(self, task: Task, target: Target) -> bool:
-        """Put a task before the group's steps, if the shaders have room for it."""
+        """Add a task at the front of the group if the shaders' limits allow, and tell whether they did."""
         views = task.views
         operands = [view for view in self.operands if view.storage is not task.output.storage]
         length, scalars, wide = self.length, self.scalars, self.wide
@@ -68,7 +72,7 @@ class _Flow(NamedTuple):
     shared: set[Storage]
     """Storages with several writers."""
     deadlines: dict[Task, int]
-    """The place of the first task that overwrites what a task reads. Fusing it, which delays it, must not pass that."""
+    """The index of the first task that overwrites what a task reads. Fusion may only delay the task to before that."""
 
 
 def _flow(tasks: Sequence[Task]) -> _Flow:
@@ -76,14 +80,14 @@ def _flow(tasks: Sequence[Task]) -> _Flow:
     depths: dict[Storage, int] = {}
     shared: set[Storage] = set()
     deadlines: dict[Task, int] = {}
-    for place, task in enumerate(tasks):
+    for position, task in enumerate(tasks):
         depth, output = 0, task.output.storage
         for view in task.views:
             readers[view.storage].append((task, view))
             if depths.get(view.storage, 0) > depth:
                 depth = depths[view.storage]
         for reader, _ in readers.get(output, ()):
-            deadlines.setdefault(reader, place)
+            deadlines.setdefault(reader, position)
         depth += isinstance(task.work, Kernel)
         if output in depths:
             shared.add(output)
@@ -103,7 +107,7 @@ def fuse(tasks: Sequence[Task], kept: Collection[Storage], target: Target) -> li
         if not (target.fuse and uses) or storage in kept or storage in shared or not task.output.is_whole:
             return False
         group = groups.get(uses[0][0])
-        if group is None or group.anchor is not None or deadlines.get(task, len(tasks)) <= group.place:
+        if group is None or group.anchor is not None or deadlines.get(task, len(tasks)) <= group.position:
             return False
         for reader, view in uses:
             if groups.get(reader) is not group or not view.is_whole:
@@ -114,11 +118,12 @@ def fuse(tasks: Sequence[Task], kept: Collection[Storage], target: Target) -> li
         return True
 
     roots: dict[Task, _Group] = {}
-    for place, task in reversed(list(enumerate(tasks))):
+    for position, task in reversed(list(enumerate(tasks))):
         if isinstance(task.work, ElementwiseOp) and not join(task):
-            groups[task] = roots[task] = _Group(place)
+            groups[task] = roots[task] = _Group(position)
             roots[task].add(task, target)
-    # Where two kernels meet in one group, the later one takes it, and the other can run beside its forerunners.
+    # If two kernels feed one group, the one with more kernels before it gets the group as its epilogue. The other can
+    # then run alongside those earlier kernels.
     kernels = [(task, task.work) for task in tasks if isinstance(task.work, Kernel)]
     for task, kernel in sorted(kernels, key=lambda pair: -depths[pair[0].output.storage]):
         if not (kernel.has_epilogue and join(task)):

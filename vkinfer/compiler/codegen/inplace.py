@@ -1,7 +1,8 @@
-"""Operands that lie in a caller's memory, and results that are written there, perhaps over those operands.
+"""Inputs that are read from the caller's device arrays, and outputs that are written to them, perhaps in place.
 
-The jobs that overwrite run after all others. Each may read, of all that is overwritten, only the very elements that
-it writes. A result whose job reads more takes a detour through the arena.
+The jobs that write to the caller's arrays run after all others. From memory that is overwritten, such a job may read
+only the element that it is about to write. If it reads any other, its result is staged through a temporary in the
+arena.
 """
 
 from collections import Counter
@@ -17,7 +18,7 @@ from vkinfer.kernels.base.task import Job
 
 
 class Geometry(NamedTuple):
-    """How a tensor lies in a run of `size` elements."""
+    """The strided layout of a tensor within a range of `size` elements."""
 
     dtype: DType
     shape: Shape
@@ -26,12 +27,12 @@ class Geometry(NamedTuple):
     size: int
 
     def view(self) -> View:
-        """Return the tensor in a storage of its own."""
+        """Return a view with this layout, of a new storage."""
         return View(Storage(self.dtype, self.size), self.shape, self.strides, self.offset)
 
 
 class StridedInput(Value):
-    """A placeholder that kernels read where it lies."""
+    """A placeholder that kernels read through its own strides, with no copy."""
 
     __slots__ = ("geometry",)
 
@@ -41,21 +42,21 @@ class StridedInput(Value):
 
 
 class Destination(NamedTuple):
-    """Where a result is written."""
+    """The caller's array to which an output is written."""
 
     geometry: Geometry
     memory: int
-    """Equal for destinations in one buffer. They are written in order."""
+    """Identifies the buffer. Destinations in the same buffer are written one after the other, in order."""
     sharers: Mapping[Value, bool]
-    """The inputs in that buffer, and whether the run of each starts where this one does."""
+    """The inputs in the same buffer, and for each whether its range starts at the same address as this one."""
 
 
-def unsafe(
-    jobs: Sequence[Job], written: Mapping[Storage, Destination], inputs: Mapping[Value, Storage]
+def hazardous_outputs(
+    jobs: Sequence[Job], destinations: Mapping[Storage, Destination], inputs: Mapping[Value, Storage]
 ) -> set[Storage]:
-    """Return the destinations whose jobs read elements that another invocation may have overwritten."""
+    """Return the outputs whose jobs read elements that another invocation may already have overwritten."""
     owners: dict[Storage, Storage | None] = {}
-    for storage, destination in written.items():
+    for storage, destination in destinations.items():
         for value, aligned in destination.sharers.items():
             if value in inputs:
                 owners[inputs[value]] = storage if aligned and inputs[value] not in owners else None
@@ -72,16 +73,21 @@ def unsafe(
             if view.storage in owners
         )
 
-    return {job.output.storage for job in jobs if job.output.storage in written and not is_safe(job)}
+    return {job.output.storage for job in jobs if job.output.storage in destinations and not is_safe(job)}
 
 
-def in_turns(jobs: Sequence[Job], written: Mapping[Storage, Destination]) -> list[Sequence[Job]]:
-    """Part jobs into those that overwrite nothing, and rounds that each write a buffer through one destination."""
-    if not written:
+def in_phases(jobs: Sequence[Job], destinations: Mapping[Storage, Destination]) -> list[Sequence[Job]]:
+    """Split jobs into phases that run one after the other.
+
+    The first phase writes no destination. Each later phase writes at most one destination in each buffer.
+    """
+    if not destinations:
         return [jobs]
     seen: Counter[int] = Counter()
-    turns = {}
-    for storage, destination in written.items():
+    phases = {}
+    for storage, destination in destinations.items():
         seen[destination.memory] += 1
-        turns[storage] = seen[destination.memory]
-    return [[job for job in jobs if turns.get(job.output.storage, 0) == turn] for turn in range(max(seen.values()) + 1)]
+        phases[storage] = seen[destination.memory]
+    return [
+        [job for job in jobs if phases.get(job.output.storage, 0) == phase] for phase in range(max(seen.values()) + 1)
+    ]

@@ -1,16 +1,16 @@
-"""Keeps every task within one binding's range, however large its tensors are.
+"""Keeps every task within the range of one buffer binding, however large its tensors are.
 
-A buffer may be larger than a binding, and a launch binds only the bytes that its views span. So an elementwise step
-is simply run in blocks. A kernel is planned as usual, and only if that comes out too large is its value planned
-again: from compact copies of operands that are small but spread out, or else in parts, by one of `cuts`.
+A buffer may be larger than a binding, and a launch binds only the bytes that its views span. So an elementwise op is
+simply run in blocks. A kernel is first planned as usual. If one of its views is too large, its value is planned again:
+from compact copies of operands that are small but widely strided, or else in parts, by the primitive's partition rule.
 """
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from vkinfer.compiler.codegen.partitions import PARTITIONS, Parts
+import vkinfer.compiler.codegen.partitions  # noqa: F401 - registers the rules of the standard primitives
 from vkinfer.compiler.codegen.sensitivity import Sensitive
-from vkinfer.compiler.codegen.task_builder import KernelChoices, TaskBuilder, located
+from vkinfer.compiler.codegen.task_builder import TaskBuilder, with_origin
 from vkinfer.core.elementwise import Map
 from vkinfer.core.errors import UnsupportedError
 from vkinfer.core.graph import Value, elementwise
@@ -18,7 +18,10 @@ from vkinfer.core.shapes import ceil_div, dense_strides, round_up
 from vkinfer.core.symbolic import upper_bound
 from vkinfer.core.tracing import ORIGIN
 from vkinfer.core.traits import Traits
+from vkinfer.kernels.base.choices import KernelChoices
 from vkinfer.kernels.base.encoding import binding_of
+from vkinfer.kernels.base.partitioning import Parts
+from vkinfer.kernels.base.registry import PARTITION_RULES
 from vkinfer.kernels.base.storage import PADDING, WIDEST_CHUNK, View
 from vkinfer.kernels.base.task import ElementwiseOp, Kernel, Scalar, Target
 
@@ -26,14 +29,14 @@ _WIDEST_ELEMENT = 8
 
 
 class BoundedTaskBuilder(TaskBuilder):
-    """A layout none of whose tasks has a view that spans more than `max_binding_bytes`."""
+    """A task builder whose tasks have no view that spans more than `max_binding_bytes`."""
 
-    def __init__(self, target: Target, like: KernelChoices | None, sensitive: Sensitive) -> None:
+    def __init__(self, target: Target, like: KernelChoices, sensitive: Sensitive) -> None:
         super().__init__(target, like, sensitive)
         self._surely_fits = (target.traits.max_binding_bytes - PADDING) // _WIDEST_ELEMENT
 
     def emit(self, work: Kernel | ElementwiseOp, inputs: Sequence[View | Scalar], output: View) -> View:
-        """Add a task, or one for each block of an elementwise step that is too large."""
+        """Add a task, or one for each block of an elementwise op that is too large."""
         if self._largest <= self._surely_fits or isinstance(work, Kernel) or not self._too_large([*inputs, output]):
             return super().emit(work, inputs, output)
         views = _on_common_axes([item for item in (*inputs, output) if isinstance(item, View)])
@@ -42,11 +45,11 @@ class BoundedTaskBuilder(TaskBuilder):
             super().emit(work, [next(merged) if isinstance(item, View) else item for item in inputs], next(merged))
         return output
 
-    def _place(self, value: Value) -> View:
-        if value.is_constant or isinstance(value.op, Map):  # `emit` sees to these.
-            return super()._place(value)
+    def _lay_out(self, value: Value) -> View:
+        if value.is_constant or isinstance(value.op, Map):  # `emit` splits these into blocks.
+            return super()._lay_out(value)
         tasks, views, copies = len(self.tasks), len(self._views), len(self._copies)
-        view = super()._place(value)
+        view = super()._lay_out(value)
         if self._largest <= self._surely_fits:
             return view
         large = [view for task in self.tasks[tasks:] for view in self._too_large([*task.inputs, task.output])]
@@ -73,7 +76,7 @@ class BoundedTaskBuilder(TaskBuilder):
         ]
 
     def _compacted(self, value: Value) -> Value | None:
-        """Return the value as computed from copies of the operands that only their strides keep from fitting."""
+        """Return the value as computed from dense copies of operands that are too large only by their strides."""
         traits = self.target.traits
         inputs = tuple(
             elementwise("copy", operand)
@@ -97,8 +100,8 @@ def _fits(view: View, traits: Traits) -> bool:
     return stop - start <= traits.max_binding_bytes
 
 
-def _room(traits: Traits) -> int:
-    """Return the bytes that a view may span wherever it starts."""
+def _max_span(traits: Traits) -> int:
+    """Return the bytes that a view may span at any offset, allowing for alignment and padding."""
     return traits.max_binding_bytes - max(traits.offset_alignment, PADDING) - PADDING
 
 
@@ -111,31 +114,31 @@ def _ranges(length: int, longest: int) -> Parts:
 
 
 def _in_parts(value: Value, large: Sequence[View], traits: Traits) -> Value:
-    """Rebuild a value by the cheapest cut that shrinks its largest tensor."""
+    """Rebuild a value by the cheapest partition that shrinks its largest tensor."""
     assert value.op is not None
-    rule = PARTITIONS.get(type(value.op))
-    cuts = [cut for cut in rule(value.op, value) if cut.length > 1] if rule else []
+    rule = PARTITION_RULES.get(type(value.op))
+    partitions = [partition for partition in rule(value.op, value) if partition.length > 1] if rule else []
     needed = max(view.size * view.storage.dtype.itemsize for view in large)
-    if not cuts:
+    if not partitions:
         shapes = " and ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in value.inputs)
         problem = (
             f"{type(value.op).__name__} of {shapes} needs {needed} bytes in one buffer binding and cannot be split, "
             f"but maxStorageBufferRange is {traits.max_binding_bytes} on {traits.name}. Use a smaller input"
         )
-        raise located(UnsupportedError(problem), value.origin)
+        raise with_origin(UnsupportedError(problem), value.origin)
 
-    # Weights go first, and by their own size, so that plans for all input shapes cut them alike and share the parts.
+    # Weights are partitioned first, by their own size alone, so that plans for all input shapes share the same parts.
     weights = [x for x in value.inputs if x.is_constant and _nbytes(x) > traits.max_binding_bytes]
     largest = max(weights or (value, *value.inputs), key=_nbytes)
-    cut = next((cut for cut in cuts if largest in cut.shrinks), cuts[0])
-    longest = cut.length * _room(traits) // _nbytes(largest)
-    if longest >= cut.length:  # What is too large is the kernel's own scratch space, or padding.
-        longest = ceil_div(cut.length, 2)
-    return cut.rebuild(_ranges(cut.length, max(longest, 1)))
+    partition = next((partition for partition in partitions if largest in partition.shrinks), partitions[0])
+    longest = partition.length * _max_span(traits) // _nbytes(largest)
+    if longest >= partition.length:  # What is too large is the kernel's own scratch space, or padding.
+        longest = ceil_div(partition.length, 2)
+    return partition.rebuild(_ranges(partition.length, max(longest, 1)))
 
 
 def _on_common_axes(views: Sequence[View]) -> list[View]:
-    """Give one shape to views that were each merged from one shape in their own way."""
+    """Reshape views to a common shape. They all had one shape, before each merged its own contiguous axes."""
     runs = sorted({run for view in views for run in (view.size, *dense_strides(view.shape))}, reverse=True)
     shape = tuple(outer // inner for outer, inner in pairwise(runs))
     common = [view.reshaped(shape) for view in views]
@@ -144,13 +147,13 @@ def _on_common_axes(views: Sequence[View]) -> list[View]:
 
 
 def _blocks(views: Sequence[View], traits: Traits) -> Iterator[Sequence[View]]:
-    """Slice views of one shape alike until all fit, each time along the axis that reaches furthest in memory."""
+    """Slice views of one shape into blocks that fit a binding, always along the axis that spans the most memory."""
     large = next((view for view in views if not _fits(view, traits)), None)
     if large is None:
         yield views
         return
-    reaches = [(size - 1) * abs(stride) for size, stride in zip(large.shape, large.strides, strict=True)]
-    axis = reaches.index(max(reaches))
-    left = _room(traits) // large.storage.dtype.itemsize - 1 - (sum(reaches) - reaches[axis])
+    spans = [(size - 1) * abs(stride) for size, stride in zip(large.shape, large.strides, strict=True)]
+    axis = spans.index(max(spans))
+    left = _max_span(traits) // large.storage.dtype.itemsize - 1 - (sum(spans) - spans[axis])
     for start, stop in _ranges(large.shape[axis], max(left // abs(large.strides[axis]) + 1, 1)):
         yield from _blocks([view.sliced(axis, start, stop - start) for view in views], traits)

@@ -1,8 +1,11 @@
 """Finds the values of a float32 graph that float16 precision must leave in float32.
 
-float16 pays only on the way into a product. It also has too few digits for coordinates and angles, and too little
-range for quantities that may be tiny, such as a quiet sound's spectrum. These rules find such values from the graph
-alone. Values that are too large are found when they occur (see runtime/errors/overflow.py), and arrive in `Target.widened`.
+float16 saves time only for values that lead into a matmul. It has too few digits for coordinates and angles, and too
+little range for quantities that may be tiny, such as a quiet sound's spectrum. These rules find such values from the
+graph alone. Values that are too large are found at run time (see runtime/errors/overflow.py), and are listed in
+`Target.widened`.
+
+A primitive that is not named here needs no entry: its result is assumed to be about as large as its operands.
 """
 
 import math
@@ -28,15 +31,17 @@ from vkinfer.ops.quantized import QuantizedMatMul
 from vkinfer.ops.reductions import Normalize, Softmax
 from vkinfer.ops.views import Broadcast, Reshape, Slice, Transpose, Windows
 
-SHALLOW = 32
-"""A product of at most this many terms is geometry, such as a rotation, and too small to gain from float16."""
+SMALL_K = 32
+"""A matmul with K up to this is taken for geometry, such as a rotation, and is too small to gain from float16."""
 NEGLIGIBLE = 2.0**-8
 """Adding less than this, as an epsilon does, leaves a tiny value tiny. Dividing by less magnifies it."""
 TINY_EPSILON = 1e-8
 """A norm with a smaller epsilon magnifies inputs that float16 has flushed to zero."""
 _MAX_READ = 1 << 16
+"""Constants with more elements than this are not inspected, to keep planning fast."""
 
-_PRODUCTS = (MatMul, Conv, Attention, PackedMatMul, PrologueMatMul, QuantizedMatMul)
+_MATMULS = (MatMul, Conv, Attention, PackedMatMul, PrologueMatMul, QuantizedMatMul)
+"""The primitives that are built on a matmul, and so run faster on float16 operands."""
 _VIEWS = (Broadcast, Reshape, Slice, Transpose, Windows)
 _NEED_DIGITS = frozenset({"floor", "ceil", "round", "remainder", "fmod", "sin", "cos", "tan"})
 _SUMS = frozenset({"add", "subtract", "minimum", "maximum", "where"})
@@ -52,7 +57,7 @@ class Sensitive(NamedTuple):
 
 
 class _Scale(IntEnum):
-    """How close to zero all of a tensor's elements may be."""
+    """How close to zero all of a tensor's elements may be at once. Higher members may be closer."""
 
     ORDINARY = 0  # A bias or a norm has set their size.
     SMALL = 1  # They are squares or exponentials of ordinary values.
@@ -63,12 +68,12 @@ class _Scale(IntEnum):
 def sensitive_values(roots: Sequence[Value], widened: Widened) -> Sensitive:
     """Apply all the rules to the graph of `roots`."""
     order = runtime_values(roots)
-    exact = _upstream([x for value in order for x in _needing_digits(value)], lambda value: not _is_deep(value))
-    deep = set(filter(_is_deep, exact))
+    exact = _upstream([x for value in order for x in _needing_digits(value)], lambda value: not _is_large_matmul(value))
+    large_matmuls = set(filter(_is_large_matmul, exact))
     large, reading_large = _overflowing(order, widened)
     return Sensitive(
-        frozenset(_after_the_products(order) | exact | large),
-        frozenset(exact - deep | _magnified(order) | reading_large),
+        frozenset(_after_last_matmul(order) | exact | large),
+        frozenset(exact - large_matmuls | _magnified(order) | reading_large),
     )
 
 
@@ -82,7 +87,7 @@ def _norm(value: Value) -> Normalize | None:
 
 
 def _upstream(values: Iterable[Value], passes: Callable[[Value], bool]) -> set[Value]:
-    """Return the floats among `values`, and those that they are computed from by steps for which `passes` holds."""
+    """Return the floats among `values` and their ancestors. The search continues past a value if `passes` holds."""
     found: set[Value] = set()
     pending = list(values)
     while pending:
@@ -94,9 +99,9 @@ def _upstream(values: Iterable[Value], passes: Callable[[Value], bool]) -> set[V
     return found
 
 
-def _after_the_products(order: Sequence[Value]) -> set[Value]:
-    """Return the results that lead to no product, such as a detector's decoding of its boxes."""
-    operands = [x for value in order if isinstance(value.op, _PRODUCTS) for x in value.inputs]
+def _after_last_matmul(order: Sequence[Value]) -> set[Value]:
+    """Return the results that lead to no matmul, such as a detector's decoding of its boxes."""
+    operands = [x for value in order if isinstance(value.op, _MATMULS) for x in value.inputs]
     leading = _upstream(operands, lambda _: True)
     return {value for value in order if value not in leading and not isinstance(value.op, _VIEWS)}
 
@@ -113,16 +118,17 @@ def _needing_digits(value: Value) -> Sequence[Value]:
     return value.inputs if isinstance(value.op, NMS) else ()
 
 
-def _is_deep(value: Value) -> bool:
-    if value.is_constant or not isinstance(value.op, _PRODUCTS):
+def _is_large_matmul(value: Value) -> bool:
+    """Tell whether a value is a matmul whose K is large enough to gain from float16."""
+    if value.is_constant or not isinstance(value.op, _MATMULS):
         return False
     if isinstance(value.op, Conv):
-        return math.prod(value.inputs[1].shape[1:]) > SHALLOW
-    return not isinstance(value.op, MatMul) or value.inputs[0].shape[-1] > SHALLOW
+        return math.prod(value.inputs[1].shape[1:]) > SMALL_K
+    return not isinstance(value.op, MatMul) or value.inputs[0].shape[-1] > SMALL_K
 
 
 def _magnified(order: Sequence[Value]) -> set[Value]:
-    """Return the values that may be tiny, and on whose digits a logarithm, a quotient or the like then depends."""
+    """Return the values that may be tiny, and whose error a later logarithm, division or the like would magnify."""
     scales: dict[Value, _Scale] = {}
     magnified: list[Value] = []
     for value in order:
@@ -138,7 +144,7 @@ def _magnified(order: Sequence[Value]) -> set[Value]:
 
 
 def _magnifies(value: Value) -> Sequence[Value]:
-    """Return the operands whose smallest elements count for much in the result."""
+    """Return the operands in which a small absolute error causes a large error in the result."""
     function, norm = _function(value), _norm(value)
     if function in ("log", "sqrt", "power", "sign") or (norm and norm.epsilon < TINY_EPSILON):
         return value.inputs[:1]
@@ -183,15 +189,15 @@ def _is_negligible(value: Value) -> bool:
 
 
 def _overflowing(order: Sequence[Value], widened: Widened) -> tuple[set[Value], set[Value]]:
-    """Return the values that overflowed, with all that they carry their size into, and the products that read them."""
+    """Return the values that overflowed or inherit the magnitude of one that did, and the matmuls that read them."""
     large: set[Value] = set()
     readers: set[Value] = set()
     for value in order if widened.stored or widened.computed else ():
         bounded = _function(value) in _BOUNDED or isinstance(value.op, Softmax) or _norm(value)
         follows = not (bounded or large.isdisjoint(value.inputs))
-        is_product = isinstance(value.op, _PRODUCTS)
-        if value.origin in widened.computed or (follows and is_product):
+        is_matmul = isinstance(value.op, _MATMULS)
+        if value.origin in widened.computed or (follows and is_matmul):
             readers.add(value)
-        if is_float(value.dtype) and (value.origin in widened.stored or (follows and not is_product)):
+        if is_float(value.dtype) and (value.origin in widened.stored or (follows and not is_matmul)):
             large.add(value)
     return large, readers

@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from vkinfer.compiler.codegen.inplace import Geometry, StridedInput
 from vkinfer.compiler.codegen.sensitivity import Sensitive
@@ -14,42 +14,40 @@ from vkinfer.core.errors import Error, UnsupportedError
 from vkinfer.core.graph import Value, digest
 from vkinfer.core.shapes import MAX_ELEMENTS
 from vkinfer.core.symbolic import upper_bound
+from vkinfer.kernels.base.choices import KernelChoices
 from vkinfer.kernels.base.storage import Storage, View
 from vkinfer.kernels.base.task import PLANNERS, ElementwiseOp, Kernel, Option, Scalar, Target, Task
 from vkinfer.kernels.map.elementwise import operand
 from vkinfer.ops.views import Broadcast, Reshape
 
-KernelChoices: TypeAlias = Mapping[Hashable, Any]
-"""Choices of kernels, by their place in the graph. Plans of one graph for other sizes have the same places."""
-
 _RECORD_WORDS = 8
 
 
 class IndexCheck(NamedTuple):
-    """The node whose indices a kernel checks, and what its errors call them."""
+    """The node whose indices a kernel checks, and the name of those indices in an error message."""
 
     origin: str
     name: str
 
 
-def located(error: Error, origin: str) -> Error:
+def with_origin(error: Error, origin: str) -> Error:
     """Return an error of the same class that names the model's node."""
     return type(error)(f"{origin}: {error}") if origin else error
 
 
 class TaskBuilder:
-    """Runs the planners. Implements `kernels.task.Builder`."""
+    """Runs each primitive's planner, and collects the tasks. Implements `kernels.base.task.Builder`."""
 
-    def __init__(self, target: Target, like: KernelChoices | None, sensitive: Sensitive) -> None:
+    def __init__(self, target: Target, like: KernelChoices, sensitive: Sensitive) -> None:
         self.target = target
         self._sensitive = sensitive
         self.choices: dict[Hashable, Any] = {}
         self.borrowed = False
-        self._like = like or {}
-        self._asked: Counter[Hashable] = Counter()
+        self._like = like
+        self._choice_counts: Counter[Hashable] = Counter()
         self.tasks: list[Task] = []
         self.inputs: dict[Value, Storage] = {}
-        self.detours: set[Storage] = set()
+        self.staging: set[Storage] = set()
         self.checks: dict[Storage, IndexCheck] = {}
         self._views: dict[Value, View] = {}
         self._constants: dict[bytes, Storage] = {}
@@ -58,24 +56,25 @@ class TaskBuilder:
         self._largest = 0
         """The most elements in any storage so far."""
 
-    def export(self, value: Value, geometry: Geometry | None = None, *, detour: bool = False) -> Storage:
-        """Compute a value into storage of its own, by default row-major. Fusion usually removes the copy.
+    def export(self, value: Value, geometry: Geometry | None = None, *, staged: bool = False) -> Storage:
+        """Copy a value to an output storage, which is row-major unless `geometry` is given.
 
-        With `detour` the value is first written to a temporary, which joins `detours`.
+        Fusion usually removes the copy. If `staged`, the value first goes to a temporary, which is added to `staging`
+        so that fusion keeps it.
         """
         source = operand(value, self)
         self._origin = value.origin
-        if detour:
-            between = self.temporary(value.dtype, value.shape)
-            self.detours.add(between.storage)
-            self.copy(source, between)
-            source = between
-        output = self.temporary(value.dtype, value.shape) if geometry is None else self._outside(geometry)
+        if staged:
+            stage = self.temporary(value.dtype, value.shape)
+            self.staging.add(stage.storage)
+            self.copy(source, stage)
+            source = stage
+        output = self.temporary(value.dtype, value.shape) if geometry is None else self._strided(geometry)
         self.copy(source, output)
         return output.storage
 
     def view(self, value: Value) -> View:
-        """Return where a value lies, computing it first if need be."""
+        """Return the view that holds a value, first emitting the tasks that compute it if need be."""
         views = self._views
         if value not in views:
             outer = self._origin
@@ -88,41 +87,41 @@ class TaskBuilder:
         return views[value]
 
     def choose(self, kind: Hashable, best: Callable[[], Option], usable: Callable[[Option], bool]) -> Option:
-        """Return what the plan that this one follows chose here, if that is usable, and else the best choice."""
-        self._asked[self._origin, kind] += 1
-        place = (self._origin, kind, self._asked[self._origin, kind])
-        earlier: Option | None = self._like.get(place)
+        """Return the choice that `like` holds for this point in the graph if it is usable, and otherwise `best()`."""
+        self._choice_counts[self._origin, kind] += 1
+        key = (self._origin, kind, self._choice_counts[self._origin, kind])
+        earlier: Option | None = self._like.get(key)
         if earlier is not None and usable(earlier):
             self.borrowed, choice = True, earlier
         else:
             choice = best()
-        self.choices[place] = choice
+        self.choices[key] = choice
         return choice
 
     def _in_precision(self, value: Value) -> View:
-        """Place a value, and keep it or its whole computation in float32 if it is sensitive."""
+        """Lay out a value. If it is sensitive, keep its storage or its whole computation in float32."""
         target, first = self.target, len(self.tasks)
         if value not in self._sensitive.computed:
-            view = self._place(value)
+            view = self._lay_out(value)
             view.storage.sensitive |= value in self._sensitive.stored
             return view
         self.target = replace(target, half=False)
-        view = self._place(value)
+        view = self._lay_out(value)
         self.target = target
         for touched in (view, *[x for task in self.tasks[first:] for x in (*task.views, task.output)]):
             touched.storage.sensitive = True
         return view
 
-    def _place(self, value: Value) -> View:
+    def _lay_out(self, value: Value) -> View:
         if value.size > MAX_ELEMENTS:
-            raise located(UnsupportedError(f"{list(value.shape)} is past the limit of 2^31 elements"), value.origin)
+            raise with_origin(UnsupportedError(f"{list(value.shape)} is past the limit of 2^31 elements"), value.origin)
         if value.is_constant and not isinstance(value.op, Broadcast):
-            flat = value.inputs[0] if isinstance(value.op, Reshape) else value  # All its shapes share one upload.
+            flat = value.inputs[0] if isinstance(value.op, Reshape) else value  # Reshapes share one upload.
             storage = self._constants.setdefault(digest(flat), self._storage(value.dtype, value.size, flat))
             return View.dense(storage, value.shape)
         if value.op is None:
             view = (
-                self._outside(value.geometry)
+                self._strided(value.geometry)
                 if isinstance(value, StridedInput)
                 else self.temporary(value.dtype, value.shape)
             )
@@ -132,9 +131,9 @@ class TaskBuilder:
         try:
             return PLANNERS[type(value.op)](value.op, value, self)
         except Error as error:
-            raise located(error, value.origin) from None
+            raise with_origin(error, value.origin) from None
 
-    def _outside(self, geometry: Geometry) -> View:
+    def _strided(self, geometry: Geometry) -> View:
         self._largest = max(self._largest, geometry.size)
         return geometry.view()
 
@@ -144,17 +143,21 @@ class TaskBuilder:
         return Storage(dtype, size, constant)
 
     def temporary(self, dtype: DType, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
-        """Return new storage whose axes lie in `order`."""
+        """Return a view of new storage, with its axes in memory in `order`."""
         return View.dense(self._storage(dtype, math.prod(shape)), shape, order)
 
     def fault_record(self, name: str) -> View:
-        """Return storage that the runtime places in host memory."""
+        """Return a record, which the runtime puts in host memory, for reporting an index out of range."""
         record = self.temporary(INT32, (_RECORD_WORDS,))
         self.checks[record.storage] = IndexCheck(self._origin, name)
         return record
 
     def copy(self, source: View | Scalar, target: View) -> None:
-        """Walk in the source's order, which lets its producer fuse, unless that would scatter the writes."""
+        """Emit a copy between views of one shape.
+
+        It iterates in the source's memory order, so that it can fuse with the source's producer, unless that would
+        scatter the writes.
+        """
         order = target.memory_order
         if isinstance(source, View):
             own = source.memory_order

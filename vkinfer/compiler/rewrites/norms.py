@@ -3,15 +3,17 @@
 import math
 
 from vkinfer import ops
-from vkinfer.compiler.rewrites.matching import is_map, number, with_number, without_factor
 from vkinfer.core.dtypes import SINGLE_OR_LESS
 from vkinfer.core.graph import Value
 from vkinfer.core.symbolic import is_symbolic
+from vkinfer.kernels.base.registry import pattern_rewrite
+from vkinfer.kernels.base.task import Target
+from vkinfer.ops.matching import is_map, number, with_number, without_factor
 from vkinfer.ops.reductions import LONGEST_ROW, Reduce
 
 
 def _mean(value: Value) -> tuple[Value, int] | None:
-    """Match the mean of `x` along one axis, which is kept."""
+    """Match the mean of `x` along one axis that is kept with size 1. Return `x` and the axis."""
     # The mean of 16-bit floats is summed in float32, and then rounded.
     total, factor = without_factor(value.inputs[0] if is_map(value, "cast") else value)
     if isinstance(total.op, Reduce) and total.op.function == "add" and len(total.op.axes) == 1:
@@ -36,19 +38,20 @@ def _quotient(value: Value) -> tuple[Value, Value] | None:
     return None
 
 
-def recognise_norm(value: Value) -> Value | None:
+@pattern_rewrite("divide", "multiply")
+def recognise_norm(value: Value, _: Target) -> Value | None:
     """Rewrite `d / sqrt(mean(d * d) + epsilon)`, where `d` may be `x - mean(x)`."""
     quotient = _quotient(value)
     if quotient is None or value.dtype not in SINGLE_OR_LESS or not is_map(quotient[1], "sqrt"):
         return None
     deviation, root = quotient
-    padded = with_number(root.inputs[0], "add")
-    variance = _mean(padded[0]) if padded else None
-    if padded is None or variance is None or deviation.shape != value.shape:
+    with_epsilon = with_number(root.inputs[0], "add")
+    variance = _mean(with_epsilon[0]) if with_epsilon else None
+    if with_epsilon is None or variance is None or deviation.shape != value.shape:
         return None
     squares, axis = variance
     if not is_map(squares, "multiply") or squares.inputs != (deviation, deviation) or value.shape[axis] > LONGEST_ROW:
         return None
     centred = is_map(deviation, "subtract") and _mean(deviation.inputs[1]) == (deviation.inputs[0], axis)
     rows = ops.move_axis(deviation.inputs[0] if centred else deviation, axis, -1)
-    return ops.move_axis(ops.normalize(rows, -1, padded[1], center=centred), -1, axis)
+    return ops.move_axis(ops.normalize(rows, -1, with_epsilon[1], center=centred), -1, axis)

@@ -1,14 +1,12 @@
-"""Lets a product with few rows do the norm or the gating before it, which saves a wave.
+"""Fuses the norm or the gating before a GEMV (a matmul with few rows) into its kernel, which saves a barrier.
 
-Each of its workgroups repeats that work. With few rows, that takes less time than a launch does.
+Every workgroup of the GEMV repeats that work. With few rows, that takes less time than a separate launch.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from vkinfer import ops
-from vkinfer.compiler.codegen.task_builder import KernelChoices
-from vkinfer.compiler.rewrites.matching import is_map, without_casts
+from vkinfer.compiler.rewrites.graph import Graph
 from vkinfer.compiler.rewrites.rebuild import rewrite, runtime_values
 from vkinfer.core.dtypes import FLOAT32, SINGLE_OR_LESS, DType
 from vkinfer.core.elementwise import Map
@@ -18,6 +16,7 @@ from vkinfer.kernels.base.encoding import SMALL_INPUTS
 from vkinfer.kernels.base.task import Target
 from vkinfer.kernels.matmul.gemv import CHOICE, TILES, suits_gemv
 from vkinfer.ops.linalg import MatMul
+from vkinfer.ops.matching import is_map, without_casts
 from vkinfer.ops.packed import PackedMatMul
 from vkinfer.ops.prologue_matmul import PrologueMatMul
 from vkinfer.ops.reductions import Normalize
@@ -25,42 +24,48 @@ from vkinfer.ops.views import Reshape
 
 
 class _Prologue(NamedTuple):
+    """The input of a prologue, the norm to apply to it, and the factors as `PrologueMatMul` takes them."""
+
     x: Value
     norm: Normalize | None
     factors: Value | None
 
 
-def with_prologues(roots: Sequence[Value], order: Sequence[Value], target: Target, like: KernelChoices) -> list[Value]:
-    """Rewrite the graph, if `order`, which may be that of an earlier form of it, has any product with few rows.
+def has_gemv(graph: Graph) -> bool:
+    """Tell whether any matmul has few enough rows for the GEMV kernel."""
+    return any(_is_gemv(value, graph.target) for value in graph.order)
 
-    A product stays as it is if it will borrow tiles from the plan that this one is `like`.
+
+def fuse_prologues(graph: Graph) -> Graph:
+    """Replace each GEMV that follows a norm or a gating by a `PrologueMatMul`.
+
+    A matmul is left alone if it will reuse a tiled kernel from the choices in `graph.like`.
     """
-    if not any(_is_thin(value, target) for value in order):
-        return list(roots)
-    products: set[Value] = set()
+    target, like = graph.target, graph.like
+    matmuls: set[Value] = set()
     max_operands = min(target.traits.max_storage_buffers - 1, SMALL_INPUTS + 1)
 
     def rule(value: Value, _: Value) -> Value | None:
-        if not _is_thin(value, target) or like.get((value.origin, CHOICE, 1)) == TILES:
+        if not _is_gemv(value, target) or like.get((value.origin, CHOICE, 1)) == TILES:
             return None
         assert isinstance(value.op, (MatMul, PackedMatMul))
         x, *weights = value.inputs
-        found = _normalised(x) or _gated(x, products)
+        found = _normalised(x) or _gated(x, matmuls)
         if found is not None:
             rows = ops.reshape(found.x, (-1, x.shape[-1]))
             operands = [rows, *([] if found.factors is None else [found.factors]), *weights]
             op = PrologueMatMul(value.op, found.norm, found.factors is not None, value.dtype)
             if len(operands) <= max_operands:
-                product = apply(op, operands, value.dtype, (rows.shape[0], value.shape[-1]))
-                products.add(product)
-                value = ops.reshape(product, value.shape)
-        products.add(value)
+                fused = apply(op, operands, value.dtype, (rows.shape[0], value.shape[-1]))
+                matmuls.add(fused)
+                value = ops.reshape(fused, value.shape)
+        matmuls.add(value)
         return value
 
-    return rewrite(roots, runtime_values(roots), rule)
+    return graph.with_roots(rewrite(graph.roots, runtime_values(graph.roots), rule))
 
 
-def _is_thin(value: Value, target: Target) -> bool:
+def _is_gemv(value: Value, target: Target) -> bool:
     if not (isinstance(value.op, (MatMul, PackedMatMul)) and value.dtype in SINGLE_OR_LESS):
         return False
     x, weights = value.inputs[:2]
@@ -68,9 +73,9 @@ def _is_thin(value: Value, target: Target) -> bool:
 
 
 def _same_rows(value: Value, rounding_to: DType = FLOAT32) -> Value:
-    """Look through reshapes that keep the rows, and through the casts that `without_casts` does.
+    """Skip reshapes that keep the last axis, and the casts that `without_casts` skips.
 
-    The kernel may keep an operand more exactly than the product's dtype does, but must not skip any other rounding.
+    The kernel may skip rounding an operand to the matmul's dtype, but no other rounding.
     """
     while True:
         value = without_casts(value, rounding_to)
@@ -83,7 +88,7 @@ def _same_rows(value: Value, rounding_to: DType = FLOAT32) -> Value:
 
 
 def _with_vector(value: Value, function: str, dtype: DType) -> tuple[Value, Value | None]:
-    """Match a sum or a product with a constant that is the same for all rows."""
+    """Match adding, or multiplying by, a constant that is the same for all rows. Return the operand and that vector."""
     if is_map(value, function):
         for x, vector in (value.inputs, value.inputs[::-1]):
             if vector.is_constant and vector.shape[-1:] == x.shape[-1:] == (vector.size,):
@@ -92,6 +97,7 @@ def _with_vector(value: Value, function: str, dtype: DType) -> tuple[Value, Valu
 
 
 def _normalised(x: Value) -> _Prologue | None:
+    """Match a norm that may be followed by a scale and a shift."""
     scaled, shift = _with_vector(_same_rows(x, x.dtype), "add", x.dtype)
     normal, scale = _with_vector(scaled, "multiply", x.dtype)
     if not isinstance(normal.op, Normalize) or normal.is_constant:
@@ -101,8 +107,11 @@ def _normalised(x: Value) -> _Prologue | None:
     return _Prologue(_same_rows(normal.inputs[0]), normal.op, scale)
 
 
-def _gated(x: Value, products: set[Value]) -> _Prologue | None:
-    """Match a gate times its values. Their two products then have an epilogue each, and share a wave."""
+def _gated(x: Value, matmuls: set[Value]) -> _Prologue | None:
+    """Match a gated MLP's `gate * up`, where each factor comes from a different one of `matmuls`.
+
+    Once the multiplication moves into the prologue, those two matmuls are independent and share a barrier group.
+    """
     x = _same_rows(x, x.dtype)
     if not is_map(x, "multiply") or any(factor.shape != x.shape for factor in x.inputs):
         return None
@@ -110,8 +119,8 @@ def _gated(x: Value, products: set[Value]) -> _Prologue | None:
     def is_source(value: Value) -> bool:
         return value.is_constant or not isinstance(value.op, (Map, Reshape))
 
-    gate, values = ({v for v in walk([f], is_source) if is_source(v) and not v.is_constant} for f in x.inputs)
-    if gate == values or not (len(gate) == len(values) == 1 and gate | values <= products):
+    gate, up = ({v for v in walk([f], is_source) if is_source(v) and not v.is_constant} for f in x.inputs)
+    if gate == up or not (len(gate) == len(up) == 1 and gate | up <= matmuls):
         return None
     a, b = (_same_rows(factor) for factor in x.inputs)
     return _Prologue(a, None, ops.reshape(b, (-1, 1, x.shape[-1])))

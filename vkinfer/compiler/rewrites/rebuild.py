@@ -1,4 +1,4 @@
-"""Rebuilds a graph through a rule, and merges values that are computed twice."""
+"""Graph traversals: listing the computed values, common subexpression elimination, and applying a rewrite rule."""
 
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import TypeAlias
@@ -7,11 +7,11 @@ from vkinfer.core.graph import Value, digest
 from vkinfer.core.tracing import ORIGIN
 
 RewriteRule: TypeAlias = Callable[[Value, Value], Value | None]
-"""Gets a value with its operands already rewritten, and then the value as it was."""
+"""Takes a value whose operands are already rewritten, and the original value. Returns a replacement or None."""
 
 
 def runtime_values(roots: Sequence[Value], known: Container[Value] = ()) -> list[Value]:
-    """List the values that `roots` need and that depend on an input, operands first, short of those in `known`."""
+    """List the non-constant values that `roots` need, operands first. The search stops at those in `known`."""
     order: list[Value] = []
     seen: set[Value] = set()
     path: list[Value] = []
@@ -33,15 +33,15 @@ def runtime_values(roots: Sequence[Value], known: Container[Value] = ()) -> list
 def eliminate_duplicates(
     roots: Sequence[Value], given: Mapping[Value, Value] | None = None
 ) -> tuple[list[Value], list[Value]]:
-    """Compute each distinct value once. Return the new roots, and the results that they need, operands first.
+    """Merge common subexpressions. Return the new roots, and the computed values that they need, operands first.
 
-    Values in `given` are replaced, and what they depend on is dropped.
+    Values in `given` are replaced, and what only they depend on is dropped.
     """
     new = dict(given or {})
     seen: dict[Hashable, Value] = {}
     for old in runtime_values(roots, new):
         if old.op is not None:
-            value = _reading(old, new)
+            value = _with_new_operands(old, new)
             key = (value.op, value.dtype, *[x.digest or digest(x) if x.is_constant else x for x in value.inputs])
             first = seen.setdefault(key, value)
             if first is not old:
@@ -50,21 +50,24 @@ def eliminate_duplicates(
 
 
 def rewrite(roots: Sequence[Value], order: Sequence[Value], rule: RewriteRule) -> list[Value]:
-    """Offer each value of `order`, as `eliminate_duplicates` lists them, to `rule`, and use what it returns in its place."""
+    """Apply `rule` to each value of `order`, which lists operands first, and return the new roots.
+
+    Values that the rule creates get the origin of the value that they replace.
+    """
     new: dict[Value, Value] = {}
     token = ORIGIN.set("")
     try:
         for old in order:
             ORIGIN.set(old.origin)
-            value = _reading(old, new)
-            better = rule(value, old)
-            new[old] = value if better is None else better
+            value = _with_new_operands(old, new)
+            replacement = rule(value, old)
+            new[old] = value if replacement is None else replacement
     finally:
         ORIGIN.reset(token)
     return [new.get(root, root) for root in roots]
 
 
-def _reading(old: Value, new: Mapping[Value, Value]) -> Value:
+def _with_new_operands(old: Value, new: Mapping[Value, Value]) -> Value:
     """Return `old` as computed from the replacements of its operands."""
     inputs = tuple(map(new.get, old.inputs, old.inputs))
     return old if inputs == old.inputs else old.with_inputs(inputs)

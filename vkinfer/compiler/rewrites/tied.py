@@ -1,4 +1,4 @@
-"""Keeps one copy of a table of embeddings that is also, transposed, the weights of a product."""
+"""Keeps one copy of tied embeddings: a lookup table that is also, transposed, the weights of a matmul."""
 
 from collections.abc import Sequence
 
@@ -11,9 +11,9 @@ from vkinfer.ops.linalg import MatMul
 
 
 def tied_rule(order: Sequence[Value]) -> RewriteRule:
-    """Return a rule that takes rows of such a table from the columns of those weights."""
-    products = (value for value in order if isinstance(value.op, MatMul) and value.dtype in SINGLE_OR_LESS)
-    weights = {b.shape: b for _, b in (value.inputs for value in products) if b.is_constant and b.rank == 2}
+    """Return a rule that replaces a lookup of rows in such a table by a lookup of columns in those weights."""
+    matmuls = (value for value in order if isinstance(value.op, MatMul) and value.dtype in SINGLE_OR_LESS)
+    weights = {b.shape: b for _, b in (value.inputs for value in matmuls) if b.is_constant and b.rank == 2}
 
     def replace(value: Value, _: Value) -> Value | None:
         if not (isinstance(value.op, Take) and value.op.axis == 0):

@@ -1,35 +1,35 @@
-"""Keeps weights packed that a model dequantises for a product with floats, as the QDQ format does."""
+"""Weight-only quantisation: keeps weights packed where a QDQ model dequantises them for a matmul with floats."""
 
 from collections.abc import Sequence
 
 from vkinfer import ops
-from vkinfer.compiler.rewrites.matching import applies
-from vkinfer.compiler.rewrites.rebuild import eliminate_duplicates, rewrite
+from vkinfer.compiler.rewrites.graph import Graph
 from vkinfer.core.dtypes import FLOAT32, SINGLE_OR_LESS, extremes
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import ceil_div, round_up
 from vkinfer.ops.linalg import MatMul
+from vkinfer.ops.matching import applies
 from vkinfer.ops.packed import PackedMatMul, to_bytes, with_offsets
 from vkinfer.ops.views import Broadcast, Reshape, Slice, Transpose
 
 _BITS = {"int4": 4, "uint4": 4, "int8": 8, "uint8": 8}
 _LONGEST_LOAD = 32
-"""Codes. A column that is one block is padded to whole loads."""
+"""The most quantised values in one load. A column that is a single block is padded to a multiple of this."""
 
 
-def with_packed_weights(roots: Sequence[Value], order: Sequence[Value]) -> tuple[list[Value], list[Value]]:
-    """Return the roots and their order, as `eliminate_duplicates` does."""
-    found = {value: packed for value in order if isinstance(value.op, MatMul) and (packed := _packed(*value.inputs))}
+def pack_weights(graph: Graph) -> Graph:
+    """Replace each matmul with dequantised constant weights by a `PackedMatMul`."""
+    found = {x: packed for x in graph.order if isinstance(x.op, MatMul) and (packed := _packed(*x.inputs))}
     if not found:
-        return list(roots), list(order)
+        return graph
 
     def rule(value: Value, old: Value) -> Value | None:
         if old not in found:
             return None
-        op, codes, scales = found[old]
-        return op.of(value.inputs[0], codes, scales)
+        op, quantized, scales = found[old]
+        return op.of(value.inputs[0], quantized, scales)
 
-    return eliminate_duplicates(rewrite(roots, order, rule))
+    return graph.rewritten(rule)
 
 
 def _before_widening(value: Value) -> Value:
@@ -39,12 +39,15 @@ def _before_widening(value: Value) -> Value:
 
 
 def _per_block(spread: Value, shape: Sequence[int], axis: int) -> tuple[Value, int] | None:
-    """Undo the spreading of a parameter over weights whose depth is `axis`. Return [N, blocks], and a block's size."""
-    depth, columns = shape[axis], shape[1 - axis]
+    """Undo the broadcast of a scale or a zero point over weights of `shape`, whose K axis is `axis`.
+
+    Return the parameter as [N, blocks], and the size of a block.
+    """
+    k, columns = shape[axis], shape[1 - axis]
     spread = ops.reshape(spread, (1,) * (2 - spread.rank) + spread.shape)
     if spread.shape[axis] == 1:
-        return ops.broadcast_to(ops.reshape(spread, (-1, 1)), (columns, 1)), round_up(depth, _LONGEST_LOAD)
-    if spread.op == Slice(axis, 0, 1, depth):
+        return ops.broadcast_to(ops.reshape(spread, (-1, 1)), (columns, 1)), round_up(k, _LONGEST_LOAD)
+    if spread.op == Slice(axis, 0, 1, k):
         spread = spread.inputs[0]
     if not (isinstance(spread.op, Reshape) and isinstance(spread.inputs[0].op, Broadcast)):
         return None
@@ -52,7 +55,7 @@ def _per_block(spread: Value, shape: Sequence[int], axis: int) -> tuple[Value, i
     if not (repeated.rank == source.rank == 3 and source.shape[axis + 1] == 1):
         return None
     blocks, block = repeated.shape[axis : axis + 2]
-    if (spread.shape[1 - axis], source.size, blocks) != (columns, columns * blocks, ceil_div(depth, block)):
+    if (spread.shape[1 - axis], source.size, blocks) != (columns, columns * blocks, ceil_div(k, block)):
         return None
     source = source.inputs[0] if isinstance(source.op, Reshape) else source
     rows = ops.reshape(_before_widening(source), (columns, blocks) if axis else (blocks, columns))
@@ -60,7 +63,10 @@ def _per_block(spread: Value, shape: Sequence[int], axis: int) -> tuple[Value, i
 
 
 def _packed(x: Value, weights: Value) -> tuple[PackedMatMul, Value, Value] | None:
-    """Match `(codes - zeros) * scales`, perhaps transposed or rounded to the product's own dtype."""
+    """Match weights of the form `(quantized - zeros) * scales`, perhaps transposed or rounded to the dtype of `x`.
+
+    Return the primitive, and its packed weights and scales.
+    """
     if not (weights.is_constant and weights.rank == 2):
         return None
     axis = 0
@@ -69,16 +75,16 @@ def _packed(x: Value, weights: Value) -> tuple[PackedMatMul, Value, Value] | Non
         weights = weights.inputs[0]
     if weights.dtype != FLOAT32 or not applies(weights, "multiply"):
         return None
-    steps, scale = weights.inputs
-    wide, zero = steps.inputs if applies(steps, "subtract") else (steps, None)
-    if not applies(wide, "cast") or wide.shape != weights.shape or wide.inputs[0].dtype.name not in _BITS:
+    centred, scale = weights.inputs
+    cast, zero = centred.inputs if applies(centred, "subtract") else (centred, None)
+    if not applies(cast, "cast") or cast.shape != weights.shape or cast.inputs[0].dtype.name not in _BITS:
         return None
-    codes = ops.move_axis(wide.inputs[0], axis, 1)
-    bits, signed = _BITS[codes.dtype.name], extremes(codes.dtype)[0] < 0
-    if zero is not None and applies(zero, "cast") and zero.inputs[0].dtype == codes.dtype:
+    quantized = ops.move_axis(cast.inputs[0], axis, 1)
+    bits, signed = _BITS[quantized.dtype.name], extremes(quantized.dtype)[0] < 0
+    if zero is not None and applies(zero, "cast") and zero.inputs[0].dtype == quantized.dtype:
         zero = zero.inputs[0]
     per_block = _per_block(scale, weights.shape, axis)
-    zeros = _per_block(ops.constant(0, codes.dtype) if zero is None else zero, weights.shape, axis)
+    zeros = _per_block(ops.constant(0, quantized.dtype) if zero is None else zero, weights.shape, axis)
     if per_block is None or zeros is None or (zeros[1] != per_block[1] and zeros[0].shape[1] > 1):
         return None
     (scales, block), zero = per_block, zeros[0]
@@ -90,6 +96,6 @@ def _packed(x: Value, weights: Value) -> tuple[PackedMatMul, Value, Value] | Non
     offsets = None
     if known is None or (known.astype(FLOAT32) != middle).any():
         offsets = ops.broadcast_to(ops.cast(zero, FLOAT32) - middle, scales.shape)
-        scales = scales if zero.dtype == codes.dtype else ops.cast(scales, FLOAT32)
-    padded = ops.pad(codes, [(0, 0), (0, -codes.shape[1] % block)])
+        scales = scales if zero.dtype == quantized.dtype else ops.cast(scales, FLOAT32)
+    padded = ops.pad(quantized, [(0, 0), (0, -quantized.shape[1] % block)])
     return op, to_bytes(padded, bits), with_offsets(scales, offsets)

@@ -1,4 +1,4 @@
-"""Sizes that vary compute what ints would, in every call that their family accepts."""
+"""Symbolic sizes compute what ints would, in every call that their guards accept."""
 
 import operator
 
@@ -51,7 +51,7 @@ def test_an_accepted_call_gets_what_ints_give(expression, traced, others):
             assert lower_bound(size) <= found[0] <= upper_bound(size)
 
 
-def test_the_arithmetic_of_shapes_needs_no_conditions():
+def test_the_arithmetic_of_shapes_needs_no_guards():
     shape_env = ShapeEnv()
     n = shape_env.variable(7, 2, 100)
     assert always_equal(12 * (n + 1) * 64 // (n + 1), 768)
@@ -60,7 +60,7 @@ def test_the_arithmetic_of_shapes_needs_no_conditions():
     assert not divides(4, 2 * n)
     assert 1 < n < n + 1
     assert shape_env.evaluator([n])(100) == [100]
-    assert not shape_env.conditions
+    assert not shape_env.guards
 
 
 def test_a_comparison_limits_the_calls_that_are_served():
@@ -78,7 +78,7 @@ def test_a_comparison_limits_the_calls_that_are_served():
 
 
 @pytest.mark.parametrize("use", [int, float, range, np.zeros, lambda n: np.array([n], np.int64), lambda n: [0] * n])
-def test_no_plain_number_can_be_had(use):
+def test_a_symbolic_size_does_not_convert_to_a_number(use):
     with pytest.raises((NotSymbolicError, TypeError)):
         use(ShapeEnv().variable(7, 2, 100))
 

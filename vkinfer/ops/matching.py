@@ -1,4 +1,4 @@
-"""Small questions about a value, from which the passes build their patterns."""
+"""Helpers for matching patterns in a graph, shared by the compiler's rewrites and those in kernel modules."""
 
 import math
 from collections.abc import Sequence
@@ -10,22 +10,25 @@ from vkinfer.ops.views import Reshape, Transpose
 
 
 def is_map(value: Value, function: str) -> bool:
-    """Tell whether `value` is computed by one elementwise function."""
+    """Tell whether `value` is the result of the elementwise `function`, and is not a constant."""
     return isinstance(value.op, Map) and value.op.function == function and not value.is_constant
 
 
 def applies(value: Value, function: str) -> bool:
-    """Unlike `is_map`, this also sees into constants."""
+    """Like `is_map`, but also true for a constant that is computed lazily."""
     return isinstance(value.op, Map) and value.op.function == function
 
 
 def number(value: Value) -> float | None:
-    """Return the contents of a constant that has one element."""
+    """Return the contents of a constant that has one element, or None for any other value."""
     return float(value.numpy().item()) if value.is_constant and value.size == 1 else None
 
 
 def with_number(value: Value, function: str) -> tuple[Value, float] | None:
-    """Match `x <function> number`, or for "add" and "multiply" the reverse too, where the number adds no axes."""
+    """Match `x <function> number`, and return `x` and the number.
+
+    For "add" and "multiply" the number may also come first. The result must have the shape of `x`.
+    """
     if is_map(value, function):
         a, b = value.inputs
         for x, other in [(a, b), (b, a)] if function in ("add", "multiply") else [(a, b)]:
@@ -35,7 +38,7 @@ def with_number(value: Value, function: str) -> tuple[Value, float] | None:
 
 
 def without_factor(value: Value, limit: float = math.inf) -> tuple[Value, float]:
-    """Return `x` and `f`, where `value` is `x * f` by any number of products and quotients with numbers.
+    """Return `x` and `f`, where `value` is `x * f` by any chain of multiplications and divisions by numbers.
 
     The search stops before the magnitude of `f` would pass `limit` or its reciprocal.
     """
@@ -54,7 +57,7 @@ def without_factor(value: Value, limit: float = math.inf) -> tuple[Value, float]
 
 
 def without_casts(value: Value, rounding_to: DType = FLOAT32) -> Value:
-    """Look through the casts that widen a float, and so change no number, and those of floats to `rounding_to`."""
+    """Skip casts from 16-bit floats to float32, which are exact, and casts from floats to `rounding_to`."""
     while is_map(value, "cast") and {value.dtype, value.inputs[0].dtype} <= SINGLE_OR_LESS:
         if value.dtype not in (FLOAT32, rounding_to):
             break
@@ -63,7 +66,7 @@ def without_casts(value: Value, rounding_to: DType = FLOAT32) -> Value:
 
 
 def under_views(value: Value) -> tuple[Value, list[Value]]:
-    """Return what lies under reshapes and transposes, and those, innermost first."""
+    """Skip reshapes and transposes. Return the value beneath them, and the skipped views, innermost first."""
     views: list[Value] = []
     while isinstance(value.op, (Reshape, Transpose)):
         views.insert(0, value)
