@@ -52,7 +52,8 @@ def fuse_min_max(jobs: Sequence[Job], kept: Collection[Storage], traits: Traits)
         if job.output.storage in tails:
             continue
         moved = replace(job, inputs=tuple(_moved(view, tails.get(view.storage)) for view in job.inputs))
-        if tail := producers.get(job):
+        if job in producers:
+            tail = producers[job]
             clear = Task(ElementwiseOp("copy", FLOAT32, FLOAT32), (Scalar(0),), tail, "")
             result.append(Job(Program(wide=False), (), None, (clear,), (), tail, job.origins))
             moved = replace(moved, kernel=WithMinMax(job.kernel, tail.offset))
