@@ -1,7 +1,7 @@
-"""Refits the cost model by which products and attentions choose their kernels.
+"""Fits the cost model by which matmuls, convolutions and attentions choose their kernels.
 
 python -m benchmarks.costs sweep timings.json    on the GPU, in under a minute
-python -m benchmarks.costs fit timings.json      anywhere; rewrites vkinfer/kernels/costs.json
+python -m benchmarks.costs fit timings.json      anywhere; rewrites vkinfer/kernels/base/costs.json
 """
 
 import argparse
@@ -27,8 +27,8 @@ from vkinfer.kernels.search_space import options
 
 _TRANSFORMERS = [(19, 384), (128, 768), (197, 768), (512, 1024), (1500, 384), (4096, 768), (6304, 768)]
 _BOTTLENECKS = [(batch * (3584 // width) ** 2, width) for batch in (1, 32) for width in (64, 128, 256, 512)]
-# Rows, columns and depth.
-PRODUCTS = [
+# M, N and K.
+MATMULS = [
     *((rows, n * width, k * width) for rows, width in _TRANSFORMERS for n, k in [(3, 1), (1, 1), (4, 1), (1, 4)]),
     *((rows, n * width, k * width) for rows, width in _BOTTLENECKS for n, k in [(4, 1), (1, 4)]),
     *[(1, 1000, 2048), (32, 1000, 1280), (12544, 96, 16), (3136, 24, 144), (784, 192, 32), (196, 96, 576)],
@@ -42,18 +42,18 @@ CONVOLUTIONS = [
     *[(1, 32, 512, 512, 1), (1, 55, 16, 64, 1), (1, 27, 32, 128, 1), (1, 13, 64, 256, 1), (32, 27, 32, 128, 1)],
     *[(1, 56, 128, 128, 2), (32, 28, 256, 256, 2), (1, 224, 3, 32, 2), (1, 512, 3, 32, 1)],
 ]
-# Batches, queries, keys, the width of a head, and whether there is a mask.
+# Batches, queries, keys, the head size, and whether there is a mask.
 ATTENTIONS = [
     *[(6, 1500, 1500, 64, False), (12, 197, 197, 64, False), (48, 197, 197, 64, False), (384, 197, 197, 64, False)],
     *[(12, 128, 128, 64, True), (384, 128, 128, 64, True), (12, 512, 512, 64, True), (12, 577, 577, 64, False)],
     *[(12, 19, 19, 32, True), (12, 100, 100, 32, True), (12, 256, 256, 32, True), (192, 49, 49, 32, True)],
     *[(16, 1024, 1024, 128, True), (16, 1, 512, 128, True), (8, 1, 2048, 64, False), (8, 4096, 77, 64, False)],
 ]
-MAX_OF_A_SHADER = 18
+MAX_OPTIONS_PER_SHADER = 18
 
 
 class Timing(NamedTuple):
-    work: Workload
+    workload: Workload
     microseconds: float
 
 
@@ -61,86 +61,98 @@ def _graphs(dtype: DType) -> Iterator[Value]:
     def weights(*shape: int) -> Value:
         return ops.constant(np.zeros(shape, dtype))
 
-    for rows, columns, depth in PRODUCTS:
-        yield ops.relu(ops.matmul(placeholder(dtype, (rows, depth)), weights(depth, columns)) + weights(columns))
+    for rows, columns, size_k in MATMULS:
+        yield ops.relu(ops.matmul(placeholder(dtype, (rows, size_k)), weights(size_k, columns)) + weights(columns))
     for batch, side, channels, filters, stride in CONVOLUTIONS:
         x = ops.move_axis(placeholder(dtype, (batch, side, side, channels)), -1, 1)
         window = ops.Window((3, 3), (stride, stride), (1, 1), (1, 1), (1, 1))
         yield ops.relu(ops.move_axis(ops.conv(x, weights(filters, channels, 3, 3), window), 1, -1) + weights(filters))
-    for batches, queries, keys, head, masked in ATTENTIONS:
-        q, k, v = (placeholder(dtype, (batches, length, head)) for length in (queries, keys, keys))
-        scores = ops.matmul(q, ops.move_axis(k, -1, -2)) * head**-0.5
+    for batches, queries, keys, head_dim, masked in ATTENTIONS:
+        q, k, v = (placeholder(dtype, (batches, length, head_dim)) for length in (queries, keys, keys))
+        scores = ops.matmul(q, ops.move_axis(k, -1, -2)) * head_dim**-0.5
         yield ops.matmul(ops.softmax(scores + placeholder(dtype, (queries, keys)) if masked else scores), v)
 
 
 def plans_to_time(root: Value, traits: Traits) -> Iterator[tuple[Workload, Plan]]:
-    """Plan a graph of one problem in the most promising ways that each shader has."""
+    """Plan a graph of one problem once for each option to time: those of each shader with the lowest estimates."""
     choices = [launch.cost.choice for launch in compile_graph([root], Target(traits)).launches]
     problems = {choice.problem for choice in choices if choice}
-    if len(problems) != 1:  # No kernel takes the attention whole.
+    if len(problems) != 1:  # The attention was not fused into one kernel.
         return
     problem, taken = problems.pop(), []
-    if isinstance(problem, GemvProblem):  # Products of few rows have an estimate of their own.
+    if isinstance(problem, GemvProblem):  # GEMV has a cost model of its own.
         return
-    ways: Sequence[Any] = options(problem, traits)
-    for way in ways:
-        work = way.work(problem, traits)
-        taken.append(work.shader)
-        if taken.count(work.shader) <= MAX_OF_A_SHADER:
-            yield work, compile_graph([root], Target(traits, tuned={problem: way}))
+    candidates: Sequence[Any] = options(problem, traits)
+    for option in candidates:
+        workload = option.workload(problem, traits)
+        taken.append(workload.shader)
+        if taken.count(workload.shader) <= MAX_OPTIONS_PER_SHADER:
+            yield workload, compile_graph([root], Target(traits, tuned={problem: option}))
 
 
 def sweep(file: Path) -> None:
+    """Time the options of every problem on the GPU, and write the timings to `file`."""
     bench = Bench(open_device())
     traits = bench.device.traits
     dtypes = [FLOAT32, FLOAT16] if traits.matrix_shape else [FLOAT32]
     problems = [list(plans_to_time(root, traits)) for dtype in dtypes for root in _graphs(dtype)]
-    bench.prepare([plan for ways in problems for _, plan in ways])
-    timings = [[Timing(work, bench.microseconds(plan)) for work, plan in ways] for ways in problems if ways]
+    bench.prepare([plan for candidates in problems for _, plan in candidates])
+    timings = [
+        [Timing(workload, bench.microseconds(plan)) for workload, plan in candidates]
+        for candidates in problems
+        if candidates
+    ]
     file.write_text(json.dumps({"name": traits.name, "compute_units": traits.compute_units, "timings": timings}))
 
 
 def fit_shader(shader: str, problems: Sequence[Sequence[Timing]], traits: Traits) -> Costs:
-    """Fit ratios of times. Only fast ways matter, and above all how they rank within their problem."""
-    from scipy.optimize import min_squares
+    """Fit one shader's coefficients to the logarithms of its times.
+
+    Fast options have the most weight. An error that all the options of a problem share counts for less, because it does
+    not change their ranking.
+    """
+    from scipy.optimize import least_squares
 
     start = np.log(fitted()[shader])
     groups = []
     for timings in problems:
-        if own := [timing for timing in timings if timing.work.shader == shader]:
+        if own := [timing for timing in timings if timing.workload.shader == shader]:
             times = np.array([timing.microseconds for timing in own])
-            groups.append(([timing.work for timing in own], times, (times.min() / times) ** 2))
+            groups.append(([timing.workload for timing in own], times, (times.min() / times) ** 2))
 
     def residuals(logs: Any) -> Any:
         costs, parts = Costs(*np.exp(logs).tolist()), [0.01 * (logs - start)]
-        for works, times, weights in groups:
-            errors = np.log([estimate(work, traits, costs) for work in works] / times)
+        for workloads, times, weights in groups:
+            errors = np.log([estimate(workload, traits, costs) for workload in workloads] / times)
             parts.append((errors - 0.3 * np.average(errors, weights=weights)) * weights)
         return np.concatenate(parts)
 
-    logs = min_squares(residuals, start, loss="soft_l1", f_scale=0.1).x
-    return Costs(*(float(f"{term:.3g}") for term in np.exp(logs)))
+    logs = least_squares(residuals, start, loss="soft_l1", f_scale=0.1).x
+    return Costs(*(float(f"{coefficient:.3g}") for coefficient in np.exp(logs)))
 
 
 def regrets(problems: Sequence[Sequence[Timing]], traits: Traits, costs: dict[str, Costs]) -> list[float]:
-    """For each problem, the time of the way that these costs choose, over that of the fastest."""
+    """Return for each problem the time of the option that these costs choose, divided by that of the fastest."""
     return [
-        min(timings, key=lambda timing: estimate(timing.work, traits, costs[timing.work.shader])).microseconds
+        min(timings, key=lambda timing: estimate(timing.workload, traits, costs[timing.workload.shader])).microseconds
         / min(timing.microseconds for timing in timings)
         for timings in problems
     ]
 
 
 def fit(file: Path) -> None:
+    """Fit every shader that has timings in `file`, and rewrite `costs.json`."""
     stored = json.loads(file.read_text())
     traits = Traits(stored["name"], compute_units=stored["compute_units"])
-    problems = [[Timing(Workload(*work), time) for work, time in timings] for timings in stored["timings"]]
-    timed = {timing.work.shader for timings in problems for timing in timings}
+    problems = [[Timing(Workload(*workload), time) for workload, time in timings] for timings in stored["timings"]]
+    timed = {timing.workload.shader for timings in problems for timing in timings}
     costs = fitted() | {shader: fit_shader(shader, problems, traits) for shader in timed}
-    for name, terms in (("before", fitted()), ("after", costs)):
-        ratios = regrets(problems, traits, terms)
+    for name, coefficients in (("before", fitted()), ("after", costs)):
+        ratios = regrets(problems, traits, coefficients)
         print(f"{name}: chosen over fastest, mean {statistics.geometric_mean(ratios):.3f}, worst {max(ratios):.2f}")
-    COSTS_FILE.write_text(json.dumps({shader: terms._asdict() for shader, terms in costs.items()}, indent=2) + "\n")
+    COSTS_FILE.write_text(
+        json.dumps({shader: coefficients._asdict() for shader, coefficients in costs.items()}, indent=2) + "\n"
+    )
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
-"""The sweep that the cost model is fitted to."""
+"""The benchmark sweep to which the cost model is fitted."""
 
 from benchmarks import costs
-from tests.kernels.test_choices import LARGE
+from tests.support.kernel_choices import LARGE
 from vkinfer.core.dtypes import FLOAT16, FLOAT32
 from vkinfer.kernels.base.costs import fitted
 
@@ -10,7 +10,7 @@ def test_the_sweep_plans_all_its_problems_and_times_every_shader_that_has_costs(
     roots = [root for dtype in (FLOAT32, FLOAT16) for root in costs._graphs(dtype)]
     timed = set()
     for root in roots:
-        for work, plan in costs.plans_to_time(root, LARGE):
-            assert any(launch.shader.startswith(work.shader) for launch in plan.launches)
-            timed.add(work.shader)
+        for workload, plan in costs.plans_to_time(root, LARGE):
+            assert any(launch.shader.startswith(workload.shader) for launch in plan.launches)
+            timed.add(workload.shader)
     assert timed == set(fitted())

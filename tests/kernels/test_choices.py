@@ -1,32 +1,28 @@
-"""Which kernels products and attentions choose, and that a choice serves other sizes."""
+"""Which kernels matmuls and attentions choose, and that one symbolic plan serves other sizes."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from tests.kernels.attention.test_flash import attend, one_of_each_shader
-from tests.runtime.plans.test_symbolic import Counted
+from tests.support.attention import attend, one_of_each_shader
 from tests.support.graphs import make_engine, normal, plan_of, whole
+from tests.support.kernel_choices import LARGE, always, assert_symbolic, shaders, weights_of
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT16, FLOAT32
-from vkinfer.core.graph import digest, placeholder
-from vkinfer.core.traits import Traits
+from vkinfer.core.graph import placeholder
 from vkinfer.gpu.discovery.selfcheck import fragment_places
 from vkinfer.kernels.attention.flash_tiling import AttentionProblem, AttentionTiling
 from vkinfer.kernels.base.costs import estimate
 from vkinfer.kernels.base.task import Target
 from vkinfer.kernels.matmul import tiling, winograd
 
-LARGE = Traits("large", False, 132, 49152, 1024, (1024, 1024, 64), max_storage_buffers=32, max_binding_bytes=1 << 31)
-LARGE = replace(LARGE, subgroup_size=32, matrix_shape=(16, 16, 16), known_fragments=True)
 SAME = ops.Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
 
 
-def linear(rows, depth, columns, traits=LARGE, half=False):
-    weights = ops.constant(np.zeros((depth, columns), np.float32))
-    return plan_of(lambda x: ops.matmul(x, weights), placeholder(FLOAT32, (rows, depth)), target=Target(traits, half))
+def linear(rows, size_k, columns, traits=LARGE, half=False):
+    weights = ops.constant(np.zeros((size_k, columns), np.float32))
+    return plan_of(lambda x: ops.matmul(x, weights), placeholder(FLOAT32, (rows, size_k)), target=Target(traits, half))
 
 
 def convolution(side, channels, window=SAME):
@@ -37,26 +33,17 @@ def convolution(side, channels, window=SAME):
     )
 
 
-def shaders(plan):
-    return [launch.shader.partition(".")[0] for launch in plan.launches]
-
-
-def weights_of(plan):
-    bound = {binding.storage for launch in plan.launches for binding in launch.bindings}
-    (weights,) = (storage.constant for storage in bound if storage.constant is not None)
-    return digest(weights)
-
-
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(128, 3072, 768), (128, 768, 2304), (197, 3072, 768)])
-def test_partial_sums_stay_in_proportion_to_the_activations(rows, depth, columns):
-    assert linear(rows, depth, columns).arena_bytes <= 2 * 4 * rows * (depth + columns)
+@pytest.mark.parametrize(("rows", "size_k", "columns"), [(128, 3072, 768), (128, 768, 2304), (197, 3072, 768)])
+def test_partial_sums_stay_in_proportion_to_the_activations(rows, size_k, columns):
+    assert linear(rows, size_k, columns).arena_bytes <= 2 * 4 * rows * (size_k + columns)
 
 
 @pytest.mark.parametrize(("batches", "cheaper"), [(1, False), (1000, True)])
 def test_a_short_last_split_saves_time_only_where_workgroups_queue(batches, cheaper):
     split = AttentionTiling(False, 64, 48, 16, splits=3)
-    short, full = (split.work(AttentionProblem(batches, 64, n * 48, 64, 64, False, False), LARGE) for n in (7, 9))
-    assert (short.steps, short.filled, full.steps, full.filled) == (3, 7 / 9, 3, 1)
+    short, full = (split.workload(AttentionProblem(batches, 64, n * 48, 64, 64, False, False), LARGE) for n in (7, 9))
+    assert (short.iterations, short.mean_iteration_share) == (3, 7 / 9)
+    assert (full.iterations, full.mean_iteration_share) == (3, 1)
     assert (estimate(short, LARGE) < estimate(full, LARGE)) == cheaper
 
 
@@ -67,7 +54,7 @@ def test_winograd_needs_no_scratch_space_and_no_larger_weights():
     assert weights_of(fast) == weights_of(strided)
 
 
-def test_only_known_fragments_are_streamed_and_the_weights_suit_any_rows():
+def test_coopmat_regs_needs_a_known_fragment_layout_and_its_weights_suit_any_rows():
     many, one = linear(4096, 1024, 4096, half=True), linear(1, 1024, 4096, half=True)
     assert shaders(many) == ["matmul_coopmat_regs"]
     assert weights_of(many) == weights_of(one)
@@ -83,8 +70,8 @@ def test_results_are_stored_in_chunks_only_where_every_row_is_aligned(before, co
         return ops.concat([left, ops.matmul(x, ops.constant(np.ones((1024, columns), FLOAT16))), right], 1)
 
     plan = plan_of(joined, *(placeholder(FLOAT16, (4096, n)) for n in (before, 1024, after)), target=Target(LARGE))
-    (product,) = (launch for launch in plan.launches if launch.shader.startswith("matmul_coopmat_regs"))
-    assert product.constants["OUTPUT_CHUNKS"] == chunks
+    (launch,) = (each for each in plan.launches if each.shader.startswith("matmul_coopmat_regs"))
+    assert launch.constants["OUTPUT_CHUNKS"] == chunks
 
 
 def test_keys_are_split_only_where_the_queries_leave_the_device_idle():
@@ -99,38 +86,27 @@ def test_keys_are_split_only_where_the_queries_leave_the_device_idle():
 
 def test_the_probe_finds_each_element_of_a_fragment_in_some_lane(device):
     if device.traits.matrix_shape is None:
-        pytest.skip("the device has no matrix units")
+        pytest.skip("the device has no matrix coopmat")
     m, n, k = device.traits.matrix_shape
     for held, size in zip(fragment_places(device), (m * k, k * n, m * n), strict=True):
         assert set(held.ravel()) - {-1} == set(range(size))
 
 
-def assert_symbolic(engine, function, operands, tolerance=0):
-    run = Counted(engine, function)
-    for length in (9, 10, 11, 12, 13, 2, 7, 32, 33, 64, 130):
-        run.check(*operands(length), tolerance=tolerance)
-    assert run.traces == 2
-
-
-def always(option):
-    return SimpleNamespace(get=lambda problem: option)
-
-
-def test_one_plan_serves_products_of_any_rows_columns_and_depth(either_precision):
+def test_one_plan_serves_matmuls_of_any_m_n_and_k(either_precision):
     weights = ops.constant(whole(128, 128, low=-1, high=1))
     assert_symbolic(either_precision, lambda x: ops.matmul(x, weights), lambda n: [whole(n, 128)])
     assert_symbolic(either_precision, ops.matmul, lambda n: [whole(5, n), whole(n, n)])
 
 
-def test_splits_of_a_depth_that_is_symbolic_may_be_empty(device):
+def test_splits_of_a_symbolic_k_may_be_empty(device):
     engine = make_engine(device, tuned=always(replace(tiling.SOFTWARE_TILINGS[False], splits=4)))
     assert_symbolic(engine, ops.matmul, lambda n: [whole(5, 8 * n), whole(8 * n, 8)])
 
 
 def test_one_plan_serves_attentions_of_any_length(device):
-    for blocking in one_of_each_shader(device.traits):
+    for tiles in one_of_each_shader(device.traits):
         for splits in (1, 3):
-            engine = make_engine(device, half=blocking.units, tuned=always(replace(blocking, splits=splits)))
+            engine = make_engine(device, half=tiles.coopmat, tuned=always(replace(tiles, splits=splits)))
             assert_symbolic(engine, attend, lambda n: [normal(2, n, 32, seed=seed) for seed in range(3)], 1e-2)
 
 

@@ -1,4 +1,4 @@
-"""The ways to run each problem that can be tuned, for the tuner and for checking what it remembers."""
+"""The options for each problem that can be autotuned. The tuning cache also checks its entries against them."""
 
 from collections.abc import Hashable, Sequence
 
@@ -8,7 +8,7 @@ from vkinfer.kernels.matmul import gemv_configs, tiling
 
 
 def options(problem: Hashable, traits: Traits) -> Sequence[Hashable]:
-    """List the options that fit the device, the most promising first."""
+    """List the options that fit the device, in order of estimated time."""
     if isinstance(problem, tiling.MatMulProblem):
         return tiling.options(problem, traits)
     if isinstance(problem, flash_tiling.AttentionProblem):

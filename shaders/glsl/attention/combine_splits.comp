@@ -1,5 +1,8 @@
 #version 450
-// Joins the parts of an attention whose keys were split. See tiles.glsl for their layout. One invocation makes a quad.
+// Combines the partial results of an attention whose keys were split, rescaling each to the highest score of all.
+//
+// Slot 0 is [splits, rows, value_dim + 4], as tiles.glsl describes, and the output is [rows, value_dim]. One invocation
+// computes four consecutive elements of a row.
 
 #include "common/prelude.glsl"
 
@@ -22,18 +25,19 @@ void main() {
     float maximum = -INF, sum = 0.0;
     vec4 result = vec4(0);
     for (uint split = 0; split < splits; split++) {
-        vec4 part = quad0(start + split * split_pitch + column), statistics = quad0(start + split * split_pitch + quads.x * 4);
-        float highest = max(maximum, statistics.x), shift = origin(highest);
+        vec4 split_sum = quad0(start + split * split_pitch + column),
+            statistics = quad0(start + split * split_pitch + quads.x * 4);
+        float highest = max(maximum, statistics.x), shift = softmax_shift(highest);
         float earlier = exp(maximum - shift), own = exp(statistics.x - shift);
-        result = result * earlier + part * own;
+        result = result * earlier + split_sum * own;
         sum = sum * earlier + statistics.y * own;
         maximum = highest;
     }
-    [[dont_flatten]] if (GUARDED && spoilt(sum)) {
+    [[dont_flatten]] if (GUARDED && is_not_finite(sum)) {
         result = vec4(0);
         for (uint split = 0; split < splits; split++) result += times_zero(quad0(start + split * split_pitch + column));
     }
-    finish(quad * 4, 4, weighted_mean(result, sum), operands);
+    finish(quad * 4, 4, normalize_sum(result, sum), operands);
 }
 
 /* variants

@@ -1,11 +1,16 @@
 #version 450
-// In the output, [rows, length, width] words with the given pitches, moves the positions from `first` on down to where
-// slot 0 says for each row, and clears all after them. SHARES invocations take one word of every position. They share
-// out the padding that no move touches, and the first makes the moves, in order, so those may overlap.
+// Compacts a KV cache in place. For each sequence, moves the tokens from `first` on down to that sequence's start (slot
+// 0), and clears everything after them.
+//
+// The output is [batch, heads, tokens, words], with pitches in 32-bit words.
+//
+// THREADS_PER_WORD invocations handle the same word of every token of one head. They divide the clearing of the padding
+// that no move touches. The first of them also makes all the moves, in order, because a move's source and target may
+// overlap.
 
 #include "common/prelude.glsl"
 
-layout(constant_id = 1) const uint SHARES = 1;
+layout(constant_id = 1) const uint THREADS_PER_WORD = 1;
 
 layout(binding = 0) uniform Params {
     uvec4 words, heads;  // divisors
@@ -18,14 +23,15 @@ layout(binding = 0) uniform Params {
 void main() {
     uint batch = group_index() * THREADS + THREAD;
     if (batch >= total) return;
-    uint word = divide(batch, words), share = batch % SHARES;
-    batch /= SHARES;
+    uint word = divide(batch, words), thread_in_word = batch % THREADS_PER_WORD;
+    batch /= THREADS_PER_WORD;
     uint head = divide(batch, heads);
     uint start = uint(clamp(int(bits0(address(VIEW0, batch)).x), 0, int(first)));
     if (start == first) return;
     uint at = address(OUTPUT_VIEW, 0) * OUTPUT_BYTES / 4 + batch * batch_pitch + head * head_pitch + word;
-    for (uint position = start + end - first + share; position < first; position += SHARES) output_words[at + position * pitch] = 0;
-    if (share != 0) return;
+    for (uint position = start + end - first + thread_in_word; position < first; position += THREADS_PER_WORD)
+        output_words[at + position * pitch] = 0;
+    if (thread_in_word != 0) return;
     for (uint position = first; position < end; position++) {
         uint moved = output_words[at + position * pitch];
         output_words[at + position * pitch] = 0;

@@ -1,7 +1,9 @@
 #version 450
-// Attention on matrix units whose fragments lie as common/lines.glsl says. See tiles.glsl for the layout.
+// Flash attention on cooperative matrices (fragments) with the known layout of common/lines.glsl. See tiles.glsl for
+// the operands' layout.
 //
-// Each subgroup takes BANDS x 16 queries by itself, so scores, weights and statistics never leave its registers.
+// Each subgroup computes its own QUERY_FRAGMENTS x 16 queries, so scores, weights and softmax statistics stay in its
+// registers. Only Q, K and V pass through shared memory.
 
 #include "common/prelude.glsl"
 
@@ -9,15 +11,17 @@
 #include "attention/tiles.glsl"
 #include "common/lines.glsl"
 
-const uint BANDS = TILE_Q / 16 / (THREADS / LANES), DEPTHS = HEAD / 16, KEY_FRAGMENTS = TILE_K / 16, WIDTHS = VALUES / 16;
+const uint QUERY_FRAGMENTS = TILE_Q / 16 / (THREADS / LANES), HEAD_FRAGMENTS = HEAD_DIM / 16,
+    KEY_FRAGMENTS = TILE_K / 16, VALUE_FRAGMENTS = VALUE_DIM / 16;
 const uint K_PITCH = K_CHUNKS + 1, V_PITCH = V_CHUNKS + 1, V_BASE = TILE_K * K_PITCH, SIZE = V_BASE + TILE_K * V_PITCH;
 
 shared uvec4 tile[SIZE > TILE_Q * K_PITCH ? SIZE : TILE_Q * K_PITCH];  // Q at the start, and then K and V
 
-// Keys are so ordered in shared memory that a lane's two pairs of scores are a quad of the mask.
-uint seat_of(uint key) { return (key & ~14u) | (key & 2) << 2 | (key & 12) >> 1; }
+// The row of shared memory that holds a key. Keys are permuted so that a lane's two pairs of scores belong to four
+// consecutive keys, which are one quad of the mask.
+uint shared_row(uint key) { return (key & ~14u) | (key & 2) << 2 | (key & 12) >> 1; }
 
-float highest_in_line(vec4 x) {
+float row_maximum(vec4 x) {
     float value = max(max(x.x, x.y), max(x.z, x.w));
     value = max(value, subgroupShuffleXor(value, 1));
     return max(value, subgroupShuffleXor(value, 2));
@@ -26,68 +30,73 @@ float highest_in_line(vec4 x) {
 void main() {
     if (group_index() >= groups) return;
     start();
-    uint own_row = gl_SubgroupID * BANDS * 16;
+    uint own_row = gl_SubgroupID * QUERY_FRAGMENTS * 16;
     EACH_CHUNK(Q_LOADS, TILE_Q, K_CHUNKS, tile[line * K_PITCH + chunk] = q_chunks[i])
     barrier();
-    FragmentA q[BANDS * DEPTHS];
-    [[unroll]] for (uint i = 0; i < BANDS * DEPTHS; i++) {
-        coopMatLoad(q[i], tile, (own_row + i / DEPTHS * 16) * K_PITCH + i % DEPTHS * 2, K_PITCH, BY_ROWS);
+    FragmentA q[QUERY_FRAGMENTS * HEAD_FRAGMENTS];
+    [[unroll]] for (uint i = 0; i < QUERY_FRAGMENTS * HEAD_FRAGMENTS; i++) {
+        coopMatLoad(q[i], tile, (own_row + i / HEAD_FRAGMENTS * 16) * K_PITCH + i % HEAD_FRAGMENTS * 2, K_PITCH,
+            BY_ROWS);
     }
-    Sums results[BANDS * WIDTHS];
-    float maximum[BANDS * 2], total[BANDS * 2];
-    [[unroll]] for (uint i = 0; i < BANDS * WIDTHS; i++) results[i] = Sums(0.0);
-    [[unroll]] for (uint r = 0; r < BANDS * 2; r++) {
+    Sums results[QUERY_FRAGMENTS * VALUE_FRAGMENTS];
+    float maximum[QUERY_FRAGMENTS * 2], total[QUERY_FRAGMENTS * 2];
+    [[unroll]] for (uint i = 0; i < QUERY_FRAGMENTS * VALUE_FRAGMENTS; i++) results[i] = Sums(0.0);
+    [[unroll]] for (uint r = 0; r < QUERY_FRAGMENTS * 2; r++) {
         maximum[r] = -INF;
         total[r] = 0.0;
     }
 
-    uint first = first_key;
+    uint tile_key = first_key;
     [[dont_unroll]] do {
-        vec4 x[BANDS * 2 * KEY_FRAGMENTS];
-        [[unroll]] for (uint i = 0; i < BANDS * 2 * KEY_FRAGMENTS; i++) {
-            x[i] = mask_quad(own_row + i / KEY_FRAGMENTS * 8 + LANE_LINE, first + i % KEY_FRAGMENTS * 16 + LANE_PART * 4);
+        vec4 x[QUERY_FRAGMENTS * 2 * KEY_FRAGMENTS];
+        [[unroll]] for (uint i = 0; i < QUERY_FRAGMENTS * 2 * KEY_FRAGMENTS; i++) {
+            x[i] = mask_quad(own_row + i / KEY_FRAGMENTS * 8 + LANE_LINE,
+                tile_key + i % KEY_FRAGMENTS * 16 + LANE_PART * 4);
         }
-        uint visible[BANDS * 2 * KEY_FRAGMENTS];
+        uint visible[QUERY_FRAGMENTS * 2 * KEY_FRAGMENTS];
         if (SELECTS) {
-            [[unroll]] for (uint i = 0; i < BANDS * 2 * KEY_FRAGMENTS; i++) {
-                visible[i] = visible_bytes(own_row + i / KEY_FRAGMENTS * 8 + LANE_LINE, first + i % KEY_FRAGMENTS * 16 + LANE_PART * 4);
+            [[unroll]] for (uint i = 0; i < QUERY_FRAGMENTS * 2 * KEY_FRAGMENTS; i++) {
+                visible[i] = visible_bytes(own_row + i / KEY_FRAGMENTS * 8 + LANE_LINE,
+                    tile_key + i % KEY_FRAGMENTS * 16 + LANE_PART * 4);
             }
         }
         barrier();
-        EACH_CHUNK(K_LOADS, TILE_K, K_CHUNKS, tile[seat_of(line) * K_PITCH + chunk] = k_chunks[i])
-        EACH_CHUNK(V_LOADS, TILE_K, V_CHUNKS, tile[V_BASE + seat_of(line) * V_PITCH + chunk] = v_chunks[i])
-        CLEAR_LAST_VALUES(first, tile[V_BASE + seat_of(line) * V_PITCH + chunk] = uvec4(0))
+        EACH_CHUNK(K_LOADS, TILE_K, K_CHUNKS, tile[shared_row(line) * K_PITCH + chunk] = k_chunks[i])
+        EACH_CHUNK(V_LOADS, TILE_K, V_CHUNKS, tile[V_BASE + shared_row(line) * V_PITCH + chunk] = v_chunks[i])
+        CLEAR_LAST_VALUES(tile_key, tile[V_BASE + shared_row(line) * V_PITCH + chunk] = uvec4(0))
         barrier();
-        if (first + TILE_K < last_key) load_keys(first + TILE_K);
+        if (tile_key + TILE_K < end_key) load_keys(tile_key + TILE_K);
 
         [[unroll]] for (uint j = 0; j < KEY_FRAGMENTS; j++) {
-            Sums scores[BANDS];
-            [[unroll]] for (uint b = 0; b < BANDS; b++) scores[b] = Sums(0.0);
-            [[unroll]] for (uint d = 0; d < DEPTHS; d++) {
+            Sums scores[QUERY_FRAGMENTS];
+            [[unroll]] for (uint b = 0; b < QUERY_FRAGMENTS; b++) scores[b] = Sums(0.0);
+            [[unroll]] for (uint d = 0; d < HEAD_FRAGMENTS; d++) {
                 FragmentB k;
                 coopMatLoad(k, tile, j * 16 * K_PITCH + d * 2, K_PITCH, BY_COLUMNS);
-                [[unroll]] for (uint b = 0; b < BANDS; b++) scores[b] = coopMatMulAdd(q[b * DEPTHS + d], k, scores[b]);
+                [[unroll]] for (uint b = 0; b < QUERY_FRAGMENTS; b++)
+                    scores[b] = coopMatMulAdd(q[b * HEAD_FRAGMENTS + d], k, scores[b]);
             }
-            [[unroll]] for (uint r = 0; r < BANDS * 2; r++) {
+            [[unroll]] for (uint r = 0; r < QUERY_FRAGMENTS * 2; r++) {
                 vec4 scaled = LINE_OF(scores[r / 2], r % 2) * scale;
                 if (SELECTS) scaled = selected(scaled, visible[r * KEY_FRAGMENTS + j]);
                 x[r * KEY_FRAGMENTS + j] = MASKED ? x[r * KEY_FRAGMENTS + j] + scaled : scaled;
             }
         }
-        [[dont_flatten]] if (first + TILE_K > keys) {
-            [[unroll]] for (uint i = 0; i < BANDS * 2 * KEY_FRAGMENTS; i++) {
-                x[i] = keep_lanes(x[i], keys - min(first + i % KEY_FRAGMENTS * 16 + LANE_PART * 4, keys), vec4(-INF));
+        [[dont_flatten]] if (tile_key + TILE_K > keys) {
+            [[unroll]] for (uint i = 0; i < QUERY_FRAGMENTS * 2 * KEY_FRAGMENTS; i++) {
+                x[i] = keep_lanes(x[i], keys - min(tile_key + i % KEY_FRAGMENTS * 16 + LANE_PART * 4, keys),
+                    vec4(-INF));
             }
         }
 
-        float factors[BANDS * 2];
-        uvec2 weights[BANDS * 2 * KEY_FRAGMENTS];
-        [[unroll]] for (uint r = 0; r < BANDS * 2; r++) {
+        float factors[QUERY_FRAGMENTS * 2];
+        uvec2 weights[QUERY_FRAGMENTS * 2 * KEY_FRAGMENTS];
+        [[unroll]] for (uint r = 0; r < QUERY_FRAGMENTS * 2; r++) {
             vec4 highest = vec4(maximum[r]), sum = vec4(0);
             [[unroll]] for (uint j = 0; j < KEY_FRAGMENTS; j++) highest = max(highest, x[r * KEY_FRAGMENTS + j]);
             float previous = maximum[r];
-            maximum[r] = highest_in_line(highest);
-            float shift = origin(vec4(maximum[r])).x, factor = exp(previous - shift);
+            maximum[r] = row_maximum(highest);
+            float shift = softmax_shift(vec4(maximum[r])).x, factor = exp(previous - shift);
             [[unroll]] for (uint j = 0; j < KEY_FRAGMENTS; j++) {
                 vec4 powers = exp(x[r * KEY_FRAGMENTS + j] - shift);
                 sum += powers;
@@ -96,37 +105,39 @@ void main() {
             total[r] = total[r] * factor + (sum.x + sum.y) + (sum.z + sum.w);
             factors[r] = factor;
         }
-        [[unroll]] for (uint b = 0; b < BANDS; b++) {
-            Sums by_line = Sums(0.0);
-            [[unroll]] for (uint e = 0; e < 8; e++) by_line[e] = factors[2 * b + e / 4];
-            [[unroll]] for (uint w = 0; w < WIDTHS; w++) results[b * WIDTHS + w] = results[b * WIDTHS + w] * by_line;
+        [[unroll]] for (uint b = 0; b < QUERY_FRAGMENTS; b++) {
+            Sums row_factors = Sums(0.0);
+            [[unroll]] for (uint e = 0; e < 8; e++) row_factors[e] = factors[2 * b + e / 4];
+            [[unroll]] for (uint w = 0; w < VALUE_FRAGMENTS; w++)
+                results[b * VALUE_FRAGMENTS + w] = results[b * VALUE_FRAGMENTS + w] * row_factors;
         }
 
         [[unroll]] for (uint j = 0; j < KEY_FRAGMENTS; j++) {
-            [[unroll]] for (uint w = 0; w < WIDTHS; w++) {
+            [[unroll]] for (uint w = 0; w < VALUE_FRAGMENTS; w++) {
                 FragmentB v;
                 coopMatLoad(v, tile, V_BASE + j * 16 * V_PITCH + w * 2, V_PITCH, BY_ROWS);
-                [[unroll]] for (uint b = 0; b < BANDS; b++) {
+                [[unroll]] for (uint b = 0; b < QUERY_FRAGMENTS; b++) {
                     FragmentA left;
                     FILL(left, weights[2 * b * KEY_FRAGMENTS + j], weights[(2 * b + 1) * KEY_FRAGMENTS + j])
-                    results[b * WIDTHS + w] = coopMatMulAdd(left, v, results[b * WIDTHS + w]);
+                    results[b * VALUE_FRAGMENTS + w] = coopMatMulAdd(left, v, results[b * VALUE_FRAGMENTS + w]);
                 }
             }
         }
-        first += TILE_K;
-    } while (first < last_key);
+        tile_key += TILE_K;
+    } while (tile_key < end_key);
 
-    // Neighbours swap a pair each, which leaves both with a quad.
+    // Neighbouring lanes exchange one pair each, which leaves both with four consecutive columns.
     bool odd = LANE_PART % 2 != 0;
-    [[unroll]] for (uint r = 0; r < BANDS * 2; r++) {
+    [[unroll]] for (uint r = 0; r < QUERY_FRAGMENTS * 2; r++) {
         uint row = own_row + r * 8 + LANE_LINE;
         float sum = total[r] + subgroupShuffleXor(total[r], 1);
         sum += subgroupShuffleXor(sum, 2);
-        if (LANE_PART == 0) finish_statistics(row, maximum[r], sum);
-        [[unroll]] for (uint w = 0; w < WIDTHS; w++) {
-            vec4 own = LINE_OF(results[r / 2 * WIDTHS + w], r % 2);
+        if (LANE_PART == 0) store_statistics(row, maximum[r], sum);
+        [[unroll]] for (uint w = 0; w < VALUE_FRAGMENTS; w++) {
+            vec4 own = LINE_OF(results[r / 2 * VALUE_FRAGMENTS + w], r % 2);
             vec2 other = subgroupShuffleXor(odd ? own.xy : own.zw, 1);
-            finish_quad(row, w * 16 + LANE_PART % 2 * 8 + LANE_PART / 2 * 4, odd ? vec4(other, own.zw) : vec4(own.xy, other), sum);
+            finish_quad(row, w * 16 + LANE_PART % 2 * 8 + LANE_PART / 2 * 4,
+                odd ? vec4(other, own.zw) : vec4(own.xy, other), sum);
         }
     }
 }

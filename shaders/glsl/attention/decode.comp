@@ -1,24 +1,27 @@
 #version 450
-// Attention for a few queries, as in decoding, where the time goes into reading the keys and values.
+// Attention for a few queries, as in decoding, whose time goes into reading the KV cache.
 //
-// The slots are those of tiles.glsl. A workgroup takes one query and, if SPLIT, one part of the keys, whose sums it
-// leaves for join.comp. A team of ACROSS threads takes four keys at a time in each of BLOCKS blocks, and each member
-// every ACROSS-th quad of them. Every team has its own running maximum, and the teams meet once, at the end.
+// The slots are those of tiles.glsl, but each view gives the start of one query's operand. With SPLIT, the output is
+// the partial results that tiles.glsl describes, for combine_splits.comp.
+//
+// A workgroup computes one query and, if SPLIT, one split of the keys. It has THREADS_K sets of THREADS_D threads. In
+// each iteration a set takes 4 * KEY_QUADS keys, and each of its threads every THREADS_D-th quad of their rows. Each
+// set keeps its own online softmax, and the sets are merged once, at the end.
 
 #include "common/prelude.glsl"
 
-layout(constant_id = 1) const uint ACROSS = 16;
-layout(constant_id = 2) const uint BLOCKS = 2;
-layout(constant_id = 3) const uint HEAD = 64;
-layout(constant_id = 4) const uint VALUES = 64;
+layout(constant_id = 1) const uint THREADS_D = 16;
+layout(constant_id = 2) const uint KEY_QUADS = 2;
+layout(constant_id = 3) const uint HEAD_DIM = 64;
+layout(constant_id = 4) const uint VALUE_DIM = 64;
 layout(constant_id = 5) const bool MASKED = false;
 layout(constant_id = 6) const bool SPLIT = false;
 layout(constant_id = 7) const bool SELECTS = false;
-layout(constant_id = 9) const bool SKIPS = false;  // the values of keys that are not visible count as zero
+layout(constant_id = 9) const bool SKIPS_HIDDEN = false;  // the values of keys that are not visible count as zero
 
 layout(binding = 0) uniform Params {
     uvec4 splits;  // a divisor
-    uint groups, rows, keys, split_keys, k_pitch, v_pitch, mask_pitch;
+    uint groups, rows, keys, keys_per_split, k_pitch, v_pitch, mask_pitch;
     float scale, fill;
     uint visible_pitch;
     TABLE;
@@ -30,83 +33,93 @@ layout(binding = 0) uniform Params {
 #include "common/team.glsl"
 #include "attention/softmax.glsl"
 
-const uint TEAMS = THREADS / ACROSS, KEYS = BLOCKS * 4;
-const uint K_QUADS = (HEAD / 4 + ACROSS - 1) / ACROSS, V_QUADS = (VALUES / 4 + ACROSS - 1) / ACROSS;
+const uint THREADS_K = THREADS / THREADS_D, KEYS = KEY_QUADS * 4;
+const uint K_QUADS = (HEAD_DIM / 4 + THREADS_D - 1) / THREADS_D, V_QUADS = (VALUE_DIM / 4 + THREADS_D - 1) / THREADS_D;
 
-// Members past the end of a row read its start again.
+// Threads past the end of a row read its start again, and `owns` is false for them.
 uint column_of(uint quad, uint width) {
-    uint column = (quad * ACROSS + THREAD % ACROSS) * 4;
-    return width % (ACROSS * 4) == 0 || column < width ? column : 0;
+    uint column = (quad * THREADS_D + THREAD % THREADS_D) * 4;
+    return width % (THREADS_D * 4) == 0 || column < width ? column : 0;
 }
 
-bool owns(uint quad, uint width) { return width % (ACROSS * 4) == 0 || (quad * ACROSS + THREAD % ACROSS) * 4 < width; }
+bool owns(uint quad, uint width) {
+    return width % (THREADS_D * 4) == 0 || (quad * THREADS_D + THREAD % THREADS_D) * 4 < width;
+}
 
 bool is_visible(uint at) { return !SELECTS || (MASKED ? bits4(at).x : bits3(at).x) != 0; }
 
 void main() {
-    uint row = group_index(), team = THREAD / ACROSS;
+    uint row = group_index(), thread_k = THREAD / THREADS_D;
     if (row >= groups) return;
     uint split = SPLIT ? divide(row, splits) : 0;
-    uint first = split * split_keys, end = min(first + split_keys, keys);
+    uint tile_key = split * keys_per_split, end_key = min(tile_key + keys_per_split, keys);
     uint k_start = address(VIEW1, row), v_start = address(VIEW2, row), mask_start = MASKED ? address(VIEW3, row) : 0;
     uint visible_start = !SELECTS ? 0 : MASKED ? address(VIEW4, row) : address(VIEW3, row);
     vec4 q[K_QUADS], sums[V_QUADS];
-    [[unroll]] for (uint j = 0; j < K_QUADS; j++) q[j] = quad0(address(VIEW0, row) + column_of(j, HEAD));
+    [[unroll]] for (uint j = 0; j < K_QUADS; j++) q[j] = quad0(address(VIEW0, row) + column_of(j, HEAD_DIM));
     [[unroll]] for (uint j = 0; j < V_QUADS; j++) sums[j] = vec4(0);
     float maximum = -INF, total = 0.0;
 
-    [[dont_unroll]] for (; first < end; first += TEAMS * KEYS) {
-        // All loads start before any is used.
+    [[dont_unroll]] for (; tile_key < end_key; tile_key += THREADS_K * KEYS) {
+        // All loads are issued before any is used.
         uvec4 k[KEYS * K_QUADS], v[KEYS * V_QUADS];
-        vec4 scores[BLOCKS], masks[BLOCKS];
-        bvec4 visible[BLOCKS];
+        vec4 scores[KEY_QUADS], masks[KEY_QUADS];
+        bvec4 visible[KEY_QUADS];
         [[unroll]] for (uint i = 0; i < KEYS; i++) {
-            uint key = min(first + i * TEAMS + team, end - 1);
-            [[unroll]] for (uint j = 0; j < K_QUADS; j++) k[i * K_QUADS + j] = quad_words1(k_start + key * k_pitch + column_of(j, HEAD));
-            [[unroll]] for (uint j = 0; j < V_QUADS; j++) v[i * V_QUADS + j] = quad_words2(v_start + key * v_pitch + column_of(j, VALUES));
+            uint key = min(tile_key + i * THREADS_K + thread_k, end_key - 1);
+            [[unroll]] for (uint j = 0; j < K_QUADS; j++)
+                k[i * K_QUADS + j] = quad_words1(k_start + key * k_pitch + column_of(j, HEAD_DIM));
+            [[unroll]] for (uint j = 0; j < V_QUADS; j++)
+                v[i * V_QUADS + j] = quad_words2(v_start + key * v_pitch + column_of(j, VALUE_DIM));
             masks[i / 4][i % 4] = MASKED ? element3(mask_start + key * mask_pitch) : 0.0;
             visible[i / 4][i % 4] = is_visible(visible_start + key * visible_pitch);
         }
         [[unroll]] for (uint i = 0; i < KEYS; i++) {
             float score = 0.0;
-            [[unroll]] for (uint j = 0; j < K_QUADS; j++) score += owns(j, HEAD) ? dot(q[j], decode_quad(DTYPE1, k[i * K_QUADS + j])) : 0.0;
+            [[unroll]] for (uint j = 0; j < K_QUADS; j++)
+                score += owns(j, HEAD_DIM) ? dot(q[j], decode_quad(DTYPE1, k[i * K_QUADS + j])) : 0.0;
             scores[i / 4][i % 4] = score;
         }
         float previous = maximum;
-        [[unroll]] for (uint b = 0; b < BLOCKS; b++) {
-            vec4 x = team_reduce(OP_ADD, scores[b], ACROSS, 1) * scale;
+        [[unroll]] for (uint b = 0; b < KEY_QUADS; b++) {
+            vec4 x = team_reduce(OP_ADD, scores[b], THREADS_D, 1) * scale;
             x = (SELECTS ? mix(vec4(fill), x, visible[b]) : x) + masks[b];
-            x = scores[b] = mix(vec4(-INF), x, lessThan(first + (b * 4 + uvec4(0, 1, 2, 3)) * TEAMS + team, uvec4(end)));
+            x = scores[b] = mix(vec4(-INF), x,
+                lessThan(tile_key + (b * 4 + uvec4(0, 1, 2, 3)) * THREADS_K + thread_k, uvec4(end_key)));
             maximum = max(maximum, max(max(x.x, x.y), max(x.z, x.w)));
         }
-        float shift = origin(maximum), factor = exp(previous - shift);
+        float shift = softmax_shift(maximum), factor = exp(previous - shift);
         total *= factor;
         [[unroll]] for (uint j = 0; j < V_QUADS; j++) sums[j] *= factor;
         [[unroll]] for (uint i = 0; i < KEYS; i++) {
             float weight = exp(scores[i / 4][i % 4] - shift);
             total += weight;
-            // Keys past the end repeat the last one, and their weight of zero would turn an infinity into NaN.
-            bool counts = first + i * TEAMS + team < end && (!SKIPS || visible[i / 4][i % 4]);
-            [[unroll]] for (uint j = 0; j < V_QUADS; j++) sums[j] += weight * decode_quad(DTYPE2, counts ? v[i * V_QUADS + j] : uvec4(0));
+            // Keys past the end read the last key again. Their V is zeroed, because a weight of zero times an infinity
+            // is NaN.
+            bool counts = tile_key + i * THREADS_K + thread_k < end_key && (!SKIPS_HIDDEN || visible[i / 4][i % 4]);
+            [[unroll]] for (uint j = 0; j < V_QUADS; j++)
+                sums[j] += weight * decode_quad(DTYPE2, counts ? v[i * V_QUADS + j] : uvec4(0));
         }
     }
 
-    float highest = team_reduce(OP_MAXIMUM, vec4(maximum), TEAMS, ACROSS).x, factor = exp(maximum - origin(highest));
-    total = team_reduce(OP_ADD, vec4(total * factor), TEAMS, ACROSS).x;
-    [[unroll]] for (uint j = 0; j < V_QUADS; j++) sums[j] = team_reduce(OP_ADD, sums[j] * factor, TEAMS, ACROSS);
-    if (team != 0) return;
-    uint start = (split * rows + row) * (VALUES + (SPLIT ? 4 : 0));
-    if (SPLIT && THREAD == 0) store_floats(start + VALUES, 4, vec4(highest, total, 0, 0));
+    float highest = team_reduce(OP_MAXIMUM, vec4(maximum), THREADS_K, THREADS_D).x,
+        factor = exp(maximum - softmax_shift(highest));
+    total = team_reduce(OP_ADD, vec4(total * factor), THREADS_K, THREADS_D).x;
+    [[unroll]] for (uint j = 0; j < V_QUADS; j++) sums[j] = team_reduce(OP_ADD, sums[j] * factor, THREADS_K, THREADS_D);
+    if (thread_k != 0) return;
+    uint start = (split * rows + row) * (VALUE_DIM + (SPLIT ? 4 : 0));
+    if (SPLIT && THREAD == 0) store_floats(start + VALUE_DIM, 4, vec4(highest, total, 0, 0));
     [[unroll]] for (uint j = 0; j < V_QUADS; j++) {
-        uint index = start + column_of(j, VALUES);
-        [[dont_flatten]] if (GUARDED && spoilt(total)) {
+        uint index = start + column_of(j, VALUE_DIM);
+        [[dont_flatten]] if (GUARDED && is_not_finite(total)) {
             sums[j] = vec4(0);
-            [[dont_unroll]] for (uint key = split * split_keys; key < end; key++) {
-                if (!SKIPS || is_visible(visible_start + key * visible_pitch)) sums[j] += times_zero(quad2(v_start + key * v_pitch + column_of(j, VALUES)));
+            [[dont_unroll]] for (uint key = split * keys_per_split; key < end_key; key++) {
+                if (!SKIPS_HIDDEN || is_visible(visible_start + key * visible_pitch))
+                    sums[j] += times_zero(quad2(v_start + key * v_pitch + column_of(j, VALUE_DIM)));
             }
         }
-        vec4 result = SPLIT ? sums[j] : weighted_mean(sums[j], total);
-        if (owns(j, VALUES)) finish(index, 4, result, fetch_operands(index, 4));
+        vec4 result = SPLIT ? sums[j] : normalize_sum(sums[j], total);
+        if (owns(j, VALUE_DIM)) finish(index, 4, result, fetch_operands(index, 4));
     }
 }
 

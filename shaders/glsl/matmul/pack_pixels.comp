@@ -1,6 +1,8 @@
 #version 450
-// Copies [lines, width, channels] to [lines, packed_width, whole quads of channels], `margin` pixels from the left
-// edge, with zeros around it. That gives a convolution of few channels whole chunks. One invocation makes a quad.
+// Pads an image of few channels with zeros, so that a convolution can read it by vector loads.
+//
+// Copies [lines, width, channels] (slot 0) to [lines, packed_width, 4 * quads], `margin` pixels from the left edge. One
+// invocation writes four channels of one pixel.
 
 #include "common/prelude.glsl"
 

@@ -1,76 +1,82 @@
-// Weights as codes of a few bits (slot 1), packed along the depth from the lowest bits up. Each BLOCK of a column has
-// a scale (slot 2), and with ZEROS an offset after it. See PackedMatMul in vkinfer/ops/packed.py.
+// Decodes block-quantised weights. Slot 1 holds unsigned values of BITS bits, packed along K from the lowest bits up.
+// Slot 2 holds a scale for each BLOCK values of a column and, with ZERO_POINTS, an offset after each scale. A weight is
+// (value - 2^(BITS - 1) - offset) * scale. See PackedMatMul in vkinfer/ops/packed.py.
 
 layout(constant_id = 20) const uint BITS = 0;   // zero if the weights are floats
 layout(constant_id = 21) const uint BLOCK = 0;  // zero if a column is one block
-layout(constant_id = 22) const bool ZEROS = false;
+layout(constant_id = 22) const bool ZERO_POINTS = false;
 
 const bool PACKED = BITS != 0;
 
-// Where in its column the scale for depth `k` lies.
-uint scale_offset(uint k) { return BLOCK == 0 ? 0 : k / (BLOCK == 0 ? 1 : BLOCK) * (ZEROS ? 2 : 1); }
+// The offset, within a column's scales, of the scale for element `k`.
+uint scale_offset(uint k) { return BLOCK == 0 ? 0 : k / (BLOCK == 0 ? 1 : BLOCK) * (ZERO_POINTS ? 2 : 1); }
 
-// A scale stays encoded until it is used: decoding it at once would wait for the load.
+// Loads a scale but leaves it encoded, because decoding it at once would stall on the load.
 uvec2 scale_words(uint at) {
-    if (BYTES2 == 4) return ZEROS ? pairs2[at / 2] : uvec2(words2[at], 0);
-    return uvec2(words2[at / 2], ZEROS ? 0 : at % 2 * 16);
+    if (BYTES2 == 4) return ZERO_POINTS ? pairs2[at / 2] : uvec2(words2[at], 0);
+    return uvec2(words2[at / 2], ZERO_POINTS ? 0 : at % 2 * 16);
 }
 
-// The scale, and the offset of the zero point from the middle code.
+// Decodes the scale, and the offset of the zero point from 2^(BITS - 1).
 vec2 scale_and_offset(uvec2 words) {
     if (BYTES2 == 4) return uintBitsToFloat(words);
-    if (ZEROS) return vec2(decode_float(DTYPE2, words.x), decode_float(DTYPE2, words.x >> 16));
+    if (ZERO_POINTS) return vec2(decode_float(DTYPE2, words.x), decode_float(DTYPE2, words.x >> 16));
     return vec2(decode_float(DTYPE2, words.x >> words.y), 0);
 }
 
-// A constant that no driver knows. An instruction has room for one literal, so masking a word and setting bits in it
-// take a single one only if those bits come from a register.
+// Returns `bits` plus a zero from the parameters, which the driver cannot fold, so that the value stays in a register.
+// An instruction has room for only one literal, so (word & mask) | bits is one instruction only in that case.
 uint in_register(uint bits) { return bits + table[view_start(OUTPUT_VIEW)].y; }
 
-// Four codes less the middle one, from number 4 * quad on. Converting integers is slow. So a code stays where it is,
-// as part of the significand of a float whose exponent makes its lowest bit worth one.
-vec4 centred_codes(uvec4 words, uint quad) {
-    vec4 codes;
+// Returns four quantised values, from index 4 * quad on, each minus 2^(BITS - 1). Converting integers to floats is
+// slow. So each value is masked in place into the significand of a float whose exponent makes the value's lowest bit
+// worth one, and that power of two is then subtracted.
+vec4 centred_values(uvec4 words, uint quad) {
+    vec4 centred;
     [[unroll]] for (uint lane = 0; lane < 4; lane++) {
         uint bit = (quad * 4 + lane) * BITS, shift = bit % 16, power = (150 - shift) << 23;
         uint field = (words[bit / 32] >> (bit & 16)) & (((1u << BITS) - 1) << shift);
-        precise float code = uintBitsToFloat(field | in_register(power)) - (uintBitsToFloat(power) + float((1u << BITS) / 2));
-        codes[lane] = code;
+        precise float value = uintBitsToFloat(field | in_register(power))
+            - (uintBitsToFloat(power) + float((1u << BITS) / 2));
+        centred[lane] = value;
     }
-    return codes;
+    return centred;
 }
 
-vec4 dequantised(uvec4 words, uint quad, vec2 scale) {
-    vec4 codes = centred_codes(words, quad);
-    return (ZEROS ? codes - scale.y : codes) * scale.x;
+vec4 dequantize_quad(uvec4 words, uint quad, vec2 scale) {
+    vec4 centred = centred_values(words, quad);
+    return (ZERO_POINTS ? centred - scale.y : centred) * scale.x;
 }
 
 #ifdef MATRIX_UNITS
-// With float16 scales, eight codes are dequantised two at a time, in pairs that lie 16 bits apart. That shuffles them.
+// With float16 scales, eight values are dequantised two at a time, in pairs that lie 16 bits apart. That permutes them
+// along K.
 const bool IN_PAIRS = PACKED && DTYPE2 == FLOAT16;
 
-// Gives eight float16 of the other operand the same order.
+// Applies the same permutation to eight float16 of A.
 uvec4 in_pairs_order(uvec4 halves) {
     if (!IN_PAIRS) return halves;
     uvec2 first = BITS == 8 ? halves.xz : halves.xy, second = BITS == 8 ? halves.yw : halves.zw;
     return uvec4(first & 0xffffu | second << 16, first >> 16 | second & 0xffff0000u).xzyw;
 }
 
-// Eight weights as float16, from the codes that open `words`.
-uvec4 dequantised_halves(uvec2 words, uvec2 scale) {
+// Returns eight weights as float16, from the quantised values in the lowest bits of `words`.
+uvec4 dequantize_halves(uvec2 words, uvec2 scale) {
     if (!IN_PAIRS) {
         vec2 wide = scale_and_offset(scale);
-        return uvec4(pack_halves(dequantised(words.xyxy, 0, wide)), pack_halves(dequantised(words.xyxy, 1, wide)));
+        return uvec4(pack_halves(dequantize_quad(words.xyxy, 0, wide)),
+            pack_halves(dequantize_quad(words.xyxy, 1, wide)));
     }
     if (BITS == 2) words.x = words.x & 0xffu | (words.x & 0xff00u) << 8;
-    f16vec2 own = unpackFloat2x16(ZEROS ? scale.x : scale.x >> scale.y);
+    f16vec2 own = unpackFloat2x16(ZERO_POINTS ? scale.x : scale.x >> scale.y);
     uvec4 halves;
     [[unroll]] for (uint pair = 0; pair < 4; pair++) {
         uint bit = pair * BITS % 16, shift = bit % 8, power = (25 - shift) << 10;
         uint field = (words[pair * BITS / 16] >> (bit & 8)) & (((1u << BITS) - 1) * 0x10001u << shift);
         uint middle = power | (1u << BITS) / 2 << shift;
-        precise f16vec2 codes = unpackFloat2x16(field | in_register(power * 0x10001u)) - unpackFloat2x16(middle * 0x10001u);
-        halves[pair] = packFloat2x16((ZEROS ? codes - own.y : codes) * own.x);
+        precise f16vec2 centred = unpackFloat2x16(field | in_register(power * 0x10001u))
+            - unpackFloat2x16(middle * 0x10001u);
+        halves[pair] = packFloat2x16((ZERO_POINTS ? centred - own.y : centred) * own.x);
     }
     return halves;
 }

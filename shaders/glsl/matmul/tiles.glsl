@@ -1,32 +1,39 @@
-// What the tiled matrix products share: their parameters, the choice of a workgroup's tile, and the loads.
+// Shared by the tiled matmul shaders (fma.comp, coopmat.comp and coopmat_regs.comp): their parameters, the mapping of
+// workgroups to tiles, and the loads from global memory.
 //
-// For each batch, A [rows, depth] (slot 0) times B [depth, columns] (slot 1). Both slots' views give the start of a
-// batch. In a convolution (SPATIAL axes) a row of A is an output pixel and its depth runs over the window and the
-// channels; the batches are its groups. A split of the depth writes partial sums, `split_pitch` apart.
+// Computes, for each batch, A [rows, K] (slot 0) times B [K, columns] (slot 1). If SPATIAL is not zero, it is a
+// convolution as an implicit GEMM: a row of A is the window of one output pixel, K runs over the window's taps with the
+// channels innermost, and the batches are the convolution's groups.
 //
-// B may be the codes of codes.glsl. Then there is one batch, B's pitches count bytes, and its chunks run along the depth.
+// Layout: each slot's view gives the start of a batch, and the pitches give the rest. B may hold the quantised values
+// of packed_weights.glsl. Then there is one batch, B is K-major, and its pitches count bytes.
 //
-// Operands move in chunks of CHUNK elements, through registers, so that the next tile's loads overlap this tile's
-// arithmetic. The kernel defines CHUNK, and is told by a CONTIGUOUS view that its chunks are whole and aligned.
+// Work: a workgroup computes one TILE_M x TILE_N tile of the result, TILE_K at a time. Workgroups are numbered by
+// batch, split, row tile and column tile, the last varying fastest. With split-K, each split sums `k_per_split` of K,
+// and the splits write their partial sums `split_pitch` apart.
+//
+// Operands are loaded in chunks of CHUNK elements, which the including shader defines. They are prefetched into
+// registers, so that the next tile's loads overlap this tile's arithmetic. A CONTIGUOUS view has whole, aligned chunks,
+// and any other is loaded one element at a time. A quad is four consecutive elements.
 
 layout(constant_id = 1) const uint TILE_M = 32;
 layout(constant_id = 2) const uint TILE_N = 32;
 layout(constant_id = 3) const uint TILE_K = 32;
-layout(constant_id = 4) const uint TEAMS_K = 1;         // groups of threads that share out a tile's depth
-layout(constant_id = 5) const uint SPATIAL = 0;         // 0, 2 or 3
-layout(constant_id = 6) const bool B_BY_DEPTH = false;  // B's chunks run along its depth, not its columns
-layout(constant_id = 7) const bool WHOLE_TILES = false;  // the depth is a multiple of TILE_K
-layout(constant_id = 16) const bool REPAIRS = false;  // see `repaired`
-layout(constant_id = 17) const bool SKIPS_PADDING = false;
+layout(constant_id = 4) const uint K_SLICES = 1;         // sets of threads that each sum a slice of TILE_K
+layout(constant_id = 5) const uint SPATIAL = 0;         // a convolution's spatial axes: 0, 2 or 3
+layout(constant_id = 6) const bool B_K_MAJOR = false;  // B is consecutive along K, not along its columns
+layout(constant_id = 7) const bool EVEN_K = false;  // K is a multiple of TILE_K
+layout(constant_id = 16) const bool RECOMPUTE_NANS = false;  // see `recompute_nans`
+layout(constant_id = 17) const bool SKIPS_PADDING = false;  // taps in the padding are left out, not read as zero
 
 layout(binding = 0) uniform Params {
     uvec4 tiles_n, tiles_m, splits;  // divisors
-    uint rows, columns, depth, split_depth;
-    uint a_row_pitch, a_pitch, b_depth_pitch, b_column_pitch;
+    uint rows, columns, size_k, k_per_split;
+    uint a_row_pitch, a_k_pitch, b_k_pitch, b_column_pitch;
     uint output_batch_pitch, output_row_pitch, split_pitch, groups, scale_pitch;
     uvec4 widths, heights, depths, channels, window_widths, window_heights;  // divisors
     uvec4 space, pitches, strides, dilations, pads;                          // width, height, depth
-    uint group_channels, group_filters, last_channels;
+    uint group_channels, group_filters, last_channels;  // see ConvTerms in vkinfer/kernels/matmul/tiled.py
     TABLE;
 };
 
@@ -36,22 +43,24 @@ layout(binding = 0) uniform Params {
 #include "common/epilogue.glsl"
 #include "common/chunks.glsl"
 
-// A tile is loaded as lines of chunks. A thread keeps to one place in the line.
+// A tile is loaded as lines of chunks. A line is a row of A, and a row of B or, if B is K-major, a column. A thread
+// loads the chunk at the same position of A_LOADS lines that lie A_STEP apart, and likewise for B.
 const uint A_CHUNKS = TILE_K / CHUNK, A_STEP = THREADS / A_CHUNKS, A_LOADS = (TILE_M + A_STEP - 1) / A_STEP;
-const uint B_CHUNKS = (B_BY_DEPTH ? TILE_K : TILE_N) / CHUNK, B_LINES = B_BY_DEPTH ? TILE_N : TILE_K;
+const uint B_CHUNKS = (B_K_MAJOR ? TILE_K : TILE_N) / CHUNK, B_LINES = B_K_MAJOR ? TILE_N : TILE_K;
 const uint B_STEP = THREADS / B_CHUNKS, B_LOADS = (B_LINES + B_STEP - 1) / B_STEP;
 
-// Whole chunks are addressed in chunks, so that a load in the main loop costs little more than one addition.
-#define A_WHOLE (view_mode(VIEW0) == CONTIGUOUS)
-#define B_WHOLE (view_mode(VIEW1) == CONTIGUOUS)
+// A vectorised operand is addressed in chunks, so that a load in the main loop costs little more than one addition.
+#define A_VECTORIZED (view_mode(VIEW0) == CONTIGUOUS)
+#define B_VECTORIZED (view_mode(VIEW1) == CONTIGUOUS)
 uint in_chunks(uint elements) { return uint(int(elements) >> (CHUNK == 8 ? 3 : 2)); }
 
-uint first_row, first_column, first_k, last_k, output_base;
+uint first_row, first_column, first_k, end_k, output_base;
 uint a_starts[A_LOADS], b_starts[B_LOADS];
 uvec3 a_corners[A_LOADS];
 uvec4 a_chunks[A_LOADS], b_chunks[B_LOADS];
 
-// Shared memory takes eight chunks at a time. Padded lines of four are free of bank conflicts if they lie four apart.
+// Returns the first line that this thread loads. Shared memory serves eight chunks at a time, which is two lines of
+// four chunks. With their padding, those have no bank conflicts if they lie four lines apart.
 uint own_line(uint chunks) {
     uint line = THREAD / chunks;
     return chunks == 4 && THREADS % 32 == 0 ? line / 8 * 8 + line % 2 * 4 + line % 8 / 2 : line;
@@ -62,51 +71,52 @@ uint b_line(uint load) { return (CHUNK == 8 ? own_line(B_CHUNKS) : THREAD / B_CH
 bool has_a_line(uint load) { return TILE_M % A_STEP == 0 || a_line(load) < TILE_M; }
 bool has_b_line(uint load) { return B_LINES % B_STEP == 0 || b_line(load) < B_LINES; }
 uint a_k() { return THREAD % A_CHUNKS * CHUNK; }
-uint b_k(uint load) { return B_BY_DEPTH ? THREAD % B_CHUNKS * CHUNK : b_line(load); }
-uint b_column(uint load) { return first_column + (B_BY_DEPTH ? b_line(load) : THREAD % B_CHUNKS * CHUNK); }
+uint b_k(uint load) { return B_K_MAJOR ? THREAD % B_CHUNKS * CHUNK : b_line(load); }
+uint b_column(uint load) { return first_column + (B_K_MAJOR ? b_line(load) : THREAD % B_CHUNKS * CHUNK); }
 
 uint offset_of(uvec3 at) {
     return at.x * pitches.x + at.y * pitches.y + (SPATIAL == 3 ? at.z * pitches.z : 0);
 }
 
-// Rows and columns past the end repeat earlier ones, and their results are dropped.
+// Computes the addresses of this thread's loads of B. Columns past the end read earlier ones, as rows do in `start_a`,
+// and their results are dropped.
 void start_b(uint batch) {
     uint start = address(VIEW1, batch);
     [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
-        uint at = start + b_k(i) * b_depth_pitch + (b_column(i) < columns ? b_column(i) : 0) * b_column_pitch;
-        b_starts[i] = B_WHOLE ? in_chunks(at) : at;
+        uint at = start + b_k(i) * b_k_pitch + (b_column(i) < columns ? b_column(i) : 0) * b_column_pitch;
+        b_starts[i] = B_VECTORIZED ? in_chunks(at) : at;
     }
 }
 
-// Returns the corner of a row's window, and leaves the number of its image in `row`.
+// Returns the input coordinates of the first tap of a row's window, and replaces `row` by the index of its image.
 uvec3 window_corner(inout uint row) {
-    uvec3 place = uvec3(0);
-    place.x = divide(row, widths);
-    place.y = divide(row, heights);
-    if (SPATIAL == 3) place.z = divide(row, depths);
-    return place * strides.xyz - pads.xyz;  // wraps below zero, so one comparison finds both margins
+    uvec3 pixel = uvec3(0);
+    pixel.x = divide(row, widths);
+    pixel.y = divide(row, heights);
+    if (SPATIAL == 3) pixel.z = divide(row, depths);
+    return pixel * strides.xyz - pads.xyz;  // negatives wrap, so one unsigned comparison checks both edges
 }
 
 void start_a(uint batch) {
-    uint start = address(VIEW0, batch) + (SPATIAL == 0 && A_WHOLE ? a_k() : 0);
+    uint start = address(VIEW0, batch) + (SPATIAL == 0 && A_VECTORIZED ? a_k() : 0);
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
         uint row = min(first_row + a_line(i), rows - 1);
         if (SPATIAL != 0) a_corners[i] = window_corner(row);
         uint at = start + row * a_row_pitch + (SPATIAL != 0 ? offset_of(a_corners[i]) : 0);
-        a_starts[i] = A_WHOLE ? in_chunks(at) : at;
+        a_starts[i] = A_VECTORIZED ? in_chunks(at) : at;
     }
 }
 
-// Where depth `k` lies from the start of a row of A, and how far into the window that is.
+// Returns the offset of element `k` from the start of a row of A. Sets `tap` to its coordinates within the window.
 uint a_offset(uint k, out uvec3 tap) {
     tap = uvec3(0);
-    if (SPATIAL == 0) return k * a_pitch;
+    if (SPATIAL == 0) return k * a_k_pitch;
     uint channel = divide(k, channels);
     tap.x = divide(k, window_widths);
     tap.y = SPATIAL == 3 ? divide(k, window_heights) : k;
     tap.z = SPATIAL == 3 ? k : 0;
     tap *= dilations.xyz;
-    return offset_of(tap) + channel * (A_WHOLE ? 1 : a_pitch);
+    return offset_of(tap) + channel * (A_VECTORIZED ? 1 : a_k_pitch);
 }
 
 bool in_space(uvec3 pixel) {
@@ -119,16 +129,17 @@ bool a_inside(uint load, uvec3 tap) {
     return in_space(a_corners[load] + tap);
 }
 
-bool within_depth(uint k) { return WHOLE_TILES || k < last_k; }
+bool within_k(uint k) { return EVEN_K || k < end_k; }
 
-void load_a(uint tile_k) {
-    uint k = tile_k + a_k();
+// Loads this thread's chunks of the tile of A that starts at `k0` into registers. Padding and elements past K are zero.
+void load_a(uint k0) {
+    uint k = k0 + a_k();
     uvec3 tap;
-    if (A_WHOLE) {
-        uint offset = in_chunks(SPATIAL == 0 ? tile_k : a_offset(k, tap));
+    if (A_VECTORIZED) {
+        uint offset = in_chunks(SPATIAL == 0 ? k0 : a_offset(k, tap));
         [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
             uvec4 chunk = uvec4(0);
-            if (all(bvec3(within_depth(k), has_a_line(i), a_inside(i, tap)))) chunk = CHUNK_NUMBER(0, a_starts[i] + offset);
+            if (all(bvec3(within_k(k), has_a_line(i), a_inside(i, tap)))) chunk = CHUNK_NUMBER(0, a_starts[i] + offset);
             a_chunks[i] = chunk;
         }
         return;
@@ -137,7 +148,7 @@ void load_a(uint tile_k) {
         float chunk[CHUNK];
         [[unroll]] for (uint e = 0; e < CHUNK; e++) {
             uint offset = a_offset(k + e, tap);
-            bool inside = all(bvec2(within_depth(k + e), a_inside(i, tap)));
+            bool inside = all(bvec2(within_k(k + e), a_inside(i, tap)));
             float value = element0(inside ? a_starts[i] + offset : 0);
             chunk[e] = inside ? value : 0.0;
         }
@@ -145,50 +156,52 @@ void load_a(uint tile_k) {
     }
 }
 
-// A chunk of codes travels as the words that hold it, and then those of its scale.
-uvec4 load_codes(uint column, uint k) {
+// Loads a chunk of quantised values, still encoded. In the result, xy is their two words, or their one word and their
+// bit offset in it, and zw is their scale.
+uvec4 load_quantized(uint column, uint k) {
     uint at = address(VIEW1, 0) + column * b_column_pitch + k * BITS / 8;
-    uvec2 codes = CHUNK * BITS == 64 ? pairs1[at / 8] : uvec2(words1[at / 4], at % 4 * 8);
-    return uvec4(codes, scale_words(address(VIEW2, 0) + column * scale_pitch + scale_offset(k)));
+    uvec2 packed_words = CHUNK * BITS == 64 ? pairs1[at / 8] : uvec2(words1[at / 4], at % 4 * 8);
+    return uvec4(packed_words, scale_words(address(VIEW2, 0) + column * scale_pitch + scale_offset(k)));
 }
 
-uvec2 codes_of(uvec4 chunk) { return CHUNK * BITS < 32 ? chunk.xx >> chunk.y : chunk.xy; }
+uvec2 quantized_bits(uvec4 chunk) { return CHUNK * BITS < 32 ? chunk.xx >> chunk.y : chunk.xy; }
 
-void load_b(uint tile_k) {
-    uint offset = tile_k * b_depth_pitch;
+// Loads this thread's chunks of the tile of B that starts at `k0` into registers.
+void load_b(uint k0) {
+    uint offset = k0 * b_k_pitch;
     [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
-        uint k = tile_k + b_k(i);
-        uvec4 whole = uvec4(0);
+        uint k = k0 + b_k(i);
+        uvec4 loaded = uvec4(0);
         if (PACKED) {
-            if (within_depth(k) && has_b_line(i)) whole = load_codes(min(b_column(i), columns - 1), k);
-        } else if (B_WHOLE) {
-            if (within_depth(k) && has_b_line(i)) whole = CHUNK_NUMBER(1, b_starts[i] + in_chunks(offset));
+            if (within_k(k) && has_b_line(i)) loaded = load_quantized(min(b_column(i), columns - 1), k);
+        } else if (B_VECTORIZED) {
+            if (within_k(k) && has_b_line(i)) loaded = CHUNK_NUMBER(1, b_starts[i] + in_chunks(offset));
         } else {
             float chunk[CHUNK];
             [[unroll]] for (uint e = 0; e < CHUNK; e++) {
-                bool inside = k + (B_BY_DEPTH ? e : 0) < last_k && b_column(i) + (B_BY_DEPTH ? 0 : e) < columns;
-                float value = element1(inside ? b_starts[i] + offset + e * (B_BY_DEPTH ? 1 : b_column_pitch) : 0);
+                bool inside = k + (B_K_MAJOR ? e : 0) < end_k && b_column(i) + (B_K_MAJOR ? 0 : e) < columns;
+                float value = element1(inside ? b_starts[i] + offset + e * (B_K_MAJOR ? 1 : b_column_pitch) : 0);
                 chunk[e] = inside ? value : 0.0;
             }
-            whole = assemble(VIEW1, chunk);
+            loaded = assemble(VIEW1, chunk);
         }
-        b_chunks[i] = whole;
+        b_chunks[i] = loaded;
     }
 }
 
-// Chooses this workgroup's tile, and returns its batch.
+// Finds this workgroup's tile and its range of K, and returns its batch.
 uint choose_tile() {
     uint batch = group_index();
     first_column = divide(batch, tiles_n) * TILE_N;
     first_row = divide(batch, tiles_m) * TILE_M;
     uint split = divide(batch, splits);
-    first_k = split * split_depth;
-    last_k = min(first_k + split_depth, depth);
+    first_k = split * k_per_split;
+    end_k = min(first_k + k_per_split, size_k);
     output_base = split * split_pitch + batch * output_batch_pitch;
     return batch;
 }
 
-// Chooses the tile, and starts the loads of its first step.
+// Finds the tile, and issues the loads of the first iteration.
 void start() {
     uint batch = choose_tile();
     start_b(batch);
@@ -197,42 +210,43 @@ void start() {
     load_a(first_k);
 }
 
-// Refills the registers, whose chunks have gone to shared memory for the step at `tile_k`.
-void load_ahead(uint tile_k) {
-    if (tile_k + TILE_K >= last_k) return;
-    load_b(tile_k + TILE_K);
-    load_a(tile_k + TILE_K);
+// Issues the loads of the iteration after `k0`. The chunks for `k0` must already be in shared memory.
+void prefetch(uint k0) {
+    if (k0 + TILE_K >= end_k) return;
+    load_b(k0 + TILE_K);
+    load_a(k0 + TILE_K);
 }
 
-// A quad of the result, by its row and column in the tile. One outside the result has a count of zero.
-struct Place { uint index, count; };
+// The output index of a quad of the result, and how many of its elements exist: zero if it lies outside the result.
+struct OutputQuad { uint index, count; };
 
-Place place_inside(uint row, uint column) {
+// Locates a quad by its row and column in the tile. Its first element must exist; `locate_quad` checks that.
+OutputQuad locate_inner_quad(uint row, uint column) {
     column += first_column;
-    return Place(output_base + (first_row + row) * output_row_pitch + column, min(columns - column, 4));
+    return OutputQuad(output_base + (first_row + row) * output_row_pitch + column, min(columns - column, 4));
 }
 
-Place place_of(uint row, uint column) {
-    if (first_row + row >= rows || first_column + column >= columns) return Place(0, 0);
-    return place_inside(row, column);
+OutputQuad locate_quad(uint row, uint column) {
+    if (first_row + row >= rows || first_column + column >= columns) return OutputQuad(0, 0);
+    return locate_inner_quad(row, column);
 }
 
-// Sums a quad one term at a time, and leaves out those that are not the convolution's: see Terms in kernels/matmul/tiled.py.
-vec4 direct_sum(Place place) {
+// Sums a quad one term at a time, and leaves out the terms that do not belong to the convolution.
+vec4 direct_sum(OutputQuad out_quad) {
     uint batch = group_index() / tiles_n.x / tiles_m.x / splits.x;
-    uint row = (place.index - output_base) / output_row_pitch;
-    uvec4 own_columns = (place.index - output_base) % output_row_pitch + min(uvec4(0, 1, 2, 3), place.count - 1);
+    uint row = (out_quad.index - output_base) / output_row_pitch;
+    uvec4 own_columns = (out_quad.index - output_base) % output_row_pitch + min(uvec4(0, 1, 2, 3), out_quad.count - 1);
     uvec3 corner = SPATIAL == 0 ? uvec3(0) : window_corner(row);
     uint a_start = address(VIEW0, batch) + row * a_row_pitch + (SPATIAL == 0 ? 0 : offset_of(corner));
     uvec4 b_start = address(VIEW1, batch) + own_columns * b_column_pitch, own_groups = own_columns / group_filters;
     vec4 sum = vec4(0);
-    [[dont_unroll]] for (uint k = first_k; k < last_k && !all(isnan(sum)); k++) {
+    [[dont_unroll]] for (uint k = first_k; k < end_k && !all(isnan(sum)); k++) {
         uvec3 tap;
         uint at = a_start + a_offset(k, tap), channel = SPATIAL == 0 ? k : k % channels.x;
         bool inside = SPATIAL == 0 || in_space(corner + tap);
         bool overhangs = SPATIAL != 0 && channel >= last_channels && tap.x == (window_widths.x - 1) * dilations.x;
         if (overhangs || (SKIPS_PADDING && !inside)) continue;
-        uvec4 b_at = b_start + k * b_depth_pitch;
+        uvec4 b_at = b_start + k * b_k_pitch;
         vec4 b = vec4(element1(b_at.x), element1(b_at.y), element1(b_at.z), element1(b_at.w));
         float a = element0(inside ? at : 0);
         sum = mix(sum, sum + (inside ? a : 0.0) * b, equal(own_groups, uvec4(channel / group_channels)));
@@ -240,12 +254,14 @@ vec4 direct_sum(Place place) {
     return sum;
 }
 
-// With REPAIRS, the product has terms with a factor of zero that only fill its tiles, and may have made a NaN.
-vec4 repaired(Place place, vec4 sum) {
-    if (REPAIRS) {
-        [[dont_flatten]] if (any(isnan(sum)) && place.count > 0) sum = mix(sum, direct_sum(place), isnan(sum));
+// With RECOMPUTE_NANS, the GEMM has terms with a factor of zero that only fill its tiles. Zero times an infinity is
+// NaN, so a sum that is NaN is computed again without those terms.
+vec4 recompute_nans(OutputQuad out_quad, vec4 sum) {
+    if (RECOMPUTE_NANS) {
+        [[dont_flatten]] if (any(isnan(sum)) && out_quad.count > 0) sum = mix(sum, direct_sum(out_quad), isnan(sum));
     }
     return sum;
 }
 
-Operands operands_at(Place place) { return fetch_operands(place.index, max(place.count, 1)); }
+// Loads the epilogue's operands for a quad.
+Operands operands_at(OutputQuad out_quad) { return fetch_operands(out_quad.index, max(out_quad.count, 1)); }

@@ -1,13 +1,15 @@
 #version 450
-// Matrix product of any dtype, exact for integers. Both slots' views give the start of a batch.
-// One invocation sums `split_depth` products for four neighbours in a row, into [splits, batches, rows, columns].
+// Matmul of any dtype, exact for integers: A [rows, K] (slot 0) times B [K, columns] (slot 1), for each batch.
+//
+// Each slot's view gives the start of a batch, and the pitches give the rest. The output is [splits, batches, rows,
+// columns]. One invocation sums one split, `k_per_split` elements of K, for four adjacent columns of one row.
 
 #include "common/prelude.glsl"
 
 layout(binding = 0) uniform Params {
     uvec4 quads, rows, batches;  // divisors
-    uint total, columns, depth, split_depth;
-    uint a_row_pitch, a_pitch, b_depth_pitch, b_column_pitch;
+    uint total, columns, size_k, k_per_split;
+    uint a_row_pitch, a_k_pitch, b_k_pitch, b_column_pitch;
     TABLE;
 };
 
@@ -25,10 +27,10 @@ void main() {
 
     uint dtype = view_dtype(OUTPUT_VIEW);
     uvec2 sums[4] = uvec2[](uvec2(0), uvec2(0), uvec2(0), uvec2(0));
-    for (uint k = rest * split_depth; k < min((rest + 1) * split_depth, depth); k++) {
-        uvec2 a = LOAD(0, a_start + k * a_pitch);
+    for (uint k = rest * k_per_split; k < min((rest + 1) * k_per_split, size_k); k++) {
+        uvec2 a = LOAD(0, a_start + k * a_k_pitch);
         [[unroll]] for (uint lane = 0; lane < 4; lane++) {
-            uvec2 product = combine_wide(OP_MULTIPLY, dtype, a, LOAD(1, b_starts[lane] + k * b_depth_pitch));
+            uvec2 product = combine_wide(OP_MULTIPLY, dtype, a, LOAD(1, b_starts[lane] + k * b_k_pitch));
             sums[lane] = combine_wide(OP_ADD, dtype, sums[lane], product);
         }
     }

@@ -1,7 +1,11 @@
 #version 450
-// Pooling and depthwise convolution of [batch, depth, height, width, channels] (slot 0), with weights
-// [taps, whole quads of channels] (slot 1) if WEIGHTED. One invocation makes four channels of STRIP neighbours along the width,
-// so that it loads the pixels they share once. Vectors hold width, height and depth, in that order.
+// Pooling and, if WEIGHTED, depthwise convolution: reduces each window of each channel by OP.
+//
+// Slot 0 is the input [batch, depth, height, width, channels], and slot 1 the weights [taps, channels rounded up to
+// four]. The vectors in the parameters hold width, height and depth, in that order.
+//
+// One invocation computes four channels of STRIP outputs that are adjacent along the width, so that it loads the pixels
+// that their windows share only once.
 
 #include "common/prelude.glsl"
 
@@ -12,8 +16,8 @@ layout(constant_id = 4) const uint WIDTH = 1;  // of the window
 layout(constant_id = 5) const uint HEIGHT = 1;
 layout(constant_id = 6) const uint DEPTH = 1;
 layout(constant_id = 7) const uint STRIDE = 1;  // along the width; it matters only within a strip
-layout(constant_id = 8) const bool DEPTHS = false;  // there are three spatial axes
-layout(constant_id = 9) const bool SKIPS_PADDING = false;  // not even an infinite weight makes the padding count
+layout(constant_id = 8) const bool THREE_D = false;  // there are three spatial axes
+layout(constant_id = 9) const bool SKIPS_PADDING = false;  // taps in the padding are left out, not read as zero
 
 layout(binding = 0) uniform Params {
     uvec4 quads, strips, heights, depths;  // divisors of the output
@@ -32,27 +36,29 @@ layout(binding = 0) uniform Params {
 const uint COLUMNS = (STRIP - 1) * STRIDE + WIDTH;
 
 const uint LINES = DEPTH * HEIGHT;
-#define WHOLE (view_mode(VIEW0) == CONTIGUOUS)
+#define VECTORIZED (view_mode(VIEW0) == CONTIGUOUS)
 
 uint count;
 vec4 sums[STRIP];
 
-// `at` counts quads if they are whole, and else elements. Whole quads stay encoded until all loads have started.
+// Loads four channels. `at` counts quads if VECTORIZED, and otherwise elements. The values stay encoded, so that all
+// loads can be issued before any is waited for.
 uvec4 load_pixel(uint at) {
-    if (WHOLE) return CHUNK_NUMBER(0, at);
+    if (VECTORIZED) return CHUNK_NUMBER(0, at);
     float values[4];
     [[unroll]] for (uint lane = 0; lane < 4; lane++) values[lane] = element0(at + min(lane, count - 1) * channel_pitch);
     return assemble(VIEW0, values);
 }
 
-// Adds one line of the window. It starts `at` in the input, and at `weight` in the weights.
+// Accumulates one row of the window, which starts at index `at` of the input and at index `weight` of the weights.
 void add_line(uint at, uint first_x, bool inside, uint weight) {
     uvec4 pixels[COLUMNS];
     uvec4 weights[WIDTH];
     uint loaded = 0;
-    uint nothing = view_dtype(VIEW0) == FLOAT16 ? 0xfc00fc00u : view_dtype(VIEW0) == BFLOAT16 ? 0xff80ff80u : 0xff800000u;
+    uint minus_infinity = view_dtype(VIEW0) == FLOAT16 ? 0xfc00fc00u : view_dtype(VIEW0) == BFLOAT16 ? 0xff80ff80u
+        : 0xff800000u;
     [[unroll]] for (uint column = 0; column < COLUMNS; column++) {
-        pixels[column] = uvec4(OP == OP_ADD ? 0 : WHOLE ? nothing : 0xff800000u);
+        pixels[column] = uvec4(OP == OP_ADD ? 0 : VECTORIZED ? minus_infinity : 0xff800000u);
         bool within = first_x + column * dilations.x < space.x;
         if (all(bvec2(inside, within))) pixels[column] = load_pixel(at + column * column_step);
         loaded |= pixels[column].x;
@@ -78,21 +84,21 @@ void main() {
     if (rest >= total) return;
     uint quad = divide(rest, quads), channel = quad * 4;
     count = min(channels - channel, 4);
-    uvec3 place;
-    place.x = divide(rest, strips) * STRIP;
-    uint index = (rest * output_width + place.x) * channels + channel;
-    place.y = divide(rest, heights);
-    place.z = DEPTHS ? divide(rest, depths) : 0;
-    uvec3 corner = place * strides.xyz - pads.xyz;  // wraps below zero, so one comparison finds both margins
+    uvec3 position;
+    position.x = divide(rest, strips) * STRIP;
+    uint index = (rest * output_width + position.x) * channels + channel;
+    position.y = divide(rest, heights);
+    position.z = THREE_D ? divide(rest, depths) : 0;
+    uvec3 corner = position * strides.xyz - pads.xyz;  // negatives wrap, so one unsigned comparison checks both edges
     uint base = address(VIEW0, 0) + rest * pitches.w + channel * channel_pitch + corner.x * pitches.x;
 
     Operands operands = fetch_operands(index, count);
     [[unroll]] for (uint p = 0; p < STRIP; p++) sums[p] = neutral(OP);
 #define ADD_LINE { \
         uvec2 at = corner.yz + uvec2(line % HEIGHT, line / HEIGHT) * dilations.yz; \
-        uint start = base + at.x * pitches.y + (DEPTHS ? at.y * pitches.z : 0); \
-        bool inside = at.x < space.y && (!DEPTHS || at.y < space.z); \
-        add_line(WHOLE ? uint(int(start) >> 2) : start, corner.x, inside, line * WIDTH * quads.x + quad); \
+        uint start = base + at.x * pitches.y + (THREE_D ? at.y * pitches.z : 0); \
+        bool inside = at.x < space.y && (!THREE_D || at.y < space.z); \
+        add_line(VECTORIZED ? uint(int(start) >> 2) : start, corner.x, inside, line * WIDTH * quads.x + quad); \
     }
     if (LINES <= 3) {
         [[unroll]] for (uint line = 0; line < LINES; line++) ADD_LINE
@@ -100,10 +106,10 @@ void main() {
         [[dont_unroll]] for (uint line = 0; line < LINES; line++) ADD_LINE
     }
 
-    // Each result in turn moves to the front, so that the epilogue stands in the code once.
-    for (uint x = place.x;;) {
+    // Each pass finishes sums[0] and shifts the rest down, so that the code holds one copy of the epilogue.
+    for (uint x = position.x;;) {
         finish(index, count, sums[0], operands);
-        if (++x == place.x + STRIP || x == output_width) return;
+        if (++x == position.x + STRIP || x == output_width) return;
         [[unroll]] for (uint p = 1; p < STRIP; p++) sums[p - 1] = sums[p];
         index += channels;
         operands = fetch_operands(index, count);

@@ -1,11 +1,14 @@
 #version 450
 // 3 x 3 convolution in float32 by Winograd's F(2x2, 3x3), in one kernel. A patch is 4 x 4 pixels of the input, and
-// gives 2 x 2 of the output. Transformed, it has 16 planes, and each plane is a matrix product over the channels.
+// gives 2 x 2 pixels of the output. Each of its 16 transformed elements belongs to a separate matmul over the channels,
+// called a plane.
 //
-// Slot 0 is the image [batch, height, width, channels] and slot 1 the weights [3, 3, channels, filters], both in
-// whole quads. A workgroup takes TILE_M patches and TILE_N filters, TILE_K channels at a time. Its first threads each
-// transform a quad of channels of one patch into shared memory, and its last threads a quad of filters of one
-// channel. Then a sixteenth of the threads multiplies each plane, with THREAD_ROWS x THREAD_QUADS quads of sums each.
+// Slot 0 is the image [batch, height, width, channels], and slot 1 the weights [3, 3, channels, filters]. Both are read
+// in aligned quads of four elements.
+//
+// A workgroup computes TILE_M patches for TILE_N filters, TILE_K channels at a time. Its first threads each transform
+// four channels of one patch into shared memory, and its last threads four filters of one channel. Then each plane is
+// multiplied by a sixteenth of the threads, each of which accumulates THREAD_ROWS x THREAD_QUADS quads.
 
 #include "common/prelude.glsl"
 
@@ -16,7 +19,7 @@ layout(constant_id = 2) const uint TILE_N = 32;
 layout(constant_id = 3) const uint TILE_K = 8;
 layout(constant_id = 4) const uint THREAD_ROWS = 8;
 layout(constant_id = 5) const uint THREAD_QUADS = 2;
-layout(constant_id = 6) const bool SKIPS_PADDING = false;  // not even an infinite weight makes the padding count
+layout(constant_id = 6) const bool SKIPS_PADDING = false;  // taps in the padding are left out, not read as zero
 
 layout(binding = 0) uniform Params {
     uvec4 tiles_n, patches_across, patches_down;  // divisors
@@ -32,13 +35,14 @@ layout(binding = 0) uniform Params {
 #include "common/chunks.glsl"
 #include "common/lanes.glsl"
 
-const uint K_QUADS = TILE_K / 4, ROW_QUADS = TILE_N / 4, DOWN = TILE_M / THREAD_ROWS, ACROSS = ROW_QUADS / THREAD_QUADS;
+const uint K_QUADS = TILE_K / 4, ROW_QUADS = TILE_N / 4, THREADS_M = TILE_M / THREAD_ROWS,
+    THREADS_N = ROW_QUADS / THREAD_QUADS;
 const uint A_QUADS = TILE_M * K_QUADS, B_QUADS = TILE_K * ROW_QUADS, FIRST_B_THREAD = THREADS - B_QUADS;
 const uint B_BASE = 16 * A_QUADS;
-// The sums leave through the same memory, as many of each thread's rows at a time as it holds.
-const uint ROOM = (A_QUADS + B_QUADS) / (DOWN * ROW_QUADS);
+// The output transform reads the sums from the same shared memory, in rounds of as many of each thread's rows as fit.
+const uint ROOM = (A_QUADS + B_QUADS) / (THREADS_M * ROW_QUADS);
 const uint ROUND = ROOM >= THREAD_ROWS ? THREAD_ROWS : ROOM >= 4 ? 4 : ROOM >= 2 ? 2 : 1;
-const uint ROUND_QUADS = ROUND * DOWN * ROW_QUADS;
+const uint ROUND_QUADS = ROUND * THREADS_M * ROW_QUADS;
 
 shared vec4 tile[16 * (A_QUADS + B_QUADS)];
 
@@ -46,84 +50,93 @@ vec4 sums[THREAD_ROWS * THREAD_QUADS], d[16];
 uvec4 loaded[16];
 uint first_patch, first_filter, start, inside;
 
-// The top left output pixel of a patch, and its image.
+// Returns the x and y of a patch's top left output pixel, and the index of its image.
 uvec3 corner_of(uint patch_number) {
     uint x = divide(patch_number, patches_across), y = divide(patch_number, patches_down);
     return uvec3(2 * x, 2 * y, patch_number);
 }
 
-// Patches and filters past the end repeat earlier ones, and their results are dropped. Addresses count quads.
+// Computes this thread's first address, in quads, and sets a bit of `inside` for each pixel that is not padding.
+// Patches and filters past the end read earlier ones, and their results are dropped.
 void start_loads() {
     inside = 0;
     [[unroll]] for (uint i = 0; i < 16; i++) loaded[i] = uvec4(0);
     if (THREAD < A_QUADS) {
         uvec3 corner = corner_of(min(first_patch + THREAD / K_QUADS, patches - 1));
-        corner.xy -= pads.xy;  // wraps below zero, so one comparison finds both margins
-        start = address(VIEW0, 0) / 4 + corner.x * pitches.x + corner.y * pitches.y + corner.z * pitches.w + THREAD % K_QUADS;
-        [[unroll]] for (uint i = 0; i < 16; i++) inside |= uint(all(lessThan(corner.xy + uvec2(i % 4, i / 4), space.xy))) << i;
+        corner.xy -= pads.xy;  // negatives wrap, so one unsigned comparison checks both edges
+        start = address(VIEW0, 0) / 4 + corner.x * pitches.x + corner.y * pitches.y + corner.z * pitches.w
+            + THREAD % K_QUADS;
+        [[unroll]] for (uint i = 0; i < 16; i++)
+            inside |= uint(all(lessThan(corner.xy + uvec2(i % 4, i / 4), space.xy))) << i;
     } else {
         uint own = THREAD - FIRST_B_THREAD;
-        start = address(VIEW1, 0) / 4 + own / ROW_QUADS * weight_pitch + min(first_filter / 4 + own % ROW_QUADS, filters / 4 - 1);
+        start = address(VIEW1, 0) / 4 + own / ROW_QUADS * weight_pitch
+            + min(first_filter / 4 + own % ROW_QUADS, filters / 4 - 1);
     }
 }
 
-// There is no branch around these, since a driver would wait for the loads where its sides meet. Margins stay zero.
+// Prefetches pixels or weights. The two cases share no enclosing branch, because a driver would wait for the loads
+// where its sides join. Pixels in the padding stay zero.
 void load(uint channel) {
     [[unroll]] for (uint i = 0; i < 16; i++) {
-        if ((inside & 1u << i) != 0) loaded[i] = CHUNK_NUMBER(0, start + channel / 4 + i % 4 * pitches.x + i / 4 * pitches.y);
-        if (i < 9 && THREAD >= FIRST_B_THREAD) loaded[i] = CHUNK_NUMBER(1, start + (i * channels + channel) * weight_pitch);
+        if ((inside & 1u << i) != 0)
+            loaded[i] = CHUNK_NUMBER(0, start + channel / 4 + i % 4 * pitches.x + i / 4 * pitches.y);
+        if (i < 9 && THREAD >= FIRST_B_THREAD)
+            loaded[i] = CHUNK_NUMBER(1, start + (i * channels + channel) * weight_pitch);
     }
 }
 
 // Each transform works along the rows of a patch, and then along its columns.
-#define SPREAD_PIXELS(a, b, c, e) { \
+#define INPUT_TRANSFORM(a, b, c, e) { \
         vec4 first = d[a] - d[c], second = d[b] + d[c], third = d[c] - d[b]; \
         d[e] = d[b] - d[e]; d[a] = first; d[b] = second; d[c] = third; \
     }
-#define SPREAD_TAPS(a, b, c, e) { \
+#define FILTER_TRANSFORM(a, b, c, e) { \
         vec4 ends = 0.5 * (d[a] + d[c]); \
         d[e] = d[c]; d[c] = ends - 0.5 * d[b]; d[b] = ends + 0.5 * d[b]; \
     }
 
-void stash() {
+void store_shared() {
     if (THREAD < A_QUADS) {
         [[unroll]] for (uint i = 0; i < 16; i++) d[i] = chunk_values(VIEW0, loaded[i]);
-        [[unroll]] for (uint i = 0; i < 16; i += 4) SPREAD_PIXELS(i, i + 1, i + 2, i + 3)
-        [[unroll]] for (uint i = 0; i < 4; i++) SPREAD_PIXELS(i, i + 4, i + 8, i + 12)
+        [[unroll]] for (uint i = 0; i < 16; i += 4) INPUT_TRANSFORM(i, i + 1, i + 2, i + 3)
+        [[unroll]] for (uint i = 0; i < 4; i++) INPUT_TRANSFORM(i, i + 4, i + 8, i + 12)
         [[unroll]] for (uint i = 0; i < 16; i++) tile[i * A_QUADS + THREAD] = d[i];
     } else if (THREAD >= FIRST_B_THREAD) {
         [[unroll]] for (uint i = 0; i < 9; i++) d[i / 3 * 4 + i % 3] = chunk_values(VIEW1, loaded[i]);
-        [[unroll]] for (uint i = 0; i < 12; i += 4) SPREAD_TAPS(i, i + 1, i + 2, i + 3)
-        [[unroll]] for (uint i = 0; i < 4; i++) SPREAD_TAPS(i, i + 4, i + 8, i + 12)
+        [[unroll]] for (uint i = 0; i < 12; i += 4) FILTER_TRANSFORM(i, i + 1, i + 2, i + 3)
+        [[unroll]] for (uint i = 0; i < 4; i++) FILTER_TRANSFORM(i, i + 4, i + 8, i + 12)
         [[unroll]] for (uint i = 0; i < 16; i++) tile[B_BASE + i * B_QUADS + THREAD - FIRST_B_THREAD] = d[i];
     }
 }
 
 void multiply(uint a_at, uint b_at) {
     vec4 a[THREAD_ROWS];
-    [[unroll]] for (uint i = 0; i < THREAD_ROWS; i++) a[i] = tile[a_at + i * DOWN * K_QUADS];
-#define ALONG_DEPTH(e) [[unroll]] for (uint j = 0; j < THREAD_QUADS; j++) { \
-        vec4 b = tile[b_at + e * ROW_QUADS + j * ACROSS]; \
+    [[unroll]] for (uint i = 0; i < THREAD_ROWS; i++) a[i] = tile[a_at + i * THREADS_M * K_QUADS];
+#define ALONG_K(e) [[unroll]] for (uint j = 0; j < THREAD_QUADS; j++) { \
+        vec4 b = tile[b_at + e * ROW_QUADS + j * THREADS_N]; \
         [[unroll]] for (uint i = 0; i < THREAD_ROWS; i++) sums[i * THREAD_QUADS + j] += a[i][e] * b; \
     }
-    ALONG_DEPTH(0) ALONG_DEPTH(1) ALONG_DEPTH(2) ALONG_DEPTH(3)
+    ALONG_K(0) ALONG_K(1) ALONG_K(2) ALONG_K(3)
 }
 
-// Sums a quad of filters for an output pixel and its image, one term at a time.
+// Convolves four filters directly, one term at a time. `pixel` holds an output pixel's x and y, and its image.
 vec4 direct_sum(uvec3 pixel, uint filter_number) {
     vec4 sum = vec4(0);
     [[dont_unroll]] for (uint k = 0; k < 9 * channels && !all(isnan(sum)); k++) {
         uint tap = k % 9, channel = k / 9;
         uvec2 at = pixel.xy + uvec2(tap % 3, tap / 3) - pads.xy;
         bool within = all(lessThan(at, space.xy));
-        float x = element0(within ? address(VIEW0, 0) + (at.x * pitches.x + at.y * pitches.y + pixel.z * pitches.w) * 4 + channel : 0);
+        float x = element0(within
+            ? address(VIEW0, 0) + (at.x * pitches.x + at.y * pitches.y + pixel.z * pitches.w) * 4 + channel
+            : 0);
         vec4 weights = quad1(address(VIEW1, 0) + (tap * channels + channel) * weight_pitch * 4 + filter_number);
         if (within || !SKIPS_PADDING) sum += (within ? x : 0.0) * weights;
     }
     return sum;
 }
 
-// Makes one column of a patch's output, for a quad of filters, from the three columns of planes that reach it.
+// The output transform: computes one column of a patch's output, for four filters, from three columns of planes.
 void finish_column(uint patch_number, uint quad, uint column) {
     uint filter_number = first_filter + quad % ROW_QUADS * 4;
     uvec3 corner = corner_of(patch_number);
@@ -137,7 +150,8 @@ void finish_column(uint patch_number, uint quad, uint column) {
         d[i] = tile[at] + sign * (tile[at + ROUND_QUADS] + tile[at + 2 * ROUND_QUADS]);
     }
     vec4 upper_sum = d[0] + d[1] + d[2], lower_sum = d[1] - d[2] - d[3];
-    // The transforms subtract terms that cancel only while they are finite, and may overflow where the sum does not.
+    // The transforms add terms that cancel only while they are finite, and can overflow where the convolution does not.
+    // So results that are not finite are computed again directly.
     vec4 both = upper_sum + lower_sum;
     [[dont_flatten]] if (any(isnan(both)) || any(isinf(both))) {
         [[dont_unroll]] for (uint y = 0; y < 2; y++) {
@@ -157,13 +171,14 @@ void main() {
     start_loads();
     load(0);
 
-    uint seat = paired(THREAD, ACROSS), across = seat % ACROSS, down = seat / ACROSS % DOWN, plane = seat / (ACROSS * DOWN);
-    uint a_at = plane * A_QUADS + down * K_QUADS, b_at = B_BASE + plane * B_QUADS + across;
+    uint thread = paired(THREAD, THREADS_N), thread_n = thread % THREADS_N, thread_m = thread / THREADS_N % THREADS_M,
+        plane = thread / (THREADS_N * THREADS_M);
+    uint a_at = plane * A_QUADS + thread_m * K_QUADS, b_at = B_BASE + plane * B_QUADS + thread_n;
     [[unroll]] for (uint i = 0; i < THREAD_ROWS * THREAD_QUADS; i++) sums[i] = vec4(0);
 
     uint channel = 0;
     [[dont_unroll]] do {
-        stash();
+        store_shared();
         barrier();
         channel += TILE_K;
         load(min(channel, channels - TILE_K));
@@ -174,14 +189,16 @@ void main() {
     [[dont_unroll]] for (uint row = 0; row < THREAD_ROWS; row += ROUND) {
         if (row > 0) barrier();
         [[unroll]] for (uint i = 0; i < ROUND * THREAD_QUADS; i++) {
-            tile[plane * ROUND_QUADS + (i / THREAD_QUADS * DOWN + down) * ROW_QUADS + i % THREAD_QUADS * ACROSS + across] = sums[i];
+            tile[plane * ROUND_QUADS + (i / THREAD_QUADS * THREADS_M + thread_m) * ROW_QUADS
+                + i % THREAD_QUADS * THREADS_N + thread_n] = sums[i];
         }
-        // An index that a driver cannot fold would send the sums to memory, so the next rows move to the front.
-        [[unroll]] for (uint i = ROUND * THREAD_QUADS; i < THREAD_ROWS * THREAD_QUADS; i++) sums[i - ROUND * THREAD_QUADS] = sums[i];
+        // A dynamic index would spill `sums` to memory, so the remaining rows are shifted down.
+        [[unroll]] for (uint i = ROUND * THREAD_QUADS; i < THREAD_ROWS * THREAD_QUADS; i++)
+            sums[i - ROUND * THREAD_QUADS] = sums[i];
         barrier();
         for (uint item = THREAD; item < 2 * ROUND_QUADS; item += THREADS) {
             uint quad = item % ROUND_QUADS;
-            finish_column(first_patch + row * DOWN + quad / ROW_QUADS, quad, item / ROUND_QUADS);
+            finish_column(first_patch + row * THREADS_M + quad / ROW_QUADS, quad, item / ROUND_QUADS);
         }
     }
 }

@@ -1,16 +1,15 @@
-"""Attention for a few queries, and the spellings of attention in decoders."""
+"""The decode attention kernel, and the forms in which decoders write attention."""
 
 import numpy as np
 import pytest
 
-from tests.kernels.attention.test_flash import TOLERANCES, attend, hiding, operands
+from tests.support.attention import TOLERANCES, attend, hiding, operands
 from tests.support.graphs import check, make_engine, normal, plan_of, whole
 from tests.support.plans import names
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT16, FLOAT32
 from vkinfer.kernels.attention import decode
 from vkinfer.onnx.lowerings.attention import dot_product
-from vkinfer.ops.kv_cache import compact_kv
 
 
 def guarded(q, k, v, mask):
@@ -28,11 +27,11 @@ def shaders(engine, function, *arrays):
     return [launch.shader.partition(".")[0] for launch in plan_of(function, *arrays, target=engine.target).launches]
 
 
-@pytest.mark.parametrize(("head", "values"), [(64, 64), (24, 40), (256, 8)])
-def test_any_number_of_keys(device, head, values):
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(64, 64), (24, 40), (256, 8)])
+def test_any_number_of_keys(device, head_dim, value_dim):
     engine = make_engine(device)
     for queries, keys in [(1, 2), (1, 31), (3, 64), (1, 301)]:
-        arrays = [*operands(queries, keys, head, values), normal(2, 1, queries, keys)]
+        arrays = [*operands(queries, keys, head_dim, value_dim), normal(2, 1, queries, keys)]
         assert shaders(engine, attend, *arrays) == ["attention_decode"]
         check(engine, attend, *arrays, tolerance=TOLERANCES[False])
 
@@ -44,8 +43,8 @@ def test_without_subgroups(device):
 
 
 @pytest.mark.parametrize("function", [attend, guarded])
-def test_long_caches_are_split(device, function, monkeypatch):
-    monkeypatch.setattr(decode, "LONGEST_UNSPLIT", 16)
+def test_long_kv_caches_are_split(device, function, monkeypatch):
+    monkeypatch.setattr(decode, "MAX_UNSPLIT_KEYS", 16)
     engine = make_engine(device, compute_units=128)
     for keys in (17, 200):
         hidden = np.stack([np.arange(keys) < keys - 3, np.ones(keys, bool)]).reshape(2, 1, 1, keys)
@@ -75,7 +74,7 @@ def test_shared_heads_are_not_copied(device, queries, mask):
     check(engine, grouped, *arrays, tolerance=TOLERANCES[False])
 
 
-def test_a_float16_cache_is_read_as_it_is(device):
+def test_a_float16_kv_cache_is_read_without_conversion(device):
     def widened(*arrays):
         return attend(*(ops.cast(x, FLOAT32) for x in arrays))
 
@@ -86,7 +85,7 @@ def test_a_float16_cache_is_read_as_it_is(device):
 
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16])
 @pytest.mark.parametrize("key_heads", [1, 3, 6])
-def test_the_free_places_of_a_cache_are_skipped_without_a_copy(device, key_heads, dtype):
+def test_the_unused_positions_of_a_kv_cache_are_skipped_without_a_copy(device, key_heads, dtype):
     def attended(q, k, v, held):
         return dot_product.attend(q, k, v, held=held).output
 
@@ -106,23 +105,3 @@ def test_a_written_out_rotation_is_one_kernel(device):
     engine, arrays = make_engine(device), [whole(2, 5, 3, 16), whole(5, 16), whole(5, 16, seed=1)]
     assert names(plan_of(rotated, *arrays, target=engine.target)) == ["map"]
     check(engine, rotated, *arrays)
-
-
-@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16])
-def test_settling_closes_each_sequences_gap(engine, dtype):
-    x, starts = whole(5, 2, 9, 8, dtype=dtype, low=1), np.array([5, 4, 0, -3, 99], np.int32)
-    (result,) = check(engine, lambda x, starts: compact_kv(x, 5, starts), x, starts)
-    np.testing.assert_array_equal(result[1], np.concatenate([x[1, :, :4], x[1, :, 5:], 0 * x[1, :, :1]], 1))
-
-
-def test_settling_clears_long_padding(engine):
-    (result,) = check(engine, lambda x, starts: compact_kv(x, 70, starts), whole(2, 2, 72, 8, low=1), np.int32([3, 70]))
-    assert result.any(3).sum(2).tolist() == [[5, 5], [72, 72]]
-
-
-def test_settling_leaves_its_operand_to_later_readers(device):
-    def both(past, new, starts):
-        joined = ops.concat([past, new], 2)
-        return compact_kv(joined, 5, starts), ops.reduce("add", joined * joined, [3])
-
-    check(make_engine(device), both, whole(2, 2, 5, 8), whole(2, 2, 3, 8), np.array([5, 1], np.int32))

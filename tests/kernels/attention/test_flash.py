@@ -1,34 +1,20 @@
-"""The fused attention kernels against the formula."""
+"""The flash attention kernels against the formula."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from tests.support.attention import TOLERANCES, attend, hiding, one_of_each_shader, operands
 from tests.support.graphs import check, make_engine, normal, plan_of, reference, traced
+from tests.support.kernel_choices import always
 from tests.support.plans import names
 from vkinfer import ops
 from vkinfer.core.graph import Value
-from vkinfer.kernels.attention import flash_tiling as blockings
+from vkinfer.kernels.attention import flash_tiling
 from vkinfer.ops.linalg import Attention
 
-TOLERANCES = {False: 2e-5, True: 1e-2}
-BLOCKINGS = blockings.UNIT_BLOCKINGS + blockings.REGISTER_BLOCKINGS
-
-
-def attend(q, k, v, *masks):
-    scores = ops.matmul(q, ops.move_axis(k, -1, -2)) * q.shape[-1] ** -0.5
-    return ops.matmul(ops.softmax(sum(masks, scores)), v)
-
-
-def operands(queries, keys, head=32, values=32, dtype=np.float32):
-    shapes = [(queries, head), (keys, head), (keys, values)]
-    return [normal(2, 3, *shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
-
-
-def hiding(hidden):
-    return np.where(hidden, -np.inf, 0).astype(np.float32)
+TILINGS = flash_tiling.COOPMAT_TILINGS + flash_tiling.FMA_TILINGS
 
 
 def check_fused(engine, *arrays, tolerance=None):
@@ -44,9 +30,9 @@ def test_ragged_lengths(either_precision):
         check_fused(either_precision, *operands(queries, keys))
 
 
-@pytest.mark.parametrize(("head", "values"), [(8, 8), (40, 24), (16, 64)])
-def test_head_widths(either_precision, head, values):
-    check_fused(either_precision, *operands(19, 37, head, values))
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(8, 8), (40, 24), (16, 64)])
+def test_head_widths(either_precision, head_dim, value_dim):
+    check_fused(either_precision, *operands(19, 37, head_dim, value_dim))
 
 
 def test_every_profile_of_traits(engine):
@@ -58,12 +44,12 @@ def test_masks_broadcast(either_precision, shape):
     check_fused(either_precision, *operands(21, max(shape[-1], 45)), normal(*shape))
 
 
-def test_whole_blocks_of_hidden_keys(either_precision):
+def test_whole_tiles_of_hidden_keys(either_precision):
     hidden = np.stack([np.arange(300) < 270, np.arange(300) > 2]).reshape(2, 1, 1, 300)
     check_fused(either_precision, *operands(9, 300), hiding(hidden))
 
 
-def test_a_row_with_every_key_hidden_is_nan_and_spoils_no_other(either_precision):
+def test_a_row_with_every_key_hidden_is_nan_and_affects_no_other(either_precision):
     hidden = np.zeros((20, 37), bool)
     hidden[[0, 17]] = True
     arrays = [*operands(20, 37), hiding(hidden)]
@@ -86,22 +72,15 @@ def test_float16_operands(device):
     check_fused(make_engine(device), *operands(21, 45, dtype=np.float16), tolerance=TOLERANCES[True])
 
 
-def forced(device, blocking):
-    return make_engine(device, half=blocking.units, tuned=SimpleNamespace(get=lambda problem: blocking))
+def forced(device, tiling):
+    return make_engine(device, half=tiling.coopmat, tuned=always(tiling))
 
 
-def one_of_each_shader(traits):
-    fitting = [
-        each for units in {False, bool(traits.matrix_shape)} for each in blockings.fitting(32, 32, units, traits)
-    ]
-    return {each.shader: each for each in fitting}.values()
-
-
-def test_split_keys_with_parts_that_are_hidden_or_empty(device):
+def test_splits_of_the_keys_that_are_hidden_or_empty(device):
     hidden = np.stack([np.arange(150) < 140, np.arange(150) > 2, np.arange(150) >= 0])[:, None]
-    for blocking in one_of_each_shader(device.traits):
+    for tiling in one_of_each_shader(device.traits):
         for splits in (2, 7, 24):
-            engine = forced(device, replace(blocking, splits=splits))
+            engine = forced(device, replace(tiling, splits=splits))
             assert "attention_combine_splits" in names(plan_of(attend, *operands(21, 150), target=engine.target))
             check_fused(engine, *operands(21, 150), hiding(hidden))
         check(engine, lambda *x: attend(*x[:3]) * 2 + x[3], *operands(21, 150), normal(32), tolerance=1e-2)
@@ -115,9 +94,9 @@ def test_a_guard_gives_zeros_to_rows_whose_weights_are_nan(device, splits):
     def guarded(*values):
         return Value(values[0].dtype, values[0].shape, Attention(0.2, guarded=True), values)
 
-    for blocking in one_of_each_shader(device.traits):
-        engine = forced(device, replace(blocking, splits=splits))
-        (result,) = check(engine, guarded, *operands(21, 150), mask, tolerance=TOLERANCES[blocking.units])
+    for tiling in one_of_each_shader(device.traits):
+        engine = forced(device, replace(tiling, splits=splits))
+        (result,) = check(engine, guarded, *operands(21, 150), mask, tolerance=TOLERANCES[tiling.coopmat])
         assert not result[:, :, [0, 3, 7]].any()
 
 
@@ -127,9 +106,9 @@ def selecting(q, k, v, visible, *masks):
 
 
 def each_kernel(device, splits=1):
-    """Yield an engine, a number of queries and a tolerance for each shader of attention."""
-    for blocking in one_of_each_shader(device.traits):
-        yield forced(device, replace(blocking, splits=splits)), 21, TOLERANCES[blocking.units]
+    """Yield an engine, a number of queries and a tolerance for each attention shader."""
+    for tiling in one_of_each_shader(device.traits):
+        yield forced(device, replace(tiling, splits=splits)), 21, TOLERANCES[tiling.coopmat]
     yield make_engine(device), 2, TOLERANCES[False]
 
 
@@ -166,22 +145,22 @@ def test_a_guard_does_not_hide_values_that_are_not_finite(device, splits):
         assert np.isnan(result[0, :, :2]).sum() == 3 * 2 * 2
 
 
-@pytest.mark.parametrize("head", [24, 64, 128])
-@pytest.mark.parametrize("blocking", BLOCKINGS, ids=lambda b: f"{b.shader}-{b.queries}-{b.keys}-{b.teams}")
-def test_every_blocking_that_fits(device, blocking, head):
+@pytest.mark.parametrize("head_dim", [24, 64, 128])
+@pytest.mark.parametrize("tiling", TILINGS, ids=lambda b: f"{b.shader}-{b.queries}-{b.keys}-{b.workers}")
+def test_every_tiling_that_fits(device, tiling, head_dim):
     if device.traits.software:
         pytest.skip("a software driver takes minutes to compile large tiles")
-    if blocking.units and device.traits.matrix_shape is None:
-        pytest.skip("the device has no matrix units")
-    if not blocking.fits(head, head, device.traits):
-        pytest.skip("the blocking does not fit the device")
-    engine = forced(device, blocking)
-    arrays = [*operands(77, 150, head, head), hiding(np.arange(150) < np.arange(77)[:, None] * 1.8)]
+    if tiling.coopmat and device.traits.matrix_shape is None:
+        pytest.skip("the device has no matrix coopmat")
+    if not tiling.fits(head_dim, head_dim, device.traits):
+        pytest.skip("the tiling does not fit the device")
+    engine = forced(device, tiling)
+    arrays = [*operands(77, 150, head_dim, head_dim), hiding(np.arange(150) < np.arange(77)[:, None] * 1.8)]
     (launch,) = plan_of(attend, *arrays, target=engine.target).launches
-    assert (launch.constants["TILE_Q"], launch.constants["TILE_K"]) == (blocking.queries, blocking.keys)
+    assert (launch.constants["TILE_Q"], launch.constants["TILE_K"]) == (tiling.queries, tiling.keys)
     check_fused(engine, *arrays)
-    check_fused(engine, *operands(150, 77, head, head))
-    check_fused(engine, *operands(9, 72, head, head), normal(9, 72))
+    check_fused(engine, *operands(150, 77, head_dim, head_dim))
+    check_fused(engine, *operands(9, 72, head_dim, head_dim), normal(9, 72))
     for keys in (72, 77):
-        arrays = [*operands(77, keys, head, head), normal(77, keys) > 0, normal(keys)]
-        check(engine, selecting, *arrays, tolerance=TOLERANCES[blocking.units])
+        arrays = [*operands(77, keys, head_dim, head_dim), normal(77, keys) > 0, normal(keys)]
+        check(engine, selecting, *arrays, tolerance=TOLERANCES[tiling.coopmat])

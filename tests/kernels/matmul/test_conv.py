@@ -1,11 +1,10 @@
 """Convolution and pooling against the reference. Operands are small whole numbers, so results must be exact."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 from tests.support.graphs import check, make_engine, normal, plan_of, reference, traced, whole
+from tests.support.kernel_choices import always
 from tests.support.plans import names
 from vkinfer import ops
 from vkinfer.kernels.matmul import winograd
@@ -59,14 +58,14 @@ def test_weights_that_are_inputs(device, name):
 
 
 def with_infinities(x):
-    """Return `x` with an infinity of each sign and a NaN, in places that depend only on its size."""
+    """Return `x` with an infinity of each sign and a NaN, at indices that depend only on its size."""
     x = x.copy()
     x.flat[np.random.default_rng(x.size).choice(x.size, 3, replace=False)] = np.inf, -np.inf, np.nan
     return x
 
 
-# The shapes for which a product on matrix units has more terms than the convolution.
-FILLED = {
+# The convolutions whose implicit GEMM on cooperative matrices has extra terms with a factor of zero.
+ZERO_FILLED = {
     "stem": CONVOLUTIONS["stem"],
     "a stem of one column": ((1, 3, 9, 12), 8, 1, window((3, 1), 2)),
     "narrow groups": CONVOLUTIONS["narrow groups"],
@@ -75,9 +74,9 @@ FILLED = {
 }
 
 
-@pytest.mark.parametrize("name", FILLED)
+@pytest.mark.parametrize("name", ZERO_FILLED)
 def test_what_is_not_finite_stays_within_its_windows_and_groups(device, name):
-    shape, filters, groups, slide = FILLED[name]
+    shape, filters, groups, slide = ZERO_FILLED[name]
     weights = ops.constant(whole(filters, shape[1] // groups, *slide.size, low=1))
     for profile in ("native", "wide"):
         engine = make_engine(device, profile, half=True)
@@ -88,10 +87,10 @@ def test_a_residual_block_keeps_float32_accuracy(engine):
     first, second, bias = (ops.constant(x) for x in (normal(8, 8, 3, 3), normal(8, 1, 3, 3), normal(8, 1, 1)))
     slide = window((3, 3), before=1)
 
-    def block(x):
+    def residual_block(x):
         return ops.conv(ops.relu(ops.conv(x, first, slide) + bias), second, slide, 8) + x
 
-    check(engine, block, normal(2, 8, 10, 9), tolerance=2e-5)
+    check(engine, residual_block, normal(2, 8, 10, 9), tolerance=2e-5)
 
 
 @pytest.mark.parametrize(
@@ -168,13 +167,9 @@ def test_padded_windows_over_an_axis_of_one_element(either_precision, space):
 
 
 def winograd_engines(device, **options):
-    """One for each block. A software device compiles those too slowly, and takes a small one."""
-    blocks = [winograd.WinogradTiling(8, 8, 8, 2, 4)] if device.traits.software else winograd.BLOCKS
-    return [
-        make_engine(device, tuned=SimpleNamespace(get=lambda problem, block=block: block), **options)
-        for block in blocks
-        if block.fits(device.traits)
-    ]
+    """An engine for each Winograd tiling. A software device compiles those too slowly, so it gets one small tiling."""
+    tilings = [winograd.WinogradTiling(8, 8, 8, 2, 4)] if device.traits.software else winograd.TILINGS
+    return [make_engine(device, tuned=always(tiles), **options) for tiles in tilings if tiles.fits(device.traits)]
 
 
 @pytest.mark.parametrize(

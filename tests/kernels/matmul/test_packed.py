@@ -1,10 +1,10 @@
-"""Products with weights that stay packed. Whole numbers and scales that are powers of two make the sums exact."""
+"""Matmuls with packed quantised weights. Whole numbers, and scales that are powers of two, make the sums exact."""
 
 import numpy as np
 import pytest
 
-from tests.kernels.test_choices import LARGE, always, assert_symbolic, shaders
 from tests.support.graphs import check, make_engine, plan_of, whole
+from tests.support.kernel_choices import LARGE, always, assert_symbolic, shaders
 from tests.support.plans import assert_within_limits
 from vkinfer import ops
 from vkinfer.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
@@ -26,43 +26,43 @@ FORMATS = [
 ]
 
 
-def weights(depth, columns, bits=4, block=32, zeros=False, dtype=FLOAT32):
-    blocks = -(-depth // block)
-    codes = whole(columns, blocks * block * bits // 8, dtype=np.uint8, low=0, high=255)
+def weights(size_k, columns, bits=4, block=32, zeros=False, dtype=FLOAT32):
+    blocks = -(-size_k // block)
+    quantized = whole(columns, blocks * block * bits // 8, dtype=np.uint8, low=0, high=255)
     scales = 2.0 ** whole(columns, blocks, 1, low=-3, high=-1)
     if zeros:
         scales = np.concatenate([scales, whole(columns, blocks, 1, seed=1) / 2], 2)
-    return PackedMatMul(bits, block), codes, scales.astype(dtype)
+    return PackedMatMul(bits, block), quantized, scales.astype(dtype)
 
 
 def linear(*sizes):
-    op, codes, scales = weights(*sizes)
-    return lambda x: op.of(x, ops.constant(codes), ops.constant(scales))
+    op, quantized, scales = weights(*sizes)
+    return lambda x: op.of(x, ops.constant(quantized), ops.constant(scales))
 
 
 def test_the_reference_reads_the_low_bits_first():
-    codes, scales = np.array([[0x98, 0x0F, 0x88, 0x88]], np.uint8), np.array([[[2, 0.5]]], np.float32)
-    assert PackedMatMul(4, 8).reference(np.eye(4), codes, scales).ravel().tolist() == [-1, 1, 13, -17]
+    quantized, scales = np.array([[0x98, 0x0F, 0x88, 0x88]], np.uint8), np.array([[[2, 0.5]]], np.float32)
+    assert PackedMatMul(4, 8).reference(np.eye(4), quantized, scales).ravel().tolist() == [-1, 1, 13, -17]
 
 
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize(
-    ("profile", "rows", "depth", "columns"), [("native", 1, 1200, 70), ("minimal", 3, 68, 5), ("wide", 1, 1200, 70)]
+    ("profile", "rows", "size_k", "columns"), [("native", 1, 1200, 70), ("minimal", 3, 68, 5), ("wide", 1, 1200, 70)]
 )
-def test_few_rows(device, form, profile, rows, depth, columns):
-    engine, product, x = make_engine(device, profile), linear(depth, columns, *form), whole(rows, depth)
-    assert shaders(plan_of(product, x, target=engine.target)) == ["gemv"]
-    check(engine, product, x)
+def test_few_rows(device, form, profile, rows, size_k, columns):
+    engine, matmul, x = make_engine(device, profile), linear(size_k, columns, *form), whole(rows, size_k)
+    assert shaders(plan_of(matmul, x, target=engine.target)) == ["gemv"]
+    check(engine, matmul, x)
 
 
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("form", [form for form in FORMATS if form[2]])
 def test_zero_points_keep_an_infinity_in_one_row(device, form, gated):
-    op, codes, scales = weights(128, 22, *form)
-    product = PrologueMatMul(op, None, scaled=gated, dtype=FLOAT32)
+    op, quantized, scales = weights(128, 22, *form)
+    matmul = PrologueMatMul(op, None, scaled=gated, dtype=FLOAT32)
 
     def multiplied(*operands):
-        return apply(product, [*operands, ops.constant(codes), ops.constant(scales)], FLOAT32, (1, 22))
+        return apply(matmul, [*operands, ops.constant(quantized), ops.constant(scales)], FLOAT32, (1, 22))
 
     x = whole(1, 128)
     x[0, 77] = np.inf
@@ -72,16 +72,16 @@ def test_zero_points_keep_an_infinity_in_one_row(device, form, gated):
 
 @pytest.mark.parametrize("rows", [1, 20])
 def test_float16_precision_keeps_the_small_scales_of_8_bits(device, rows):
-    op, codes, scales = weights(64, 8, 8)
-    small = ops.constant(codes), ops.constant(scales * np.float32(1.3e-6))
+    op, quantized, scales = weights(64, 8, 8)
+    small = ops.constant(quantized), ops.constant(scales * np.float32(1.3e-6))
     check(make_engine(device, half=True), lambda x: op.of(x, *small), whole(rows, 64) * 64, tolerance=5e-3)
 
 
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16])
 def test_many_rows(device, form, dtype):
-    for depth, columns in [(21, 5), (200, 70)]:
-        check(make_engine(device), linear(depth, columns, *form), whole(2, 19, depth, dtype=dtype))
+    for size_k, columns in [(21, 5), (200, 70)]:
+        check(make_engine(device), linear(size_k, columns, *form), whole(2, 19, size_k, dtype=dtype))
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16])
@@ -89,35 +89,39 @@ def test_many_rows(device, form, dtype):
 def test_the_tiles_of_a_gpu(device, dtype, form):
     if device.traits.software and form not in (FORMATS[1], FORMATS[3]):
         pytest.skip("a software driver takes seconds to compile each")
-    traits, product, x = device.traits, linear(520, 136, *form), whole(70, 520, dtype=dtype)
-    problem = plan_of(product, x, target=Target(traits)).launches[0].cost.choice.problem
-    ways = [way for way in tiling.options(problem, traits) if not traits.software or way.m * way.n <= 1024]
-    for way in {(way.streamed and way.m, way.splits > 1): way for way in reversed(ways)}.values():
-        check(make_engine(device, tuned=always(way)), product, x)
+    traits, matmul, x = device.traits, linear(520, 136, *form), whole(70, 520, dtype=dtype)
+    problem = plan_of(matmul, x, target=Target(traits)).launches[0].cost.choice.problem
+    candidates = [
+        option for option in tiling.options(problem, traits) if not traits.software or option.m * option.n <= 1024
+    ]
+    for option in {
+        (option.coopmat_regs and option.m, option.splits > 1): option for option in reversed(candidates)
+    }.values():
+        check(make_engine(device, tuned=always(option)), matmul, x)
 
 
 @pytest.mark.parametrize("rows", [1, 20])
-def test_codes_and_scales_may_be_inputs_that_lie_anywhere(device, rows):
-    op, codes, scales = weights(96, 9, zeros=True)
+def test_quantized_values_and_scales_may_be_unaligned_inputs(device, rows):
+    op, quantized, scales = weights(96, 9, zeros=True)
 
-    def shifted(x, codes, scales):
-        return op.of(x, ops.slice_axis(codes, 1, 1, None), ops.slice_axis(scales, 2, 1, None))
+    def shifted(x, quantized, scales):
+        return op.of(x, ops.slice_axis(quantized, 1, 1, None), ops.slice_axis(scales, 2, 1, None))
 
-    padded = np.pad(codes, [(0, 0), (1, 0)]), np.pad(scales, [(0, 0), (0, 0), (1, 0)])
+    padded = np.pad(quantized, [(0, 0), (1, 0)]), np.pad(scales, [(0, 0), (0, 0), (1, 0)])
     check(make_engine(device), shifted, whole(rows, 96), *padded)
 
 
 def test_one_plan_serves_any_rows(either_precision):
-    op, codes, scales = weights(64, 16)
-    constants = ops.constant(codes), ops.constant(np.ones_like(scales))
+    op, quantized, scales = weights(64, 16)
+    constants = ops.constant(quantized), ops.constant(np.ones_like(scales))
     assert_symbolic(either_precision, lambda x: op.of(x, *constants), lambda n: [whole(n, 64)])
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(20, 64, 200), (1, 9000, 3)])
-def test_operands_past_a_binding(device, rows, depth, columns):
-    engine, product, x = make_engine(device, max_binding_bytes=4096), linear(depth, columns), whole(rows, depth)
-    assert_within_limits(plan_of(product, x, target=engine.target), engine.target.traits)
-    check(engine, product, x)
+@pytest.mark.parametrize(("rows", "size_k", "columns"), [(20, 64, 200), (1, 9000, 3)])
+def test_operands_past_a_binding(device, rows, size_k, columns):
+    engine, matmul, x = make_engine(device, max_binding_bytes=4096), linear(size_k, columns), whole(rows, size_k)
+    assert_within_limits(plan_of(matmul, x, target=engine.target), engine.target.traits)
+    check(engine, matmul, x)
 
 
 def constants_of(plan):
@@ -126,8 +130,8 @@ def constants_of(plan):
 
 
 def test_any_rows_read_the_same_packed_weights_with_no_scratch_space():
-    product, target = linear(1024, 4096), Target(LARGE, half=True)
-    one, many = (plan_of(product, placeholder(FLOAT32, (rows, 1024)), target=target) for rows in (1, 2048))
+    matmul, target = linear(1024, 4096), Target(LARGE, half=True)
+    one, many = (plan_of(matmul, placeholder(FLOAT32, (rows, 1024)), target=target) for rows in (1, 2048))
     assert (shaders(one), shaders(many), many.arena_bytes) == (["gemv"], ["matmul_coopmat_regs"], 0)
     assert constants_of(one) == constants_of(many)
     held = sum(nbytes for _, nbytes in constants_of(one))
@@ -139,10 +143,10 @@ def test_any_rows_read_the_same_packed_weights_with_no_scratch_space():
 
 @pytest.mark.parametrize("rows", [1, 20])
 def test_projections_of_one_format_merge(device, rows):
-    products = [linear(64, 32), linear(64, 8), linear(64, 16), linear(64, 24, 4, 32, True)]
+    matmuls = [linear(64, 32), linear(64, 8), linear(64, 16), linear(64, 24, 4, 32, True)]
 
     def project(x):
-        return [product(x) + ops.constant(whole(product(x).shape[-1])) for product in products]
+        return [matmul(x) + ops.constant(whole(matmul(x).shape[-1])) for matmul in matmuls]
 
     engine, x = make_engine(device), whole(rows, 64)
     found = [launch.cost.name for launch in plan_of(project, x, target=engine.target).launches]

@@ -1,4 +1,4 @@
-"""The kernel of `CompactKV`."""
+"""The kernel of `CompactKV`, which closes the gap between a padded KV cache's past tokens and its new ones."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,13 +11,13 @@ from vkinfer.kernels.base.storage import View
 from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, planner
 from vkinfer.ops.kv_cache import CompactKV
 
-SHARES = 16
-"""Invocations that clear one word of a sequence's padding between them, which keeps their loops short."""
+THREADS_PER_WORD = 16
+"""The threads that divide the clearing of one word of every padding token, which keeps each thread's loop short."""
 
 
 @dataclass(frozen=True)
 class CompactKVKernel(Kernel):
-    """Reads the starts, and rearranges its own output. Where no sequence is padded, it does nothing."""
+    """Compacts its output in place. Its only input is each sequence's start. It skips sequences with no padding."""
 
     first: int
 
@@ -32,7 +32,7 @@ class CompactKVKernel(Kernel):
     def launch(self, job: Job, traits: Traits) -> Launch:
         (batches, heads, tokens, width), itemsize = job.output.shape, job.output.storage.stored_dtype.itemsize
         words, batch_pitch, head_pitch, pitch = (count * itemsize // 4 for count in (width, *job.output.strides[:3]))
-        threads, total = threads_for(traits, 128), batches * heads * SHARES * words
+        threads, total = threads_for(traits, 128), batches * heads * THREADS_PER_WORD * words
         encoder = Encoder(job, traits)
         encoder.read(job.inputs[0])
         sizes = {"total": total, "first": self.first, "end": tokens, "words": divisor(words), "heads": divisor(heads)}
@@ -40,14 +40,14 @@ class CompactKVKernel(Kernel):
             "settle",
             threads=threads,
             groups=ceil_div(total, threads),
-            constants={"SHARES": SHARES},
+            constants={"THREADS_PER_WORD": THREADS_PER_WORD},
             params={**sizes, "batch_pitch": batch_pitch, "head_pitch": head_pitch, "pitch": pitch},  # type: ignore[dict-item]
         )
 
 
 @planner(CompactKV)
 def plan_compact_kv(op: CompactKV, value: Value, builder: Builder) -> View:
-    """Work on a row-major copy, or on a cache where it lies."""
+    """Compact the KV cache in place if that is allowed, and otherwise a row-major copy of it."""
     output, starts = (builder.view(source) for source in value.inputs)
     if not op.in_place:
         source, output = output, builder.temporary(value.dtype, value.shape)

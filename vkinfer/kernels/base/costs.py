@@ -1,6 +1,7 @@
-"""The estimate of time by which products and attentions choose their kernels.
+"""The cost model that ranks the tilings of a matmul, a convolution or an attention by their estimated time.
 
-Its terms are in `costs.json`, by shader. `python -m benchmarks.costs` fits them to timings; these are Hopper's.
+Each shader's coefficients are in `costs.json`. They were measured on NVIDIA Hopper, and `python -m benchmarks.costs`
+fits them again.
 """
 
 import json
@@ -17,94 +18,117 @@ from vkinfer.core.traits import Traits
 COSTS_FILE = Path(__file__).with_name("costs.json")
 
 SMALL_PARTIALS = 1 << 19
-"""Elements. Any split may leave so many partial sums, and a larger one up to twice its activations."""
-MAX_BORROWED_PARTIALS = 1 << 24
-"""A split that was chosen for a small problem is not worth more memory than this in a large one."""
+"""A split may always write this many partial sums. It may write more only up to twice its activations."""
+MAX_REUSED_PARTIALS = 1 << 24
+"""The most partial sums that a split may write if it was chosen for other sizes and is being reused."""
 
 P = TypeVar("P", bound=Any)
 
 
 def hinted(problem: P) -> P:
-    """Return a problem with the sizes of the call that is being traced, by which its kernel is chosen."""
+    """Replace each symbolic size of a problem by its value in the call being traced, so that costs can be estimated."""
     return replace(problem, **{name: hint(value) for name, value in vars(problem).items()})
 
 
-def borrowable(splits: int, results: int) -> bool:
-    """Tell whether a split that was chosen for other sizes will do for so many results."""
-    return splits == 1 or splits * upper_bound(results) <= MAX_BORROWED_PARTIALS
+def can_reuse_split(splits: int, results: int) -> bool:
+    """Tell whether a number of splits that was chosen for other sizes needs little enough memory for these results."""
+    return splits == 1 or splits * upper_bound(results) <= MAX_REUSED_PARTIALS
 
 
-def affordable(partials: int, activations: int) -> bool:
+def partials_affordable(partials: int, activations: int) -> bool:
     """Tell whether a split's partial sums are in proportion to the tensors that its kernel reads and writes."""
     return partials <= max(SMALL_PARTIALS, 2 * activations)
 
 
 class Workload(NamedTuple):
-    """What one way to run a problem asks of the device. Amounts count elements, or products."""
+    """The work that one tiling of a problem gives the device. Loads, reads and results are counted in elements."""
 
     shader: str
     groups: int
+    """The number of workgroups."""
     threads: int
+    """The size of a workgroup."""
     registers: int
-    steps: int
-    """These three are a workgroup's."""
+    """The estimated registers of all a workgroup's threads together."""
+    iterations: int
+    """The iterations of a workgroup's main loop, over K or over the keys."""
     loads: int
+    """Loads from global memory, for one workgroup in one iteration."""
     reads: int
-    products: int
-    """In each step: from global memory, from shared memory, and the arithmetic."""
+    """Reads from shared memory, likewise."""
+    multiply_adds: int
+    """Multiply-adds, likewise."""
     results: int
-    """Of a workgroup."""
+    """The accumulators that one workgroup holds at the end."""
     partials: int = 0
-    """Of the whole problem, for a second kernel to add."""
-    gathered: int = 0
-    windowed: int = 0
-    short_rows: int = 0
-    """Those of a step's loads that go element by element, through windows, and in short rows."""
-    filled: float = 1
-    """The share of `steps` that the average workgroup takes: the last part of a split may be short."""
+    """The partial sums of all splits together, which a second kernel adds up."""
+    scalar_loads: int = 0
+    """An iteration's loads that are made one element at a time."""
+    window_loads: int = 0
+    """An iteration's loads whose addresses an implicit GEMM computes from a convolution's window."""
+    short_row_loads: int = 0
+    """An iteration's loads from rows that are too short to coalesce well."""
+    mean_iteration_share: float = 1
+    """The fraction of `iterations` that the average workgroup runs. It is below 1 if the last split is shorter."""
 
 
 class Costs(NamedTuple):
-    """The terms of `estimate`, in microseconds or as ratios."""
+    """One shader's coefficients for `estimate`, in microseconds or as ratios."""
 
     load: float
     read: float
-    product: float
+    multiply_add: float
     result: float
     partial: float
-    """For each of what `Workload` counts."""
-    gathered: float
-    windowed: float
-    short_rows: float
-    """How much more such a load costs."""
+    """The five above are the time for each load, read, multiply-add, result and partial sum of a `Workload`."""
+    scalar_loads: float
+    window_loads: float
+    short_row_loads: float
+    """The three above are the extra cost of each such load, as a multiple of `load`."""
     start: float
-    step: float
-    """The latencies of a workgroup, and of each of its steps."""
+    """The fixed latency of a workgroup."""
+    iteration: float
+    """The fixed latency of one iteration."""
     serial: float
     serial_per_128: float
-    """The share of its work that a lone workgroup cannot overlap: fixed, and divided by its threads / 128."""
+    """A workgroup's latency includes `serial + serial_per_128 * 128 / threads` times the time of its work."""
     thread: float
+    """The time for each thread that is started."""
     launch: float
+    """The fixed time of a launch."""
     second_kernel: float
+    """The fixed time of the launch that adds up partial sums."""
 
 
 @cache
 def fitted() -> dict[str, Costs]:
-    """Return each shader's terms."""
+    """Return each shader's coefficients."""
     return {shader: Costs(**terms) for shader, terms in json.loads(COSTS_FILE.read_bytes()).items()}
 
 
-def estimate(work: Workload, traits: Traits, costs: Costs | None = None) -> float:
-    """Estimate the microseconds: a blend of one workgroup's latency and a compute unit's whole work."""
-    costs = costs or fitted()[work.shader]
-    queued = ceil_div(work.groups, traits.compute_units)
-    device_array = max(1, min(65536 // min(work.registers, 255 * work.threads), 8))
-    awkward = work.gathered * costs.gathered + work.windowed * costs.windowed + work.short_rows * costs.short_rows
-    moving = (work.loads + awkward) * costs.load + work.reads * costs.read
-    multiplying, ending = work.products * costs.product, work.results * costs.result
-    serial = costs.serial + costs.serial_per_128 * 128 / work.threads
-    alone = costs.start + work.steps * (costs.step + (moving + multiplying) * serial) + ending * serial
-    steps = work.steps * (1 + (queued - 1) * work.filled)
-    busy = steps * math.hypot(moving, multiplying) + queued * (ending + work.threads * costs.thread)
-    adding = costs.second_kernel + work.partials / traits.compute_units * costs.partial if work.partials else 0
-    return costs.launch + math.hypot(ceil_div(queued, device_array) * alone, busy) + adding
+def estimate(workload: Workload, traits: Traits, costs: Costs | None = None) -> float:
+    """Estimate a launch's time in microseconds.
+
+    With few workgroups the time is bound by their latency, and with many by a compute unit's throughput. `hypot` serves
+    as a smooth maximum of the two, and of memory time and arithmetic time.
+    """
+    costs = costs or fitted()[workload.shader]
+    groups_per_unit = ceil_div(workload.groups, traits.compute_units)
+    # Occupancy: a compute unit has 65,536 registers, and a thread may use 255.
+    concurrent = max(1, min(65536 // min(workload.registers, 255 * workload.threads), 8))
+    slow_loads = (
+        workload.scalar_loads * costs.scalar_loads
+        + workload.window_loads * costs.window_loads
+        + workload.short_row_loads * costs.short_row_loads
+    )
+    memory = (workload.loads + slow_loads) * costs.load + workload.reads * costs.read
+    arithmetic, epilogue = workload.multiply_adds * costs.multiply_add, workload.results * costs.result
+    serial = costs.serial + costs.serial_per_128 * 128 / workload.threads
+    latency = costs.start + workload.iterations * (costs.iteration + (memory + arithmetic) * serial) + epilogue * serial
+    iterations = workload.iterations * (1 + (groups_per_unit - 1) * workload.mean_iteration_share)
+    overhead = epilogue + workload.threads * costs.thread
+    throughput_time = iterations * math.hypot(memory, arithmetic) + groups_per_unit * overhead
+    reduction = (
+        costs.second_kernel + workload.partials / traits.compute_units * costs.partial if workload.partials else 0
+    )
+    return costs.launch + math.hypot(ceil_div(groups_per_unit, concurrent) * latency, throughput_time) + reduction

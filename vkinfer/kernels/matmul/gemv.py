@@ -1,4 +1,4 @@
-"""The product of a few rows and a matrix."""
+"""The GEMV kernel: a matmul with few rows, as in decoding, whose time goes into reading the weights."""
 
 import math
 from collections.abc import Sequence
@@ -13,43 +13,48 @@ from vkinfer.kernels.base.encoding import Encoder
 from vkinfer.kernels.base.storage import View
 from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, Target, TuningChoice
 from vkinfer.kernels.matmul import gemv_configs
-from vkinfer.kernels.matmul.packed_weights import code_constants, may_narrow, product_name
-from vkinfer.kernels.matmul.tiled import uses_coopmat
+from vkinfer.kernels.matmul.coopmat import uses_coopmat
+from vkinfer.kernels.matmul.packed_weights import allows_float16_inputs, packing_constants, profile_name
 from vkinfer.kernels.reduce.axis import team_variant
 from vkinfer.ops.packed import PackedMatMul
 from vkinfer.ops.reductions import Normalize
 
 SHADER = "gemv"
-FEW_ROWS, FEW_ROWS_WITH_UNITS = 8, 4
-"""Past these, the tiled kernels take less time, even with a norm or a sum of splits in a launch of its own."""
-MIN_DEPTH, MAX_DEPTH = 64, 1 << 15
-"""A shallower product would leave most of a team idle, and a deeper one is worth splitting."""
+MAX_ROWS, MAX_ROWS_WITH_COOPMAT = 8, 4
+"""With more rows the tiled kernels are faster, even though a norm or a split-K sum then needs a launch of its own."""
+MIN_K, MAX_K = 64, 1 << 15
+"""A shorter K would leave most threads idle, and a longer one is better served by split-K."""
 
-_Way: TypeAlias = tuple[gemv_configs.GemvProblem, gemv_configs.GemvConfig] | tuple[()]
-CHOICE = "vector"
-TILES: _Way = ()
-"""The choice to leave a product to the tiled kernels. Other sizes may borrow it, like any other."""
+_GemvChoice: TypeAlias = tuple[gemv_configs.GemvProblem, gemv_configs.GemvConfig] | tuple[()]
+CHOICE = "gemv"
+"""The kind under which `Builder.choose` records whether a matmul runs as a GEMV, and with which config."""
+TILES: _GemvChoice = ()
+"""The recorded choice that leaves a matmul to the tiled kernels. Plans for other sizes may reuse it like any other."""
 
 
-def suits_gemv(rows: int, depth: int, columns: int, dtype: DType, target: Target) -> bool:
-    """Tell whether a product's sizes suit this kernel."""
-    fixed = not (is_symbolic(depth) or is_symbolic(columns))
-    few = FEW_ROWS_WITH_UNITS if uses_coopmat(dtype, target) else FEW_ROWS
-    return upper_bound(rows) <= few and fixed and depth % 4 == 0 and MIN_DEPTH <= depth <= MAX_DEPTH
+def suits_gemv(rows: int, size_k: int, columns: int, dtype: DType, target: Target) -> bool:
+    """Tell whether a matmul's sizes suit the GEMV kernel."""
+    fixed = not (is_symbolic(size_k) or is_symbolic(columns))
+    max_rows = MAX_ROWS_WITH_COOPMAT if uses_coopmat(dtype, target) else MAX_ROWS
+    return upper_bound(rows) <= max_rows and fixed and size_k % 4 == 0 and MIN_K <= size_k <= MAX_K
 
 
 @dataclass(frozen=True)
 class Gemv(Kernel):
-    """A [rows, depth] times B [depth, columns], with B's scales if it is packed, and then perhaps A's factors."""
+    """Multiplies A [rows, K] by B [K, columns], after an optional prologue on A.
+
+    The inputs are A, B, then B's scales if B is quantised, and then A's factors if there are any. The prologue applies
+    `norm` to each row, and then the factors, as `PrologueMatMul` describes.
+    """
 
     problem: gemv_configs.GemvProblem
-    sweep: gemv_configs.GemvConfig
+    config: gemv_configs.GemvConfig
     packing: PackedMatMul | None
     norm: Normalize | None
 
     @property
     def choice(self) -> TuningChoice:
-        return TuningChoice(self.problem, self.sweep)
+        return TuningChoice(self.problem, self.config)
 
     @property
     def has_epilogue(self) -> bool:
@@ -57,7 +62,7 @@ class Gemv(Kernel):
 
     @property
     def narrow_inputs(self) -> bool:
-        return may_narrow(self.packing)
+        return allows_float16_inputs(self.packing)
 
     @property
     def narrow_output(self) -> Literal["always", "never"]:
@@ -65,49 +70,58 @@ class Gemv(Kernel):
 
     def launch(self, job: Job, traits: Traits) -> Launch:
         a, b, *others = job.inputs
-        problem, sweep, rows = self.problem, self.sweep, a.shape[0]
+        problem, config, rows = self.problem, self.config, a.shape[0]
         encoder = Encoder(job, traits, aligned=always_equal(rows, 1) or divides(4, problem.columns))
         for view in job.inputs:
             encoder.read_batches(view, 0, chunks=True)
         shader, constants = team_variant(SHADER, traits)
-        constants |= {"ROWS": problem.rows, "COLUMNS": sweep.columns, "TEAM": sweep.team, "LOADS": sweep.loads}
-        constants |= {"CHUNK": sweep.chunk, "BY_DEPTH": problem.by_depth, "LONG": problem.depth > sweep.step(problem)}
-        sizes = {"groups": sweep.groups(problem), "rows": rows, "columns": problem.columns, "depth": problem.depth}
-        sizes |= {"a_pitch": a.strides[0], "b_pitch": b.strides[problem.by_depth]}
+        constants |= {
+            "ROWS": problem.rows,
+            "COLUMNS": config.columns,
+            "THREADS_K": config.threads_k,
+            "LOADS": config.loads,
+        }
+        constants |= {
+            "CHUNK": config.chunk,
+            "B_K_MAJOR": problem.b_k_major,
+            "MULTIPLE_TILES": problem.size_k > config.tile_k(problem),
+        }
+        sizes = {"groups": config.groups(problem), "rows": rows, "columns": problem.columns, "size_k": problem.size_k}
+        sizes |= {"a_row_pitch": a.strides[0], "b_pitch": b.strides[problem.b_k_major]}
         if self.packing:
             scales = others.pop(0)
-            constants |= code_constants(self.packing, scales)
+            constants |= packing_constants(self.packing, scales)
             sizes["scale_pitch"] = scales.strides[0]
         for factors in others:
             constants["FACTORS"] = factors.shape[1]
             sizes |= {"factor_pitch": factors.strides[0], "shift_offset": factors.strides[1]}
         return encoder.launch(
             shader,
-            name=product_name("matmul", rows, problem.columns, problem.depth, self.packing),
-            threads=sweep.threads,
-            groups=sweep.groups(problem),
+            name=profile_name("matmul", rows, problem.columns, problem.size_k, self.packing),
+            threads=config.threads,
+            groups=config.groups(problem),
             constants={**constants, "NORM": 1 + self.norm.center if self.norm else 0},
             params={**sizes, "epsilon": self.norm.epsilon if self.norm else 0.0},
-            flops=2 * rows * problem.columns * problem.depth,
+            flops=2 * rows * problem.columns * problem.size_k,
             program=True,
         )
 
 
 def _problem(a: View, b: View, packing: PackedMatMul | None, target: Target) -> gemv_configs.GemvProblem | None:
-    """Describe the product, if its weights can be read in chunks."""
-    (rows, depth), columns, storage = a.shape, b.shape[1], b.storage
-    sizes = next_power_of_two(upper_bound(rows)), columns, depth
+    """Describe the matmul, or return None if its weights cannot be read by vector loads."""
+    (rows, size_k), columns, storage = a.shape, b.shape[1], b.storage
+    sizes = next_power_of_two(upper_bound(rows)), columns, size_k
     if packing:
         return gemv_configs.GemvProblem(
-            *sizes, packing.bits, math.gcd(packing.block, 128 // packing.bits), by_depth=True
+            *sizes, packing.bits, math.gcd(packing.block, 128 // packing.bits), b_k_major=True
         )
-    narrowed = target.half and storage.constant is not None and storage.dtype == FLOAT32
-    bits = 16 if narrowed else 8 * storage.dtype.itemsize
+    as_float16 = target.half and storage.constant is not None and storage.dtype == FLOAT32
+    bits = 16 if as_float16 else 8 * storage.dtype.itemsize
     for chunk in (128 // bits, 4) if min(b.strides) >= 0 else ():
-        if depth % chunk == 0 and b.has_chunks(0, chunk):
-            return gemv_configs.GemvProblem(*sizes, bits, chunk, by_depth=True)
+        if size_k % chunk == 0 and b.has_chunks(0, chunk):
+            return gemv_configs.GemvProblem(*sizes, bits, chunk, b_k_major=True)
         if b.has_chunks(1, chunk):
-            return gemv_configs.GemvProblem(*sizes, bits, chunk, by_depth=False)
+            return gemv_configs.GemvProblem(*sizes, bits, chunk, b_k_major=False)
     return None
 
 
@@ -120,27 +134,31 @@ def emit_gemv(
     norm: Normalize | None = None,
     factors: Sequence[View] = (),
 ) -> View | None:
-    """Emit the product of two matrices if this kernel suits it. `weights` are B, and its scales if it is packed."""
-    target = builder.target
-    thin = suits_gemv(a.shape[0], a.shape[1], weights[0].shape[1], output.storage.dtype, target)
-    problem = _problem(a, weights[0], packing, target) if thin else None
+    """Emit the matmul as a GEMV, or return None to leave it to the tiled kernels.
 
-    def best() -> _Way:
+    `weights` holds B, and then its scales if B is quantised.
+    """
+    target = builder.target
+    suitable = suits_gemv(a.shape[0], a.shape[1], weights[0].shape[1], output.storage.dtype, target)
+    problem = _problem(a, weights[0], packing, target) if suitable else None
+
+    def best() -> _GemvChoice:
         return TILES if problem is None else (problem, gemv_configs.choose(problem, target.traits))
 
-    def usable(earlier: _Way) -> bool:
+    def usable(earlier: _GemvChoice) -> bool:
+        """A config can be reused for the same problem with no more rows, and `TILES` for any problem."""
         if not earlier or problem is None:
             return not earlier
         return earlier[0] == replace(problem, rows=max(problem.rows, earlier[0].rows))
 
     tuned = problem and target.tuned.get(problem)
-    way = (
+    chosen = (
         (problem, tuned)
         if problem and isinstance(tuned, gemv_configs.GemvConfig)
         else builder.choose(CHOICE, best, usable)
     )
-    if not way:
+    if not chosen:
         return None
     a, *factors = (builder.aligned(view, 4) for view in (a, *factors))
     factors = [view.broadcast(a.shape[:1] + view.shape[1:]) for view in factors]
-    return builder.emit(Gemv(*way, packing, norm), [a, *weights, *factors], output)
+    return builder.emit(Gemv(*chosen, packing, norm), [a, *weights, *factors], output)

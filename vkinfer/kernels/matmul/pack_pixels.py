@@ -1,4 +1,4 @@
-"""Repacks an input of few channels, such as an image, so that a convolution can load whole chunks of it."""
+"""Pads the channels of an input that has few, such as an RGB image, so that a convolution can use vector loads."""
 
 import math
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from vkinfer.ops.convolution import Window
 
 @dataclass(frozen=True)
 class PackPixels(Kernel):
-    """Copies [..., width, channels] into a wider and deeper array of zeros, `margin` pixels from its left edge."""
+    """Copies [..., width, channels] into a zero-filled array with more of both, `margin` pixels from its left edge."""
 
     margin: int
 
@@ -38,26 +38,27 @@ class PackPixels(Kernel):
         )
 
 
-def packed(
+def pack_pixels(
     x: Value, weights: Value, window: Window, builder: Builder, *, padded: bool
 ) -> tuple[View, Value, Window] | None:
-    """Return an input, weights and window that give the same convolution, with channels that fill whole chunks.
+    """Return an input, weights and a window for the same convolution, with channels that fill whole vector loads.
 
-    If `padded`, the input holds the window's padding along its width. Where the stride is even, two neighbours of four
-    channels then count as one pixel, which halves the channels that are added.
+    If `padded`, the new input includes the window's padding along its width. With an even stride and at most four
+    channels, two neighbouring pixels then count as one, which halves the channels that have to be added. The result is
+    None if the new input would not fit in one binding.
     """
     channels, stride, taps = x.shape[-1], window.strides[-1], window.size[-1]
     pair = 2 if padded and channels <= WIDEST_CHUNK // 2 and stride % 2 == 0 and window.dilations[-1] == 1 else 1
-    depth, extra_taps = round_up(channels, WIDEST_CHUNK // pair), -taps % pair
+    packed_channels, extra_taps = round_up(channels, WIDEST_CHUNK // pair), -taps % pair
     width = (window.output(x.shape[1:-1])[-1] - 1) * stride + window.extents[-1] + extra_taps
     width, margin = (width, window.before[-1]) if padded else (x.shape[-2], 0)
-    shape = (*x.shape[:-2], width, depth)
+    shape = (*x.shape[:-2], width, packed_channels)
     if math.prod(shape) * x.dtype.itemsize > builder.target.traits.max_binding_bytes:
         return None
     copy = builder.emit(PackPixels(margin), [builder.view(x)], builder.temporary(x.dtype, shape))
-    weights = pad(weights, [(0, 0)] * (weights.rank - 2) + [(0, extra_taps), (0, depth - channels)])
-    weights = reshape(weights, (*weights.shape[:-2], -1, depth * pair))
+    weights = pad(weights, [(0, 0)] * (weights.rank - 2) + [(0, extra_taps), (0, packed_channels - channels)])
+    weights = reshape(weights, (*weights.shape[:-2], -1, packed_channels * pair))
     window = replace(window, size=weights.shape[1:-1], strides=(*window.strides[:-1], stride // pair))
     if padded:
         window = replace(window, before=(*window.before[:-1], 0), after=(*window.after[:-1], 0))
-    return View.dense(copy.storage, (*shape[:-2], width // pair, depth * pair)), weights, window
+    return View.dense(copy.storage, (*shape[:-2], width // pair, packed_channels * pair)), weights, window

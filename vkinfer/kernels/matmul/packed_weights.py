@@ -1,4 +1,4 @@
-"""What the products share that read packed weights."""
+"""Helpers for the GEMV and tiled kernels that read packed, block-quantised weights."""
 
 import math
 
@@ -9,21 +9,24 @@ from vkinfer.ops.packed import PackedMatMul
 
 
 def packed_operands(op: PackedMatMul, packed: Value, scales: Value, builder: Builder) -> list[View]:
-    """Lay out the codes as [bytes, columns], and the scales. Both stay as the model has them."""
-    codes = builder.aligned(builder.view(packed), math.gcd(op.block * op.bits // 8, 16))
-    return [codes.transposed([1, 0]), builder.aligned(builder.dense(builder.view(scales)), scales.shape[-1])]
+    """Return views of the quantised values, as [bytes, columns], and of the scales. Neither is repacked."""
+    quantized = builder.aligned(builder.view(packed), math.gcd(op.block * op.bits // 8, 16))
+    return [quantized.transposed([1, 0]), builder.aligned(builder.dense(builder.view(scales)), scales.shape[-1])]
 
 
-def code_constants(op: PackedMatMul, scales: View) -> dict[str, int]:
-    """Return the constants of matmul/packed_weights.glsl."""
-    return {"BITS": op.bits, "BLOCK": op.block if scales.shape[1] > 1 else 0, "ZEROS": scales.shape[2] == 2}
+def packing_constants(op: PackedMatMul, scales: View) -> dict[str, int]:
+    """Return the specialisation constants of matmul/packed_weights.glsl."""
+    return {"BITS": op.bits, "BLOCK": op.block if scales.shape[1] > 1 else 0, "ZERO_POINTS": scales.shape[2] == 2}
 
 
-def may_narrow(packing: PackedMatMul | None) -> bool:
-    """Scales of 8-bit codes are so much smaller than their weights that float16 would lose more of them."""
+def allows_float16_inputs(packing: PackedMatMul | None) -> bool:
+    """Tell whether a matmul's inputs may be stored as float16.
+
+    The scales of 8-bit weights are so much smaller than the weights that float16 would lose too much of them.
+    """
     return packing is None or packing.bits < 8
 
 
-def product_name(kind: str, rows: int, columns: int, depth: int, packing: PackedMatMul | None) -> str:
-    """Name a product for the profile."""
-    return f"{kind} {rows}x{columns}x{depth}" + (f" {packing.bits}-bit" if packing else "")
+def profile_name(kind: str, rows: int, columns: int, size_k: int, packing: PackedMatMul | None) -> str:
+    """Return the name under which a matmul or a convolution appears in a profile."""
+    return f"{kind} {rows}x{columns}x{size_k}" + (f" {packing.bits}-bit" if packing else "")

@@ -1,4 +1,4 @@
-"""The planners of matrix products, and the kernel for the dtypes that the tiled product does not take."""
+"""The planners of the matmul primitives, and a simple kernel for the dtypes that the tiled one does not handle."""
 
 import math
 from dataclasses import dataclass
@@ -12,24 +12,24 @@ from vkinfer.kernels.base.storage import View
 from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, planner
 from vkinfer.kernels.matmul.gemv import emit_gemv
 from vkinfer.kernels.matmul.packed_weights import packed_operands
-from vkinfer.kernels.matmul.tiled import multiply, right_operand
+from vkinfer.kernels.matmul.tiled import emit_tiled_matmul, right_operand
 from vkinfer.kernels.reduce.axis import ReduceAxis
 from vkinfer.ops import reshape
 from vkinfer.ops.linalg import MatMul
 from vkinfer.ops.packed import PackedMatMul
 from vkinfer.ops.prologue_matmul import PrologueMatMul
 
-WIDE_SPLIT_DEPTH = 8192
-"""Bounds a thread's loop, which old drivers cut short."""
+WIDE_K_PER_SPLIT = 8192
+"""Bounds a thread's loop, because old drivers end long loops early."""
 
 
 @dataclass(frozen=True)
 class WideMatMul(Kernel):
-    """A [*batch, rows, depth] times B [*batch, depth, columns], into [splits, *batch, rows, columns]."""
+    """Multiplies A [*batch, rows, K] by B [*batch, K, columns] in any dtype, into [splits, *batch, rows, columns]."""
 
     def launch(self, job: Job, traits: Traits) -> Launch:
         a, b = job.inputs
-        (rows, depth), columns = a.shape[-2:], b.shape[-1]
+        (rows, size_k), columns = a.shape[-2:], b.shape[-1]
         batches, quads = math.prod(a.shape[:-2]), ceil_div(columns, 4)
         threads, total = threads_for(traits, 64), job.output.size // columns * quads
         encoder = Encoder(job, traits)
@@ -45,20 +45,23 @@ class WideMatMul(Kernel):
                 "batches": divisor(batches),
                 "total": total,
                 "columns": columns,
-                "depth": depth,
-                "split_depth": WIDE_SPLIT_DEPTH,
+                "size_k": size_k,
+                "k_per_split": WIDE_K_PER_SPLIT,
                 "a_row_pitch": a.strides[-2],
-                "a_pitch": a.strides[-1],
-                "b_depth_pitch": b.strides[-2],
+                "a_k_pitch": a.strides[-1],
+                "b_k_pitch": b.strides[-2],
                 "b_column_pitch": b.strides[-1],
             },
-            flops=2 * batches * rows * columns * depth,
+            flops=2 * batches * rows * columns * size_k,
         )
 
 
 @planner(MatMul)
 def plan_matmul(_: MatMul, value: Value, builder: Builder) -> View:
-    """Fold A's batches into its rows when they share B, which fills tiles better."""
+    """Choose among the GEMV, tiled and wide kernels.
+
+    If all of A's batches share one B, they are folded into A's rows, which fills tiles better.
+    """
     left, right = value.inputs
     tiled = value.dtype in SINGLE_OR_LESS
     a = builder.view(left)
@@ -72,8 +75,8 @@ def plan_matmul(_: MatMul, value: Value, builder: Builder) -> View:
         a, b = (view.broadcast(value.shape[:-2] + view.shape[-2:]) for view in (a, b))
     output = builder.temporary(value.dtype, value.shape)
     if tiled:
-        return (stacked and emit_gemv(a, [b], output, builder)) or multiply(a, b, output, builder)
-    splits = ceil_div(a.shape[-1], WIDE_SPLIT_DEPTH)
+        return (stacked and emit_gemv(a, [b], output, builder)) or emit_tiled_matmul(a, b, output, builder)
+    splits = ceil_div(a.shape[-1], WIDE_K_PER_SPLIT)
     if splits == 1:
         return builder.emit(WideMatMul(), [a, b], output)
     partials = builder.emit(WideMatMul(), [a, b], builder.temporary(value.dtype, (splits, value.size)))
@@ -82,18 +85,18 @@ def plan_matmul(_: MatMul, value: Value, builder: Builder) -> View:
 
 @planner(PackedMatMul)
 def plan_packed(op: PackedMatMul, value: Value, builder: Builder) -> View:
-    """Read the codes as they are, with any number of rows."""
+    """Use the GEMV kernel or a tiled one. Both read the quantised values in the layout that the model has."""
     x, packed, scales = value.inputs
     a = builder.view(reshape(x, (x.size // x.shape[-1], x.shape[-1])))
     b, own_scales = packed_operands(op, packed, scales, builder)
     output = builder.temporary(value.dtype, value.shape)
-    thin = emit_gemv(a, [b, own_scales], output, builder, op)
-    return thin or multiply(a, b, output, builder, packed=(op, own_scales))
+    result = emit_gemv(a, [b, own_scales], output, builder, op)
+    return result or emit_tiled_matmul(a, b, output, builder, packed=(op, own_scales))
 
 
 @planner(PrologueMatMul)
 def plan_prologue_matmul(op: PrologueMatMul, value: Value, builder: Builder) -> View:
-    """Fall back on the formula if the weights do not lie in chunks."""
+    """Use the GEMV kernel. If it cannot take the operands, run the prologue and the matmul separately."""
     x, *factors = map(builder.view, value.inputs[: 1 + op.scaled])
     packing = op.product if isinstance(op.product, PackedMatMul) else None
     if packing:
@@ -101,5 +104,5 @@ def plan_prologue_matmul(op: PrologueMatMul, value: Value, builder: Builder) -> 
     else:
         weights = [right_operand(value.inputs[-1], builder)]
     output = builder.temporary(value.dtype, value.shape)
-    thin = emit_gemv(x, weights, output, builder, packing, op.norm, factors)
-    return thin or builder.view(op.formula(*value.inputs))
+    result = emit_gemv(x, weights, output, builder, packing, op.norm, factors)
+    return result or builder.view(op.formula(*value.inputs))

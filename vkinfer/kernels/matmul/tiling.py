@@ -1,4 +1,4 @@
-"""How a matrix product is cut into tiles, and which cut is chosen."""
+"""The tilings of a matmul or an implicit GEMM convolution, with split-K, and the choice among them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,145 +7,124 @@ from functools import lru_cache
 from vkinfer.core.shapes import ceil_div, round_up
 from vkinfer.core.symbolic import hint
 from vkinfer.core.traits import Traits
-from vkinfer.kernels.base.costs import Workload, affordable, estimate
+from vkinfer.kernels.base.costs import Workload, estimate, partials_affordable
 from vkinfer.kernels.base.storage import chunk_width
 from vkinfer.kernels.matmul import winograd
+from vkinfer.kernels.matmul.problem import MatMulProblem
 
-LONGEST_SPLIT = 1 << 15
-"""The most depth that one workgroup sums. It bounds a thread's loop, which old drivers cut short."""
-
-
-@dataclass(frozen=True)
-class MatMulProblem:
-    """`batches` products of [rows, depth] and [depth, columns], on matrix units or in registers."""
-
-    batches: int
-    rows: int
-    columns: int
-    depth: int
-    units: bool
-    gathered: bool = False
-    """A is loaded element by element."""
-    windowed: bool = False
-    """A's rows are the windows of a convolution."""
-    by_depth: bool = False
-    """B's elements are consecutive along its depth."""
-    streamable: bool = False
-    """Both operands have whole chunks along the depth, and the device's fragments are known."""
-    taps: int = 1
-    """The size of a window, and so about how often each element of A is read."""
-    patches: int = 0
-    """The 2 x 2 patches of the output, if Winograd's transforms can make them."""
-    bits: int = 0
-    """Of B's codes, if it is packed."""
+MAX_K_PER_SPLIT = 1 << 15
+"""The most of K that one workgroup sums. It bounds a thread's loop, because old drivers end long loops early."""
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A workgroup's tile, the teams that share it, and the number of parts that the depth is split into.
+    """A workgroup computes an `m` x `n` tile of the result, and advances by `k` along K in each iteration.
 
-    A team is a subgroup on matrix units, and one thread in registers.
+    The tile is divided among `workers_m` x `workers_n` workers. A worker is a subgroup in the cooperative matrix
+    shaders, and a single thread in the FMA shader.
     """
 
     m: int
     n: int
     k: int
-    teams_m: int
-    teams_n: int
-    teams_k: int
+    workers_m: int
+    workers_n: int
+    k_slices: int
+    """The copies of that grid of workers. Each sums a slice of every `k`, and they add up in shared memory."""
     splits: int = 1
-    streamed: bool = False
-    """B goes straight into the matrix units' fragments, and only A through shared memory."""
+    """Split-K: K is divided among this many workgroups, and a second kernel adds their partial sums."""
+    coopmat_regs: bool = False
+    """Whether it is for `matmul_coopmat_regs`, which loads B straight into registers and only A into shared memory."""
 
-    def threads(self, units: bool, traits: Traits) -> int:
+    def threads(self, coopmat: bool, traits: Traits) -> int:
         """Return the size of a workgroup."""
-        return self.teams_m * self.teams_n * self.teams_k * ((traits.subgroup_size or 1) if units else 1)
+        return self.workers_m * self.workers_n * self.k_slices * ((traits.subgroup_size or 1) if coopmat else 1)
 
-    def split_depth(self, depth: int) -> int:
-        """Return how much of the depth one part covers."""
-        return round_up(ceil_div(depth, self.splits), self.k)
+    def k_per_split(self, size_k: int) -> int:
+        """Return how much of K one split covers. It is a multiple of the tile's `k`."""
+        return round_up(ceil_div(size_k, self.splits), self.k)
 
-    def filled(self, depth: int) -> "Tiling":
-        """Return the tiling without the splits that would have no work, given that a part is whole tiles."""
-        splits = _filled(self, self.splits, depth)
+    def without_empty_splits(self, size_k: int) -> "Tiling":
+        """Drop the splits that are left with no work once each split is rounded up to whole tiles."""
+        splits = _nonempty_splits(self, self.splits, size_k)
         return self if splits == self.splits else replace(self, splits=splits)
 
-    def covering(self, depth: int, traits: Traits) -> "Tiling":
-        """Return the tiling with splits enough to bound a thread's loop. That limits a depth that varies."""
-        longest = LONGEST_SPLIT // 8 if traits.software else LONGEST_SPLIT
+    def with_bounded_splits(self, size_k: int, traits: Traits) -> "Tiling":
+        """Add splits until none exceeds the limit on a thread's loop. If K is symbolic, this adds a guard on it."""
+        limit = MAX_K_PER_SPLIT // 8 if traits.software else MAX_K_PER_SPLIT
         return (
             self
-            if depth <= self.splits * longest
-            else replace(self, splits=ceil_div(hint(depth), longest)).covering(depth, traits)
+            if size_k <= self.splits * limit
+            else replace(self, splits=ceil_div(hint(size_k), limit)).with_bounded_splits(size_k, traits)
         )
 
     def groups(self, problem: MatMulProblem) -> int:
         """Return the number of workgroups."""
         return problem.batches * ceil_div(problem.rows, self.m) * ceil_div(problem.columns, self.n) * self.splits
 
-    def shader(self, units: bool) -> str:
+    def shader(self, coopmat: bool) -> str:
         """Name the shader."""
-        return "matmul_coopmat_regs" if self.streamed else "matmul_coopmat" if units else "matmul_fma"
+        return "matmul_coopmat_regs" if self.coopmat_regs else "matmul_coopmat" if coopmat else "matmul_fma"
 
     def suits(self, problem: MatMulProblem) -> bool:
         """Tell whether its shader can read the problem's operands."""
-        return problem.streamable or not self.streamed
+        return problem.allows_coopmat_regs or not self.coopmat_regs
 
-    def work(self, problem: MatMulProblem, traits: Traits) -> Workload:
-        """Count what the problem takes."""
-        m, n, k, threads = self.m, self.n, self.k, self.threads(problem.units, traits)
-        staged = (m + n) * k // (2 if problem.units else 1)
+    def workload(self, problem: MatMulProblem, traits: Traits) -> Workload:
+        """Count the work that this tiling of the problem takes, for the cost model."""
+        m, n, k, threads = self.m, self.n, self.k, self.threads(problem.coopmat, traits)
+        prefetched = (m + n) * k // (2 if problem.coopmat else 1)
         return Workload(
-            self.shader(problem.units),
+            self.shader(problem.coopmat),
             self.groups(problem),
             threads,
-            registers=m * n * self.teams_k + staged + 80 * threads,
-            steps=self.split_depth(problem.depth) // k,
+            registers=m * n * self.k_slices + prefetched + 80 * threads,
+            iterations=self.k_per_split(problem.size_k) // k,
             loads=(m + n) * k,
-            reads=(m * self.teams_n + n * self.teams_m * (not self.streamed)) * k,
-            products=m * n * k,
-            results=m * n * self.teams_k,
+            reads=(m * self.workers_n + n * self.workers_m * (not self.coopmat_regs)) * k,
+            multiply_adds=m * n * k,
+            results=m * n * self.k_slices,
             partials=problem.batches * problem.rows * problem.columns * self.splits if self.splits > 1 else 0,
-            gathered=m * k * problem.gathered,
-            windowed=m * k * problem.windowed,
-            short_rows=n * k * (n < 32 and not problem.by_depth),
+            scalar_loads=m * k * problem.scalar_a,
+            window_loads=m * k * problem.implicit_gemm,
+            short_row_loads=n * k * (n < 32 and not problem.b_k_major),
         )
 
-    def round_fragments(self, traits: Traits) -> int:
-        """Return how many of a subgroup's rows of fragments leave through shared memory at a time."""
+    def fragment_rows_per_round(self, traits: Traits) -> int:
+        """Return how many rows of its fragments a subgroup writes to shared memory in each round of the epilogue."""
         assert traits.matrix_shape is not None
-        rows = self.teams_m * traits.matrix_shape[0]
+        rows = self.workers_m * traits.matrix_shape[0]
         quads = rows * self.n // 4
-        return max(1, min(self.m // rows, 4 * self.threads(True, traits) // (quads * self.teams_k)))
+        return max(1, min(self.m // rows, 4 * self.threads(True, traits) // (quads * self.k_slices)))
 
-    def shared_bytes(self, units: bool, traits: Traits) -> int:
+    def shared_bytes(self, coopmat: bool, traits: Traits) -> int:
         """Return the shared memory that the shader declares, for the larger of B's two layouts."""
-        if self.streamed:
+        if self.coopmat_regs:
             return 4 * self.m * (self.k + 8)
-        if not units:
-            sums = self.teams_k * self.m * self.n if self.teams_k > 1 else 0
+        if not coopmat:
+            sums = self.k_slices * self.m * self.n if self.k_slices > 1 else 0
             return 4 * max(self.m * (self.k + 4) + self.k * self.n, sums)
         assert traits.matrix_shape is not None
         operands = 2 * (self.m * (self.k + 8) + self.k * self.n + 8 * max(self.k, self.n))
-        rows = self.teams_k * self.round_fragments(traits) * self.teams_m * traits.matrix_shape[0]
+        rows = self.k_slices * self.fragment_rows_per_round(traits) * self.workers_m * traits.matrix_shape[0]
         return max(operands, 4 * rows * (self.n + 8))
 
-    def fits(self, units: bool, traits: Traits) -> bool:
+    def fits(self, coopmat: bool, traits: Traits) -> bool:
         """Tell whether the device and the shader can run this tiling."""
-        unit_m, unit_n, unit_k = traits.matrix_shape if units and traits.matrix_shape else (1, 4, 4)
-        threads, chunk = self.threads(units, traits), chunk_width(units)
+        fragment_m, fragment_n, fragment_k = traits.matrix_shape if coopmat and traits.matrix_shape else (1, 4, 4)
+        threads, chunk = self.threads(coopmat, traits), chunk_width(coopmat)
         return (
-            self.m % (self.teams_m * unit_m)
-            == self.n % (self.teams_n * unit_n)
-            == self.k % (self.teams_k * unit_k)
+            self.m % (self.workers_m * fragment_m)
+            == self.n % (self.workers_n * fragment_n)
+            == self.k % (self.k_slices * fragment_k)
             == 0
             and threads % (self.k // chunk) == threads % (self.n // chunk) == 0
             and threads <= traits.max_threads
-            and self.shared_bytes(units, traits) <= traits.max_shared_bytes
+            and self.shared_bytes(coopmat, traits) <= traits.max_shared_bytes
         )
 
 
-UNIT_TILINGS = (
+COOPMAT_TILINGS = (
     Tiling(256, 32, 32, 4, 1, 1),
     Tiling(128, 128, 64, 2, 4, 1),
     Tiling(128, 128, 32, 2, 2, 1),
@@ -162,10 +141,11 @@ UNIT_TILINGS = (
     Tiling(32, 16, 256, 2, 1, 4),
     Tiling(16, 16, 512, 1, 1, 8),
 )
-STREAMED_TILINGS = tuple(
-    Tiling(m, n, 64, 1, n // 32, 1, streamed=True) for m, n in [(128, 256), (96, 256), (64, 256), (64, 128), (32, 128)]
+COOPMAT_REGS_TILINGS = tuple(
+    Tiling(m, n, 64, 1, n // 32, 1, coopmat_regs=True)
+    for m, n in [(128, 256), (96, 256), (64, 256), (64, 128), (32, 128)]
 )
-REGISTER_TILINGS = (
+FMA_TILINGS = (
     Tiling(128, 128, 16, 16, 16, 1),
     Tiling(128, 64, 16, 16, 8, 1),
     Tiling(128, 64, 16, 16, 16, 1),
@@ -179,40 +159,46 @@ REGISTER_TILINGS = (
     Tiling(16, 16, 64, 4, 4, 8),
     Tiling(4, 16, 256, 1, 4, 32),
 )
-# A software driver gains little from more work in each thread, and takes seconds to compile it.
+# Software drivers take one small tiling, keyed by whether it uses cooperative matrices. They gain little from more work
+# in each thread, and take seconds to compile it.
 SOFTWARE_TILINGS = {True: Tiling(32, 32, 8, 4, 4, 1), False: Tiling(32, 32, 8, 8, 8, 1)}
 
 
 def candidates(problem: MatMulProblem, traits: Traits) -> Iterator[Tiling]:
-    """List the tilings that can run a problem, with each number of splits that may pay."""
-    least = ceil_div(problem.depth, LONGEST_SPLIT)
+    """List the tilings that can run a problem, each with every split-K factor that may help to fill the device."""
+    min_splits = ceil_div(problem.size_k, MAX_K_PER_SPLIT)
     results = problem.batches * problem.rows * problem.columns
-    activations = results + problem.batches * problem.rows * problem.depth // problem.taps
-    parts = [splits for splits in (2, 3, 4, 6, 8, 12, 16, 32, 64) if affordable(splits * results, activations)]
-    for tiling in UNIT_TILINGS + STREAMED_TILINGS if problem.units else REGISTER_TILINGS:
-        if not (tiling.suits(problem) and tiling.fits(problem.units, traits)):
+    activations = results + problem.batches * problem.rows * problem.size_k // problem.taps
+    affordable_splits = [
+        splits for splits in (2, 3, 4, 6, 8, 12, 16, 32, 64) if partials_affordable(splits * results, activations)
+    ]
+    for tiling in COOPMAT_TILINGS + COOPMAT_REGS_TILINGS if problem.coopmat else FMA_TILINGS:
+        if not (tiling.suits(problem) and tiling.fits(problem.coopmat, traits)):
             continue
-        most = max(least, traits.compute_units * 4 // tiling.groups(problem))
-        wanted = (least, *(splits for splits in parts if least < splits <= most))
-        for splits in sorted({_filled(tiling, splits, problem.depth) for splits in wanted}):
+        max_splits = max(min_splits, traits.compute_units * 4 // tiling.groups(problem))
+        wanted = (min_splits, *(splits for splits in affordable_splits if min_splits < splits <= max_splits))
+        for splits in sorted({_nonempty_splits(tiling, splits, problem.size_k) for splits in wanted}):
             yield tiling if splits == 1 else replace(tiling, splits=splits)
 
 
-def _filled(tiling: Tiling, splits: int, depth: int) -> int:
-    """Return how many of `splits` parts have work, given that a part is whole tiles."""
-    return ceil_div(depth, round_up(ceil_div(depth, splits), tiling.k))
+def _nonempty_splits(tiling: Tiling, splits: int, size_k: int) -> int:
+    """Return how many of `splits` have work once each is rounded up to whole tiles."""
+    return ceil_div(size_k, round_up(ceil_div(size_k, splits), tiling.k))
 
 
 def options(problem: MatMulProblem, traits: Traits) -> list[Tiling | winograd.WinogradTiling]:
-    """List the ways to run a problem, from the one that should be fastest."""
-    ways: list[Tiling | winograd.WinogradTiling] = [*candidates(problem, traits), *winograd.candidates(problem, traits)]
-    return sorted(ways, key=lambda way: estimate(way.work(problem, traits), traits))
+    """List the tilings that can run a problem, Winograd's included, in order of estimated time."""
+    ranked: list[Tiling | winograd.WinogradTiling] = [
+        *candidates(problem, traits),
+        *winograd.candidates(problem, traits),
+    ]
+    return sorted(ranked, key=lambda option: estimate(option.workload(problem, traits), traits))
 
 
 @lru_cache(maxsize=4096)
 def choose(problem: MatMulProblem, traits: Traits) -> Tiling | winograd.WinogradTiling:
-    """Return the way that should be fastest."""
-    plain = SOFTWARE_TILINGS[problem.units]
-    if traits.software and plain.fits(problem.units, traits):
-        return plain.covering(problem.depth, traits).filled(problem.depth)
+    """Return the tiling with the lowest estimated time, or the fixed small one on a software driver."""
+    small = SOFTWARE_TILINGS[problem.coopmat]
+    if traits.software and small.fits(problem.coopmat, traits):
+        return small.with_bounded_splits(problem.size_k, traits).without_empty_splits(problem.size_k)
     return options(problem, traits)[0]

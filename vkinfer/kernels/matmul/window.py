@@ -1,4 +1,4 @@
-"""The kernel of `Pool` and of depthwise convolution."""
+"""The kernel of pooling and depthwise convolution, and the parameters that describe a window to any shader."""
 
 import math
 from collections.abc import Sequence
@@ -14,14 +14,15 @@ from vkinfer.ops.convolution import Pool, Window
 
 
 def innermost_first(numbers: Sequence[int], filler: int) -> Shape:
-    """Turn one to three spatial numbers into the width, height and depth that shaders take."""
+    """Reorder one to three spatial numbers as (width, height, depth), with `filler` for the missing axes."""
     return (*reversed(numbers), *[filler] * (3 - len(numbers)))
 
 
 def geometry(source: View, window: Window, first_axis: int) -> dict[str, Shape]:
-    """Return the parameters that place a window on a source whose spatial axes start at `first_axis`."""
+    """Return the shader parameters of a window that slides over `source`, whose spatial axes start at `first_axis`."""
     axes = slice(first_axis, first_axis + len(window.size))
-    # An axis of one element may have any stride. Windows step along it in their padding, and count in whole chunks.
+    # An axis of size one may have any stride. A padded window still steps along it, and shaders count addresses in
+    # whole vector loads, so that stride is replaced by zero.
     pitches = [stride if size > 1 else 0 for size, stride in zip(source.shape, source.strides, strict=True)]
     return {
         "space": innermost_first(source.shape[axes], 1),
@@ -33,7 +34,7 @@ def geometry(source: View, window: Window, first_axis: int) -> dict[str, Shape]:
 
 
 def gathering(a: View, window: Window, channels: int) -> dict[str, Shape]:
-    """Return the parameters by which a product takes the windows of [group, batch, *space, channels] as its rows."""
+    """Return the parameters by which an implicit GEMM reads the windows of [group, batch, *space, channels] as rows."""
     names = ("widths", "heights", "depths", "window_widths", "window_heights", "channels")
     sizes = (*innermost_first(window.output(a.shape[2:-1]), 1), *innermost_first(window.size, 1)[:2], channels)
     return geometry(a, window, 2) | dict(zip(names, map(divisor, sizes), strict=True))
@@ -47,7 +48,10 @@ def channels_last(value: Value, builder: Builder) -> View:
 
 @dataclass(frozen=True)
 class SlidingWindow(Kernel):
-    """Combines each window of each channel. A second input holds weights: [taps, whole quads of channels]."""
+    """Reduces each window of each channel by `function`.
+
+    If `weighted`, it is a depthwise convolution, and a second input holds [taps, channels rounded up to four] weights.
+    """
 
     window: Window
     function: str
@@ -68,15 +72,16 @@ class SlidingWindow(Kernel):
         width, height, depth = innermost_first(window.output(source.shape[1:-1]), 1)
         window_width, window_height, window_depth = innermost_first(window.size, 1)
         lines = source.shape[0] * depth * height * ceil_div(channels, 4)
-        # A strip saves loads where windows overlap, once there are threads enough to fill the device.
+        # A thread can compute a strip of neighbouring outputs, and load the pixels that their windows share only once.
+        # That helps if the windows overlap and enough threads remain to fill the device.
         overlaps = window.dilations[-1] == 1 and window.strides[-1] < window_width and not traits.software
         strip = next((n for n in (4, 2) if overlaps and lines * (width // n) >= traits.compute_units * 256), 1)
         total = lines * ceil_div(width, strip)
 
-        aligned, placement = channels % 4 == 0, geometry(source, window, 1)
+        aligned, window_params = channels % 4 == 0, geometry(source, window, 1)
         encoder = Encoder(job, traits, aligned=aligned)
-        whole = aligned and source.has_chunks(-1, 4)
-        encoder.read_batches(source, 0, chunks=whole)
+        vectorized = aligned and source.has_chunks(-1, 4)
+        encoder.read_batches(source, 0, chunks=vectorized)
         if self.weighted:
             encoder.read(job.inputs[1])
         return encoder.launch(
@@ -92,11 +97,11 @@ class SlidingWindow(Kernel):
                 "WIDTH": window_width,
                 "HEIGHT": window_height,
                 "DEPTH": window_depth,
-                "DEPTHS": len(window.size) == 3,
+                "THREE_D": len(window.size) == 3,
                 "STRIDE": window.strides[-1] if strip > 1 else 1,
             },
             params={
-                **placement,
+                **window_params,
                 "quads": divisor(ceil_div(channels, 4)),
                 "strips": divisor(ceil_div(width, strip)),
                 "heights": divisor(height),
@@ -104,7 +109,7 @@ class SlidingWindow(Kernel):
                 "total": total,
                 "channels": channels,
                 "channel_pitch": source.strides[-1],
-                "column_step": placement["pitches"][0] * window.dilations[-1] // (4 if whole else 1),
+                "column_step": window_params["pitches"][0] * window.dilations[-1] // (4 if vectorized else 1),
                 "output_width": width,
             },
             flops=job.output.size * math.prod(window.size) * (1 + self.weighted),

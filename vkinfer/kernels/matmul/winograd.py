@@ -1,34 +1,35 @@
-"""3 x 3 convolution by Winograd's F(2x2, 3x3): 16 products for four outputs, in place of 36.
+"""3 x 3 convolution by Winograd's F(2x2, 3x3), which takes 16 multiplications for four outputs in place of 36.
 
-It pays without matrix units, where products are slow. One kernel transforms both operands on their way to shared
-memory, so it needs no scratch space, and reads the same weights as the tiled product.
+It is used only without cooperative matrices, where multiplications are the bottleneck. One kernel transforms both
+operands as it copies them to shared memory, so it needs no scratch memory, and reads the same weights as the implicit
+GEMM.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from vkinfer.core.shapes import ceil_div
+from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.costs import Workload
 from vkinfer.kernels.base.encoding import Encoder, divisor
+from vkinfer.kernels.base.storage import View
 from vkinfer.kernels.base.task import Job, Kernel, Launch, TuningChoice
+from vkinfer.kernels.matmul.problem import MatMulProblem
 from vkinfer.kernels.matmul.window import geometry
-
-if TYPE_CHECKING:
-    from vkinfer.core.traits import Traits
-    from vkinfer.kernels.base.storage import View
-    from vkinfer.kernels.matmul.tiling import MatMulProblem
-    from vkinfer.ops.convolution import Window
+from vkinfer.ops.convolution import Window
 
 PLANES = 16
+"""A patch is 4 x 4 input pixels. Each of its 16 transformed elements belongs to a separate matmul, called a plane."""
 MAX_CHANNELS = 2048
-"""Bounds a thread's loop, which old drivers cut short."""
+"""Bounds a thread's loop, because old drivers end long loops early."""
 
 
 @dataclass(frozen=True)
 class WinogradTiling:
-    """A workgroup's patches and filters, the channels that it takes at a time, and a thread's share of a plane."""
+    """A workgroup computes `patches` x `filters` results, and takes `channels` input channels in each iteration.
+
+    Each thread accumulates `thread_patches` x `thread_filters` results of one plane.
+    """
 
     patches: int
     filters: int
@@ -39,7 +40,7 @@ class WinogradTiling:
 
     @property
     def threads(self) -> int:
-        """The size of a workgroup. It has a thread for each quad of a plane's operands."""
+        """The size of a workgroup. The shader needs a thread for each four elements of a plane's operands."""
         return PLANES * (self.patches // self.thread_patches) * (self.filters // self.thread_filters)
 
     def groups(self, problem: MatMulProblem) -> int:
@@ -48,32 +49,32 @@ class WinogradTiling:
 
     def suits(self, problem: MatMulProblem) -> bool:
         """Tell whether the shader can run the problem."""
-        return problem.patches > 0 and problem.depth // problem.taps % self.channels == 0
+        return problem.patches > 0 and problem.size_k // problem.taps % self.channels == 0
 
     def fits(self, traits: Traits) -> bool:
-        """Tell whether the device can run this block."""
+        """Tell whether the device can run this tiling."""
         return (
             self.threads <= traits.max_threads
             and 4 * PLANES * (self.patches + self.filters) * self.channels <= traits.max_shared_bytes
         )
 
-    def work(self, problem: MatMulProblem, _: Traits) -> Workload:
-        """Count what the problem takes."""
+    def workload(self, problem: MatMulProblem, _: Traits) -> Workload:
+        """Count the work that this tiling of the problem takes, for the cost model."""
         sums = PLANES * self.patches * self.filters
         return Workload(
             "winograd",
             self.groups(problem),
             self.threads,
             registers=sums + 144 * self.threads,
-            steps=problem.depth // problem.taps // self.channels,
+            iterations=problem.size_k // problem.taps // self.channels,
             loads=(PLANES * self.patches + problem.taps * self.filters) * self.channels,
             reads=self.threads * (self.thread_patches + self.thread_filters) * self.channels,
-            products=sums * self.channels,
+            multiply_adds=sums * self.channels,
             results=sums,
         )
 
 
-BLOCKS = (
+TILINGS = (
     WinogradTiling(32, 32, 8, 8, 8),
     WinogradTiling(16, 32, 16, 4, 8),
     WinogradTiling(16, 16, 16, 4, 4),
@@ -81,8 +82,11 @@ BLOCKS = (
 )
 
 
-def patches(a: View, b: View, window: Window) -> int:
-    """Count the patches of a convolution whose image has whole quads. Zero means that the kernel cannot take it."""
+def count_patches(a: View, b: View, window: Window) -> int:
+    """Count a convolution's 2 x 2 output patches, or return 0 if this kernel cannot run it.
+
+    The caller must have checked that the image can be loaded four channels at a time.
+    """
     if (window.size, window.strides, window.dilations, a.shape[0]) != ((3, 3), (1, 1), (1, 1), 1):
         return 0
     if a.shape[-1] > MAX_CHANNELS or b.shape[-1] % 4 or not b.has_chunks(-1, 4):
@@ -92,8 +96,8 @@ def patches(a: View, b: View, window: Window) -> int:
 
 
 def candidates(problem: MatMulProblem, traits: Traits) -> list[WinogradTiling]:
-    """List the blocks that can run a problem."""
-    return [block for block in BLOCKS if block.suits(problem) and block.fits(traits)]
+    """List the tilings that can run a problem."""
+    return [tiles for tiles in TILINGS if tiles.suits(problem) and tiles.fits(traits)]
 
 
 @dataclass(frozen=True)
@@ -101,13 +105,13 @@ class Winograd(Kernel):
     """Convolves [1, batch, height, width, channels] with [1, 9 * channels, filters]."""
 
     problem: MatMulProblem
-    block: WinogradTiling
+    tiles: WinogradTiling
     window: Window
     skips_padding: bool
 
     @property
     def choice(self) -> TuningChoice:
-        return TuningChoice(self.problem, self.block)
+        return TuningChoice(self.problem, self.tiles)
 
     @property
     def has_epilogue(self) -> bool:
@@ -122,32 +126,32 @@ class Winograd(Kernel):
         return "always"
 
     def launch(self, job: Job, traits: Traits) -> Launch:
-        (source, weights), problem, block = job.inputs, self.problem, self.block
+        (source, weights), problem, tiles = job.inputs, self.problem, self.tiles
         (height, width), channels = self.window.output(source.shape[2:-1]), source.shape[-1]
-        groups, placement = block.groups(problem), geometry(source, self.window, 2)
+        groups, window_params = tiles.groups(problem), geometry(source, self.window, 2)
         encoder = Encoder(job, traits)
         for view in job.inputs:
             encoder.read_batches(view, 0, chunks=True)
         return encoder.launch(
             "winograd",
-            name=f"winograd {problem.rows}x{problem.columns}x{problem.depth}",
-            threads=block.threads,
+            name=f"winograd {problem.rows}x{problem.columns}x{problem.size_k}",
+            threads=tiles.threads,
             groups=groups,
             constants={
-                "TILE_M": block.patches,
-                "TILE_N": block.filters,
-                "TILE_K": block.channels,
-                "THREAD_ROWS": block.thread_patches,
-                "THREAD_QUADS": block.thread_filters // 4,
+                "TILE_M": tiles.patches,
+                "TILE_N": tiles.filters,
+                "TILE_K": tiles.channels,
+                "THREAD_ROWS": tiles.thread_patches,
+                "THREAD_QUADS": tiles.thread_filters // 4,
                 "SKIPS_PADDING": self.skips_padding,
             },
             params={
-                "tiles_n": divisor(ceil_div(problem.columns, block.filters)),
+                "tiles_n": divisor(ceil_div(problem.columns, tiles.filters)),
                 "patches_across": divisor(ceil_div(width, 2)),
                 "patches_down": divisor(ceil_div(height, 2)),
-                "space": placement["space"],
-                "pitches": [pitch // 4 for pitch in placement["pitches"]],
-                "pads": placement["pads"],
+                "space": window_params["space"],
+                "pitches": [pitch // 4 for pitch in window_params["pitches"]],
+                "pads": window_params["pads"],
                 "width": width,
                 "height": height,
                 "filters": problem.columns,

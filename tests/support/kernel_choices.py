@@ -1,0 +1,37 @@
+"""Helpers for tests that inspect or force the choice of a matmul or attention kernel."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+from tests.runtime.plans.test_symbolic import Counted
+from vkinfer.core.graph import digest
+from vkinfer.core.traits import Traits
+
+LARGE = Traits("large", False, 132, 49152, 1024, (1024, 1024, 64), max_storage_buffers=32, max_binding_bytes=1 << 31)
+LARGE = replace(LARGE, subgroup_size=32, matrix_shape=(16, 16, 16), known_fragments=True)
+"""A GPU like NVIDIA's H100, for tests that plan without a device."""
+
+
+def shaders(plan):
+    """The shader of each launch, without its variant."""
+    return [launch.shader.partition(".")[0] for launch in plan.launches]
+
+
+def weights_of(plan):
+    """A digest of the plan's only constant, which differs between layouts of the same weights."""
+    bound = {binding.storage for launch in plan.launches for binding in launch.bindings}
+    (weights,) = (storage.constant for storage in bound if storage.constant is not None)
+    return digest(weights)
+
+
+def always(option):
+    """A `Target.tuned` that gives every problem this option."""
+    return SimpleNamespace(get=lambda problem: option)
+
+
+def assert_symbolic(engine, function, operands, tolerance=0, lengths=(9, 10, 11, 12, 13, 2, 7, 32, 33, 64, 130)):
+    """Check `function` on `operands(length)` for each length. One exact and one symbolic plan must serve them all."""
+    run = Counted(engine, function)
+    for length in lengths:
+        run.check(*operands(length), tolerance=tolerance)
+    assert run.traces == 2

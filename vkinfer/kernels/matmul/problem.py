@@ -1,0 +1,29 @@
+"""The description of a matmul or a convolution by which its tiling is chosen, and looked up in the tuning cache."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class MatMulProblem:
+    """`batches` matmuls of A [rows, K] and B [K, columns]."""
+
+    batches: int
+    rows: int
+    columns: int
+    size_k: int
+    coopmat: bool
+    """Whether it runs on cooperative matrices. Otherwise it runs on plain FMA instructions."""
+    scalar_a: bool = False
+    """Whether A must be loaded one element at a time, because its layout allows no vector loads."""
+    implicit_gemm: bool = False
+    """Whether A's rows are the windows of a convolution, which the shader gathers from the image."""
+    b_k_major: bool = False
+    """Whether B is K-major: its elements are consecutive along K, not along its columns."""
+    allows_coopmat_regs: bool = False
+    """Whether both operands allow vector loads along a fixed K, and the device's fragment layout is known."""
+    taps: int = 1
+    """The number of pixels in a convolution's window, which is about how often each element of the image is read."""
+    patches: int = 0
+    """The number of 2 x 2 output patches if the Winograd kernel can run the problem, and otherwise 0."""
+    bits: int = 0
+    """The size of one of B's values if B is quantised, and otherwise 0."""
