@@ -2,7 +2,7 @@
 // Slot 2 holds a scale for each BLOCK values of a column and, with ZERO_POINTS, an offset after each scale. A weight is
 // (value - 2^(BITS - 1) - offset) * scale. See PackedMatMul in vkinfer/ops/packed.py.
 
-layout(constant_id = 20) const uint BITS = 0;   // zero if the weights are floats
+layout(constant_id = 20) const uint BITS = 0;  // zero if the weights are floats
 layout(constant_id = 21) const uint BLOCK = 0;  // zero if a column is one block
 layout(constant_id = 22) const bool ZERO_POINTS = false;
 

@@ -19,8 +19,8 @@
 layout(constant_id = 1) const uint TILE_M = 32;
 layout(constant_id = 2) const uint TILE_N = 32;
 layout(constant_id = 3) const uint TILE_K = 32;
-layout(constant_id = 4) const uint K_SLICES = 1;         // sets of threads that each sum a slice of TILE_K
-layout(constant_id = 5) const uint SPATIAL = 0;         // a convolution's spatial axes: 0, 2 or 3
+layout(constant_id = 4) const uint K_SLICES = 1;  // sets of threads that each sum a slice of TILE_K
+layout(constant_id = 5) const uint SPATIAL = 0;  // a convolution's spatial axes: 0, 2 or 3
 layout(constant_id = 6) const bool B_K_MAJOR = false;  // B is consecutive along K, not along its columns
 layout(constant_id = 7) const bool EVEN_K = false;  // K is a multiple of TILE_K
 layout(constant_id = 16) const bool RECOMPUTE_NANS = false;  // see `recompute_nans`
