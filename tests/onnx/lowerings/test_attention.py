@@ -209,7 +209,9 @@ def test_multi_head_attention_ignores_the_free_places_of_a_preallocated_cache(ru
     inputs = [*qkv(tokens, tokens), None, None, None, *past, i32([2])]
     y = result(run, "MultiHeadAttention", inputs, outputs=3, num_heads=2, **MICROSOFT)
     model, feeds = single_node("MultiHeadAttention", inputs, outputs=3, num_heads=2, **MICROSOFT)
-    assert_same_outputs([y], onnxruntime_session(model).run(["y0"], feeds))
+    # Some versions of onnxruntime read the unused entries, so it gets zeros there instead of NaN.
+    zeroed = {name: np.nan_to_num(array) for name, array in feeds.items()}
+    assert_same_outputs([y], onnxruntime_session(model).run(["y0"], zeroed))
 
 
 @pytest.mark.parametrize("causal", [0, 1])

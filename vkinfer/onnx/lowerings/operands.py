@@ -1,11 +1,10 @@
 """Checks and conversions of operands that several families share."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from vkinfer import ops
 from vkinfer.core.dtypes import STRING, Array, DType, is_integer
 from vkinfer.core.errors import ModelError, ShapeError
-from vkinfer.core.shapes import broadcast_shapes
 from vkinfer.core.symbolic import as_symint, is_symbolic
 from vkinfer.ops import Value
 
@@ -47,27 +46,3 @@ def check_choice(name: str, given: object, allowed: Collection[object]) -> None:
     """Refuse an attribute whose value the operator does not define."""
     if given not in allowed:
         raise ModelError(f"{name} is {given!r}, but must be one of {', '.join(map(repr, allowed))}")
-
-
-def check_rank(x: Value, name: str, *ranks: int) -> None:
-    """Refuse an operand whose rank is none of `ranks`."""
-    if x.rank not in ranks:
-        raise ShapeError(f"{name} has shape {list(x.shape)}, but must have rank {' or '.join(map(str, ranks))}")
-
-
-def check_least_rank(x: Value, name: str, least: int) -> None:
-    """Refuse an operand with fewer than `least` axes."""
-    if x.rank < least:
-        raise ShapeError(f"{name} has shape {list(x.shape)}, but must have at least {least} axes")
-
-
-def check_shape(x: Value, name: str, shape: Sequence[int]) -> None:
-    """Refuse an operand of another shape."""
-    if x.shape != tuple(shape):
-        raise ShapeError(f"{name} has shape {list(x.shape)}, but must have {list(shape)}")
-
-
-def check_broadcasts(x: Value, name: str, shape: Sequence[int]) -> None:
-    """Refuse an operand that does not broadcast to `shape`, or would enlarge it."""
-    if x.rank > len(shape) or broadcast_shapes(x.shape, tuple(shape)) != tuple(shape):
-        raise ShapeError(f"{name} has shape {list(x.shape)}, which does not broadcast to {list(shape)}")

@@ -1,4 +1,4 @@
-"""Sequence mixers that carry a state of fixed size: linear attention and the causal convolution before it."""
+"""LinearAttention, and the causal convolution that models apply before it. Both carry a state of fixed size."""
 
 import math
 
@@ -7,11 +7,13 @@ from vkinfer.core.dtypes import FLOAT32
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.onnx.interpreting.unrolling import check_iterations
 from vkinfer.onnx.ir.registry import NodeInfo, lowering
-from vkinfer.onnx.lowerings.attention.dot_product import merge_heads, split_heads
 from vkinfer.onnx.lowerings.layers.convolution import conv
 from vkinfer.onnx.lowerings.math.activations import swish
-from vkinfer.onnx.lowerings.operands import check_broadcasts, check_choice, check_rank, check_shape
+from vkinfer.onnx.lowerings.operands import check_choice
 from vkinfer.ops import Value
+from vkinfer.ops.attention.dot_product import merge_heads, split_heads
+from vkinfer.ops.attention.linear import linear_recurrence
+from vkinfer.ops.checks import check_broadcasts, check_rank, check_shape
 
 
 @lowering("CausalConvWithState")
@@ -46,15 +48,6 @@ def _check_rule(update_rule: str, decay: Value | None, beta: Value | None) -> No
             raise ModelError(f"update_rule {update_rule!r} {'needs' if given is None else 'does not take'} {name}")
 
 
-def _step(state: Value, key: Value, value: Value, gate: Value | None, rate: Value | None) -> Value:
-    """Fold one token, whose operands are rows [batch, heads, 1, width], into the state."""
-    if gate is not None:
-        state = state * ops.move_axis(gate, 3, 2)
-    if rate is not None:
-        value = (value - ops.matmul(key, state)) * rate
-    return state + ops.move_axis(key, 3, 2) * value
-
-
 @lowering("LinearAttention")
 def linear_attention(
     query: Value,
@@ -79,37 +72,27 @@ def linear_attention(
     v = split_heads(ops.cast(value, FLOAT32), heads, "value")
     if heads % kv_num_heads or q_num_heads % kv_num_heads or (v_num_heads and q_num_heads != kv_num_heads):
         raise ShapeError(f"{q_num_heads} query, {kv_num_heads} key and {heads} value heads do not form groups")
-    batch, _, tokens, depth = q.shape
+    batch, _, tokens, key_width = q.shape
     check_iterations(tokens)
-    width = v.shape[3]
-    check_shape(key, "key", (batch, tokens, kv_num_heads * depth))
-    check_shape(value, "value", (batch, tokens, heads * width))
+    value_width = v.shape[3]
+    check_shape(key, "key", (batch, tokens, kv_num_heads * key_width))
+    check_shape(value, "value", (batch, tokens, heads * value_width))
     q, k = ops.repeat(q, 1, max(heads // q_num_heads, 1)), ops.repeat(k, 1, heads // kv_num_heads)
-    readers = q.shape[1] // heads
 
-    gates = rates = None
+    gates = betas = None
     if decay is not None:
         gates = ops.exp(split_heads(ops.cast(decay, FLOAT32), heads, "decay"))
         check_broadcasts(gates, "decay, split into heads,", k.shape)
     if beta is not None:
         check_rank(beta, "beta", 3)
         check_broadcasts(beta, "beta", (batch, tokens, heads))
-        rates = split_heads(ops.cast(beta, FLOAT32), beta.shape[2], "beta")
-    state = ops.full((batch, heads, depth, width), 0, FLOAT32)
+        betas = split_heads(ops.cast(beta, FLOAT32), beta.shape[2], "beta")
+    state = ops.full((batch, heads, key_width, value_width), 0, FLOAT32)
     if past_state is not None:
         check_shape(past_state, "past_state", state.shape)
         state = ops.cast(past_state, FLOAT32)
 
-    outputs = [ops.full((batch, q.shape[1], 0, width), 0, FLOAT32)]
-    states = [ops.full((batch, 0, heads, depth, width), 0, FLOAT32)]
-    for token in range(tokens):
-        now = [ops.slice_axis(part, 2, token, token + 1) for part in (q, k, v)]
-        gate, rate = (None if part is None else ops.slice_axis(part, 2, token, token + 1) for part in (gates, rates))
-        state = _step(state, now[1], now[2], gate, rate)
-        read = ops.matmul(ops.reshape(now[0], (batch, heads, readers, depth)), state)
-        outputs.append(ops.reshape(read, (batch, q.shape[1], 1, width)))
-        if node.outputs > 2:
-            states.append(ops.unsqueeze(state, [1]))
-    output = merge_heads(ops.concat(outputs, 2)) * (scale or 1 / math.sqrt(max(depth, 1)))
+    result = linear_recurrence(q, k, v, state, gates, betas, keep_states=node.outputs > 2)
+    output = merge_heads(result.output) * (scale or 1 / math.sqrt(max(key_width, 1)))
     state_dtype = query.dtype if past_state is None else past_state.dtype
-    return ops.cast(output, query.dtype), ops.cast(state, state_dtype), ops.cast(ops.concat(states, 1), state_dtype)
+    return ops.cast(output, query.dtype), ops.cast(result.state, state_dtype), ops.cast(result.states, state_dtype)

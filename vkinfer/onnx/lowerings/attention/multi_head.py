@@ -6,21 +6,15 @@ from vkinfer import ops
 from vkinfer.core.dtypes import INT32, accumulator
 from vkinfer.core.errors import ModelError, ShapeError, UnsupportedError
 from vkinfer.onnx.ir.registry import MICROSOFT, NodeInfo, lowering
-from vkinfer.onnx.lowerings.attention.dot_product import (
-    additive,
-    attend,
-    combined,
-    distances,
-    extend,
-    merge_heads,
-    split_heads,
-    write_cache,
-)
-from vkinfer.onnx.lowerings.operands import check_rank, check_shape, scalar
+from vkinfer.onnx.lowerings.operands import scalar
 from vkinfer.ops import Value
+from vkinfer.ops.attention.dot_product import attend, merge_heads, split_heads
+from vkinfer.ops.attention.masks import additive_mask, relative_positions, sum_masks
+from vkinfer.ops.checks import check_rank, check_shape
+from vkinfer.ops.kv_cache import append_kv, write_kv
 
 
-def _unpadded(mask: Value, batch: int, queries: int, keys: int) -> Value:
+def _padding_mask(mask: Value, batch: int, queries: int, keys: int) -> Value:
     """Read any of the forms of padding mask as booleans that broadcast to [batch, heads, queries, keys]."""
     if mask.shape in ((batch,), (2 * batch,), (3 * batch + 2,)):
         bounds = ops.reshape(ops.cast(mask, INT32), (-1, 1, 1, 1))
@@ -32,7 +26,7 @@ def _unpadded(mask: Value, batch: int, queries: int, keys: int) -> Value:
         return ops.unsqueeze(mask, [1, 2]) > 0
     if mask.rank == 3:
         return ops.unsqueeze(mask, [1]) > 0
-    if mask.rank == 4:  # made for the longest sequence
+    if mask.rank == 4:  # sized for the maximum sequence length
         return ops.slice_axis(ops.slice_axis(mask, 2, keys - queries, keys), 3, 0, keys) > 0
     raise ShapeError(f"a padding mask of shape {list(mask.shape)} does not fit a batch of {batch}")
 
@@ -40,11 +34,12 @@ def _unpadded(mask: Value, batch: int, queries: int, keys: int) -> Value:
 def _masks(
     query: Value, keys: int, padding: Value | None, penalty: float, bias: Value | None, causal_from: Value | int | None
 ) -> list[Value]:
+    """Return the additive masks. `causal_from` is the position of the first query, or None for no causal mask."""
     batch, _, queries, _ = query.shape
     dtype = accumulator(query.dtype)
-    masks = [] if padding is None else [additive(_unpadded(padding, batch, queries, keys), dtype, penalty)]
+    masks = [] if padding is None else [additive_mask(_padding_mask(padding, batch, queries, keys), dtype, penalty)]
     if causal_from is not None:
-        masks.append(additive(distances(queries, keys, causal_from) <= 0, dtype))
+        masks.append(additive_mask(relative_positions(queries, keys, causal_from) <= 0, dtype))
     if bias is not None:
         masks.append(ops.cast(bias, dtype))
     return masks
@@ -85,7 +80,7 @@ def projected_attention(
 
 
 def check_projection(x: Value, weights: Value, do_rotary: int, past_present_share_buffer: int) -> None:
-    """Refuse an Attention node, quantised or not, that `attend_to_projections` cannot finish."""
+    """Refuse an Attention or QAttention node that `attend_to_projections` does not support."""
     if do_rotary or past_present_share_buffer:
         raise UnsupportedError("do_rotary and past_present_share_buffer are not supported; export for the CPU provider")
     check_rank(x, "input", 3)
@@ -105,7 +100,7 @@ def attend_to_projections(
     unidirectional: int,
     qkv_hidden_sizes: Sequence[int] = (),
 ) -> tuple[Value, ...]:
-    """Finish an Attention node from the product that holds its queries, keys and values side by side."""
+    """Lower the rest of an Attention node. `projected` holds its queries, keys and values side by side."""
     sizes = qkv_hidden_sizes or [projected.shape[2] // 3] * 3
     if len(sizes) != 3:
         raise ModelError(f"qkv_hidden_sizes is {list(sizes)}, but must have three entries")
@@ -115,10 +110,10 @@ def attend_to_projections(
     query, key, value = (split_heads(part, num_heads, "a projection") for part in ops.split(projected, sizes, 2))
     if past is not None:
         check_rank(past, "past", 5)
-        key, value = extend(ops.index_axis(past, 0, 0), ops.index_axis(past, 0, 1), key, value)
+        key, value = append_kv(ops.index_axis(past, 0, 0), ops.index_axis(past, 0, 1), key, value)
     keys, tokens = key.shape[2], projected.shape[1]
     causal_from = keys - tokens if unidirectional and tokens > 1 else None
-    mask = combined(_masks(query, keys, mask_index, mask_filter_value, attention_bias, causal_from))
+    mask = sum_masks(_masks(query, keys, mask_index, mask_filter_value, attention_bias, causal_from))
     output = merge_heads(ops.cast(attend(query, key, value, mask, scale=scale or None).output, projected.dtype))
     return (output, ops.stack([key, value])) if key.shape == value.shape else (output,)
 
@@ -140,8 +135,8 @@ def _separate_heads(query: Value, key: Value | None, value: Value | None, heads:
     return [split_heads(query, heads, "query"), split_heads(key, heads, "key"), split_heads(value, heads, "value")]
 
 
-def _follow_beams(cache: Value, indirection: Value, filled: Value) -> Value:
-    """Read each of the first `filled` tokens from the beam that produced it."""
+def _gather_beams(cache: Value, indirection: Value, filled: Value) -> Value:
+    """Reorder a KV cache for beam search: read each of the first `filled` tokens from the beam that produced it."""
     rows, heads, capacity, width = cache.shape
     check_rank(indirection, "cache_indirection", 3)
     beams = indirection.shape[1]
@@ -177,30 +172,30 @@ def multi_head_attention(
     if bias is not None:
         check_rank(bias, "bias", 1)
         biases = ops.split(bias, [num_heads * part.shape[-1] for part in parts], 0)
-        # Keys and values that arrive split into heads come from a cache, and already have theirs.
+        # Keys and values that arrive split into heads come from a cache, and already include their bias.
         for index in range(1 if k is not None and k.rank == 4 else 3):
             parts[index] = parts[index] + ops.reshape(biases[index], (num_heads, 1, -1))
     query, key, value = parts
     tokens = query.shape[2]
 
-    earlier: Value | int
+    past_length: Value | int
     held = None
     if past_sequence_length is None or past_key is None or past_value is None:
-        key, value = present = extend(past_key, past_value, key, value)
-        earlier = key.shape[2] - parts[1].shape[2]
+        key, value = present = append_kv(past_key, past_value, key, value)
+        past_length = key.shape[2] - parts[1].shape[2]
     else:
-        earlier = ops.cast(scalar(past_sequence_length, "past_sequence_length"), INT32)
-        total = earlier + key.shape[2]
-        key, value = present = write_cache(past_key, key, earlier), write_cache(past_value, value, earlier)
+        past_length = ops.cast(scalar(past_sequence_length, "past_sequence_length"), INT32)
+        total = past_length + key.shape[2]
+        key, value = present = write_kv(past_key, key, past_length), write_kv(past_value, value, past_length)
         if cache_indirection is not None:
-            key, value = (_follow_beams(cache, cache_indirection, earlier) for cache in present)
+            key, value = (_gather_beams(cache, cache_indirection, past_length) for cache in present)
         if node.outputs > 3 or key_padding_mask is not None or attention_bias is not None:
-            # Those tensors span only the filled part of the cache, so its length is a shape.
+            # The scores and the masks span only the filled part of the cache, so its length must be read back.
             key, value = (ops.slice_axis(cache, 2, 0, int(total.numpy())) for cache in (key, value))
         else:
             held = ops.positions((1, 1, 1, key.shape[2]), 3) < total
 
-    causal_from = earlier if unidirectional and tokens > 1 else None
+    causal_from = past_length if unidirectional and tokens > 1 else None
     masks = _masks(query, key.shape[2], key_padding_mask, mask_filter_value, attention_bias, causal_from)
-    result = attend(query, key, value, combined(masks), held=held, scale=scale or None)
+    result = attend(query, key, value, sum_masks(masks), held=held, scale=scale or None)
     return merge_heads(ops.cast(result.output, q.dtype)), *present, ops.cast(result.masked, q.dtype)

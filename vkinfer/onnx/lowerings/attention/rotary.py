@@ -1,40 +1,20 @@
-"""Rotary position embeddings."""
+"""RotaryEmbedding, in the standard domain and in onnxruntime's."""
 
 from vkinfer import ops
 from vkinfer.core.dtypes import INT32
 from vkinfer.core.errors import ShapeError, UnsupportedError
 from vkinfer.onnx.ir.registry import MICROSOFT, lowering
-from vkinfer.onnx.lowerings.attention.dot_product import merge_heads, split_heads
-from vkinfer.onnx.lowerings.operands import check_broadcasts, check_rank, check_shape
 from vkinfer.ops import Value
+from vkinfer.ops.attention.dot_product import merge_heads, split_heads
+from vkinfer.ops.attention.rotary import look_up_angles, rotate
+from vkinfer.ops.checks import check_rank
 
 
-def rotate(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
-    """Rotate the leading features of [batch, heads, tokens, width] in pairs, by angles [batch, tokens, pairs]."""
-    check_rank(cos, "the cosines", 3)
-    check_shape(sin, "the sines", cos.shape)
-    batch, heads, tokens, width = x.shape
-    pairs = cos.shape[2]
-    check_broadcasts(cos, "the cosines", (batch, tokens, pairs))
-    if 2 * pairs > width:
-        raise ShapeError(f"{pairs} angles rotate {2 * pairs} features, but a head has {width}")
-    # An empty part would need its exact shape, and so a plan for each number of tokens.
-    turning, *resting = ops.split(x, [2 * pairs, width - 2 * pairs], 3) if 2 * pairs < width else [x]
-    # With an axis for the two members of a pair, each one's partner is a view, and the rotation is one kernel.
-    member_axis = 4 if interleaved else 3
-    members = ops.reshape(turning, (batch, heads, tokens, *((pairs, 2) if interleaved else (2, pairs))))
-    members, partners = ops.widen(members), ops.widen(ops.flip(members, [member_axis]))
-    cos, sin = (ops.unsqueeze(ops.cast(table, members.dtype), [1, member_axis]) for table in (cos, sin))
-    signs = ops.constant([-1, 1] if interleaved else [[-1], [1]], members.dtype)
-    turned = members * cos + partners * sin * signs
-    return ops.concat([ops.reshape(ops.cast(turned, x.dtype), turning.shape), *resting], 3)
-
-
-def angles(cos_cache: Value, sin_cache: Value, positions: Value) -> tuple[Value, Value]:
-    """Look up the cosines and sines for positions [batch, tokens]."""
+def cached_angles(cos_cache: Value, sin_cache: Value, position_ids: Value) -> tuple[Value, Value]:
+    """Check the ranks of a node's operands, and return the cosines and sines for `position_ids` [batch, tokens]."""
     check_rank(cos_cache, "cos_cache", 2)
-    check_rank(positions, "position_ids", 2)
-    return ops.take(cos_cache, positions, checked=True), ops.take(sin_cache, positions, checked=True)
+    check_rank(position_ids, "position_ids", 2)
+    return look_up_angles(cos_cache, sin_cache, position_ids)
 
 
 @lowering("RotaryEmbedding")
@@ -50,12 +30,12 @@ def rotary_embedding(
 ) -> Value:
     check_rank(x, "input", 3, 4)
     heads = split_heads(x, num_heads, "input") if x.rank == 3 else x
-    cos, sin = (cos_cache, sin_cache) if position_ids is None else angles(cos_cache, sin_cache, position_ids)
+    cos, sin = (cos_cache, sin_cache) if position_ids is None else cached_angles(cos_cache, sin_cache, position_ids)
     check_rank(cos, "cos_cache", 3)
     rotated = rotary_embedding_dim or heads.shape[3]
     if 2 * cos.shape[2] != rotated:
         raise ShapeError(f"cos_cache has {cos.shape[2]} angles for each position, but {rotated} features rotate")
-    result = rotate(heads, cos, sin, interleaved)
+    result = rotate(heads, cos, sin, interleaved=bool(interleaved))
     return merge_heads(result) if x.rank == 3 else result
 
 

@@ -6,17 +6,12 @@ from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, INT32, DType, accumulator
 from vkinfer.core.errors import ModelError
 from vkinfer.onnx.ir.registry import lowering
-from vkinfer.onnx.lowerings.attention.dot_product import (
-    additive,
-    attend,
-    combined,
-    distances,
-    extend,
-    merge_heads,
-    split_heads,
-)
-from vkinfer.onnx.lowerings.operands import check_choice, check_rank, check_shape
+from vkinfer.onnx.lowerings.operands import check_choice
 from vkinfer.ops import Value
+from vkinfer.ops.attention.dot_product import attend, merge_heads, split_heads
+from vkinfer.ops.attention.masks import additive_mask, relative_positions, sum_masks
+from vkinfer.ops.checks import check_rank, check_shape
+from vkinfer.ops.kv_cache import append_kv
 
 
 def _heads(x: Value, count: int | None, name: str, attribute: str) -> Value:
@@ -28,9 +23,9 @@ def _heads(x: Value, count: int | None, name: str, attribute: str) -> Value:
     return split_heads(x, count, name)
 
 
-def _given_mask(mask: Value, keys: int, dtype: DType) -> Value:
-    """Make the mask additive, and hide the keys that lie past its end."""
-    mask = additive(mask, dtype) if mask.dtype == BOOL else ops.cast(mask, dtype)
+def _explicit_mask(mask: Value, keys: int, dtype: DType) -> Value:
+    """Make `attn_mask` additive. If it is shorter than the keys, the keys past its end are masked out."""
+    mask = additive_mask(mask, dtype) if mask.dtype == BOOL else ops.cast(mask, dtype)
     if mask.rank == 0 or mask.shape[-1] >= keys:
         return mask
     return ops.pad(mask, [(0, 0)] * (mask.rank - 1) + [(0, keys - mask.shape[-1])], -math.inf)
@@ -61,10 +56,10 @@ def attention(
         raise ModelError(f"window sizes {left_window_size} and {right_window_size} must be -1 or more")
     query = _heads(q, q_num_heads, "Q", "q_num_heads")
     new_key = _heads(k, kv_num_heads, "K", "kv_num_heads")
-    key, value = extend(past_key, past_value, new_key, _heads(v, kv_num_heads, "V", "kv_num_heads"))
+    key, value = append_kv(past_key, past_value, new_key, _heads(v, kv_num_heads, "V", "kv_num_heads"))
     batch, queries, keys, dtype = query.shape[0], query.shape[2], key.shape[2], accumulator(q.dtype)
 
-    masks = [] if attn_mask is None else [_given_mask(attn_mask, keys, dtype)]
+    masks = [] if attn_mask is None else [_explicit_mask(attn_mask, keys, dtype)]
     offset: Value | int = keys - new_key.shape[2]
     held = None
     if nonpad_kv_seqlen is not None:
@@ -73,16 +68,20 @@ def attention(
         held = ops.positions([keys], 0) < lengths
         if past_key is None:
             offset = lengths - queries
-    reach = 0 if is_causal else right_window_size
-    if reach >= 0:
-        masks.append(additive(distances(queries, keys, offset) <= min(reach, queries + keys), dtype))
+    right_window = 0 if is_causal else right_window_size
+    if right_window >= 0:
+        masks.append(
+            additive_mask(relative_positions(queries, keys, offset) <= min(right_window, queries + keys), dtype)
+        )
     if left_window_size >= 0:
-        masks.append(additive(distances(queries, keys, offset) >= -min(left_window_size, queries + keys), dtype))
+        masks.append(
+            additive_mask(relative_positions(queries, keys, offset) >= -min(left_window_size, queries + keys), dtype)
+        )
 
     may_hide_all = attn_mask is not None or nonpad_kv_seqlen is not None or left_window_size >= 0
     result = attend(
-        query, key, value, combined(masks), held=held, scale=scale, softcap=softcap, guard_empty_rows=may_hide_all
+        query, key, value, sum_masks(masks), held=held, scale=scale, softcap=softcap, guard_empty_rows=may_hide_all
     )
     output = ops.cast(result.output, q.dtype)
-    stage = (result.scores, result.capped, result.masked, result.weights)[qk_matmul_output_mode]
-    return merge_heads(output) if q.rank == 3 else output, key, value, ops.cast(stage, q.dtype)
+    intermediate = (result.scores, result.capped, result.masked, result.weights)[qk_matmul_output_mode]
+    return merge_heads(output) if q.rank == 3 else output, key, value, ops.cast(intermediate, q.dtype)

@@ -7,8 +7,9 @@ from vkinfer import ops
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import ceil_div
 from vkinfer.onnx.ir.registry import lowering
-from vkinfer.onnx.lowerings.operands import check_choice, check_least_rank, per_channel
+from vkinfer.onnx.lowerings.operands import check_choice, per_channel
 from vkinfer.ops import Value, Window
+from vkinfer.ops.checks import check_min_rank
 
 SAME = ("SAME_UPPER", "SAME_LOWER")
 
@@ -32,7 +33,7 @@ def _stated_window(
     auto_pad: str,
 ) -> Window:
     check_choice("auto_pad", auto_pad or "NOTSET", ("NOTSET", "VALID", *SAME))
-    check_least_rank(x, "input", 3)
+    check_min_rank(x, "input", 3)
     rank = len(kernel_shape)
     if rank != x.rank - 2:
         raise ShapeError(f"input {list(x.shape)} has {x.rank - 2} spatial axes, the kernel has {rank}")

@@ -11,8 +11,8 @@ from vkinfer.onnx.lowerings.layers.convolution import conv
 from vkinfer.onnx.lowerings.layers.normalization import layer_norm, layer_statistics
 from vkinfer.onnx.lowerings.math import activations
 from vkinfer.onnx.lowerings.math.matmul import gemm, scaled, swap_last_axes
-from vkinfer.onnx.lowerings.operands import check_broadcasts, check_least_rank, check_rank, check_shape
 from vkinfer.ops import Value
+from vkinfer.ops.checks import check_broadcasts, check_min_rank, check_rank, check_shape
 
 # How many parameters each activation takes, and how to apply them.
 ACTIVATIONS: dict[str, tuple[int, Callable[..., Value]]] = {
@@ -117,7 +117,7 @@ def fused_gemm(
 
 def _transposed(x: Value, batch: int, matrix: int) -> Value:
     if batch:
-        check_least_rank(x, "an operand with transBatch", 3)
+        check_min_rank(x, "an operand with transBatch", 3)
         x = ops.move_axis(x, 0, -2)
     return swap_last_axes(x) if matrix else x
 

@@ -8,14 +8,9 @@ from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import check_size, normalize_axis
 from vkinfer.onnx.ir.dtypes import from_onnx
 from vkinfer.onnx.ir.registry import NodeInfo, lowering
-from vkinfer.onnx.lowerings.operands import (
-    check_broadcasts,
-    check_choice,
-    check_least_rank,
-    check_shape,
-    per_channel,
-)
+from vkinfer.onnx.lowerings.operands import check_choice, per_channel
 from vkinfer.ops import Value
+from vkinfer.ops.checks import check_broadcasts, check_min_rank, check_shape
 
 
 def moments(x: Value, axes: Sequence[int], *, center: bool = True) -> tuple[Value, Value]:
@@ -81,7 +76,7 @@ def batch_normalization(
     training_mode: int = 0,
     node: NodeInfo,
 ) -> tuple[Value, ...]:
-    check_least_rank(x, "input", 1)
+    check_min_rank(x, "input", 1)
     wide = ops.widen(x if x.rank > 1 else ops.unsqueeze(x, [1]))
     shape = wide.shape[1:2] if spatial else wide.shape[1:]
 
@@ -111,7 +106,7 @@ def _affine(x: Value, scale: Value, bias: Value) -> Value:
 
 @lowering("InstanceNormalization")
 def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    check_least_rank(x, "input", 3)
+    check_min_rank(x, "input", 3)
     return _affine(ops.normalize(x, 2, epsilon), scale, bias)
 
 
@@ -119,7 +114,7 @@ def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: floa
 def group_normalization(
     x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, node: NodeInfo
 ) -> Value:
-    check_least_rank(x, "input", 2)
+    check_min_rank(x, "input", 2)
     if num_groups < 1 or x.shape[1] % num_groups:
         raise ShapeError(f"{x.shape[1]} channels cannot form {num_groups} groups")
     groups = ops.reshape(x, (x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups))
@@ -148,7 +143,7 @@ def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
 def local_response_normalization(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
-    check_least_rank(x, "input", 2)
+    check_min_rank(x, "input", 2)
     if size < 1:
         raise ModelError(f"size is {size}, but must be positive")
     wide = ops.widen(x)

@@ -12,8 +12,9 @@ from vkinfer.core.errors import ModelError
 from vkinfer.core.shapes import ceil_div, check_size, dense_strides
 from vkinfer.onnx.ir.registry import NodeInfo, lowering
 from vkinfer.onnx.lowerings.layers.convolution import sliding_window
-from vkinfer.onnx.lowerings.operands import check_choice, check_least_rank
+from vkinfer.onnx.lowerings.operands import check_choice
 from vkinfer.ops import Value, Window
+from vkinfer.ops.checks import check_min_rank
 from vkinfer.ops.quantized import CODES
 
 
@@ -141,7 +142,7 @@ def lp_pool(
 
 
 def _space(x: Value) -> range:
-    check_least_rank(x, "input", 2)
+    check_min_rank(x, "input", 2)
     return range(2, x.rank)
 
 

@@ -10,8 +10,8 @@ from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.onnx.interpreting.unrolling import check_iterations
 from vkinfer.onnx.ir.registry import lowering
 from vkinfer.onnx.lowerings.math.activations import elu, hard_sigmoid, leaky_relu, softplus, softsign, thresholded_relu
-from vkinfer.onnx.lowerings.operands import check_shape
 from vkinfer.ops import Value
+from vkinfer.ops.checks import check_shape
 
 Activation: TypeAlias = Callable[[Value], Value]
 State: TypeAlias = tuple[Value, ...]

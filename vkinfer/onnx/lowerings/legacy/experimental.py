@@ -9,9 +9,10 @@ from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.onnx.ir.registry import Host, lowering
 from vkinfer.onnx.lowerings.layers.normalization import moments
 from vkinfer.onnx.lowerings.math.activations import softplus
-from vkinfer.onnx.lowerings.operands import check_least_rank, check_rank, integers, per_channel
+from vkinfer.onnx.lowerings.operands import integers, per_channel
 from vkinfer.onnx.lowerings.structure.slicing import slice_by_inputs
 from vkinfer.ops import Value
+from vkinfer.ops.checks import check_min_rank, check_rank
 
 
 @lowering("Affine")
@@ -43,7 +44,7 @@ def image_scaler(x: Value, *, bias: Sequence[float] = (), scale: float = 1.0) ->
 
 @lowering("MeanVarianceNormalization")
 def mean_variance_normalization(x: Value, *, across_channels: int = 0, normalize_variance: int = 1) -> Value:
-    check_least_rank(x, "input", 2)
+    check_min_rank(x, "input", 2)
     mean, variance = moments(x, [axis for axis in range(x.rank) if across_channels or axis != 1])
     centred = ops.widen(x) - mean
     return ops.cast(centred / ops.sqrt(variance) if normalize_variance else centred, x.dtype)

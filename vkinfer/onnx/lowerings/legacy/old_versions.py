@@ -14,10 +14,11 @@ from vkinfer.core.shapes import normalize_axis
 from vkinfer.onnx.ir.registry import Host, NodeInfo, lowering
 from vkinfer.onnx.lowerings.layers import normalization, recurrent
 from vkinfer.onnx.lowerings.math import activations, arithmetic, casts, matmul
-from vkinfer.onnx.lowerings.operands import check_broadcasts, check_choice, check_rank
+from vkinfer.onnx.lowerings.operands import check_choice
 from vkinfer.onnx.lowerings.structure import shapes, slicing
 from vkinfer.onnx.lowerings.vision.resize import upsample
 from vkinfer.ops import Value
+from vkinfer.ops.checks import check_broadcasts, check_rank
 
 _RECURRENT = {"RNN": recurrent.rnn, "GRU": recurrent.gru, "LSTM": recurrent.lstm}
 

@@ -6,8 +6,9 @@ from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, FLOAT32, extremes, is_float
 from vkinfer.core.errors import InputError
 from vkinfer.onnx.ir.registry import Host, lowering
-from vkinfer.onnx.lowerings.operands import check_broadcasts, check_choice, check_shape, scalar
+from vkinfer.onnx.lowerings.operands import check_choice, scalar
 from vkinfer.ops import Value
+from vkinfer.ops.checks import check_broadcasts, check_shape
 from vkinfer.ops.long_integers import scaled_sum
 
 

@@ -4,8 +4,8 @@ from vkinfer import ops
 from vkinfer.core.dtypes import INT64, UINT64, is_float
 from vkinfer.core.errors import ShapeError
 from vkinfer.onnx.ir.registry import lowering
-from vkinfer.onnx.lowerings.operands import check_broadcasts, check_least_rank, check_rank, check_shape
 from vkinfer.ops import Value
+from vkinfer.ops.checks import check_broadcasts, check_min_rank, check_rank, check_shape
 from vkinfer.ops.long_integers import scaled_sum
 
 
@@ -41,7 +41,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    check_least_rank(a, "A", 1)
+    check_min_rank(a, "A", 1)
     check_rank(b, "B", 2)
     a, b, dtype = swap_last_axes(a) if transA else a, swap_last_axes(b) if transB else b, a.dtype
     fractional = not is_float(dtype) and (alpha % 1 or beta % 1)

@@ -7,8 +7,9 @@ from vkinfer import ops
 from vkinfer.core.dtypes import BOOL, INT32, INT64
 from vkinfer.core.shapes import normalize_axis
 from vkinfer.onnx.ir.registry import NodeInfo, lowering
-from vkinfer.onnx.lowerings.operands import check_choice, check_least_rank, check_shape
+from vkinfer.onnx.lowerings.operands import check_choice
 from vkinfer.ops import Value
+from vkinfer.ops.checks import check_min_rank, check_shape
 
 
 def _log_softmax(x: Value, axis: int) -> Value:
@@ -52,7 +53,7 @@ def negative_log_likelihood(
     x: Value, target: Value, weight: Value | None = None, *, ignore_index: int | None = None, reduction: str = "mean"
 ) -> Value:
     check_choice("reduction", reduction, ("none", "sum", "mean"))
-    check_least_rank(x, "input", 2)
+    check_min_rank(x, "input", 2)
     check_shape(target, "target", (x.shape[0], *x.shape[2:]))
     wide, classes = ops.widen(x), x.shape[1]
     counted = ops.full(target.shape, True, BOOL)
@@ -83,7 +84,7 @@ def softmax_cross_entropy(
     ignore_index: int | None = None,
     reduction: str = "mean",
 ) -> tuple[Value, Value]:
-    check_least_rank(scores, "scores", 2)
+    check_min_rank(scores, "scores", 2)
     log_probabilities = _log_softmax(ops.widen(scores), 1)
     loss = negative_log_likelihood(log_probabilities, labels, weights, ignore_index=ignore_index, reduction=reduction)
     return ops.cast(loss, scores.dtype), ops.cast(log_probabilities, scores.dtype)

@@ -10,8 +10,9 @@ from vkinfer.onnx.ir.dtypes import from_onnx
 from vkinfer.onnx.ir.registry import MICROSOFT, lowering
 from vkinfer.onnx.lowerings.layers.convolution import sliding_window
 from vkinfer.onnx.lowerings.math.casts import convert
-from vkinfer.onnx.lowerings.operands import check_broadcasts, check_least_rank, check_shape, per_channel, scalar
+from vkinfer.onnx.lowerings.operands import per_channel, scalar
 from vkinfer.ops import Value
+from vkinfer.ops.checks import check_broadcasts, check_min_rank, check_shape
 from vkinfer.ops.quantized import CODES, integer_conv, integer_matmul, quantize_dynamically, to_codes
 
 
@@ -179,7 +180,7 @@ def conv_integer(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
-    check_least_rank(w, "w", 3)
+    check_min_rank(w, "w", 3)
     x_zero = scalar(_zero_point(x, x_zero_point), "x_zero_point")
     w_zeros = _spread(_zero_point(w, w_zero_point), "w_zero_point", w, 0)
     window = sliding_window(x, kernel_shape or w.shape[2:], strides, dilations, pads, auto_pad)

@@ -8,10 +8,10 @@ from vkinfer.onnx.lowerings.attention.multi_head import attend_to_projections, c
 from vkinfer.onnx.lowerings.layers import recurrent
 from vkinfer.onnx.lowerings.layers.microsoft_layers import embed_layer_norm
 from vkinfer.onnx.lowerings.math.matmul import swap_last_axes
-from vkinfer.onnx.lowerings.operands import check_rank, check_shape
 from vkinfer.onnx.lowerings.quantized.linear import centered, dequantize, dynamic_quantize
 from vkinfer.onnx.lowerings.quantized.microsoft_quantization import matmul_integer_to_float
 from vkinfer.ops import Value
+from vkinfer.ops.checks import check_rank, check_shape
 
 
 @lowering("QAttention", domain=MICROSOFT)

@@ -1,6 +1,4 @@
-"""Packing small codes into words, and unpacking them. Everything runs least significant first."""
-
-import math
+"""Pack and Unpack, which store small integers densely in words, least significant first."""
 
 from vkinfer import ops
 from vkinfer.core.dtypes import UINT8, UINT32, UINT64
@@ -10,32 +8,11 @@ from vkinfer.onnx.ir.dtypes import from_onnx
 from vkinfer.onnx.ir.registry import Host, lowering
 from vkinfer.onnx.lowerings.operands import check_choice
 from vkinfer.ops import Value
-
-
-def bit_fields(words: Value, bits: int, count: int) -> Value:
-    """Replace each word along the last axis by its lowest `count` fields of `bits` bits."""
-    shifts = ops.constant(range(0, bits * count, bits), words.dtype)
-    fields = ops.elementwise("shift_right", ops.unsqueeze(words, [-1]), shifts) & ((1 << bits) - 1)
-    return ops.reshape(fields, (*words.shape[:-1], words.shape[-1] * count))
-
-
-def from_digits(digits: Value, radix: int, count: int) -> Value:
-    """Read each run of `count` digits along the last axis as a number. A short last run ends in zeros."""
-    *leading, length = digits.shape
-    numbers = ceil_div(length, count)
-    padded = ops.pad(digits, [(0, 0)] * len(leading) + [(0, numbers * count - length)])
-    places = ops.constant([radix**place for place in range(count)], digits.dtype)
-    return ops.reduce("add", ops.reshape(padded, (*leading, numbers, count)) * places, [-1])
-
-
-def _regroup(words: Value, bits: int, new_bits: int) -> Value:
-    """Cut the stream of bits along the last axis into words of another width."""
-    common = math.gcd(bits, new_bits)
-    return from_digits(bit_fields(words, common, bits // common), 1 << common, new_bits // common)
+from vkinfer.ops.blocks.bit_packing import from_digits, regroup_bits, to_digits
 
 
 def _grouping(bits: int | None, radix: int | None, group_size: int | None) -> tuple[int, int, int]:
-    """Return the radix, the codes in a group, and the bits that a group takes."""
+    """Return the radix, the number of values in a group, and the number of bits that a group takes."""
     if bits is not None and radix is None and group_size is None:
         check_choice("bits", bits, range(1, 9))
         return 1 << bits, 1, bits
@@ -59,8 +36,8 @@ def pack(
     radix, group_size, width = _grouping(bits, radix, group_size)
     storage = from_onnx(output_type)
     check_choice("output_type", storage.name, ("uint8", "uint32"))
-    codes = ops.cast(ops.move_axis(x, axis, -1), UINT32 if width <= 32 else UINT64)
-    words = _regroup(from_digits(codes, radix, group_size), width, 8 * storage.itemsize)
+    values = ops.cast(ops.move_axis(x, axis, -1), UINT32 if width <= 32 else UINT64)
+    words = regroup_bits(from_digits(values, radix, group_size), width, 8 * storage.itemsize)
     return ops.move_axis(ops.cast(words, storage), -1, axis)
 
 
@@ -82,9 +59,7 @@ def unpack(
     needed = ceil_div(ceil_div(length, group_size) * width, word_bits)
     if words.shape[-1] != needed:
         raise ShapeError(f"{length} codes take {needed} words, but the input has {words.shape[-1]}")
-    codes = _regroup(words, word_bits, width)
+    values = regroup_bits(words, word_bits, width)
     if bits is None:
-        places = ops.constant([radix**place for place in range(group_size)], codes.dtype)
-        digits = ops.unsqueeze(codes, [-1]) / places % radix
-        codes = ops.reshape(digits, (*codes.shape[:-1], codes.shape[-1] * group_size))
-    return ops.move_axis(ops.cast(ops.slice_axis(codes, -1, 0, length), UINT8), -1, axis)
+        values = to_digits(values, radix, group_size)
+    return ops.move_axis(ops.cast(ops.slice_axis(values, -1, 0, length), UINT8), -1, axis)

@@ -11,8 +11,9 @@ from vkinfer.core.shapes import MAX_ELEMENTS, ceil_div
 from vkinfer.core.symbolic import hint
 from vkinfer.onnx.ir.dtypes import from_onnx
 from vkinfer.onnx.ir.registry import Host, lowering
-from vkinfer.onnx.lowerings.operands import blank, check_least_rank, check_rank, integers, scalar, selector_for
+from vkinfer.onnx.lowerings.operands import blank, integers, scalar, selector_for
 from vkinfer.ops import Value
+from vkinfer.ops.checks import check_min_rank, check_rank
 
 
 @lowering("ConstantOfShape")
@@ -64,7 +65,7 @@ def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
 
 @lowering("Trilu")
 def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
-    check_least_rank(x, "input", 2)
+    check_min_rank(x, "input", 2)
     offset = blank(INT32) if k is None else ops.cast(ops.clip(scalar(k, "k"), -x.shape[-2], x.shape[-1]), INT32)
     offset = selector_for(x, offset)
     return ops.where(_diagonals(x) >= offset if upper else _diagonals(x) <= offset, x, blank(x.dtype))

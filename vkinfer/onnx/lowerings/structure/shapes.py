@@ -11,8 +11,9 @@ from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.graph import shape_tensor
 from vkinfer.core.shapes import broadcast_shapes
 from vkinfer.onnx.ir.registry import Host, lowering
-from vkinfer.onnx.lowerings.operands import check_choice, check_rank, integers
+from vkinfer.onnx.lowerings.operands import check_choice, integers
 from vkinfer.ops import Value
+from vkinfer.ops.checks import check_rank
 
 
 @lowering("Shape")
