@@ -1,4 +1,4 @@
-"""The references that kernels are judged by, against NumPy and against the definitions written as loops."""
+"""Checks the primitives' reference implementations against NumPy, and against definitions written as loops."""
 
 from itertools import product
 
@@ -16,19 +16,19 @@ WINDOW = ops.Window((2, 3), (2, 3), (2, 1), (1, 0), (2, 2))
 
 
 def taps(window, counts, space):
-    """Yield each window's place, each tap, and where that lies in `space`, unless it is padding."""
-    for place, tap in product(np.ndindex(*counts), np.ndindex(*window.size)):
-        at = np.multiply(place, window.strides) + np.multiply(tap, window.dilations) - window.before
+    """Yield each window's position, each of its taps, and the tap's position in `space`, skipping padding."""
+    for position, tap in product(np.ndindex(*counts), np.ndindex(*window.size)):
+        at = np.multiply(position, window.strides) + np.multiply(tap, window.dilations) - window.before
         if (at >= 0).all() and (at < space).all():
-            yield (..., *place), (..., *tap), (..., *at)
+            yield (..., *position), (..., *tap), (..., *at)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])
 def test_grouped_convolution(dtype):
     x, weights = whole(2, 4, 6, 7, dtype=dtype), whole(6, 2, 2, 3, dtype=dtype)
     expected = np.zeros((2, 6, 4, 3), dtype)
-    for place, tap, at in taps(WINDOW, (4, 3), (6, 7)):
-        expected[place] += np.einsum("ngc,gfc->ngf", x[at].reshape(2, 2, 2), weights[tap].reshape(2, 3, 2)).reshape(
+    for position, tap, at in taps(WINDOW, (4, 3), (6, 7)):
+        expected[position] += np.einsum("ngc,gfc->ngf", x[at].reshape(2, 2, 2), weights[tap].reshape(2, 3, 2)).reshape(
             2, 6
         )
     assert_close(*reference(lambda x, w: ops.conv(x, w, WINDOW, 2), x, weights), expected)
@@ -37,8 +37,8 @@ def test_grouped_convolution(dtype):
 def test_grouped_transposed_convolution():
     x, weights = whole(2, 4, 4, 3), whole(4, 3, 2, 3)
     expected = np.zeros((2, 6, 6, 7), np.float32)
-    for place, tap, at in taps(WINDOW, (4, 3), (6, 7)):
-        expected[at] += np.einsum("ngc,gcf->ngf", x[place].reshape(2, 2, 2), weights[tap].reshape(2, 2, 3)).reshape(
+    for position, tap, at in taps(WINDOW, (4, 3), (6, 7)):
+        expected[at] += np.einsum("ngc,gcf->ngf", x[position].reshape(2, 2, 2), weights[tap].reshape(2, 2, 3)).reshape(
             2, 6
         )
     assert_close(*reference(lambda x, w: ops.conv_transpose(x, w, WINDOW, 2), x, weights), expected)
@@ -48,8 +48,8 @@ def test_grouped_transposed_convolution():
 def test_pooling(function, empty):
     x = whole(2, 4, 6, 7, high=-1)
     expected = np.full((2, 4, 4, 3), empty, np.float32)
-    for place, _, at in taps(WINDOW, (4, 3), (6, 7)):
-        expected[place] = getattr(np, function)(expected[place], x[at])
+    for position, _, at in taps(WINDOW, (4, 3), (6, 7)):
+        expected[position] = getattr(np, function)(expected[position], x[at])
     assert_close(*reference(lambda x: ops.pool(function, x, WINDOW), x), expected)
 
 

@@ -1,4 +1,7 @@
-"""Tensor operations written in primitives, each primitive with its NumPy reference."""
+"""Tensor operations, which build a graph of primitives. Each primitive has a NumPy reference implementation.
+
+This module exports the basic operations. The subpackages `attention` and `blocks` are written in terms of them.
+"""
 
 from vkinfer.core.graph import Value, constant, elementwise
 from vkinfer.ops.convolution import Window, conv, conv_transpose, patches, pool

@@ -24,12 +24,12 @@ from vkinfer.ops.reductions import identity, reduce
 from vkinfer.ops.views import flip, index_axis, move_axis, reshape, slice_axis, transpose, windows
 
 MAX_TAPS = 128
-"""The pooling and depthwise kernel unrolls its window up to this size."""
+"""The most taps (elements of a window) that the kernel for pooling and depthwise convolution unrolls."""
 
 
 @dataclass(frozen=True)
 class Window:
-    """How a kernel slides: one entry for each spatial axis. `before` and `after` are the pads."""
+    """The geometry of a convolution or a pool, with one entry for each spatial axis. `before` and `after` are pads."""
 
     size: Shape
     strides: Shape
@@ -45,7 +45,7 @@ class Window:
 
     @property
     def extents(self) -> Shape:
-        """How far the dilated kernel reaches along each axis."""
+        """The size of the dilated kernel along each axis."""
         return tuple((size - 1) * dilation + 1 for size, dilation in zip(self.size, self.dilations, strict=True))
 
     def output(self, space: Sequence[int]) -> Shape:
@@ -86,7 +86,10 @@ class Pool(Primitive):
 
 
 def patches(x: Value, window: Window, fill: float = 0, first_axis: int = 2) -> Value:
-    """Pad the spatial axes, which start at `first_axis`, and append an axis for each that runs inside a window."""
+    """Return every window of the padded input, as im2col does. The spatial axes start at `first_axis`.
+
+    In the result, each spatial axis counts the windows, and a new trailing axis for each indexes within a window.
+    """
     x = pad(x, [(0, 0)] * first_axis + list(zip(window.before, window.after, strict=True)), fill)
     for axis, slide in enumerate(zip(window.size, window.strides, window.dilations, strict=True), first_axis):
         x = windows(x, axis, *slide)
@@ -95,9 +98,9 @@ def patches(x: Value, window: Window, fill: float = 0, first_axis: int = 2) -> V
 
 def _conv_as_matmul(x: Value, weights: Value, window: Window, groups: int) -> Value:
     shape = (x.shape[0], *window.output(x.shape[1:-1]), weights.shape[0])
-    depth = weights.size // weights.shape[0]
-    rows = reshape(patches(x, window, first_axis=1), (math.prod(shape[:-1]), groups, depth))
-    columns = reshape(move_axis(weights, -1, 1), (groups, -1, depth))
+    k = weights.size // weights.shape[0]
+    rows = reshape(patches(x, window, first_axis=1), (math.prod(shape[:-1]), groups, k))
+    columns = reshape(move_axis(weights, -1, 1), (groups, -1, k))
     return reshape(move_axis(matmul(move_axis(rows, 1, 0), move_axis(columns, 1, 2)), 0, 1), shape)
 
 
@@ -108,17 +111,17 @@ def _conv_by_taps(x: Value, weights: Value, window: Window, groups: int) -> Valu
     products = _conv_as_matmul(
         x, reshape(weights, (-1, *ones, channels)), Window(ones, ones, ones, zeros, zeros), groups
     )
-    every = patches(reshape(products, (*x.shape[:-1], filters, *size)), window, first_axis=1)
+    all_windows = patches(reshape(products, (*x.shape[:-1], filters, *size)), window, first_axis=1)
 
     def term(tap: Shape) -> Value:
-        return functools.reduce(lambda rest, index: index_axis(rest, x.rank, index), (*tap, *tap), every)
+        return functools.reduce(lambda rest, index: index_axis(rest, x.rank, index), (*tap, *tap), all_windows)
 
     return functools.reduce(operator.add, map(term, np.ndindex(*size)))
 
 
 def _pool_as_reduction(x: Value, window: Window, function: Literal["add", "maximum"]) -> Value:
-    every = patches(x, window, identity(function, x.dtype), first_axis=1)
-    return reduce(function, every, range(x.rank, every.rank))
+    all_windows = patches(x, window, identity(function, x.dtype), first_axis=1)
+    return reduce(function, all_windows, range(x.rank, all_windows.rank))
 
 
 def conv(x: Value, weights: Value, window: Window, groups: int = 1, *, skips_padding: bool = False) -> Value:
@@ -149,17 +152,20 @@ def _check_weights(x: Value, weights: Value, window: Window) -> None:
 
 
 class _Phases(NamedTuple):
-    """`width` neighbouring phases of a stride, on each of which `taps` taps land. The earliest is `first_tap`."""
+    """A run of adjacent phases of a transposed convolution. An output's phase is its position modulo the stride."""
 
     width: int
+    """The number of phases in the run."""
     taps: int = 0
+    """The number of the kernel's taps that contribute to each phase."""
     first_tap: int = 0
+    """The lowest index among those taps."""
     delay: int = 0
-    """How many whole strides past its pixel that tap lands."""
+    """The dilated offset of that tap within the kernel, in whole strides."""
 
 
 def _phases(size: int, stride: int, dilation: int) -> list[_Phases]:
-    """Divide the phases of one axis of a transposed convolution into runs that one window can serve."""
+    """Divide the phases of one axis of a transposed convolution into runs that one convolution can compute."""
     period = stride // math.gcd(stride, dilation)
     first_taps = {tap * dilation % stride: tap for tap in range(min(size, period))}
     runs: list[_Phases] = []
@@ -177,7 +183,7 @@ def _phases(size: int, stride: int, dilation: int) -> list[_Phases]:
 
 
 def _phase_conv(x: Value, weights: Value, window: Window, runs: Sequence[_Phases], *, skips_padding: bool) -> Value:
-    """Return one run of phases along each axis, as [batch, *space, groups, *phases, filters / groups].
+    """Compute one run of phases along each axis, as [batch, *space, groups, *phases, filters / groups].
 
     The weights are [groups, channels / groups, filters / groups, *window.size].
     """
@@ -209,9 +215,10 @@ def conv_transpose(
 ) -> Value:
     """Transposed convolution with weights [channels, filters / groups, *window.size], and a bias [filters].
 
-    The window's pads are cut from the result, and negative ones extend it. Each phase of the stride becomes a set of
-    filters of an ordinary convolution, which the phases with the same taps share. So no zeros are inserted, which would
-    cost time and turn infinities into NaN. Without `skips_padding`, an infinite weight gives NaN along the edges.
+    The window's pads are cropped from the result, and negative pads extend it. Each phase (output position modulo the
+    stride) becomes a set of filters of an ordinary convolution, and phases with equally many taps share a convolution.
+    This avoids inserting zeros between the pixels, which would cost time and turn infinities into NaN. Without
+    `skips_padding`, an infinite weight gives NaN along the edges.
     """
     _check_weights(x, weights, window)
     if groups < 1 or x.shape[1] != weights.shape[0] or x.shape[1] % groups:
@@ -221,15 +228,18 @@ def conv_transpose(
         raise ShapeError(f"bias has shape {list(bias.shape)}, but there are {filters} filters")
     weights = reshape(weights, (groups, x.shape[1] // groups, *weights.shape[1:]))
     axes = [_phases(*slide) for slide in zip(window.size, window.strides, window.dilations, strict=True)]
-    grows = any(cut < 0 for cut in window.before + window.after)
+    grows = any(width < 0 for width in window.before + window.after)
 
     def joined(*runs: _Phases) -> Value:
-        """Return [*phases, batch, *space, groups, filters / groups]. Parts that lie apart can be made at once."""
+        """Return [*phases, batch, *space, groups, filters / groups].
+
+        With the phases outermost, the convolutions write to separate memory, and so can run concurrently.
+        """
         if len(runs) < rank:
             return concat([joined(*runs, run) for run in axes[len(runs)]], len(runs))
         phases = _phase_conv(x, weights, window, runs, skips_padding=skips_padding)
         if bias is not None and not grows:
-            # Added before the phases are interleaved, the bias fuses into the convolution.
+            # The bias is added before the phases are interleaved, so that it fuses into the convolution.
             phases = phases + reshape(bias, (groups, *[1] * rank, filters // groups))
         return transpose(phases, (*range(rank + 2, 2 * rank + 2), *range(rank + 2), -1))
 
@@ -238,8 +248,10 @@ def conv_transpose(
     sizes = map(operator.mul, phases.shape[1:-2:2], window.strides)
     result = reshape(phases, (x.shape[0], *sizes, filters))
     excess = [-extent % stride for extent, stride in zip(window.extents, window.strides, strict=True)]
-    cuts = [(-before, -after - extra) for before, after, extra in zip(window.before, window.after, excess, strict=True)]
-    result = pad(result, [(0, 0), *cuts])
+    crops = [
+        (-before, -after - extra) for before, after, extra in zip(window.before, window.after, excess, strict=True)
+    ]
+    result = pad(result, [(0, 0), *crops])
     return move_axis(result + bias if bias is not None and grows else result, -1, 1)
 
 

@@ -1,4 +1,4 @@
-"""Values made from nothing, or from the concatenation of others."""
+"""Constant fills, ranges of positions, concatenation and padding."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from vkinfer.ops.pointwise import cast
 from vkinfer.ops.views import broadcast_to, reshape, slice_axis, unsqueeze
 
 _MAX_LISTED = 1 << 16
+"""The longest range that `positions` stores as an array. Longer ranges are computed lazily."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,11 @@ class Concat(Primitive):
 
 @dataclass(frozen=True)
 class Append(Concat):
-    """A Concat whose first operand lies at the start of a storage that has room for the rest."""
+    """An in-place `Concat`: the first operand is at the start of a buffer that has room for the other operands."""
 
 
 def full(shape: Iterable[int], fill: float, dtype: DType) -> Value:
-    """Return a constant that repeats one number. It takes no memory."""
+    """Return a constant that repeats one number. It is a broadcast scalar, so it takes no memory."""
     return broadcast_to(constant(fill, dtype), shape)
 
 
@@ -48,14 +49,15 @@ def positions(shape: Sequence[int], axis: int, dtype: DType = INT32) -> Value:
     check_size(sizes)
     if shape[axis] <= _MAX_LISTED:
         return constant(np.arange(shape[axis]).astype(dtype).reshape(sizes))
-    # As a sum of two short tables it takes no memory until a plan needs it, by when every limit has been checked.
+    # The sum of two short tables is computed only when a plan needs it. All size limits have been checked by then,
+    # so a model that exceeds one is refused before this memory is allocated.
     starts = constant(np.arange(0, shape[axis], _MAX_LISTED)[:, None], INT32)
     every = reshape(starts + positions([_MAX_LISTED], 0), [-1])
     return reshape(cast(slice_axis(every, 0, 0, shape[axis]), dtype), sizes)
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
-    """Join values along an axis that they have."""
+    """Join values along an existing axis."""
     if not parts:
         raise ShapeError("there is nothing to concatenate")
     first = parts[0]
@@ -97,11 +99,11 @@ def pad(x: Value, widths: Sequence[tuple[int, int]], fill: Value | float = 0) ->
 
 
 def placed(x: Value, axis: int, start: int, length: int) -> Value:
-    """Put `x` at `start` among `length` zeros along `axis`, counted from the front. What falls outside is dropped."""
+    """Pad or crop `axis` (not negative) to `length`, so that `x` begins at index `start`. The padding is zeros."""
     return pad(x, [(0, 0)] * axis + [(start, length - start - x.shape[axis])])
 
 
 def spaced(x: Value, axis: int, step: int) -> Value:
-    """Follow each element along `axis`, counted from the front, with `step - 1` zeros."""
+    """Insert `step - 1` zeros after each element along `axis`, which must not be negative."""
     followed = placed(unsqueeze(x, [axis + 1]), axis + 1, 0, step)
     return reshape(followed, (*x.shape[:axis], x.shape[axis] * step, *x.shape[axis + 1 :]))

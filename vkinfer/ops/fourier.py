@@ -1,4 +1,4 @@
-"""Discrete Fourier transforms as matrix products. A last axis of two holds real and imaginary parts."""
+"""Discrete Fourier transforms as matmuls. A last axis of two holds real and imaginary parts."""
 
 import functools
 import math
@@ -12,8 +12,8 @@ from vkinfer.ops.creation import pad
 from vkinfer.ops.linalg import matmul
 from vkinfer.ops.views import flip, move_axis, reshape, slice_axis
 
-LONGEST_DIRECT = 512
-"""Up to this length one matrix product beats several stages. Longer transforms are factorised."""
+MAX_DIRECT_LENGTH = 512
+"""Up to this length, one matmul with the DFT matrix is faster than an FFT. Longer transforms are factorised."""
 
 PREFERRED_RADIX = 64
 
@@ -24,12 +24,12 @@ def dft(x: Value, *, inverse: bool = False, bins: int | None = None) -> Value:
     bins = length if bins is None else bins
     check_size([*batch, bins, 2])
     sign = 1 if inverse else -1
-    if length <= LONGEST_DIRECT:
+    if length <= MAX_DIRECT_LENGTH:
         rows = reshape(x, (math.prod(batch), length * parts))
-        return reshape(matmul(rows, _matrix(length, parts, bins, sign, x.dtype)), (*batch, bins, 2))
+        return reshape(matmul(rows, _dft_matrix(length, parts, bins, sign, x.dtype)), (*batch, bins, 2))
     check_size([*batch, length, 2])
     rows = reshape(x, (math.prod(batch), length, parts))
-    divisors = [radix for radix in range(2, LONGEST_DIRECT + 1) if length % radix == 0]
+    divisors = [radix for radix in range(2, MAX_DIRECT_LENGTH + 1) if length % radix == 0]
     if divisors:
         radix = min(divisors, key=lambda radix: abs(math.log(radix / PREFERRED_RADIX)))
         spectrum = _cooley_tukey(rows, radix, sign)
@@ -38,26 +38,26 @@ def dft(x: Value, *, inverse: bool = False, bins: int | None = None) -> Value:
     return reshape(slice_axis(spectrum, 1, 0, bins), (*batch, bins, 2))
 
 
-def _turns(numerators: Array, denominator: int) -> Array:
+def _roots_of_unity(numerators: Array, denominator: int) -> Array:
     """Return exp(2 pi i numerators / denominator). Reducing the integers first keeps large angles exact."""
     return np.asarray(np.exp(2j * np.pi * (numerators % denominator) / denominator))
 
 
-def _pairs(numbers: Array) -> Array:
+def _as_real_pairs(numbers: Array) -> Array:
     return np.stack([numbers.real, numbers.imag], -1)
 
 
 @functools.lru_cache(maxsize=16)
-def _matrix(length: int, parts: int, bins: int, sign: int, dtype: DType) -> Value:
-    roots = _turns(sign * np.outer(np.arange(length), np.arange(bins)), length)
-    rows = np.stack([_pairs(roots), _pairs(1j * roots)][:parts], 1)
+def _dft_matrix(length: int, parts: int, bins: int, sign: int, dtype: DType) -> Value:
+    roots = _roots_of_unity(sign * np.outer(np.arange(length), np.arange(bins)), length)
+    rows = np.stack([_as_real_pairs(roots), _as_real_pairs(1j * roots)][:parts], 1)
     return weight(rows.reshape(length * parts, bins * 2).astype(dtype))
 
 
-def _times(x: Value, factors: Array) -> Value:
+def _complex_multiply(x: Value, factors: Array) -> Value:
     """Multiply by complex constants."""
     if x.shape[-1] == 1:
-        return x * constant(_pairs(factors), x.dtype)
+        return x * constant(_as_real_pairs(factors), x.dtype)
     crossed = constant(np.stack([-factors.imag, factors.imag], -1), x.dtype)
     return x * constant(factors.real[..., None], x.dtype) + flip(x, [-1]) * crossed
 
@@ -66,8 +66,10 @@ def _cooley_tukey(x: Value, radix: int, sign: int) -> Value:
     batch, length, parts = x.shape
     rest = length // radix
     columns = dft(move_axis(reshape(x, (batch, radix, rest, parts)), 1, 2), inverse=sign > 0)
-    turned = _times(move_axis(columns, 2, 1), _turns(sign * np.outer(np.arange(radix), np.arange(rest)), length))
-    return reshape(move_axis(dft(turned, inverse=sign > 0), 1, 2), (batch, length, 2))
+    twiddled = _complex_multiply(
+        move_axis(columns, 2, 1), _roots_of_unity(sign * np.outer(np.arange(radix), np.arange(rest)), length)
+    )
+    return reshape(move_axis(dft(twiddled, inverse=sign > 0), 1, 2), (batch, length, 2))
 
 
 def _bluestein(x: Value, sign: int) -> Value:
@@ -75,7 +77,9 @@ def _bluestein(x: Value, sign: int) -> Value:
     length = x.shape[1]
     padded = next_power_of_two(2 * length - 1)
     check_size([x.shape[0], padded, 2])
-    chirp = _turns(sign * np.arange(length, dtype=np.int64) ** 2, 2 * length)
+    chirp = _roots_of_unity(sign * np.arange(length, dtype=np.int64) ** 2, 2 * length)
     kernel = np.concatenate([chirp, np.zeros(padded - 2 * length + 1), chirp[:0:-1]]).conj()
-    spectrum = dft(pad(_times(x, chirp), [(0, 0), (0, padded - length)]))
-    return _times(dft(_times(spectrum, np.fft.fft(kernel) / padded), inverse=True, bins=length), chirp)
+    spectrum = dft(pad(_complex_multiply(x, chirp), [(0, 0), (0, padded - length)]))
+    return _complex_multiply(
+        dft(_complex_multiply(spectrum, np.fft.fft(kernel) / padded), inverse=True, bins=length), chirp
+    )

@@ -1,6 +1,6 @@
 """An integer to a fractional power, as 2 ** (exponent * log2(base)) in fixed point.
 
-It is as exact as float64 would be, which not every device has. In a comment, Qn marks a uint64 with n bits after the
+This is as accurate as float64, which not every device has. In the comments, Qn is a uint64 with n bits after the binary
 point. The logarithm and the exponential each look up the first 8 bits of their operand, and sum a series for the rest.
 """
 
@@ -20,11 +20,11 @@ from vkinfer.ops.pointwise import bitcast, cast, clip, equal, maximum, minimum, 
 _ROWS = 256
 _TERMS = 7
 _SPARE_BITS = 10
-"""Those of Q62 that float64 lacks. Rounding them off keeps a whole result from truncating to the number below it."""
+"""The bits of a Q62 mantissa that float64 lacks. They are rounded off, or an integer result n could become n - 1."""
 
 
 class _Tables(NamedTuple):
-    """All in Q63. The series start with their last term."""
+    """Look-up tables and series coefficients, all in Q63. The coefficients start with that of the highest power."""
 
     reciprocals: list[int]
     logarithms: list[int]
@@ -55,7 +55,7 @@ def _look_up(table: list[int], row: Value) -> Value:
 
 
 def _log2(x: Value) -> tuple[Value, Value]:
-    """Return the whole part of a positive uint64's logarithm, and the rest in Q63."""
+    """Return the integer part of a positive uint64's logarithm, and the fractional part in Q63."""
     tables = _tables()
     whole = minimum(cast(shift_right(bitcast(cast(x, FLOAT32), UINT32), 23) - 127, UINT64), 63)
     whole = whole - cast(equal(shift_right(x, whole), 0), UINT64)  # The cast may have rounded up to a power of two.
@@ -85,6 +85,6 @@ def fractional_power(x: Value, exponent: Value) -> Value:
     whole, fraction = _log2(cast(maximum(x, 1), UINT64))
     factor = cast(clip(exponent, 0, 64 - 2.0**-18) * 2.0**58, UINT64)
     exact = _exp2(whole * factor + shift_left(product(factor, fraction).high, 1))
-    # The other results are zero, one, or no number that an integer holds.
+    # In the remaining cases the result is zero, one, NaN or out of range, so float32 is accurate enough.
     rough = power(cast(x, FLOAT32), exponent)
     return where((x > 1) & (exponent > 0) & (rough < 2.0**64), cast(exact, x.dtype), cast(rough, x.dtype))

@@ -17,16 +17,16 @@ from vkinfer.ops.pointwise import cast, clip, where
 from vkinfer.ops.reductions import identity, reduce
 from vkinfer.ops.views import broadcast_to, reshape
 
-MAX_BLENDED = 1024
-"""One invocation loops over the taps of `WeightedGather`. More than this are blended in parts."""
+MAX_GATHERED_TAPS = 1024
+"""The most taps of one `WeightedGather`, since one invocation loops over them. `blend` splits up longer lists."""
 
 
 @dataclass(frozen=True)
 class WeightedGather(Primitive):
-    """Take along `axis` of a table, multiply by weights, and combine the taps.
+    """Gather along `axis` of a table, multiply by weights, and reduce over the taps with `function`.
 
-    The int32 indices and the float32 weights have shape [count, taps], and `count` replaces the axis. A tap whose
-    index is outside the axis is left out.
+    A tap is one index with its weight. The int32 indices and the float32 weights have shape [count, taps], and `count`
+    replaces the axis. A tap whose index is out of range is left out.
     """
 
     axis: int
@@ -48,46 +48,46 @@ def blend(
     The int32 indices and the weights broadcast against each other. Taps with a negative index are left out.
     """
     axis = normalize_axis(axis, table.rank)
-    *places, taps = every = broadcast_shapes(indices.shape, weights.shape)
+    *index_shape, taps = taps_shape = broadcast_shapes(indices.shape, weights.shape)
     before, after = table.shape[:axis], table.shape[axis + 1 :]
-    check_size(every)
+    check_size(taps_shape)
     wide = accumulator(table.dtype)
-    indices, weights = broadcast_to(indices, every), broadcast_to(cast(weights, wide), every)
+    indices, weights = broadcast_to(indices, taps_shape), broadcast_to(cast(weights, wide), taps_shape)
     if table.dtype not in SINGLE_OR_LESS or table.size == 0 or taps == 0:
-        spread = (*every, *[1] * len(after))
+        spread = (*taps_shape, *[1] * len(after))
         terms = take(cast(table, wide), indices, axis) * reshape(weights, spread)
         terms = where(reshape(indices, spread) >= 0, terms, identity(function, wide))
-        return cast(reduce(function, terms, [axis + len(places)]), table.dtype)
-    if taps > MAX_BLENDED:
-        parts = ceil_div(taps, MAX_BLENDED)
-        widths = [(0, 0)] * len(places) + [(0, parts * MAX_BLENDED - taps)]
-        split = (*places, parts, MAX_BLENDED)
+        return cast(reduce(function, terms, [axis + len(index_shape)]), table.dtype)
+    if taps > MAX_GATHERED_TAPS:
+        parts = ceil_div(taps, MAX_GATHERED_TAPS)
+        widths = [(0, 0)] * len(index_shape) + [(0, parts * MAX_GATHERED_TAPS - taps)]
+        split = (*index_shape, parts, MAX_GATHERED_TAPS)
         indices, weights = reshape(pad(indices, widths, -1), split), reshape(pad(weights, widths), split)
         partial = blend(cast(table, wide), indices, weights, axis, function)
-        return cast(reduce(function, partial, [axis + len(places)]), table.dtype)
+        return cast(reduce(function, partial, [axis + len(index_shape)]), table.dtype)
     count = indices.size // taps
     operands = [table, reshape(indices, (count, taps)), reshape(weights, (count, taps))]
     result = apply(WeightedGather(axis, function), operands, table.dtype, (*before, count, *after))
-    return reshape(result, (*before, *places, *after))
+    return reshape(result, (*before, *index_shape, *after))
 
 
 def nearest_positions(indices: Value, length: int) -> Value:
-    """Return the int32 positions that `take` reads on an axis of `length`."""
+    """Return the int32 positions that `take` reads on an axis of `length`, after wrapping and clamping."""
     if indices.dtype.itemsize > 4:
-        indices = clip(indices, max(-length, np.iinfo(indices.dtype).min), length)  # or narrowing could wrap
+        indices = clip(indices, max(-length, np.iinfo(indices.dtype).min), length)  # or the cast could wrap
     indices = cast(indices, INT32)
     return clip(where(indices < 0, indices + length, indices), 0, length - 1)
 
 
-def flat_indices(shape: Shape, coordinates: Mapping[int, Value], places: Shape) -> Value:
-    """Return row-major offsets into `shape`, one for each of `places`.
+def flat_indices(shape: Shape, coordinates: Mapping[int, Value], index_shape: Shape) -> Value:
+    """Return row-major offsets into `shape`, as a tensor of shape `index_shape`.
 
-    An axis takes its int32 coordinate from `coordinates`, or else from the position along the same axis of `places`.
+    An axis takes its int32 coordinate from `coordinates`, or else from the position along that axis of the result.
     """
     strides = dense_strides(shape)
-    terms = [positions(places, axis) * strides[axis] for axis in range(len(shape)) if axis not in coordinates]
+    terms = [positions(index_shape, axis) * strides[axis] for axis in range(len(shape)) if axis not in coordinates]
     terms += [index if strides[axis] == 1 else index * strides[axis] for axis, index in coordinates.items()]
-    return broadcast_to(sum(terms[1:], terms[0]), places)
+    return broadcast_to(sum(terms[1:], terms[0]), index_shape)
 
 
 def check_along_axis(shape: Shape, indices: Shape, axis: int) -> None:
@@ -98,7 +98,7 @@ def check_along_axis(shape: Shape, indices: Shape, axis: int) -> None:
 
 
 def take_along_axis(x: Value, indices: Value, axis: int, *, checked: bool = False) -> Value:
-    """Read one element for each index, which replaces its own position along `axis`. `checked` is as for `take`."""
+    """Gather single elements along `axis`, as NumPy's `take_along_axis` does. `checked` is as for `take`."""
     axis = normalize_axis(axis, x.rank)
     check_along_axis(x.shape, indices.shape, axis)
     length = x.shape[axis]

@@ -14,15 +14,15 @@ from vkinfer.core.symbolic import is_symbolic
 from vkinfer.ops.views import index_axis, reshape, slice_axis
 
 
-def out_of_range_message(name: str, index: int, least: int, greatest: int) -> str:
+def out_of_range_message(name: str, index: int, lowest: int, highest: int) -> str:
     """Describe an index that is out of range."""
-    return f"{name} {index} is out of range: it must be from {least} to {greatest}"
+    return f"{name} {index} is out of range: it must be from {lowest} to {highest}"
 
 
-def _require_within(indices: Array, least: int, length: int, name: str = "index") -> None:
-    outside = indices[(indices < least) | (indices >= length)]
+def _require_within(indices: Array, lowest: int, length: int, name: str = "index") -> None:
+    outside = indices[(indices < lowest) | (indices >= length)]
     if outside.size:
-        raise IndexingError(out_of_range_message(name, outside[0], least, length - 1))
+        raise IndexingError(out_of_range_message(name, outside[0], lowest, length - 1))
 
 
 def _require_indices(indices: Value, length: int) -> None:
@@ -34,7 +34,11 @@ def _require_indices(indices: Value, length: int) -> None:
 
 @dataclass(frozen=True)
 class CheckedIndices(Primitive):
-    """Int32 positions below `length`. A stray index is an error, and gives -1 to whatever runs before it is raised."""
+    """Check indices against an axis of `length`, and convert them to int32 that count from the front.
+
+    An index that is out of range is an error. On the device it is raised only after the run, and the kernels that
+    follow in that run see -1.
+    """
 
     length: int
     wraps: bool
@@ -51,17 +55,23 @@ class CheckedIndices(Primitive):
 
 
 def locate(indices: Value, length: int, *, wraps: bool = True, name: str = "index") -> Value:
-    """Check indices from users' data, and count them from the front. With `wraps`, negative ones count from the end."""
+    """Check indices that come from a user's data, and return them as int32 from 0 to `length - 1`.
+
+    With `wraps`, a negative index counts from the end. Errors call an index by `name`.
+    """
     _require_indices(indices, length)
     positions = apply(CheckedIndices(length, wraps, name), [indices], INT32, indices.shape)
     if positions.is_constant:
-        positions.numpy()  # Raises now, while the node is known.
+        positions.numpy()  # Raises any error now, so that the message can name the node being lowered.
     return positions
 
 
 @dataclass(frozen=True)
 class Take(Primitive):
-    """NumPy's `take`. Negative indices count from the end. Stray ones are clamped, and if `checked` are an error."""
+    """NumPy's `take`. Negative indices count from the end.
+
+    An index that is out of range is clamped. If `checked` is set, it is also reported as an error.
+    """
 
     axis: int
     checked: bool = False
@@ -76,11 +86,11 @@ class Take(Primitive):
 
 @dataclass(frozen=True)
 class TakeWeights(Take):
-    """Takes columns, by a vector of indices, from a constant matrix that is also the right operand of a product."""
+    """Takes columns from a constant matrix that is also the right operand of a matmul, as with tied embeddings."""
 
 
 def take(table: Value, indices: Value, axis: int = 0, *, checked: bool = False) -> Value:
-    """Replace `axis` of the table by the axes of `indices`. Those from users' data must be `checked`."""
+    """Replace `axis` of the table by the axes of `indices`. Indices from a user's data must be `checked`."""
     axis = normalize_axis(axis, table.rank)
     length = table.shape[axis]
     shape = (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])

@@ -1,4 +1,4 @@
-"""Interpolation between integers, which keeps all the bits of those that float32 would round."""
+"""Interpolation of integer tensors. Integers of 32 and 64 bits use fixed point, because float32 would round them."""
 
 from collections.abc import Mapping
 
@@ -14,7 +14,7 @@ from vkinfer.ops.reductions import arg_extreme, reduce
 _WEIGHT_BITS = 30
 _ONE = 1 << _WEIGHT_BITS
 _NUDGE = 1e-4
-"""Keeps a whole result from being truncated to the number below it, where its weights are not exact."""
+"""The tolerance when truncating. Without it, inexact weights could turn an integer result n into n - 1."""
 
 
 def blend_integers(x: Value, taps: Mapping[int, Taps], *, truncate: bool) -> Value:
@@ -44,7 +44,7 @@ def blend_integers(x: Value, taps: Mapping[int, Taps], *, truncate: bool) -> Val
 def _blend_parts(whole: Value, fraction: Value, taps: Taps, axis: int) -> tuple[Value, Value]:
     """Blend numbers that are given as an integer and a fraction below one, by weights in fixed point."""
     weights = cast(elementwise("round", taps.weights * _ONE), INT64)
-    # The greatest weight takes up the others' rounding, so that a flat area stays as it is.
+    # The greatest weight absorbs the rounding errors. The weights then sum to one, so a constant area is unchanged.
     greatest = cast(arg_extreme("maximum", weights, -1, keepdims=True), INT32)
     missing = _ONE - reduce("add", weights, [-1], keepdims=True)
     weights = weights + where(equal(positions(weights.shape, -1), greatest), missing, 0)

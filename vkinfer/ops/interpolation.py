@@ -1,4 +1,4 @@
-"""Interpolation filters, and sampling an image at computed places."""
+"""Interpolation filters, and sampling an image at computed coordinates."""
 
 import math
 from collections.abc import Sequence
@@ -27,25 +27,28 @@ def cubic_weight(distance: Value, a: float = -0.75) -> Value:
 
 @dataclass(frozen=True)
 class Taps:
-    """The int32 indices and the weights for `blend`. The last axis lists a place's taps. -1 marks a missing one."""
+    """The int32 indices and the weights for `blend`.
+
+    The last axis lists the taps of one sample: the input elements that contribute to it. Index -1 marks an unused tap.
+    """
 
     indices: Value
     weights: Value
 
 
-def taps_within(places: Value, weights: Value, length: int) -> Taps:
-    """Return taps at places that are whole floats. Those outside the axis, or NaN, are missing.
+def taps_within(coordinates: Value, weights: Value, length: int) -> Taps:
+    """Return taps at `coordinates`, which are floats with integer values. Any outside the axis, or NaN, are unused.
 
-    So are those of no weight, which would turn an infinite neighbour into NaN.
+    Taps of weight zero are unused too, because zero times an infinite pixel would be NaN.
     """
-    counted = (places >= 0) & (places < length) & (abs(weights) > 0)
-    return Taps(cast(where(counted, places, -1), INT32), weights)
+    counted = (coordinates >= 0) & (coordinates < length) & (abs(weights) > 0)
+    return Taps(cast(where(counted, coordinates, -1), INT32), weights)
 
 
 def cross_taps(image: Value, axes: Sequence[Taps], lengths: Sequence[int]) -> Taps:
     """Combine the taps of several axes into taps of the flattened [images, *lengths].
 
-    `image` holds each place's int32 image number. It broadcasts against the taps without their last axis.
+    `image` holds each sample's int32 image number. It broadcasts against the taps without their last axis.
     """
     rank = len(axes)
     indices = unsqueeze(image, range(-rank, 0))

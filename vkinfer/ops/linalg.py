@@ -1,4 +1,4 @@
-"""Matrix products, and attention."""
+"""Matrix multiplication, and the primitives for fused attention."""
 
 from dataclasses import dataclass
 
@@ -26,14 +26,14 @@ class MatMul(Primitive):
 
 @dataclass(frozen=True)
 class Attention(Primitive):
-    """softmax(where(visible, Q K' * scale, fill) + mask) V. Only the compiler makes it, from that formula.
+    """softmax(where(visible, Q K^T * scale, fill) + mask) V. The compiler creates it where it finds that formula.
 
-    The operands are Q, K and V, then perhaps the mask, and then perhaps `visible`, which alone is boolean.
+    The operands are Q, K and V, then optionally the mask, then optionally `visible`, which is the only boolean one.
     """
 
     scale: float
     guarded: bool = False
-    """Whether weights that are NaN, as when a query's keys are all hidden, count as zero."""
+    """Whether weights that are NaN, as when all of a query's keys are masked, count as zero."""
     fill: float = 0.0
 
     def reference(self, *arrays: Array) -> Array:
@@ -47,7 +47,7 @@ class Attention(Primitive):
 
 @dataclass(frozen=True)
 class DecodeAttention(Attention):
-    """Attention with too few queries to fill a tile. K and V may be narrower floats than Q."""
+    """Attention with too few queries to fill a tile, as in decoding. K and V may be narrower floats than Q."""
 
     skips: bool = False
     """Whether the values of keys that are not visible count as zero. All queries must then see the same keys."""
@@ -73,6 +73,7 @@ def matmul(a: Value, b: Value) -> Value:
     if a.shape[-1] == 0:
         return full(shape, 0, a.dtype)
     if a.shape[-1] == 1:
-        # An outer product needs no sums. Those of positions and frequencies also need to stay in float32.
+        # An outer product needs no sums. As an elementwise op, the one that gives rotary angles (positions times
+        # frequencies) also keeps the float32 precision that it needs.
         return a * b
     return apply(MatMul(), [a, b], a.dtype, shape)

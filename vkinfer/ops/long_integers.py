@@ -1,4 +1,4 @@
-"""Integers of 128 bits, for exact steps on the way to a result of 64. No device needs float64 for them."""
+"""128-bit integer arithmetic, for exact intermediate results on 64-bit operands. It needs no float64."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,13 +22,13 @@ def shift_right(x: Value, bits: Operand) -> Value:
 
 
 def magnitude(x: Value) -> Value:
-    """Return the absolute value as uint64, which holds that of the least int64 too."""
+    """Return the absolute value as uint64, which can represent it even for the most negative int64."""
     return x if x.dtype == UINT64 else cast(abs(cast(x, INT64)), UINT64)
 
 
 @dataclass(frozen=True)
 class Long:
-    """Two words of uint64. Like other integers it wraps, and so serves for two's complement too."""
+    """A 128-bit integer as two uint64 words. Arithmetic wraps, so it also works for two's complement."""
 
     high: Value
     low: Value
@@ -42,7 +42,7 @@ class Long:
 
 
 def product(a: Value, b: Value) -> Long:
-    """Multiply uint64 by uint64."""
+    """Return the full 128-bit product of two uint64."""
     (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
     first = a_high * b_low + shift_right(a_low * b_low, 32)
     second = a_low * b_high + (first & _HALF)
@@ -54,14 +54,14 @@ def _halves(x: Value) -> tuple[Value, Value]:
 
 
 def scaled_sum(terms: Sequence[tuple[Value, float]]) -> Value:
-    """Multiply integers by real factors, and add them up. The result is truncated once, and has the first's dtype."""
+    """Multiply integers by real factors and add them up. The sum is truncated once, to the first term's dtype."""
     dtype = terms[0][0].dtype
-    total = Long(constant(0, UINT64), constant(0, UINT64))  # with the point between the words
+    total = Long(constant(0, UINT64), constant(0, UINT64))  # fixed point: `low` is the fraction
     for x, factor in terms:
         whole, fraction = (constant(word % 2**64, UINT64) for word in divmod(int(factor * 2.0**64), 2**64))
         bits = cast(x, UINT64)
         part = product(bits, fraction)
-        # A negative number's bits stand for 2**64 more than it is.
+        # A negative x becomes x + 2**64 as uint64, so its product is too large by `fraction` in the high word.
         total += Long(part.high + bits * whole - where(x < 0, fraction, 0), part.low)
     if dtype == UINT64:
         return total.high
@@ -70,7 +70,7 @@ def scaled_sum(terms: Sequence[tuple[Value, float]]) -> Value:
 
 
 def euclidean_norm(x: Value, axes: Sequence[int]) -> Value:
-    """Return the root of the sum of squares along `axes`, which are kept, rounded down to uint64 or its greatest."""
+    """Return the L2 norm along `axes`, which keep size one, as uint64. It is rounded down, and saturates."""
     sizes = magnitude(x)
     squares = product(sizes, sizes)
     digits, carry = [], constant(0, UINT64)
@@ -82,10 +82,10 @@ def euclidean_norm(x: Value, axes: Sequence[int]) -> Value:
 
 
 def square_root(x: Long, bits: int) -> Value:
-    """Return the root, rounded down. It is exact if it has at most `bits` bits."""
+    """Return the square root, rounded down. It is exact if it has at most `bits` bits."""
     estimate = sqrt(cast(x.high, FLOAT32) + cast(x.low, FLOAT32) * 2.0**-64) * 2.0**32
     root = cast(minimum(floor(estimate + 0.5), 2.0**64 - 2.0**40), UINT64)
-    # The estimate has 20 good bits, and each of Newton's steps adds as many.
+    # The estimate has 20 correct bits, and each Newton iteration adds as many.
     for _ in range(bits // 20):
         step = _signed_float(x - product(root, root)) / maximum(estimate * 2, 1)
         root = root + cast(cast(floor(step + 0.5), INT64), UINT64)

@@ -1,4 +1,4 @@
-"""Products with weights that stay packed, as codes of a few bits in blocks that each have a scale."""
+"""Matmul with block-quantised weights that stay packed on the device. Each block has its own scale."""
 
 from dataclasses import dataclass
 
@@ -18,8 +18,9 @@ from vkinfer.ops.views import slice_axis, unsqueeze
 class PackedMatMul(Primitive):
     """[..., K] times weights of [K, N], given as uint8 [N, bytes] and float scales [N, blocks, 1 or 2].
 
-    Each row of bytes holds whole blocks of unsigned codes, from the lowest bits up, and at least K. A weight is
-    `(code - middle - offset) * scale`, where the middle is 2 ** (bits - 1) and the offset follows the scale, or is 0.
+    Each row of bytes holds at least K unsigned quantised values, lowest bits first, in whole blocks of `block` values.
+    A weight is `(quantised value - 2 ** (bits - 1) - offset) * scale`. The last axis of the scales holds each block's
+    scale and then its offset. If that axis has size one, the offset is zero.
     """
 
     bits: int
@@ -27,16 +28,16 @@ class PackedMatMul(Primitive):
 
     def reference(self, *arrays: Array) -> Array:
         x, packed, scales = arrays
-        codes = (packed[..., None] >> np.arange(0, 8, self.bits, dtype=np.uint8)) & ((1 << self.bits) - 1)
+        quantized = (packed[..., None] >> np.arange(0, 8, self.bits, dtype=np.uint8)) & ((1 << self.bits) - 1)
         scales = scales.astype(np.float64)
         zeros = (1 << self.bits - 1) + scales[..., 1:].sum(-1, keepdims=True)
-        weights = (codes.reshape(len(packed), -1, self.block) - zeros) * scales[..., :1]
+        weights = (quantized.reshape(len(packed), -1, self.block) - zeros) * scales[..., :1]
         return np.asarray(x.astype(np.float64) @ weights.reshape(len(packed), -1)[:, : x.shape[-1]].T)
 
     def takes(self, x: Value) -> bool:
-        """Tell whether the kernels can do it. They read codes in words, and eight of one block at a time."""
-        whole = self.block % 8 == self.block * self.bits % 32 == 0
-        return whole and x.dtype in SINGLE_OR_LESS and x.rank > 0 and not is_symbolic(x.shape[-1]) and x.shape[-1] > 0
+        """Tell whether the kernels support this case. They read 32-bit words, and eight values of a block at a time."""
+        aligned = self.block % 8 == self.block * self.bits % 32 == 0
+        return aligned and x.dtype in SINGLE_OR_LESS and x.rank > 0 and not is_symbolic(x.shape[-1]) and x.shape[-1] > 0
 
     def of(self, x: Value, packed: Value, scales: Value) -> Value:
         """Apply the primitive."""
@@ -46,12 +47,14 @@ class PackedMatMul(Primitive):
         return apply(self, [x, packed, scales], x.dtype, (*x.shape[:-1], columns))
 
 
-def to_bytes(codes: Value, bits: int) -> Value:
-    """Pack integers of 4 or 8 bits along the last axis. Signed ones are first raised by the middle code."""
-    raised = cast(cast(codes, INT8), UINT8) + (1 << bits - 1) if extremes(codes.dtype)[0] else cast(codes, UINT8)
-    return raised if bits == 8 else slice_axis(raised, -1, 0, None, 2) + slice_axis(raised, -1, 1, None, 2) * 16
+def to_bytes(quantized: Value, bits: int) -> Value:
+    """Pack integers of 4 or 8 bits into bytes along the last axis. Signed ones are first offset by 2 ** (bits - 1)."""
+    unsigned = (
+        cast(cast(quantized, INT8), UINT8) + (1 << bits - 1) if extremes(quantized.dtype)[0] else cast(quantized, UINT8)
+    )
+    return unsigned if bits == 8 else slice_axis(unsigned, -1, 0, None, 2) + slice_axis(unsigned, -1, 1, None, 2) * 16
 
 
 def with_offsets(scales: Value, offsets: Value | None) -> Value:
-    """Return the scales [N, blocks] as the primitive takes them."""
+    """Combine scales [N, blocks] and any offsets into the [N, blocks, 1 or 2] that `PackedMatMul` takes."""
     return unsqueeze(scales, [2]) if offsets is None else stack([scales, cast(offsets, scales.dtype)], 2)

@@ -1,4 +1,4 @@
-"""Elementwise operations that have no Python operator. `elementwise` reaches the rarer ones by name."""
+"""Elementwise operations that have no Python operator. Rarer ones are called by name with `elementwise`."""
 
 import math
 
@@ -16,7 +16,7 @@ def cast(x: Value, dtype: DType) -> Value:
 
 
 def widen(x: Value) -> Value:
-    """Convert a narrow float to float32, for sums and other steps that need the range or the precision."""
+    """Convert a narrow float to float32, for sums and other operations that need the range or the precision."""
     return cast(x, accumulator(x.dtype))
 
 
@@ -52,12 +52,12 @@ def maximum(a: Operand, b: Operand) -> Value:
 
 
 def clip(x: Value, low: Operand, high: Operand) -> Value:
-    """Limit `x` to a range. `high` wins where the bounds cross."""
+    """Limit `x` to a range. Where `low` exceeds `high`, the result is `high`."""
     return minimum(maximum(x, low), high)
 
 
 def power(x: Value, exponent: Operand) -> Value:
-    """Raise `x` to a power. Squares and cubes become products, which are faster and more exact."""
+    """Raise `x` to a power. Squares and cubes become multiplications, which are faster and more accurate."""
     known = exponent
     if isinstance(exponent, Value) and exponent.data is not None and exponent.size == 1 and exponent.rank <= x.rank:
         known = float(exponent.data.reshape(()))

@@ -1,4 +1,4 @@
-"""A product that also does what comes just before it."""
+"""A matmul with a fused prologue: the normalisation and scaling of its left operand."""
 
 from dataclasses import dataclass
 
@@ -14,10 +14,11 @@ from vkinfer.ops.views import index_axis
 
 @dataclass(frozen=True)
 class PrologueMatMul(Primitive):
-    """`product` of x [rows, K], which is first normalised if there is a `norm`, and scaled if there are factors.
+    """Apply the matmul `product` to x [rows, K], after normalising x if `norm` is set and scaling it if `scaled` is.
 
-    The operands are x, the factors if it is `scaled`, and the product's weights. Factors have the shape
-    [1 or rows, 1, K], or [1, 2, K] with terms to add after them. Only the compiler makes it, from that formula.
+    The operands are x, then the factors if `scaled` is set, then the matmul's weights. The factors have the shape
+    [1 or rows, 1, K], or [1, 2, K] where the second row is a bias. The compiler creates this primitive where it finds
+    that formula.
     """
 
     product: MatMul | PackedMatMul
@@ -26,7 +27,7 @@ class PrologueMatMul(Primitive):
     dtype: DType
 
     def formula(self, x: Value, *others: Value) -> Value:
-        """Return the result in other primitives."""
+        """Return the same result, written in simpler primitives."""
         x, weights = cast(x, FLOAT32), others[self.scaled :]
         if self.norm:
             x = apply(self.norm, [x], x.dtype, x.shape)

@@ -1,4 +1,4 @@
-"""Exact products of 8-bit codes, and the quantisation of a tensor by its own range."""
+"""Exact matmul and convolution of 8-bit quantised values, and dynamic quantisation of a tensor by its own range."""
 
 import math
 from dataclasses import dataclass
@@ -18,10 +18,12 @@ from vkinfer.ops.reductions import reduce
 from vkinfer.ops.views import broadcast_to, move_axis, reshape, unsqueeze
 
 CODES = frozenset({INT8, UINT8})
+"""The dtypes of the quantised values that `QuantizedMatMul` takes."""
 
 EXTREMES = 512
+"""The number of partial minima and maxima that `MinMax` returns."""
 SCANNED = 8192
-"""A tensor up to this size serves as its own extremes: scanning it in every workgroup costs less than a launch."""
+"""A tensor up to this size needs no `MinMax`: scanning it in every workgroup costs less than one more launch."""
 
 Role = Literal["codes", "scale", "zero point"]
 ROLES: tuple[Role, ...] = ("codes", "scale", "zero point")
@@ -36,7 +38,10 @@ def to_codes(x: Value, scale: Value, zero: Value) -> Value:
 
 @dataclass(frozen=True)
 class MinMax(Primitive):
-    """`EXTREMES` floats that, together with zero, span the same range as the operand does together with zero."""
+    """The first stage of finding a tensor's range: `EXTREMES` partial minima and maxima, which the consumer reduces.
+
+    Once zero is included in both, these floats span the same range as the operand.
+    """
 
     def reference(self, *arrays: Array) -> Array:
         return np.repeat([arrays[0].min(), arrays[0].max()], EXTREMES // 2)
@@ -44,12 +49,15 @@ class MinMax(Primitive):
 
 @dataclass(frozen=True)
 class DynamicQuantize(Primitive):
-    """One result of quantising a float32 tensor to uint8 by its own range. The operands are it and its extremes."""
+    """One of the three results of quantising a float32 tensor to uint8 by its own range, chosen by `role`.
+
+    The operands are the tensor and its extremes: the result of `MinMax`, or for a small tensor the tensor again.
+    """
 
     role: Role
 
     def formula(self, x: Value, extremes: Value) -> Value:
-        """Return the result in other primitives."""
+        """Return the same result, written in simpler primitives."""
         low, high = minimum(reduce("minimum", extremes), 0), maximum(reduce("maximum", extremes), 0)
         scale = where(equal(low, high), 1, (high - low) / 255)
         if self.role == "scale":
@@ -65,11 +73,11 @@ class QuantizedOperands(NamedTuple):
     """The operands of `QuantizedMatMul`. Each of the last three is a scalar, or has the shape [groups, filters]."""
 
     x: Value
-    """[batch, *space, groups, channels]: codes, or floats that are quantised as `DynamicQuantize` says."""
+    """[batch, *space, groups, channels]: quantised values, or floats to be quantised as by `DynamicQuantize`."""
     x_zero: Value
-    """The zero point of the codes, or the extremes of the floats."""
+    """The zero point if `x` is quantised, or its extremes if it holds floats."""
     weights: Value
-    """Codes of [groups, filters, *window, channels]."""
+    """Quantised values of shape [groups, filters, *window, channels]."""
     weight_zeros: Value
     bias: Value
     """Added to the sums if it is int32, and after the scale if it is float32."""
@@ -77,33 +85,34 @@ class QuantizedOperands(NamedTuple):
 
     @property
     def notes(self) -> tuple[Value, ...]:
-        """The last three, each as [groups, filters]."""
-        return tuple(broadcast_to(note, self.weights.shape[:2]) for note in self[3:])
+        """`weight_zeros`, `bias` and `scale`, each broadcast to [groups, filters]."""
+        return tuple(broadcast_to(parameter, self.weights.shape[:2]) for parameter in self[3:])
 
 
 @dataclass(frozen=True)
 class QuantizedMatMul(Primitive):
-    """A grouped convolution of `QuantizedOperands`, into [batch, *space, groups, filters]. With no space it is a matrix product.
+    """A grouped convolution of `QuantizedOperands`, or a matmul if there are no spatial axes.
 
-    Zero points are subtracted first, and the sums are exact in int32. A float32 result is their product with the
-    scale, which for a float `x` is first multiplied by that of its codes. An int32 result ignores the scale.
+    The result is [batch, *space, groups, filters]. Zero points are subtracted first, and the sums are exact in int32.
+    For a float32 result the sums are multiplied by `scale`, and if `x` holds floats also by the scale with which it is
+    quantised. An int32 result ignores `scale`.
     """
 
     window: Window
     dtype: DType
 
     def formula(self, *operands: Value) -> Value:
-        """Return the result in other primitives, which hold the weights in int32."""
+        """Return the same result, written in simpler primitives, which widen the weights to int32."""
         x, x_zero, weights, weight_zeros, bias, scale = operands
         if x.dtype == FLOAT32:
             x, x_scale, x_zero = (DynamicQuantize(role).formula(x, x_zero) for role in ROLES)
             scale = x_scale * scale
         groups, filters = weights.shape[:2]
-        depth, leading = math.prod(weights.shape[2:]), (x.shape[0], *self.window.output(x.shape[1:-2]))
+        k, leading = math.prod(weights.shape[2:]), (x.shape[0], *self.window.output(x.shape[1:-2]))
         taps = patches(_centered(x, x_zero), self.window, first_axis=1)
-        rows = reshape(move_axis(taps, x.rank - 1, -1), (math.prod(leading), groups, depth))
-        lines = _centered(reshape(weights, (groups, filters, depth)), unsqueeze(weight_zeros, [-1]))
-        sums = move_axis(matmul(move_axis(rows, 1, 0), move_axis(lines, 1, 2)), 0, 1)
+        rows = reshape(move_axis(taps, x.rank - 1, -1), (math.prod(leading), groups, k))
+        filter_rows = _centered(reshape(weights, (groups, filters, k)), unsqueeze(weight_zeros, [-1]))
+        sums = move_axis(matmul(move_axis(rows, 1, 0), move_axis(filter_rows, 1, 2)), 0, 1)
         sums = reshape(sums, (*leading, groups, filters))
         if bias.dtype == FLOAT32:
             return cast(sums, FLOAT32) * scale + bias
@@ -112,15 +121,15 @@ class QuantizedMatMul(Primitive):
     def reference(self, *arrays: Array) -> Array:
         return evaluate([self.formula(*map(constant, arrays))])[0]
 
-    def of(self, factors: QuantizedOperands) -> Value:
+    def of(self, operands: QuantizedOperands) -> Value:
         """Apply the primitive."""
-        x = factors.x
-        shape = (x.shape[0], *self.window.output(x.shape[1:-2]), *factors.weights.shape[:2])
-        return apply(self, factors, self.dtype, shape)
+        x = operands.x
+        shape = (x.shape[0], *self.window.output(x.shape[1:-2]), *operands.weights.shape[:2])
+        return apply(self, operands, self.dtype, shape)
 
 
 def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
-    """Return uint8 codes that span the range of a float32 tensor and zero, with their scale and their zero point."""
+    """Quantise a float32 tensor to uint8 by its range, which includes zero. Return it, its scale and its zero point."""
     operands = (x, x if upper_bound(x.size) <= SCANNED else apply(MinMax(), [x], FLOAT32, (EXTREMES,)))
     return (
         apply(DynamicQuantize("codes"), operands, UINT8, x.shape),
@@ -133,15 +142,18 @@ def _centered(x: Value, zero: Value, dtype: DType = INT32) -> Value:
     return cast(x, dtype) - cast(zero, dtype)
 
 
-def _unquantized(x: Value, zero: Value) -> tuple[Value, ...]:
-    """Return the floats and extremes that codes and their zero point come from, or else those themselves."""
+def _before_dynamic_quantize(x: Value, zero: Value) -> tuple[Value, ...]:
+    """If `x` and `zero` come from `DynamicQuantize`, return its operands, and otherwise return them unchanged.
+
+    `QuantizedMatMul` then takes the floats, and quantises them itself.
+    """
     dynamic = (x.op, zero.op) == (DynamicQuantize("codes"), DynamicQuantize("zero point")) and x.inputs == zero.inputs
     return x.inputs if dynamic else (x, zero)
 
 
 def _sums(x: Value, x_zero: Value, weights: Value, weight_zeros: Value, window: Window) -> Value:
-    factors = QuantizedOperands(x, x_zero, weights, weight_zeros, constant(0, INT32), constant(1, FLOAT32))
-    return QuantizedMatMul(window, INT32).of(factors)
+    operands = QuantizedOperands(x, x_zero, weights, weight_zeros, constant(0, INT32), constant(1, FLOAT32))
+    return QuantizedMatMul(window, INT32).of(operands)
 
 
 def integer_matmul(a: Value, a_zero: Value, b: Value, b_zero: Value) -> Value:
@@ -149,27 +161,27 @@ def integer_matmul(a: Value, a_zero: Value, b: Value, b_zero: Value) -> Value:
     plain = matmul(_centered(a, a_zero), _centered(b, b_zero))
     if plain.is_constant or not a.size or b.rank < 2 or a_zero.rank or not {a.dtype, b.dtype} <= CODES:
         return plain
-    (a, a_zero), (depth, columns) = _unquantized(a, a_zero), b.shape[-2:]
+    (a, a_zero), (k, columns) = _before_dynamic_quantize(a, a_zero), b.shape[-2:]
     batch = () if b.rank == 2 else broadcast_shapes(a.shape[:-2], b.shape[:-2])
     groups = math.prod(batch)
     if batch:
         a, b = (broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
-    rows = move_axis(reshape(a, (groups, plain.size // (groups * columns), depth)), 0, 1)
-    lines = move_axis(reshape(b, (groups, depth, columns)), 1, 2)
+    rows = move_axis(reshape(a, (groups, plain.size // (groups * columns), k)), 0, 1)
+    filter_rows = move_axis(reshape(b, (groups, k, columns)), 1, 2)
     zeros = reshape(broadcast_to(b_zero, (*batch, 1, columns)), (groups, columns)) if b_zero.rank else b_zero
-    sums = _sums(rows, a_zero, lines, zeros, Window((), (), (), (), ()))
+    sums = _sums(rows, a_zero, filter_rows, zeros, Window((), (), (), (), ()))
     return reshape(sums if b.rank == 2 else move_axis(sums, 1, 0), plain.shape)
 
 
 def integer_conv(x: Value, x_zero: Value, weights: Value, weight_zeros: Value, window: Window, groups: int) -> Value:
-    """Convolve `x - x_zero` with `weights - weight_zeros` in int32. Those are a scalar, or one for each filter."""
-    # This checks the shapes. Unlike a convolution of integers, it is one primitive, and keeps sizes general.
-    outline = conv(_centered(x, x_zero, FLOAT32), _centered(weights, weight_zeros, FLOAT32), window, groups)
-    if outline.is_constant or not x.size or len(window.size) > 3 or not {x.dtype, weights.dtype} <= CODES:
+    """Convolve `x - x_zero` with `weights - weight_zeros` in int32. `weight_zeros` is scalar or per filter."""
+    # A float convolution checks the shapes, because unlike an integer one it is one primitive and keeps sizes symbolic.
+    float_conv = conv(_centered(x, x_zero, FLOAT32), _centered(weights, weight_zeros, FLOAT32), window, groups)
+    if float_conv.is_constant or not x.size or len(window.size) > 3 or not {x.dtype, weights.dtype} <= CODES:
         return conv(_centered(x, x_zero), _centered(weights, weight_zeros), window, groups)
-    (x, x_zero), (filters, channels) = _unquantized(x, x_zero), weights.shape[:2]
+    (x, x_zero), (filters, channels) = _before_dynamic_quantize(x, x_zero), weights.shape[:2]
     pixels = reshape(move_axis(x, 1, -1), (x.shape[0], *x.shape[2:], groups, channels))
-    lines = reshape(move_axis(weights, 1, -1), (groups, filters // groups, *window.size, channels))
-    zeros = reshape(weight_zeros, lines.shape[:2]) if weight_zeros.rank else weight_zeros
-    sums = _sums(pixels, x_zero, lines, zeros, window)
+    filter_rows = reshape(move_axis(weights, 1, -1), (groups, filters // groups, *window.size, channels))
+    zeros = reshape(weight_zeros, filter_rows.shape[:2]) if weight_zeros.rank else weight_zeros
+    sums = _sums(pixels, x_zero, filter_rows, zeros, window)
     return move_axis(reshape(sums, (*sums.shape[:-2], filters)), -1, 1)

@@ -46,14 +46,14 @@ def _sizes(shape: Iterable[int]) -> list[int]:
 
 
 def _seeded_key(seed: float) -> Value:
-    """Return a key that differs from run to run, and from one round of a loop to the next."""
-    runs, rounds = current_tracer().progress()
+    """Return a key that differs from run to run, and from one iteration of a loop to the next."""
+    runs, iterations = current_tracer().progress()
     key = runs ^ constant(np.array([seed], np.float64).view(UINT32))
-    return apply(RandomBits(2), [key], UINT32, (2,)) ^ constant([rounds, 0], UINT32) if rounds else key
+    return apply(RandomBits(2), [key], UINT32, (2,)) ^ constant([iterations, 0], UINT32) if iterations else key
 
 
 def uniform(shape: Iterable[int], seed: float | None = None) -> Value:
-    """Return float32 drawn evenly from [0, 1). Each run draws anew, and a seed makes that sequence repeatable."""
+    """Return float32 drawn uniformly from [0, 1). Each run draws new numbers. A seed makes the runs repeatable."""
     sizes = _sizes(shape)
     count = math.prod(sizes)
     key = current_tracer().seed() if seed is None else _seeded_key(seed)

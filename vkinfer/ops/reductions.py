@@ -63,7 +63,7 @@ class Normalize(Primitive):
 
 
 def identity(function: Combiner, dtype: DType) -> float:
-    """Return the element that `function` ignores."""
+    """Return the identity element of `function`, such as zero for a sum."""
     least, greatest = extremes(dtype)
     return {"add": 0, "multiply": 1, "minimum": greatest, "maximum": least}[function]
 
@@ -76,14 +76,14 @@ def _accumulate(function: Combiner, x: Value, axes: Shape) -> Value:
     if x.size == math.prod(shape):
         return cast(x, dtype)
     if function == "add" and is_symbolic(x.size) and x.dtype in SIZE_DTYPES and (element := _repeated(x)) is not None:
-        # The sum of a mask of ones is a size, and what follows from it is shape arithmetic.
+        # The sum of a mask of ones is a symbolic size. Keeping it as one lets the tracer fold what is derived from it.
         return broadcast_to(element * math.prod(x.shape[axis] for axis in axes), shape)
     source = cast(x, dtype) if x.dtype in NARROW_FLOATS else x
     return apply(Reduce(function, tuple(sorted(axes))), [source], dtype, shape)
 
 
 def _repeated(x: Value) -> Value | None:
-    """Return the one constant that `x` is made of, if it is."""
+    """If `x` is a broadcast of one constant element, return that element."""
     if isinstance(x.op, Map) and x.op.function == "cast":
         element = _repeated(x.inputs[0])
         return None if element is None else cast(element, x.dtype)
@@ -109,7 +109,7 @@ def mean(x: Value, axes: Iterable[int] | None = None, *, keepdims: bool = False)
 
 
 def arg_extreme(function: Combiner, x: Value, axis: int, *, last: bool = False, keepdims: bool = False) -> Value:
-    """Return where along `axis` the "minimum" or "maximum" first (or last) stands, as int64. NaN wins."""
+    """Return the int64 index of the first (or `last`) "minimum" or "maximum" along `axis`. NaN counts as either."""
     length = x.shape[normalize_axis(axis, x.rank)]
     if length == 0:
         raise ShapeError(f"an empty axis has no {function}")

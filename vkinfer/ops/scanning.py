@@ -1,4 +1,4 @@
-"""Running sums, products and the like."""
+"""Inclusive scans: cumulative sums, products, minima, maxima and log-sum-exp."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -19,8 +19,8 @@ ScanFunction = Literal["add", "multiply", "minimum", "maximum", "logaddexp"]
 class Scan(Primitive):
     """Combine each element with all before it along `axis`. The operand has an accumulator's dtype.
 
-    An optional second operand labels the positions along the axis with ascending int32. The scan then starts anew
-    wherever the label changes.
+    An optional second operand labels the positions along the axis with ascending int32. The scan is then segmented:
+    it restarts wherever the label changes.
     """
 
     function: ScanFunction

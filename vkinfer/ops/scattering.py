@@ -1,6 +1,6 @@
 """Writing elements by index.
 
-A scatter is turned into a gather: each row of the result looks up the last update aimed at it. Updates that must be
+A scatter is turned into a gather: each row of the result looks up the last update that targets it. Updates that must be
 combined are first sorted by target and scanned. So results never depend on timing, and no dtype needs atomics.
 """
 
@@ -25,7 +25,7 @@ from vkinfer.ops.views import index_axis, reshape
 
 @dataclass(frozen=True)
 class InverseIndex(Primitive):
-    """For each number below `length`, the last position at which a vector of int32 holds it, or -1."""
+    """For each number below `length`, the last index at which it occurs in an int32 vector, or -1."""
 
     length: int
 
@@ -38,7 +38,7 @@ class InverseIndex(Primitive):
 
 
 def invert(targets: Value, length: int) -> Value:
-    """Return, for each number below `length`, the last position at which the int32 vector holds it, or -1."""
+    """Return, for each number below `length`, the last index at which it occurs in the int32 `targets`, or -1."""
     if targets.size == 0:
         return full((length,), -1, INT32)
     return apply(InverseIndex(length), [targets], INT32, (length,))
@@ -70,9 +70,10 @@ def scatter(x: Value, targets: Value, updates: Value, function: Combiner | None 
 
 
 def true_positions(mask: Value, keep: Sequence[Value] = ()) -> Value:
-    """Return the int32 positions at which a boolean vector holds. Only their number is read back.
+    """Return the int32 positions at which a boolean vector is true.
 
-    That cuts the graph. `keep` lists the caller's values that would be costly to compute again after the cut.
+    Their number is read back, which causes a graph break. `keep` lists the caller's values that should stay on the
+    device across the break, because they would be costly to compute again.
     """
     if mask.size == 0:
         return constant([], INT32)

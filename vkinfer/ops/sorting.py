@@ -1,4 +1,4 @@
-"""Sorting. Every dtype is first mapped to unsigned words that have its order, so one kernel serves them all."""
+"""Sorting. Every dtype is first mapped to uint32 keys that sort in the same order, so one kernel serves all."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from vkinfer.ops.pointwise import bitcast, cast, where
 
 @dataclass(frozen=True)
 class ArgSort(Primitive):
-    """The int32 positions of the `count` least uint32 along the last axis, in order. Ties keep their order."""
+    """The int32 positions of the `count` smallest uint32 along the last axis, in order. Ties keep their order."""
 
     count: int
 

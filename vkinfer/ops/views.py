@@ -1,4 +1,4 @@
-"""Operations that only relabel elements. They cost nothing until a kernel needs another layout."""
+"""Views, which only change how elements are indexed. They copy nothing unless a kernel needs a new layout."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -69,7 +69,7 @@ class Slice(Primitive):
 
 @dataclass(frozen=True)
 class Windows(Primitive):
-    """Sliding windows: `axis` counts them, and a new last axis runs inside each."""
+    """Sliding windows: `axis` counts them, and a new last axis indexes within each."""
 
     axis: int
     size: int
@@ -126,7 +126,7 @@ def broadcast_to(x: Value, shape: Iterable[int]) -> Value:
 
 
 def repeat(x: Value, axis: int, count: int) -> Value:
-    """Repeat each element along `axis`, counted from the front, `count` times in place."""
+    """Repeat each element `count` times along `axis`, as NumPy's `repeat` does. `axis` must not be negative."""
     head, length, tail = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     repeated = broadcast_to(unsqueeze(x, [axis + 1]), (*head, length, count, *tail))
     return reshape(repeated, (*head, length * count, *tail))
@@ -140,14 +140,15 @@ def slice_axis(x: Value, axis: int, start: int | None, stop: int | None, step: i
     length, step = x.shape[axis], int(step)
     low, high = (0, length) if step > 0 else (-1, length - 1)
 
-    def place(index: int | None, default: int) -> int:
+    def clamped(index: int | None, default: int) -> int:
         if index is None:
             return default
-        index = as_symint(index)  # On a tie, `max` and `min` keep their first argument, and so a size that varies.
+        # On a tie, `max` and `min` return their first argument, so a symbolic index stays symbolic.
+        index = as_symint(index)
         return max(index + length, low) if index < 0 else min(index, high)
 
-    first = place(start, low if step > 0 else high)
-    count = max(0, ceil_div(place(stop, high if step > 0 else low) - first, step))
+    first = clamped(start, low if step > 0 else high)
+    count = max(0, ceil_div(clamped(stop, high if step > 0 else low) - first, step))
     step = step if step != 1 and count > 1 else 1
     if step == 1 and (first == 0 or not length) and always_equal(count, length):
         return x
@@ -155,7 +156,7 @@ def slice_axis(x: Value, axis: int, start: int | None, stop: int | None, step: i
 
 
 def index_axis(x: Value, axis: int, index: int) -> Value:
-    """Return `x[index]` along one axis, which the result lacks."""
+    """Return `x[index]` along one axis. The result does not have that axis."""
     size = x.shape[normalize_axis(axis, x.rank)]
     if not -size <= index < size:
         raise ShapeError(f"index {index} is out of range for an axis of size {size}")
@@ -164,7 +165,7 @@ def index_axis(x: Value, axis: int, index: int) -> Value:
 
 
 def split(x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
-    """Cut `x` into consecutive parts along `axis`."""
+    """Split `x` into consecutive parts along `axis`."""
     length = x.shape[normalize_axis(axis, x.rank)]
     if sum(sizes) != length or any(size < 0 for size in sizes):
         raise ShapeError(f"parts of sizes {[int(size) for size in sizes]} do not make up an axis of size {length}")
@@ -195,7 +196,7 @@ def unsqueeze(x: Value, axes: Sequence[int]) -> Value:
 
 
 def windows(x: Value, axis: int, size: int, step: int = 1, dilation: int = 1) -> Value:
-    """Slide a window along `axis`. A new last axis runs inside each window."""
+    """Slide a window along `axis`. A new last axis indexes within each window."""
     axis = normalize_axis(axis, x.rank)
     if min(size, step, dilation) < 1:
         raise ShapeError(f"a window's size, step and dilation must be positive, not {size}, {step} and {dilation}")

@@ -1,4 +1,4 @@
-"""Integers neither pass through float32 nor wrap on the way. Python's own give the expected values."""
+"""Integers neither pass through float32 nor wrap on the way. Python's integers give the expected values."""
 
 import math
 from decimal import Decimal

@@ -60,20 +60,20 @@ def test_float16_gives_what_float32_does_where_the_result_fits(run, op_type, inp
 
 
 @pytest.mark.device
-def test_a_float16_product_is_scaled_before_it_is_rounded():
+def test_a_float16_matmul_is_scaled_before_it_is_rounded():
     a, b = np.full((64, 64), 100, f16), np.full((64, 64), 16, f16)
     assert (result(run_on_device, "Gemm", [a, b], alpha=0.25) == 25600).all()
 
 
-def with_infinities(shape, *places):
+def with_infinities(shape, *indices):
     x = floats(*shape)
-    x.flat[list(places)] = np.inf
+    x.flat[list(indices)] = np.inf
     return x
 
 
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
-def test_sampling_at_whole_pixels_keeps_infinity_in_its_place(run, mode, padding):
+def test_sampling_at_whole_pixels_does_not_spread_infinity(run, mode, padding):
     x = with_infinities((1, 1, 3, 5), 1, 7, 14)
     grid = np.stack(np.meshgrid(np.linspace(-1, 1, 5), np.linspace(-1, 1, 3)), -1)[None].astype(np.float32)
     y = result(run, "GridSample", [x, grid], mode=mode, padding_mode=padding, align_corners=1)
@@ -87,7 +87,7 @@ def test_deform_conv_without_offsets_treats_infinity_as_conv_does(run):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_maximum_of_a_region_ignores_infinity_of_no_weight(run, sign):
+def test_the_maximum_of_a_region_ignores_infinity_of_weight_zero(run, sign):
     x = -abs(floats(1, 1, 4, 4))
     x[0, 0, 1, 2] = sign * np.inf
     regions = np.float32([[0, 0, 2, 2], [-4, -4, 1.2, 1.2], [0.3, 0.3, 3, 3]])

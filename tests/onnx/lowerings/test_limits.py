@@ -27,7 +27,7 @@ def expanded(shape, op_type, others=(), **attributes):
 
 
 def loops(*trips, condition="Identity"):
-    """Loops that stand inside each other."""
+    """Return a model of nested loops."""
     node = make_node("Neg", ["x0"], ["y0"])
     for level, _ in enumerate(trips):
         going = make_node("Identity", [f"c{level}"], [f"d{level}"])
@@ -100,7 +100,7 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_refusal_takes_little_memory(run, name):
-    run(*single_node("Neg", [ONE]))  # The device's own start is not counted.
+    run(*single_node("Neg", [ONE]))  # Opens the device, so that its start-up is not measured.
     tracemalloc.start()
     try:
         with pytest.raises(UnsupportedError, match="limit"):

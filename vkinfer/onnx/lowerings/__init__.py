@@ -1,1 +1,1 @@
-"""The operators, one module for each family. The registry imports every module here."""
+"""The lowerings, which express ONNX operators in `vkinfer.ops`. The registry imports every module in this package."""

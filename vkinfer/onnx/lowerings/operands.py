@@ -1,4 +1,4 @@
-"""Checks and conversions of operands that several families share."""
+"""Checks and conversions of operands that several groups of lowerings share."""
 
 from collections.abc import Collection
 
@@ -10,12 +10,12 @@ from vkinfer.ops import Value
 
 
 def blank(dtype: DType) -> Value:
-    """Return the scalar that fills gaps: zero, false or the empty string."""
+    """Return the default fill value of `dtype`: zero, false or the empty string."""
     return ops.constant("" if dtype == STRING else 0, dtype)
 
 
 def selector_for(data: Value, selector: Value) -> Value:
-    """Return what picks elements of `data`. Strings stay on the host, so for them it is read back."""
+    """Return the indices or mask `selector`. If `data` holds strings, which stay on the host, read it back first."""
     return ops.constant(selector.numpy()) if data.dtype == STRING else selector
 
 
@@ -27,7 +27,7 @@ def scalar(x: Value, name: str) -> Value:
 
 
 def integers(contents: Array, name: str) -> list[int]:
-    """Return an input that lists sizes or axes."""
+    """Convert an input that lists sizes or axes into a list of integers, which may be symbolic."""
     if contents.size and not is_integer(contents.dtype) and not any(map(is_symbolic, contents.flat)):
         raise ShapeError(f"{name} has dtype {contents.dtype}, not an integer type")
     if contents.ndim > 1:

@@ -28,7 +28,7 @@ def _tensor(items: Sequence[object], dtype: DType, shape: Shape) -> Value:
 
 
 def to_strings(x: Value) -> Value:
-    """Write numbers as onnxruntime does."""
+    """Format numbers as onnxruntime does."""
     if is_float(x.dtype):
         texts = [_float_text(number) for number in x.numpy().astype(FLOAT64).flat]
     else:
@@ -41,7 +41,7 @@ def _float_text(number: float) -> str:
 
 
 def from_strings(x: Value, target: DType) -> Value:
-    """Read numbers into the 64-bit type from which a cast reaches `target`."""
+    """Parse strings as float64 if `target` is a float, and otherwise as int64. The caller casts to `target`."""
     numbers: list[float] = []
     for text in _texts(x.numpy()):
         try:
@@ -84,7 +84,7 @@ def string_normalizer(
     locale: str = "",
     stopwords: Sequence[str] = (),
 ) -> Value:
-    """Cases follow Unicode's own mapping, whatever the locale."""
+    """Case conversion follows Unicode's default mapping, and ignores `locale`."""
     if x.ndim == 0 or x.shape[:-1] not in ((), (1,)):
         raise ShapeError(f"the input must have shape [C] or [1, C], not {list(x.shape)}")
     change = _CASE_CHANGES.get(case_change_action)
@@ -98,11 +98,11 @@ def string_normalizer(
 
 @lowering("RegexFullMatch", host=True)
 def regex_full_match(x: Host, *, pattern: str) -> Value:
-    """ONNX means RE2. Python's syntax is the same but for a few classes, which are refused."""
+    """ONNX specifies RE2's syntax. Python's is the same except for a few character classes, which are refused."""
     if _POSIX_CLASS.search(pattern):
         raise UnsupportedError(f"pattern {pattern!r} has a POSIX class; write it as a range, such as [a-z]")
     try:
-        # RE2's \d, \s, \w and \b know only ASCII, though it ignores case in all of Unicode.
+        # RE2's \d, \s, \w and \b cover only ASCII, while its case-insensitive matching covers all of Unicode.
         compiled = re.compile(re.sub(r"\[(?:\\.|[^]\\])+\]|\\.", _ascii_only, pattern))
     except re.error as error:
         raise UnsupportedError(f"cannot use pattern {pattern!r}: {error}") from None

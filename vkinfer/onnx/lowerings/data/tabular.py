@@ -18,6 +18,7 @@ _LABEL_KINDS: dict[str, tuple[DType, Any]] = {
     "string": (STRING, "_Unused"),
 }
 _MEMBER = 6
+"""The mode BRANCH_MEMBER of a tree's node, which tests whether the feature is in a set."""
 
 
 @lowering("Binarizer", domain=_DOMAIN)
@@ -86,7 +87,7 @@ def tree_ensemble(
     nodes_missing_value_tracks_true: Sequence[int] = (),
     nodes_hitrates: Value | None = None,
 ) -> Value:
-    """Every row descends all trees at once, a level at a time. Leaf `i` has the number `-1 - i`."""
+    """All rows descend all trees at once, a level at a time. Leaf `i` is encoded as the node number `-1 - i`."""
     if x.rank != 2 or not all(0 <= feature < x.shape[1] for feature in nodes_featureids):
         raise ShapeError(f"an input of shape {list(x.shape)} lacks feature {max(nodes_featureids)}")
     on_true, on_false = (
@@ -95,17 +96,19 @@ def tree_ensemble(
     )
     modes = nodes_modes.numpy()
     row_starts = ops.positions(x.shape, 0) * x.shape[1]
-    at = ops.broadcast_to(ops.constant(tree_roots, INT32), (x.shape[0], len(tree_roots)))
+    current = ops.broadcast_to(ops.constant(tree_roots, INT32), (x.shape[0], len(tree_roots)))
     for _ in range(_depth(tree_roots, on_true, on_false)):
-        node = ops.maximum(at, 0)
+        node = ops.maximum(current, 0)
         feature = ops.take(ops.reshape(x, [-1]), row_starts + _look_up(nodes_featureids, node))
-        holds = _test(feature, node, modes, nodes_splits, membership_values)
+        condition = _branch_condition(feature, node, modes, nodes_splits, membership_values)
         missing = _look_up(nodes_missing_value_tracks_true or [0] * modes.size, node, BOOL)
-        holds = ops.where(ops.elementwise("isnan", feature), missing, holds)
-        at = ops.where(at < 0, at, ops.where(holds, _look_up(on_true, node), _look_up(on_false, node)))
-    leaves = ops.unsqueeze(-1 - at, [-1])
-    aimed = ops.equal(_look_up(leaf_targetids, leaves), ops.positions([n_targets], 0))
-    return _transform(_aggregate(ops.take(leaf_weights, leaves), aimed, aggregate_function), post_transform)
+        condition = ops.where(ops.elementwise("isnan", feature), missing, condition)
+        current = ops.where(
+            current < 0, current, ops.where(condition, _look_up(on_true, node), _look_up(on_false, node))
+        )
+    leaves = ops.unsqueeze(-1 - current, [-1])
+    is_target = ops.equal(_look_up(leaf_targetids, leaves), ops.positions([n_targets], 0))
+    return _transform(_aggregate(ops.take(leaf_weights, leaves), is_target, aggregate_function), post_transform)
 
 
 def _look_up(table: Sequence[int] | Array, indices: Value, dtype: DType = INT32) -> Value:
@@ -122,7 +125,7 @@ def _depth(roots: Sequence[int], on_true: Array, on_false: Array) -> int:
     raise ModelError("a tree has a cycle")
 
 
-def _test(feature: Value, node: Value, modes: Array, splits: Value, members: Value | None) -> Value:
+def _branch_condition(feature: Value, node: Value, modes: Array, splits: Value, members: Value | None) -> Value:
     split, mode = ops.take(splits, node), _look_up(modes, node)
     equal = ops.equal(feature, split)
     tests = [feature <= split, feature < split, feature >= split, feature > split, equal, ~equal]
@@ -135,25 +138,25 @@ def _test(feature: Value, node: Value, modes: Array, splits: Value, members: Val
         found = ops.equal(ops.take(ops.constant(table), node), ops.unsqueeze(feature, [-1]))
         tests.append(ops.reduce("maximum", found, [-1]))
     first, *others = np.unique(modes).tolist()
-    holds: Value = tests[first]
+    condition: Value = tests[first]
     for other in others:
-        holds = ops.where(ops.equal(mode, other), tests[other], holds)
-    return holds
+        condition = ops.where(ops.equal(mode, other), tests[other], condition)
+    return condition
 
 
-def _aggregate(weights: Value, aimed: Value, function: int) -> Value:
-    """Combine the weights [rows, trees, 1] of the leaves that aim at each target. A target with none scores zero."""
+def _aggregate(weights: Value, is_target: Value, function: int) -> Value:
+    """Combine the weights [rows, trees, 1] of the leaves that belong to each target. A target with none gets zero."""
     if function in (0, 1):
-        total = ops.reduce("add", ops.where(aimed, weights, 0), [1])
+        total = ops.reduce("add", ops.where(is_target, weights, 0), [1])
         return total if function else total / weights.shape[1]
     least, greatest = extremes(weights.dtype)
     if function == 2:
-        best = ops.reduce("minimum", ops.where(aimed, weights, greatest), [1])
+        best = ops.reduce("minimum", ops.where(is_target, weights, greatest), [1])
     elif function == 3:
-        best = ops.reduce("maximum", ops.where(aimed, weights, least), [1])
+        best = ops.reduce("maximum", ops.where(is_target, weights, least), [1])
     else:
         raise ModelError(f"aggregate_function must be 0 to 3, not {function}")
-    return ops.where(ops.reduce("maximum", aimed, [1]), best, 0)
+    return ops.where(ops.reduce("maximum", is_target, [1]), best, 0)
 
 
 def _transform(scores: Value, transform: int) -> Value:

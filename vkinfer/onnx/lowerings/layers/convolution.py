@@ -113,9 +113,9 @@ def conv_transpose(
     for axis, size in enumerate(x.shape[2:]):
         stride = window.strides[axis]
         if output_shape or auto_pad in SAME:
-            uncut = (size - 1) * stride + window.extents[axis] + output_padding[axis]
-            total = uncut - (output_shape[axis] if output_shape else size * stride)
-            before[axis] = _leading_pad(max(total, 0), auto_pad)  # a result that is too short grows at its end
+            full_size = (size - 1) * stride + window.extents[axis] + output_padding[axis]
+            total = full_size - (output_shape[axis] if output_shape else size * stride)
+            before[axis] = _leading_pad(max(total, 0), auto_pad)  # a short result is extended at its end
             after[axis] = total - before[axis]
         after[axis] -= output_padding[axis]
     window = replace(window, before=tuple(before), after=tuple(after))

@@ -1,4 +1,4 @@
-"""The fused activations, products and norms that onnxruntime's optimiser writes."""
+"""The fused activations, matmuls and norms that onnxruntime's optimiser writes."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""Normalisation layers. Statistics are kept in float32 or better, whatever `stash_type` asks."""
+"""Normalisation layers. Statistics are kept in float32 or better, whatever `stash_type` says."""
 
 import math
 from collections.abc import Sequence
@@ -80,20 +80,25 @@ def batch_normalization(
     wide = ops.widen(x if x.rank > 1 else ops.unsqueeze(x, [1]))
     shape = wide.shape[1:2] if spatial else wide.shape[1:]
 
-    def spread(parameter: Value, name: str) -> Value:
+    def broadcastable(parameter: Value, name: str) -> Value:
         check_shape(parameter, name, shape)
         return ops.reshape(ops.cast(parameter, wide.dtype), (*shape, *[1] * (wide.rank - 1 - len(shape))))
 
-    center, power = spread(mean, "mean"), spread(variance, "var")
+    used_mean, used_variance = broadcastable(mean, "mean"), broadcastable(variance, "var")
     statistics: list[Value] = []
     if training_mode or (node.opset < 14 and node.outputs > 1):
-        running = center, power
-        center, power = moments(wide, [0, *range(1 + len(shape), wide.rank)])
-        statistics = [old * momentum + new * (1 - momentum) for old, new in zip(running, (center, power), strict=True)]
+        running = used_mean, used_variance
+        used_mean, used_variance = moments(wide, [0, *range(1 + len(shape), wide.rank)])
+        statistics = [
+            old * momentum + new * (1 - momentum) for old, new in zip(running, (used_mean, used_variance), strict=True)
+        ]
         if node.opset < 14:
-            statistics += [center, 1 / ops.sqrt(power + epsilon)]  # onnxruntime's "saved_var" is this reciprocal
-    factor = spread(scale, "scale") / ops.sqrt(power + epsilon)
-    y = wide * factor + (spread(bias, "bias") - center * factor)
+            statistics += [
+                used_mean,
+                1 / ops.sqrt(used_variance + epsilon),
+            ]  # onnxruntime's "saved_var" is this reciprocal
+    factor = broadcastable(scale, "scale") / ops.sqrt(used_variance + epsilon)
+    y = wide * factor + (broadcastable(bias, "bias") - used_mean * factor)
     outputs = [ops.cast(ops.reshape(part, shape), mean.dtype) for part in statistics]
     return ops.reshape(ops.cast(y, x.dtype), x.shape), *outputs
 

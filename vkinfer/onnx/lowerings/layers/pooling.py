@@ -1,4 +1,4 @@
-"""Pooling over windows, and over all of space."""
+"""Pooling over sliding windows, and global pooling."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ from vkinfer.ops.quantized import CODES
 
 
 def _rounded_up(window: Window, space: Sequence[int]) -> Window:
-    """Pad further, so that a last partial window counts unless it starts past the input."""
+    """Apply `ceil_mode`: pad further, so that a last partial window counts unless it starts past the input."""
     after = []
     for size, stride, extent, head, tail in zip(
         space, window.strides, window.extents, window.before, window.after, strict=True
@@ -31,18 +31,18 @@ def _rounded_up(window: Window, space: Sequence[int]) -> Window:
     return replace(window, after=tuple(after))
 
 
-def _winner_indices(x: Value, peaks: Value, window: Window, column_major: bool) -> Value:
-    """Return where in the flattened input each window's first maximum stands."""
+def _argmax_indices(x: Value, maxima: Value, window: Window, column_major: bool) -> Value:
+    """Return the index in the flattened input of each window's first maximum."""
     space = x.shape[2:]
     plane = math.prod(space)
     taps = range(x.rank, x.rank + len(space))
     candidates = ops.patches(x, window)
-    found = ops.equal(candidates, ops.unsqueeze(peaks, taps))
+    found = ops.equal(candidates, ops.unsqueeze(maxima, taps))
     if is_float(x.dtype):
         found = found | ops.elementwise("isnan", candidates)
-    # Padding has the index `plane`, so it loses to any element.
-    places = ops.patches(ops.reshape(ops.positions([plane], 0), space), window, plane, first_axis=0)
-    index = ops.reduce("minimum", ops.where(found, places, plane), taps)
+    # Padding has the index `plane`, which is greater than any element's, so the minimum never picks it.
+    offsets = ops.patches(ops.reshape(ops.positions([plane], 0), space), window, plane, first_axis=0)
+    index = ops.reduce("minimum", ops.where(found, offsets, plane), taps)
     if column_major:
         coordinates = [index / stride % size for stride, size in zip(dense_strides(space), space, strict=True)]
         index = ops.constant(0, INT32)
@@ -69,13 +69,13 @@ def max_pool(
     window = sliding_window(x, kernel_shape, strides, dilations, pads, auto_pad)
     if ceil_mode:
         window = _rounded_up(window, x.shape[2:])
-    # Floats hold 8-bit codes exactly, and have the fast kernel. The casts fuse.
-    peaks = ops.cast(ops.pool("maximum", ops.cast(x, FLOAT32) if x.dtype in CODES else x, window), x.dtype)
-    return (peaks,) if node.outputs == 1 else (peaks, _winner_indices(x, peaks, window, bool(storage_order)))
+    # Only floats have the fast pooling kernel, and float32 holds 8-bit integers exactly. The casts are fused.
+    maxima = ops.cast(ops.pool("maximum", ops.cast(x, FLOAT32) if x.dtype in CODES else x, window), x.dtype)
+    return (maxima,) if node.outputs == 1 else (maxima, _argmax_indices(x, maxima, window, bool(storage_order)))
 
 
 def _reciprocal_counts(space: Sequence[int], window: Window, counted: Window | None, dtype: DType) -> Value:
-    """Return one over the number of taps in each window that meet the input or the pads of `counted`."""
+    """Return one over the number of taps in each window that lie in the input or in the pads of `counted`."""
     counts = ops.constant(1, dtype)
     for axis, length in enumerate(window.output(space)):
         head, tail = (0, 0) if counted is None else (counted.before[axis], counted.after[axis])
@@ -112,8 +112,8 @@ def average_pool(
     check_size(sums.shape)
     for length, size in zip(sums.shape[2:], window.size, strict=True):
         check_size([length, size])
-    shares = _reciprocal_counts(space, window, stated if count_include_pad else None, sums.dtype)
-    return ops.cast(sums * shares, x.dtype)
+    reciprocals = _reciprocal_counts(space, window, stated if count_include_pad else None, sums.dtype)
+    return ops.cast(sums * reciprocals, x.dtype)
 
 
 def _lp_norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. The inputs of all steps are projected by one matrix product, and the steps are unrolled."""
+"""RNN, GRU and LSTM. One matmul projects the inputs of all time steps, and the loop over time is unrolled."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class Options:
     layout: int
 
     def functions(self, defaults: list[str]) -> list[list[Activation]]:
-        """Return the activations of each direction. Those that take an alpha or a beta use up the lists in turn."""
+        """Return the activations of each direction. Those with an alpha or a beta take the next one of its list."""
         directions, each = len(_BACKWARDS[self.direction]), len(defaults)
         names = self.activations or defaults * directions
         if len(names) < each * directions:
@@ -71,7 +71,7 @@ class Options:
 
 @dataclass(frozen=True)
 class _Direction:
-    """The parameters of one direction. The matrix is transposed to multiply from the right."""
+    """The parameters of one direction. `recurrence` is R transposed, so that the state multiplies it from the left."""
 
     index: int
     recurrence: Value
@@ -80,9 +80,9 @@ class _Direction:
     activations: list[Activation]
 
 
-Step: TypeAlias = Callable[[Value, State], State]
-Cell: TypeAlias = Callable[[_Direction], tuple[Value, Step]]
-"""Returns the bias that is added to the projected inputs, and the function that takes a step from one of those."""
+TimeStep: TypeAlias = Callable[[Value, State], State]
+Cell: TypeAlias = Callable[[_Direction], tuple[Value, TimeStep]]
+"""Given a direction's parameters, returns the bias for the projected inputs and the function for one time step."""
 
 
 def _expect(name: str, x: Value | None, *shape: int) -> None:
@@ -90,8 +90,8 @@ def _expect(name: str, x: Value | None, *shape: int) -> None:
         check_shape(x, name, shape)
 
 
-def _unroll(step: Step, inputs: Value, state: State, lengths: Value | None, *, backwards: bool) -> State:
-    """Step through [time, batch, gates]. Return the hidden state of every step, and then the final state."""
+def _unroll(step: TimeStep, inputs: Value, state: State, lengths: Value | None, *, backwards: bool) -> State:
+    """Loop over inputs [time, batch, gates]. Return the hidden state of every time step, and then the final state."""
     steps = inputs.shape[0]
     outputs = [state[0]] * steps
     for time in reversed(range(steps)) if backwards else range(steps):
@@ -99,11 +99,11 @@ def _unroll(step: Step, inputs: Value, state: State, lengths: Value | None, *, b
         if lengths is not None:
             new = tuple(ops.where(lengths > time, after, before) for after, before in zip(new, state, strict=True))
         state, outputs[time] = new, new[0]
-    every = ops.stack(outputs) if outputs else ops.full((0, *state[0].shape), 0, inputs.dtype)
+    hidden_states = ops.stack(outputs) if outputs else ops.full((0, *state[0].shape), 0, inputs.dtype)
     if lengths is None:
-        return every, *state
-    every = ops.where(ops.positions(every.shape, 0) < lengths, every, 0)
-    return every, *(ops.where(lengths > 0, part, 0) for part in state)
+        return hidden_states, *state
+    hidden_states = ops.where(ops.positions(hidden_states.shape, 0) < lengths, hidden_states, 0)
+    return hidden_states, *(ops.where(lengths > 0, part, 0) for part in state)
 
 
 def _run(
@@ -148,10 +148,10 @@ def _run(
         )
         backwards = _BACKWARDS[options.direction][index]
         results.append(_unroll(step, ops.matmul(x, w) + offset, state, lengths, backwards=backwards))
-    every, *final = (ops.cast(ops.stack(parts, -3), dtype) for parts in zip(*results, strict=True))
+    hidden_states, *final = (ops.cast(ops.stack(parts, -3), dtype) for parts in zip(*results, strict=True))
     if options.layout:
-        return ops.move_axis(every, 2, 0), *(ops.move_axis(part, 1, 0) for part in final)
-    return every, *final
+        return ops.move_axis(hidden_states, 2, 0), *(ops.move_axis(part, 1, 0) for part in final)
+    return hidden_states, *final
 
 
 def _gates(x: Value, count: int) -> list[Value]:
@@ -177,11 +177,11 @@ def rnn(
 ) -> State:
     options = Options(activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout)
 
-    def cell(own: _Direction) -> tuple[Value, Step]:
+    def cell(params: _Direction) -> tuple[Value, TimeStep]:
         def step(projected: Value, state: State) -> State:
-            return (own.activations[0](options.clipped(ops.matmul(state[0], own.recurrence) + projected)),)
+            return (params.activations[0](options.clipped(ops.matmul(state[0], params.recurrence) + projected)),)
 
-        return own.bias + own.recurrence_bias, step
+        return params.bias + params.recurrence_bias, step
 
     return _run(cell, 1, ["Tanh"], (x, weights, recurrence, bias, sequence_lens), [initial_h], options)
 
@@ -206,26 +206,26 @@ def gru(
 ) -> State:
     options = Options(activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout)
 
-    def cell(own: _Direction) -> tuple[Value, Step]:
-        gate, squash = own.activations
-        sizes = [2 * own.recurrence.shape[0], own.recurrence.shape[0]]
-        for_gates, for_candidate = ops.split(own.recurrence, sizes, 1)
+    def cell(params: _Direction) -> tuple[Value, TimeStep]:
+        gate, candidate_activation = params.activations
+        sizes = [2 * params.recurrence.shape[0], params.recurrence.shape[0]]
+        for_gates, for_candidate = ops.split(params.recurrence, sizes, 1)
 
         def step(projected: Value, state: State) -> State:
             (h,) = state
             gates, candidate = ops.split(projected, sizes, 1)
             if linear_before_reset:
-                to_gates, to_candidate = ops.split(ops.matmul(h, own.recurrence) + own.recurrence_bias, sizes, 1)
+                to_gates, to_candidate = ops.split(ops.matmul(h, params.recurrence) + params.recurrence_bias, sizes, 1)
                 pairs = zip(_gates(gates, 2), _gates(to_gates, 2), strict=True)
                 update, reset = (gate(options.clipped(from_x + from_h)) for from_x, from_h in pairs)
                 candidate = candidate + reset * to_candidate
             else:
                 update, reset = _gates(gate(options.clipped(ops.matmul(h, for_gates) + gates)), 2)
                 candidate = ops.matmul(reset * h, for_candidate) + candidate
-            candidate = squash(options.clipped(candidate))
+            candidate = candidate_activation(options.clipped(candidate))
             return (candidate + update * (h - candidate),)
 
-        return (own.bias if linear_before_reset else own.bias + own.recurrence_bias), step
+        return (params.bias if linear_before_reset else params.bias + params.recurrence_bias), step
 
     return _run(cell, 3, ["Sigmoid", "Tanh"], (x, weights, recurrence, bias, sequence_lens), [initial_h], options)
 
@@ -261,29 +261,35 @@ def run_lstm(
     peepholes: Value | None,
     input_forget: int,
     options: Options,
-    operand: Activation = lambda h: h,
+    prepare_hidden: Activation = lambda h: h,
 ) -> State:
-    """Run an LSTM whose hidden state passes through `operand` on its way into the recurrent product."""
+    """Run an LSTM. `prepare_hidden` is applied to the hidden state before the recurrent matmul, to quantise it."""
 
-    def cell(own: _Direction) -> tuple[Value, Step]:
-        gate, squash, output = own.activations
-        _expect("P", peepholes, tensors[1].shape[0], 3 * own.recurrence.shape[0])
-        peeps = (
-            [] if peepholes is None else _gates(ops.index_axis(ops.cast(peepholes, own.bias.dtype), 0, own.index), 3)
+    def cell(params: _Direction) -> tuple[Value, TimeStep]:
+        gate, candidate_activation, output = params.activations
+        _expect("P", peepholes, tensors[1].shape[0], 3 * params.recurrence.shape[0])
+        peephole_weights = (
+            []
+            if peepholes is None
+            else _gates(ops.index_axis(ops.cast(peepholes, params.bias.dtype), 0, params.index), 3)
         )
 
         def step(projected: Value, state: State) -> State:
             h, c = state
-            sums = _gates(ops.matmul(operand(h), own.recurrence) + projected, 4)  # input, output, forget, cell
+            sums = _gates(
+                ops.matmul(prepare_hidden(h), params.recurrence) + projected, 4
+            )  # input, output, forget, cell
 
-            def opening(index: int, memory: Value) -> Value:
-                return gate(options.clipped(sums[index] + peeps[index] * memory if peeps else sums[index]))
+            def gate_value(index: int, memory: Value) -> Value:
+                return gate(
+                    options.clipped(sums[index] + peephole_weights[index] * memory if peephole_weights else sums[index])
+                )
 
-            admit = opening(0, c)
-            keep = 1 - admit if input_forget else opening(2, c)
-            c = keep * c + admit * squash(options.clipped(sums[3]))
-            return opening(1, c) * output(c), c
+            input_gate = gate_value(0, c)
+            forget_gate = 1 - input_gate if input_forget else gate_value(2, c)
+            c = forget_gate * c + input_gate * candidate_activation(options.clipped(sums[3]))
+            return gate_value(1, c) * output(c), c
 
-        return own.bias + own.recurrence_bias, step
+        return params.bias + params.recurrence_bias, step
 
     return _run(cell, 4, ["Sigmoid", "Tanh", "Tanh"], tensors, initial, options)

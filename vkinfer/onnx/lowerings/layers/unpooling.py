@@ -1,4 +1,4 @@
-"""Operators that spread windows back over an image."""
+"""MaxUnpool and Col2Im, which write the contents of windows back into an image."""
 
 import math
 
@@ -56,7 +56,8 @@ def col2im(
     rank, leading = len(counts), (x.shape[0], x.shape[1] // taps)
     if x.size == 0:
         return ops.full((*leading, *image_shape), 0, x.dtype)
-    # Each spatial axis pairs the place in a block with the block's number. Every pixel then gathers its own terms.
+    # Each spatial axis is laid out as [offset in the block, block number]. Every output pixel then gathers and sums the
+    # entries that cover it, so no scatter is needed.
     wide = INT32 if x.dtype == BOOL else accumulator(x.dtype)
     image = ops.reshape(ops.cast(x, wide), (*leading, *window.size, *counts))
     image = ops.transpose(image, (0, 1, *(2 + axis + half for axis in range(rank) for half in (0, rank))))
@@ -65,9 +66,9 @@ def col2im(
     for length, size in zip(image_shape.tolist(), window.size, strict=True):
         check_size([length, size])
     for axis, count in enumerate(counts):
-        place = np.arange(window.size[axis])
-        start = np.arange(image_shape[axis])[:, None] + window.before[axis] - place * window.dilations[axis]
-        block, missed = np.divmod(start, window.strides[axis])
-        indices = np.where((missed == 0) & (block >= 0) & (block < count), place * count + block, -1)
+        offset = np.arange(window.size[axis])
+        start = np.arange(image_shape[axis])[:, None] + window.before[axis] - offset * window.dilations[axis]
+        block, remainder = np.divmod(start, window.strides[axis])
+        indices = np.where((remainder == 0) & (block >= 0) & (block < count), offset * count + block, -1)
         image = ops.blend(image, ops.constant(indices, INT32), ops.constant(1, wide), axis + 2)
     return ops.cast(image, x.dtype)

@@ -52,7 +52,7 @@ def mean_variance_normalization(x: Value, *, across_channels: int = 0, normalize
 
 @lowering("Crop")
 def crop(x: Value, *, border: Sequence[int], scale: Sequence[int] = ()) -> Value:
-    """`border` is left, top, right and bottom. `scale`, a height and a width, takes the place of the last two."""
+    """`border` is left, top, right and bottom. `scale`, a height and a width, replaces right and bottom."""
     check_rank(x, "input", 4)
     if len(border) != 4 or len(scale) not in (0, 2):
         raise ModelError(f"border {list(border)} must have four numbers, and scale {list(scale)} two or none")

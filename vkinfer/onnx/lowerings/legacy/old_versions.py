@@ -1,4 +1,4 @@
-"""The forms that operators had before opset 7, each written in its successor."""
+"""The forms that operators had before opset 7, each expressed through the lowering of a later version."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ _RECURRENT = {"RNN": recurrent.rnn, "GRU": recurrent.gru, "LSTM": recurrent.lstm
 
 
 def _aligned(b: Value, a: Value, axis: int) -> Value:
-    """Shape `b` so that its first axis meets `axis` of `a`."""
+    """Shape `b` so that its first axis lines up with `axis` of `a`."""
     trailing = a.rank - normalize_axis(axis, a.rank) - b.rank
     if trailing < 0:
         raise ShapeError(f"shape {list(b.shape)} does not fit {list(a.shape)} from axis {axis} on")
@@ -43,7 +43,7 @@ def binary(a: Value, b: Value, *, axis: int | None = None, broadcast: int = 0, n
 
 @lowering("PRelu")
 def parametric_relu(x: Value, slope: Value) -> Value:
-    """A vector has one slope for each channel."""
+    """A slope of rank one has an entry for each channel."""
     return activations.parametric_relu(x, _aligned(slope, x, 1) if slope.rank == 1 and x.rank > 2 else slope)
 
 
@@ -54,7 +54,7 @@ def selu(x: Value, *, alpha: float = 1.6732, gamma: float = 1.0507) -> Value:
 
 @lowering("Dropout")
 def dropout(x: Value, *, is_test: int = 0, ratio: float = 0.5) -> tuple[Value, Value]:
-    """Exporters left `is_test` at zero in models for inference too, so it decides nothing."""
+    """Exporters left `is_test` at zero in models for inference too, so it is ignored."""
     return activations.dropout_with_typed_mask(x)
 
 
@@ -72,7 +72,7 @@ def batch_normalization(
     spatial: int = 1,
     node: NodeInfo,
 ) -> tuple[Value, ...]:
-    """The parameters have one number for each channel, whatever `spatial` says of the statistics of training."""
+    """The parameters have one number for each channel even if `spatial` is zero, which only concerns training."""
     return normalization.batch_normalization(
         x,
         scale,

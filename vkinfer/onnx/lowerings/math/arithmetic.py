@@ -128,12 +128,13 @@ def power(x: Value, exponent: Value) -> Value:
     if x.dtype == exponent.dtype:
         return ops.power(x, exponent)
     if is_float(x.dtype) and exponent.is_constant and exponent.size == 1 and exponent.numpy().item() == 2:
-        return ops.power(x, ops.cast(exponent, x.dtype))  # With no casts around it, a norm's square is recognised.
+        # The base is not cast, so that the compiler still recognises the square in a decomposed norm.
+        return ops.power(x, ops.cast(exponent, x.dtype))
     if is_float(x.dtype):
         return ops.cast(_float_power(ops.widen(x), exponent), x.dtype)
     if not is_float(exponent.dtype):
         return _whole_power(x, exponent)
-    # A float power that is one bit short would truncate to the wrong integer, so whole exponents avoid it.
+    # Integer-valued exponents use integer arithmetic, since a float result that is slightly low would truncate wrongly.
     exponent = ops.widen(exponent)
     whole = ops.equal(ops.floor(exponent), exponent)
     exact = _whole_power(x, ops.clip(exponent, -(2.0**62), 2.0**62))
@@ -153,7 +154,7 @@ def _float_power(x: Value, exponent: Value) -> Value:
     result = ops.power(x, rounded)
     if is_float(exponent.dtype):
         return result
-    # An odd exponent that is too long for the float becomes even, and would lose a negative base's sign.
+    # An odd exponent too large for the float rounds to an even one, which would lose a negative base's sign.
     lost = ~ops.equal(exponent & 1, 0) & ops.equal(rounded % 2, 0)
     return result if lost.is_constant and not lost.numpy().any() else ops.where(lost & (x < 0), -result, result)
 

@@ -33,14 +33,14 @@ def convert(x: Value, dtype: DType, *, saturate: int = 1, round_mode: str = "up"
             greatest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
             x = ops.clip(x, -greatest, greatest)
     elif is_float(x.dtype) and bit_width(dtype) < 8:
-        # The specification leaves floats outside a 2- or 4-bit integer's range open. They wrap here, as wider
-        # integers do. The step through int32 makes that so for constants too, whatever ml_dtypes would do.
+        # The specification does not define the result for floats outside a 2- or 4-bit integer's range. Here they wrap,
+        # as wider integers do. Casting through int32 gives constants the same result, whatever ml_dtypes would do.
         x = ops.cast(x, INT32)
     return ops.cast(x, dtype)
 
 
 def _to_exponent(x: Value, saturate: int, round_mode: str) -> Value:
-    """Round to a power of two. This works on the bits, since the least result is subnormal and devices flush those."""
+    """Round to a power of two. This works on the bits, as the smallest result is subnormal and GPUs flush those."""
     check_choice("round_mode", round_mode, ("up", "down", "nearest"))
     one = 1 << MANTISSA_BITS
     least, greatest = one // 2, FLOAT32_INFINITY - one

@@ -1,4 +1,4 @@
-"""Einsum, as a chain of batched matrix products."""
+"""Einsum, as a chain of batched matmuls."""
 
 import itertools
 import math
@@ -35,9 +35,9 @@ class Term:
         return Term(ops.reduce("add", self.value, axes), tuple(label for label in self.labels if label in needed))
 
 
-def _labels(text: str, hidden: int) -> tuple[str, ...]:
+def _labels(text: str, ellipsis_rank: int) -> tuple[str, ...]:
     head, ellipsis, tail = text.partition(ELLIPSIS)
-    return (*head, *(map(str, range(-hidden, 0)) if ellipsis else ()), *tail)
+    return (*head, *(map(str, range(-ellipsis_rank, 0)) if ellipsis else ()), *tail)
 
 
 def _parse(equation: str, inputs: Sequence[Value]) -> tuple[list[Term], tuple[str, ...]]:
@@ -47,16 +47,16 @@ def _parse(equation: str, inputs: Sequence[Value]) -> tuple[list[Term], tuple[st
         raise ModelError(f"equation {equation!r} is malformed")
     if len(texts) != len(inputs):
         raise ModelError(f"equation {equation!r} has {len(texts)} terms for {len(inputs)} inputs")
-    terms, max_hidden = [], 0
+    terms, max_ellipsis_rank = [], 0
     for text, value in zip(texts, inputs, strict=True):
-        hidden = value.rank - len(text.replace(ELLIPSIS, ""))
-        if hidden < 0 or (hidden and ELLIPSIS not in text):
+        ellipsis_rank = value.rank - len(text.replace(ELLIPSIS, ""))
+        if ellipsis_rank < 0 or (ellipsis_rank and ELLIPSIS not in text):
             raise ShapeError(f"term {text!r} does not fit an input of shape {list(value.shape)}")
-        terms.append(Term(value, _labels(text, hidden)))
-        max_hidden = max(max_hidden, hidden)
+        terms.append(Term(value, _labels(text, ellipsis_rank)))
+        max_ellipsis_rank = max(max_ellipsis_rank, ellipsis_rank)
     if not arrow:
         right = ELLIPSIS + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
-    output = _labels(right, max_hidden)
+    output = _labels(right, max_ellipsis_rank)
     if len(set(output)) != len(output) or not set(output) <= {label for term in terms for label in term.labels}:
         raise ModelError(f"the output of equation {equation!r} repeats a label, or has one that no input has")
     return terms, output
@@ -90,7 +90,7 @@ def _sizes(terms: Sequence[Term]) -> dict[str, int]:
 
 
 def _without_unit_axes(term: Term) -> Term:
-    """Drop axes of size one. Those that remain under one label then agree, so broadcasting needs no more care."""
+    """Drop axes of size one. All remaining axes with the same label then have the same size, so none broadcasts."""
     kept = [axis for axis, size in enumerate(term.value.shape) if size != 1]
     value = ops.reshape(term.value, [term.value.shape[axis] for axis in kept])
     return Term(value, tuple(term.labels[axis] for axis in kept))
@@ -104,18 +104,18 @@ def _contract(a: Term, b: Term, needed: set[str], sizes: dict[str, int]) -> Term
     columns = [label for label in b.labels if label not in a.labels]
     batch_axes = [[label] for label in batch]
     left, right = a.arranged(*batch_axes, rows, inner), b.arranged(*batch_axes, inner, columns)
-    product = ops.matmul(left, right) if inner else left * right
+    contracted = ops.matmul(left, right) if inner else left * right
     labels = (*batch, *rows, *columns)
-    return Term(ops.reshape(product, [sizes[label] for label in labels]), labels)
+    return Term(ops.reshape(contracted, [sizes[label] for label in labels]), labels)
 
 
 @lowering("Einsum")
 def einsum(*inputs: Value, equation: str) -> Value:
     terms, output = _parse(equation, inputs)
     uses = Counter([*output, *(label for term in terms for label in set(term.labels))])
-    in_steps = len(inputs) > 2 or (len(inputs) == 2 and 1 in uses.values())
-    if in_steps and (wide := ops.widen(inputs[0])).dtype != inputs[0].dtype:
-        # A product or a sum on the way may overflow a narrow float, though the result does not.
+    has_intermediates = len(inputs) > 2 or (len(inputs) == 2 and 1 in uses.values())
+    if has_intermediates and (wide := ops.widen(inputs[0])).dtype != inputs[0].dtype:
+        # An intermediate result may overflow a narrow float even though the final result fits.
         return ops.cast(einsum(wide, *map(ops.widen, inputs[1:]), equation=equation), inputs[0].dtype)
     terms = [_diagonal(term) for term in terms]
     sizes = _sizes(terms)

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""MatMul, Gemm and GroupedMatMul."""
 
 from vkinfer import ops
 from vkinfer.core.dtypes import INT64, UINT64, is_float
@@ -45,7 +45,7 @@ def gemm(
     check_rank(b, "B", 2)
     a, b, dtype = swap_last_axes(a) if transA else a, swap_last_axes(b) if transB else b, a.dtype
     fractional = not is_float(dtype) and (alpha % 1 or beta % 1)
-    if fractional and dtype.itemsize < INT64.itemsize:  # The product may overflow, though its share does not.
+    if fractional and dtype.itemsize < INT64.itemsize:  # A @ B may overflow though alpha * A @ B fits.
         a, b = ops.cast(a, INT64), ops.cast(b, INT64)
     terms = [(ops.matmul(a, b), alpha)]
     if c is not None and beta != 0:
@@ -55,8 +55,8 @@ def gemm(
         return ops.cast(scaled_sum(terms), dtype)
     if alpha != 1 or beta != 1:  # Either term may overflow a narrow float, though their sum does not.
         terms = [(ops.widen(x), factor) for x, factor in terms]
-    product, *bias = (scaled(*term) for term in terms)
-    return ops.cast(sum(bias, product), dtype)
+    result, *bias = (scaled(*term) for term in terms)
+    return ops.cast(sum(bias, result), dtype)
 
 
 @lowering("GroupedMatMul")
@@ -66,17 +66,17 @@ def grouped_matmul(x: Value, weights: Value, indices: Value, bias: Value | None 
     check_rank(indices, "group_indices", 2)
     if indices.shape[0] != x.shape[0]:
         raise ShapeError(f"input has {x.shape[0]} rows, group_indices has {indices.shape[0]}")
-    (tokens, depth), groups = x.shape, weights.shape[0]
+    (tokens, k), groups = x.shape, weights.shape[0]
     width = weights.shape[1 if transB else 2]
     if indices.size <= groups:
         # Few selections, as in decoding: copy out the chosen matrices and leave the others unread.
         chosen = ops.take(weights, indices, checked=True)
-        rows = ops.matmul(ops.reshape(x, (tokens, 1, 1, depth)), swap_last_axes(chosen) if transB else chosen)
+        rows = ops.matmul(ops.reshape(x, (tokens, 1, 1, k)), swap_last_axes(chosen) if transB else chosen)
         result = ops.squeeze(rows, [2])
     else:
-        every = ops.matmul(x, swap_last_axes(weights) if transB else weights)
+        all_groups = ops.matmul(x, swap_last_axes(weights) if transB else weights)
         rows = ops.locate(indices, groups) * tokens + ops.positions(indices.shape, 0)
-        result = ops.take(ops.reshape(every, (groups * tokens, width)), rows)
+        result = ops.take(ops.reshape(all_groups, (groups * tokens, width)), rows)
     if bias is None:
         return result
     check_shape(bias, "bias", (groups, width))

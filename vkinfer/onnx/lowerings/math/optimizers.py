@@ -1,4 +1,4 @@
-"""The optimisers of the training domain. Each takes its tensors grouped by role, and returns them likewise."""
+"""The optimisers of the training domain. Inputs and outputs are grouped by role: tensors, gradients, then state."""
 
 from collections.abc import Callable, Sequence
 

@@ -63,14 +63,15 @@ def multinomial(x: Value, *, dtype: int = 6, sample_size: int = 1, seed: float |
     if x.rank != 2 or x.shape[1] == 0:
         raise ShapeError(f"input has shape {list(x.shape)}, not [batch, classes] with at least one class")
     batch, classes = x.shape
-    chances = ops.softmax(ops.cast(x, FLOAT32))
-    sums = ops.cumulative("add", chances, 1)
-    # Sums round differently along a row. The running maximum makes them rise, and never at an impossible class.
-    bounds = ops.cumulative("maximum", ops.where(chances > 0, sums, 0), 1)
+    probabilities = ops.softmax(ops.cast(x, FLOAT32))
+    sums = ops.cumulative("add", probabilities, 1)
+    # A parallel scan rounds each sum differently, so the sums may not be monotonic. The running maximum makes them so,
+    # and keeps them from rising at a class of probability zero.
+    bounds = ops.cumulative("maximum", ops.where(probabilities > 0, sums, 0), 1)
     draws = (1 - ops.uniform((batch, sample_size), seed)) * ops.slice_axis(bounds, 1, -1, None)
     # A binary search counts the bounds below each draw.
     chosen = ops.full(draws.shape, 0, INT32)
     for bit in reversed(range((classes - 1).bit_length())):
-        ahead = ops.minimum(chosen + (1 << bit), classes - 1)
-        chosen = ops.where(ops.take_along_axis(bounds, ahead - 1, 1) < draws, ahead, chosen)
+        candidate = ops.minimum(chosen + (1 << bit), classes - 1)
+        chosen = ops.where(ops.take_along_axis(bounds, candidate - 1, 1) < draws, candidate, chosen)
     return ops.cast(chosen, from_onnx(dtype))

@@ -27,7 +27,7 @@ def _mean(x: Value, axes: Sequence[int]) -> Value:
         return ops.mean(x, axes, keepdims=True)
     if x.dtype.itemsize < INT64.itemsize:
         return ops.mean(_widest(x), axes, keepdims=True)
-    # Quotients and remainders are summed apart, so that neither sum can overflow.
+    # Quotients and remainders are summed separately, so that neither sum can overflow.
     count = math.prod(x.shape[axis] for axis in axes)
     quotients = x / count
     remainders = _sum(x - quotients * count, axes)
@@ -49,7 +49,7 @@ def _l2(x: Value, axes: Sequence[int]) -> Value:
 
 @functools.cache
 def _powers_of_e() -> list[int]:
-    """The least integers whose logarithms reach 1, 2, 3..., as far as int64 holds them."""
+    """The smallest integers whose logarithms reach 1, 2, 3..., as far as int64 holds them."""
     return [math.ceil(Decimal(exponent).exp(Context(prec=30))) for exponent in range(1, 44)]
 
 
@@ -64,17 +64,17 @@ def _log_sum(x: Value, axes: Sequence[int]) -> Value:
 
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     x = ops.widen(x) if is_float(x.dtype) else _widest(x)
-    peak = ops.reduce("maximum", x, axes, keepdims=True)
+    maximum = ops.reduce("maximum", x, axes, keepdims=True)
     if is_float(x.dtype):
-        peak = ops.where(ops.elementwise("isinf", peak), 0, peak)  # infinity less itself would be NaN
-        return ops.log(_sum(ops.exp(x - peak), axes)) + peak
-    # Only distances from the peak become floats. Those too long for float32 add nothing to the sum.
-    excess = ops.log(ops.maximum(_sum(ops.exp(-ops.cast(ops.cast(peak - x, UINT64), FLOAT32)), axes), 1))
-    whole = peak + ops.cast(excess, x.dtype)
+        maximum = ops.where(ops.elementwise("isinf", maximum), 0, maximum)  # inf - inf would be NaN
+        return ops.log(_sum(ops.exp(x - maximum), axes)) + maximum
+    # Only differences from the maximum become floats. Any that float32 would round are too large to add to the sum.
+    excess = ops.log(ops.maximum(_sum(ops.exp(-ops.cast(ops.cast(maximum - x, UINT64), FLOAT32)), axes), 1))
+    whole = maximum + ops.cast(excess, x.dtype)
     return whole + ops.cast((whole < 0) & (excess > ops.floor(excess)), x.dtype)
 
 
-# Each keeps the reduced axes, and may answer in a wider dtype.
+# Each keeps the reduced axes, and may return a wider dtype.
 REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
     "ReduceSum": _sum,
     "ReduceMean": _mean,

@@ -1,4 +1,4 @@
-"""Operators that choose elements by their values: the greatest, the nonzero, the distinct."""
+"""Operators that select elements by their values: TopK, NonZero, Compress and Unique."""
 
 import math
 
@@ -74,8 +74,8 @@ def _slice_keys(columns: Value) -> list[Value]:
     Each round replaces pairs of rows by their joint ranks, so the number of sorts is logarithmic in the width.
     """
     if columns.dtype == STRING:
-        codes = np.unique(columns.numpy(), return_inverse=True)[1]
-        columns = ops.constant(codes.reshape(columns.shape), UINT32)
+        ranks = np.unique(columns.numpy(), return_inverse=True)[1]
+        columns = ops.constant(ranks.reshape(columns.shape), UINT32)
     if columns.shape[0] == 0:
         columns = ops.full((1, columns.shape[1]), 0, UINT32)
     keys = sort_keys(columns)
@@ -102,7 +102,7 @@ def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value
     inverse = ops.reshape(_ranks(order, starts), (length,))
     counts = ops.pad(bounds, [(-1, 1)], length) - bounds
     if not sorted:
-        by_arrival = ops.argsort(first)
-        first, counts = ops.take(first, by_arrival), ops.take(counts, by_arrival)
-        inverse = ops.take(ops.invert(by_arrival, by_arrival.size), inverse)
+        by_first_occurrence = ops.argsort(first)
+        first, counts = ops.take(first, by_first_occurrence), ops.take(counts, by_first_occurrence)
+        inverse = ops.take(ops.invert(by_first_occurrence, by_first_occurrence.size), inverse)
     return ops.take(x, first, axis), *(ops.cast(numbers, INT64) for numbers in (first, inverse, counts))

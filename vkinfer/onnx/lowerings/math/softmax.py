@@ -1,4 +1,4 @@
-"""Softmax, its relatives, and the losses built on them."""
+"""Softmax, LogSoftmax, Hardmax, and the losses built on them."""
 
 import math
 from collections.abc import Callable
@@ -15,37 +15,38 @@ from vkinfer.ops.checks import check_min_rank, check_shape
 def _log_softmax(x: Value, axis: int) -> Value:
     wide = ops.widen(x)
     shifted = wide - ops.reduce("maximum", wide, [axis], keepdims=True)
-    # The peak's own term of one is left to log1p. Summed with the rest, it would swallow a confident answer's loss.
-    peak = ops.equal(shifted, 0)
-    ties = ops.reduce("add", ops.cast(peak, wide.dtype), [axis], keepdims=True) - 1
-    rest = ops.reduce("add", ops.where(peak, 0, ops.exp(shifted)), [axis], keepdims=True)
+    # The maximum contributes exp(0) = 1 to the sum, and log1p adds that. Adding it here would round away the small
+    # terms, which make up the whole loss of a confident prediction.
+    is_maximum = ops.equal(shifted, 0)
+    ties = ops.reduce("add", ops.cast(is_maximum, wide.dtype), [axis], keepdims=True) - 1
+    rest = ops.reduce("add", ops.where(is_maximum, 0, ops.exp(shifted)), [axis], keepdims=True)
     return ops.cast(shifted - ops.elementwise("log1p", rest + ties), x.dtype)
 
 
 def _hardmax(x: Value, axis: int) -> Value:
     if x.size == 0:
         return x
-    winners = ops.cast(ops.arg_extreme("maximum", x, axis, keepdims=True), INT32)
-    return ops.cast(ops.equal(ops.positions(x.shape, axis), winners), x.dtype)
+    argmax = ops.cast(ops.arg_extreme("maximum", x, axis, keepdims=True), INT32)
+    return ops.cast(ops.equal(ops.positions(x.shape, axis), argmax), x.dtype)
 
 
-FAMILY: dict[str, Callable[[Value, int], Value]] = {
+VARIANTS: dict[str, Callable[[Value, int], Value]] = {
     "Softmax": ops.softmax,
     "LogSoftmax": _log_softmax,
     "Hardmax": _hardmax,
 }
 
 
-@lowering(*FAMILY)
+@lowering(*VARIANTS)
 def over_trailing_axes(x: Value, *, axis: int = 1, node: NodeInfo) -> Value:
     axis = normalize_axis(axis, x.rank)
     rows = ops.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
-    return ops.reshape(FAMILY[node.op_type](rows, axis), x.shape)
+    return ops.reshape(VARIANTS[node.op_type](rows, axis), x.shape)
 
 
-@lowering(*FAMILY, since=13)
+@lowering(*VARIANTS, since=13)
 def over_one_axis(x: Value, *, axis: int = -1, node: NodeInfo) -> Value:
-    return FAMILY[node.op_type](x, normalize_axis(axis, x.rank))
+    return VARIANTS[node.op_type](x, normalize_axis(axis, x.rank))
 
 
 @lowering("NegativeLogLikelihoodLoss")

@@ -11,19 +11,19 @@ from vkinfer.onnx.ir.registry import Host, lowering
 from vkinfer.ops import Value
 
 
-def _count(number: Host, name: str, least: int = 1) -> int:
-    if number.size != 1 or number.item() < least:
-        raise ShapeError(f"{name} is {number.tolist()}, but must be one number of at least {least}")
+def _count(number: Host, name: str, minimum: int = 1) -> int:
+    if number.size != 1 or number.item() < minimum:
+        raise ShapeError(f"{name} is {number.tolist()}, but must be one number of at least {minimum}")
     return int(number.item())
 
 
 def _fit(x: Value, length: int) -> Value:
-    """Cut or zero-pad [..., samples, parts] to `length` samples."""
+    """Truncate or zero-pad [..., samples, parts] to `length` samples."""
     return ops.pad(x, [(0, 0)] * (x.rank - 2) + [(0, length - x.shape[-2])])
 
 
 def _real_inverse(half: Value, length: int) -> Value:
-    """Invert a one-sided spectrum. Counting each bin once for its mirror image too gives the same real part."""
+    """Invert a one-sided spectrum. Doubling each bin in place of its mirror image gives the same real part."""
     bins = ops.positions((length // 2 + 1, 1), 0)
     counts = ops.cast(~(ops.equal(bins, 0) | ops.equal(2 * bins, length)), FLOAT64) + 1
     weighted = _fit(half, bins.size) * ops.cast(counts / length, half.dtype)
@@ -84,7 +84,9 @@ def _cosine_window(size: Host, coefficients: list[float], periodic: int, datatyp
     length = _count(size, "size", 0)
     check_size([length, len(coefficients)])
     angles = ops.positions([length], 0, FLOAT64) * (2 * np.pi / max(length if periodic else length - 1, 1))
-    terms = [ops.elementwise("cos", angles * turns) * coefficient for turns, coefficient in enumerate(coefficients)]
+    terms = [
+        ops.elementwise("cos", angles * harmonic) * coefficient for harmonic, coefficient in enumerate(coefficients)
+    ]
     return ops.cast(sum(terms[1:], terms[0]), from_onnx(datatype))
 
 

@@ -1,4 +1,4 @@
-"""Linear quantisation, and the products of quantised tensors. Integer sums are exact."""
+"""Linear quantisation, and matmul and convolution of quantised tensors. Integer sums are exact."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ from vkinfer.ops.checks import check_broadcasts, check_min_rank, check_shape
 from vkinfer.ops.quantized import CODES, integer_conv, integer_matmul, quantize_dynamically, to_codes
 
 
-def _spread(parameter: Value, name: str, x: Value, axis: int, block_size: int = 0) -> Value:
+def _broadcastable(parameter: Value, name: str, x: Value, axis: int, block_size: int = 0) -> Value:
     """Make a scale or a zero point broadcast against `x`, whether it is given per tensor, per axis or per block."""
     if block_size < 0:
         raise ModelError(f"block_size is {block_size}, but must not be negative")
@@ -36,19 +36,19 @@ def _is_zero(zero_point: Value) -> bool:
     return zero_point.data is not None and not zero_point.data.astype(FLOAT32).any()
 
 
-def quantized(x: Value, scale: Value | None, zero_point: Value | None, dtype: DType, saturate: int = 1) -> Value:
-    """Divide float32 `x` by any scale, round half to even, add the zero point, and saturate to `dtype`."""
+def quantize_to(x: Value, scale: Value | None, zero_point: Value | None, dtype: DType, saturate: int = 1) -> Value:
+    """Divide float32 `x` by the scale, if any, round half to even, add the zero point, and saturate to `dtype`."""
     if dtype in CODES:
         zero = ops.constant(0, dtype) if zero_point is None else zero_point
         return to_codes(x, ops.constant(1, FLOAT32) if scale is None else scale, zero)
-    steps = x if scale is None else x / scale
+    unscaled = x if scale is None else x / scale
     if not is_float(dtype):
-        steps = ops.elementwise("round", steps)
+        unscaled = ops.elementwise("round", unscaled)
     if zero_point is not None and not _is_zero(zero_point):
-        steps = steps + ops.cast(zero_point, FLOAT32)
+        unscaled = unscaled + ops.cast(zero_point, FLOAT32)
     if is_float(dtype):
-        return convert(steps, dtype, saturate=saturate)
-    return ops.cast(ops.clip(steps, *extremes(dtype)), dtype)
+        return convert(unscaled, dtype, saturate=saturate)
+    return ops.cast(ops.clip(unscaled, *extremes(dtype)), dtype)
 
 
 def _zero_point(x: Value, given: Value | None) -> Value:
@@ -82,12 +82,12 @@ def quantize(
     if zero_point is not None:
         if zero_point.dtype != dtype:
             raise ModelError(f"output_dtype is {dtype}, but the zero point has dtype {zero_point.dtype}")
-        zero_point = _spread(zero_point, "the zero point", x, axis, block_size)
+        zero_point = _broadcastable(zero_point, "the zero point", x, axis, block_size)
     working = from_onnx(precision) if precision else scale.dtype if scale.dtype in SINGLE_OR_LESS else FLOAT32
-    x, scale = ops.cast(x, working), _spread(ops.cast(scale, working), "the scale", x, axis, block_size)
+    x, scale = ops.cast(x, working), _broadcastable(ops.cast(scale, working), "the scale", x, axis, block_size)
     if working == FLOAT32:
-        return quantized(x, scale, zero_point, dtype, saturate)
-    return quantized(ops.cast(x / scale, FLOAT32), None, zero_point, dtype, saturate)
+        return quantize_to(x, scale, zero_point, dtype, saturate)
+    return quantize_to(ops.cast(x / scale, FLOAT32), None, zero_point, dtype, saturate)
 
 
 @lowering("DequantizeLinear")
@@ -103,9 +103,9 @@ def dequantize(
 ) -> Value:
     dtype = from_onnx(output_dtype) if output_dtype else scale.dtype if scale.dtype in SINGLE_OR_LESS else FLOAT32
     if zero_point is not None:
-        zero_point = _spread(zero_point, "the zero point", x, axis, block_size)
-    steps = ops.cast(centered(x, zero_point, INT32 if x.dtype == INT32 else FLOAT32), FLOAT32)
-    return ops.cast(steps * _spread(ops.cast(scale, FLOAT32), "the scale", x, axis, block_size), dtype)
+        zero_point = _broadcastable(zero_point, "the zero point", x, axis, block_size)
+    unscaled = ops.cast(centered(x, zero_point, INT32 if x.dtype == INT32 else FLOAT32), FLOAT32)
+    return ops.cast(unscaled * _broadcastable(ops.cast(scale, FLOAT32), "the scale", x, axis, block_size), dtype)
 
 
 @lowering("DynamicQuantizeLinear")
@@ -137,16 +137,16 @@ def matmul_integer(a: Value, b: Value, a_zero_point: Value | None = None, b_zero
     return integer_matmul(a, a_zero, b, b_zero)
 
 
-def product_scale(a: Value, a_scale: Value, b: Value, b_scale: Value) -> Value:
-    """Return what one step of the integer product of `a` and `b` is worth, in float32."""
+def matmul_scale(a: Value, a_scale: Value, b: Value, b_scale: Value) -> Value:
+    """Return the float32 scale of the integer matmul of `a` and `b`, which is the product of their scales."""
     rows, columns = _per_row(a_scale, "a_scale", a), _per_column(b_scale, "b_scale", b)
     return ops.cast(rows, FLOAT32) * ops.cast(columns, FLOAT32)
 
 
-def requantized(sums: Value, scale: Value, y_scale: Value, y_zero_point: Value) -> Value:
-    """Turn sums of products, whose step is `scale`, into the output's quantisation."""
+def requantize(sums: Value, scale: Value, y_scale: Value, y_zero_point: Value) -> Value:
+    """Convert the integer `sums`, whose scale is `scale`, to the output's scale and zero point."""
     ratio = scale / ops.cast(scalar(y_scale, "y_scale"), FLOAT32)
-    return quantized(ops.cast(sums, FLOAT32) * ratio, None, scalar(y_zero_point, "y_zero_point"), y_zero_point.dtype)
+    return quantize_to(ops.cast(sums, FLOAT32) * ratio, None, scalar(y_zero_point, "y_zero_point"), y_zero_point.dtype)
 
 
 @lowering("QLinearMatMul")
@@ -163,7 +163,7 @@ def quantized_matmul(
     if is_float(a.dtype) or is_float(b.dtype):
         a, a_zero_point, b, b_zero_point = (ops.cast(part, FLOAT32) for part in (a, a_zero_point, b, b_zero_point))
     sums = matmul_integer(a, b, a_zero_point, b_zero_point)
-    return requantized(sums, product_scale(a, a_scale, b, b_scale), y_scale, y_zero_point)
+    return requantize(sums, matmul_scale(a, a_scale, b, b_scale), y_scale, y_zero_point)
 
 
 @lowering("ConvInteger")
@@ -182,7 +182,7 @@ def conv_integer(
 ) -> Value:
     check_min_rank(w, "w", 3)
     x_zero = scalar(_zero_point(x, x_zero_point), "x_zero_point")
-    w_zeros = _spread(_zero_point(w, w_zero_point), "w_zero_point", w, 0)
+    w_zeros = _broadcastable(_zero_point(w, w_zero_point), "w_zero_point", w, 0)
     window = sliding_window(x, kernel_shape or w.shape[2:], strides, dilations, pads, auto_pad)
     return integer_conv(x, x_zero, w, w_zeros, window, group)
 
@@ -220,4 +220,6 @@ def quantized_conv(
     )
     if bias is not None:
         sums = sums + per_channel(bias, sums, "bias")
-    return requantized(sums, scalar(x_scale, "x_scale") * _spread(w_scale, "w_scale", sums, 1), y_scale, y_zero_point)
+    return requantize(
+        sums, scalar(x_scale, "x_scale") * _broadcastable(w_scale, "w_scale", sums, 1), y_scale, y_zero_point
+    )

@@ -86,17 +86,17 @@ def quantized_embed_layer_norm(
     )[:2]
 
 
-def _lstm_weights(name: str, codes: Value, scale: Value, zero_point: Value) -> Value:
-    """Turn codes of [directions, inputs, gates] into the weights of a float LSTM."""
-    check_rank(codes, name, 3)
-    directions, _, gates = codes.shape
+def _lstm_weights(name: str, quantized: Value, scale: Value, zero_point: Value) -> Value:
+    """Dequantise [directions, inputs, gates] into the weights of a float LSTM."""
+    check_rank(quantized, name, 3)
+    directions, _, gates = quantized.shape
     check_shape(scale, f"{name}_scale", (directions,) if scale.rank == 1 else (directions, gates))
     check_shape(zero_point, f"{name}_zero_point", scale.shape)
     scale, zero_point = (ops.reshape(part, (directions, 1, -1)) for part in (scale, zero_point))
-    return swap_last_axes(centered(codes, zero_point, FLOAT32) * scale)
+    return swap_last_axes(centered(quantized, zero_point, FLOAT32) * scale)
 
 
-def _rounded_to_bytes(x: Value) -> Value:
+def _fake_quantize(x: Value) -> Value:
     return dequantize(*dynamic_quantize(x))
 
 
@@ -125,5 +125,5 @@ def dynamic_quantize_lstm(
 ) -> tuple[Value, ...]:
     options = recurrent.Options(activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout=0)
     w, r = _lstm_weights("W", w, w_scale, w_zero_point), _lstm_weights("R", r, r_scale, r_zero_point)
-    tensors = (_rounded_to_bytes(x), w, r, bias, sequence_lens)
-    return recurrent.run_lstm(tensors, [initial_h, initial_c], peepholes, input_forget, options, _rounded_to_bytes)
+    tensors = (_fake_quantize(x), w, r, bias, sequence_lens)
+    return recurrent.run_lstm(tensors, [initial_h, initial_c], peepholes, input_forget, options, _fake_quantize)

@@ -15,9 +15,9 @@ from vkinfer.onnx.lowerings.quantized.linear import (
     centered,
     dynamic_quantize,
     matmul_integer,
-    product_scale,
-    quantized,
-    requantized,
+    matmul_scale,
+    quantize_to,
+    requantize,
 )
 from vkinfer.ops import Value
 
@@ -33,7 +33,7 @@ def matmul_integer_to_float(
     bias: Value | None = None,
 ) -> Value:
     sums = matmul_integer(a, b, a_zero_point, b_zero_point)
-    y = ops.cast(ops.cast(sums, FLOAT32) * product_scale(a, a_scale, b, b_scale), a_scale.dtype)
+    y = ops.cast(ops.cast(sums, FLOAT32) * matmul_scale(a, a_scale, b, b_scale), a_scale.dtype)
     return y if bias is None else y + bias
 
 
@@ -41,8 +41,8 @@ def matmul_integer_to_float(
 def dynamic_quantize_matmul(
     a: Value, b: Value, b_scale: Value, b_zero_point: Value | None = None, bias: Value | None = None
 ) -> Value:
-    codes, a_scale, a_zero_point = dynamic_quantize(a)
-    return matmul_integer_to_float(codes, b, a_scale, b_scale, a_zero_point, b_zero_point, bias)
+    quantized, a_scale, a_zero_point = dynamic_quantize(a)
+    return matmul_integer_to_float(quantized, b, a_scale, b_scale, a_zero_point, b_zero_point, bias)
 
 
 @lowering("QGemm", domain=MICROSOFT)
@@ -65,21 +65,21 @@ def quantized_gemm(
     sums = matmul_integer(a, b, a_zero_point, b_zero_point)
     if c is not None:
         sums = sums + c
-    scale = scaled(product_scale(a, a_scale, b, b_scale), alpha)
+    scale = scaled(matmul_scale(a, a_scale, b, b_scale), alpha)
     if y_scale is None or y_zero_point is None:
         return ops.cast(sums, FLOAT32) * scale
-    return requantized(sums, scale, y_scale, y_zero_point)
+    return requantize(sums, scale, y_scale, y_zero_point)
 
 
-def _real(x: Value, scale: Value, zero_point: Value | None) -> Value:
+def _dequantize(x: Value, scale: Value, zero_point: Value | None) -> Value:
     zero_point = None if zero_point is None else scalar(zero_point, "a zero point")
     return centered(x, zero_point, FLOAT32) * scalar(scale, "a scale")
 
 
-def _like(x: Value, y: Value, scale: Value, zero_point: Value | None) -> Value:
+def _quantize_like(x: Value, y: Value, scale: Value, zero_point: Value | None) -> Value:
     """Quantise `y` to the dtype of `x`."""
     zero_point = None if zero_point is None else scalar(zero_point, "a zero point")
-    return quantized(y, scalar(scale, "a scale"), zero_point, x.dtype)
+    return quantize_to(y, scalar(scale, "a scale"), zero_point, x.dtype)
 
 
 @lowering("QLinearAdd", "QLinearMul", domain=MICROSOFT)
@@ -95,15 +95,15 @@ def quantized_binary(
     *,
     node: NodeInfo,
 ) -> Value:
-    left, right = _real(a, a_scale, a_zero_point), _real(b, b_scale, b_zero_point)
-    return _like(a, left + right if node.op_type == "QLinearAdd" else left * right, y_scale, y_zero_point)
+    left, right = _dequantize(a, a_scale, a_zero_point), _dequantize(b, b_scale, b_zero_point)
+    return _quantize_like(a, left + right if node.op_type == "QLinearAdd" else left * right, y_scale, y_zero_point)
 
 
 @lowering("QLinearSigmoid", domain=MICROSOFT)
 def quantized_sigmoid(
     x: Value, x_scale: Value, x_zero_point: Value | None, y_scale: Value, y_zero_point: Value | None = None
 ) -> Value:
-    return _like(x, ops.sigmoid(_real(x, x_scale, x_zero_point)), y_scale, y_zero_point)
+    return _quantize_like(x, ops.sigmoid(_dequantize(x, x_scale, x_zero_point)), y_scale, y_zero_point)
 
 
 @lowering("QLinearLeakyRelu", domain=MICROSOFT)
@@ -116,7 +116,9 @@ def quantized_leaky_relu(
     *,
     alpha: float = 0.01,
 ) -> Value:
-    return _like(x, activations.leaky_relu(_real(x, x_scale, x_zero_point), alpha=alpha), y_scale, y_zero_point)
+    return _quantize_like(
+        x, activations.leaky_relu(_dequantize(x, x_scale, x_zero_point), alpha=alpha), y_scale, y_zero_point
+    )
 
 
 @lowering("QLinearSoftmax", domain=MICROSOFT)
@@ -130,10 +132,10 @@ def quantized_softmax(
     opset: int,
     axis: int = -1,
 ) -> Value:
-    real = _real(x, x_scale, x_zero_point)
+    real = _dequantize(x, x_scale, x_zero_point)
     if opset < 13:  # Softmax then spanned all the axes from `axis` on
         real, axis = ops.reshape(real, (*x.shape[:axis], math.prod(x.shape[axis:]))), -1
-    return _like(x, ops.reshape(ops.softmax(real, axis), x.shape), y_scale, y_zero_point)
+    return _quantize_like(x, ops.reshape(ops.softmax(real, axis), x.shape), y_scale, y_zero_point)
 
 
 @lowering("QLinearWhere", domain=MICROSOFT)
@@ -148,16 +150,16 @@ def quantized_where(
     y_scale: Value,
     y_zero_point: Value,
 ) -> Value:
-    chosen = ops.where(condition, _real(a, a_scale, a_zero_point), _real(b, b_scale, b_zero_point))
-    return _like(a, chosen, y_scale, y_zero_point)
+    chosen = ops.where(condition, _dequantize(a, a_scale, a_zero_point), _dequantize(b, b_scale, b_zero_point))
+    return _quantize_like(a, chosen, y_scale, y_zero_point)
 
 
 @lowering("QLinearConcat", domain=MICROSOFT)
 def quantized_concat(y_scale: Value, y_zero_point: Value, *inputs: Value, axis: int) -> Value:
     if len(inputs) % 3:
         raise ModelError("each tensor must be followed by its scale and its zero point")
-    parts = [_real(*inputs[first : first + 3]) for first in range(0, len(inputs), 3)]
-    return ops.concat([_like(y_zero_point, part, y_scale, y_zero_point) for part in parts], axis)
+    parts = [_dequantize(*inputs[first : first + 3]) for first in range(0, len(inputs), 3)]
+    return ops.concat([_quantize_like(y_zero_point, part, y_scale, y_zero_point) for part in parts], axis)
 
 
 @lowering("QLinearGlobalAveragePool", domain=MICROSOFT)
@@ -165,7 +167,9 @@ def quantized_global_average_pool(
     x: Value, x_scale: Value, x_zero_point: Value, y_scale: Value, y_zero_point: Value, *, channels_last: int = 0
 ) -> Value:
     space = range(1, x.rank - 1) if channels_last else range(2, x.rank)
-    return _like(x, ops.mean(_real(x, x_scale, x_zero_point), space, keepdims=True), y_scale, y_zero_point)
+    return _quantize_like(
+        x, ops.mean(_dequantize(x, x_scale, x_zero_point), space, keepdims=True), y_scale, y_zero_point
+    )
 
 
 @lowering("QLinearAveragePool", domain=MICROSOFT)
@@ -186,7 +190,7 @@ def quantized_average_pool(
 ) -> Value:
     channel_axis = -1 if channels_last else 1
     pooled = pooling.average_pool(
-        ops.move_axis(_real(x, x_scale, x_zero_point), channel_axis, 1),
+        ops.move_axis(_dequantize(x, x_scale, x_zero_point), channel_axis, 1),
         kernel_shape=kernel_shape,
         auto_pad=auto_pad,
         ceil_mode=ceil_mode,
@@ -194,4 +198,4 @@ def quantized_average_pool(
         pads=pads,
         strides=strides,
     )
-    return _like(x, ops.move_axis(pooled, 1, channel_axis), y_scale, y_zero_point)
+    return _quantize_like(x, ops.move_axis(pooled, 1, channel_axis), y_scale, y_zero_point)

@@ -1,4 +1,4 @@
-"""Operators that pass on what they are given."""
+"""Constant and Identity, which return an attribute or an input unchanged."""
 
 from typing import Any
 
@@ -31,6 +31,7 @@ def constant(**attributes: Any) -> Value:
     raise ModelError(f"it needs exactly one attribute that holds its value, but has {sorted(attributes)}")
 
 
-@lowering("Identity", "MemcpyFromHost", "MemcpyToHost")  # onnxruntime saves the copies that it puts between providers
+# A model that onnxruntime has saved may contain the copies that it inserted between execution providers.
+@lowering("Identity", "MemcpyFromHost", "MemcpyToHost")
 def identity(x: Item) -> Item:
     return x

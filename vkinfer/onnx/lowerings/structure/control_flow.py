@@ -1,4 +1,4 @@
-"""If, Loop and Scan. They are decided while tracing: a plan holds the branch taken, and every iteration unrolled."""
+"""If, Loop and Scan. They are resolved while tracing: a plan holds only the branch taken, and loops are unrolled."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -32,19 +32,19 @@ def loop(trip_count: Host | None, condition: Value | None, *initial: Item, body:
     if len(graph.inputs) < 2 or len(graph.outputs) <= len(initial):
         raise ModelError("its body must take a counter and a condition, and return a condition and all it carries")
     trips = MAX_ITERATIONS + 1 if trip_count is None else _single(trip_count, "the trip count")
-    going = _scalar_input(body, 1, True, BOOL) if condition is None else condition
+    keep_going = _scalar_input(body, 1, True, BOOL) if condition is None else condition
     state: Sequence[Item] = initial
     scanned: dict[int, list[Value]] = {position: [] for position in range(1 + len(initial), len(graph.outputs))}
     checked, counted = None, _keeps_condition(graph)
-    with keeping_items(lambda: chain([going], state, *scanned.values())):
+    with keeping_items(lambda: chain([keep_going], state, *scanned.values())):
         for iteration in range(trips):
-            # Most bodies hand their condition on unchanged, and one reading of it is enough.
-            if going is not checked and not _single(going.numpy(), "the condition"):
+            # Most bodies return their condition unchanged, and it then needs to be read only once.
+            if keep_going is not checked and not _single(keep_going.numpy(), "the condition"):
                 break
-            checked = going
+            checked = keep_going
             with unrolling(trips if counted else iteration + 1):
-                results = body(_scalar_input(body, 0, iteration, INT64), going, *state)
-            going, state = results[0], results[1 : 1 + len(initial)]
+                results = body(_scalar_input(body, 0, iteration, INT64), keep_going, *state)
+            keep_going, state = results[0], results[1 : 1 + len(initial)]
             for position, parts in scanned.items():
                 parts.append(results[position])
     return (*state, *(ops.stack(parts) if parts else _no_rows(body, position) for position, parts in scanned.items()))
@@ -59,13 +59,13 @@ def _keeps_condition(body: Graph) -> bool:
 
 
 def _scalar_input(body: Subgraph, position: int, number: int, dtype: DType) -> Value:
-    """Some exporters declare the counter and the condition with shape [1]."""
+    """Return the body's counter or condition as a constant. Some exporters declare these with shape [1]."""
     declared = body.graph.types[body.graph.inputs[position]].shape
     return ops.constant([number] if declared and len(declared) == 1 else number, dtype)
 
 
 def _no_rows(body: Subgraph, position: int) -> Value:
-    """The scan output of a body that never ran. Only its declaration can tell the shape of a row."""
+    """Return the scan output of a loop with no iterations. The shape of a row comes from the body's declaration."""
     declared = body.graph.types[body.graph.outputs[position]]
     row = [size if isinstance(size, int) else 0 for size in declared.shape or ()]
     return ops.full((0, *row), 0, FLOAT32 if declared.dtype is None else declared.dtype)
@@ -85,14 +85,14 @@ def scan(
     sources = [
         ops.flip(ops.move_axis(x, axis, 0), [0] if backwards else [])
         for x, (axis, backwards) in zip(
-            inputs[carried:], _walks(num_scan_inputs, scan_input_axes, scan_input_directions), strict=True
+            inputs[carried:], _axes_and_directions(num_scan_inputs, scan_input_axes, scan_input_directions), strict=True
         )
     ]
     results = _scan_first_axis(body, inputs[:carried], sources)
-    walks = _walks(len(results) - carried, scan_output_axes, scan_output_directions)
+    output_layouts = _axes_and_directions(len(results) - carried, scan_output_axes, scan_output_directions)
     scanned = [
         ops.move_axis(ops.flip(rows, [0] if backwards else []), 0, axis)
-        for rows, (axis, backwards) in zip(results[carried:], walks, strict=True)
+        for rows, (axis, backwards) in zip(results[carried:], output_layouts, strict=True)
     ]
     return (*results[:carried], *scanned)
 
@@ -106,7 +106,7 @@ def _count_carried(inputs: Sequence[Value], num_scan_inputs: int, body: Subgraph
     return carried
 
 
-def _walks(count: int, axes: Sequence[int], directions: Sequence[int]) -> list[tuple[int, int]]:
+def _axes_and_directions(count: int, axes: Sequence[int], directions: Sequence[int]) -> list[tuple[int, int]]:
     if any(given and len(given) != count for given in (axes, directions)):
         raise ModelError(f"axes {list(axes)} and directions {list(directions)} do not describe {count} tensors")
     return list(zip(axes or [0] * count, directions or [0] * count, strict=True))
@@ -117,17 +117,17 @@ def _scan_first_axis(body: Subgraph, initial: Sequence[Value], sources: Sequence
     if len(set(lengths)) != 1:
         raise ShapeError(f"the scanned inputs have different lengths: {lengths}")
     if lengths[0] == 0:
-        # Tracing the body once tells the shapes of the rows. Nothing of it is run, since nothing uses it.
+        # The body is traced once to find the shapes of the rows. Its results are unused, so it never runs.
         rows = body(*initial, *(ops.full(x.shape[1:], 0, x.dtype) for x in sources))[len(initial) :]
         return [*initial, *(ops.full((0, *row.shape), 0, row.dtype) for row in rows)]
     state = initial
-    steps: list[tuple[Any, ...]] = []
-    with unrolling(lengths[0]), keeping_items(lambda: chain(state, sources, *steps)):
+    scanned_rows: list[tuple[Any, ...]] = []
+    with unrolling(lengths[0]), keeping_items(lambda: chain(state, sources, *scanned_rows)):
         for index in range(lengths[0]):
             results = body(*state, *(ops.index_axis(x, 0, index) for x in sources))
             state = results[: len(initial)]
-            steps.append(results[len(initial) :])
-    return [*state, *(ops.stack(parts) for parts in zip(*steps, strict=True))]
+            scanned_rows.append(results[len(initial) :])
+    return [*state, *(ops.stack(parts) for parts in zip(*scanned_rows, strict=True))]
 
 
 @lowering("Scan", host=True)

@@ -51,9 +51,9 @@ def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return ops.take(_as_rows(data, axes), flat_indices(data.shape[:axes], coordinates, indices.shape[:-1]))
 
 
-def _targets(shape: Shape, coordinates: dict[int, Value], places: Shape) -> Value:
+def _targets(shape: Shape, coordinates: dict[int, Value], index_shape: Shape) -> Value:
     """Return a vector of offsets into `shape`, with -1 wherever a coordinate is out of range."""
-    targets = flat_indices(shape, coordinates, places) if shape else ops.full(places, 0, INT32)
+    targets = flat_indices(shape, coordinates, index_shape) if shape else ops.full(index_shape, 0, INT32)
     for index in coordinates.values() if len(shape) > 1 else ():
         targets = ops.where(index < 0, -1, targets)
     return ops.reshape(targets, (targets.size,))
@@ -72,7 +72,7 @@ def _scatter(rows: Value, targets: Value, updates: Value, reduction: str) -> Val
     base, updates = ops.cast(rows, wide), ops.cast(updates, wide)
     if is_float(wide):
         return ops.cast(ops.scatter(base, targets, updates, "add") / counts, rows.dtype)
-    # Quotients and remainders are summed apart, so that the sum cannot overflow.
+    # Quotients and remainders are summed separately, so that the sum cannot overflow.
     quotient, remainder = _floor_divide(base, counts)
     quotients, remainders = _floor_divide(updates, ops.take(counts, targets))
     carried = ops.scatter(remainder, targets, remainders, "add") / counts
@@ -98,11 +98,13 @@ def scatter_elements(data: Value, indices: Value, updates: Value, *, axis: int =
 @lowering("ScatterND")
 def scatter_nd(data: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     coordinates = _tuples(data, indices, 0)
-    axes, places = len(coordinates), indices.shape[:-1]
-    if updates.shape != (expected := (*places, *data.shape[axes:])):
+    axes, index_shape = len(coordinates), indices.shape[:-1]
+    if updates.shape != (expected := (*index_shape, *data.shape[axes:])):
         raise ShapeError(f"updates have shape {list(updates.shape)}, but data and indices call for {list(expected)}")
-    targets = _targets(data.shape[:axes], coordinates, places)
-    return ops.reshape(_scatter(_as_rows(data, axes), targets, _as_rows(updates, len(places)), reduction), data.shape)
+    targets = _targets(data.shape[:axes], coordinates, index_shape)
+    return ops.reshape(
+        _scatter(_as_rows(data, axes), targets, _as_rows(updates, len(index_shape)), reduction), data.shape
+    )
 
 
 def _per_batch(numbers: Value, shape: Shape, batch_axis: int, name: str) -> Value:
@@ -112,9 +114,11 @@ def _per_batch(numbers: Value, shape: Shape, batch_axis: int, name: str) -> Valu
     return ops.reshape(numbers, [size if axis == batch_axis else 1 for axis, size in enumerate(shape)])
 
 
-def _take_rows(x: Value, index: Value, axis: int, places: Shape) -> Value:
-    """Like `take_along_axis`, for an index that is the same along the axes past those of `places`."""
-    return ops.take(_as_rows(x, len(places)), flat_indices(x.shape[: len(places)], {axis: index}, places))
+def _take_rows(x: Value, index: Value, axis: int, index_shape: Shape) -> Value:
+    """Like `take_along_axis`, for an index that is the same along the axes past those of `index_shape`."""
+    return ops.take(
+        _as_rows(x, len(index_shape)), flat_indices(x.shape[: len(index_shape)], {axis: index}, index_shape)
+    )
 
 
 @lowering("TensorScatter")
@@ -129,27 +133,27 @@ def tensor_scatter(
         raise ShapeError(f"an update of shape {list(update.shape)} does not fit a cache of shape {list(cache.shape)}")
     if update.size == 0:
         return cache
-    places, length = cache.shape[: axis + 1], update.shape[axis]
-    source = ops.positions(places, axis)
+    index_shape, length = cache.shape[: axis + 1], update.shape[axis]
+    source = ops.positions(index_shape, axis)
     if write_indices is not None:
-        start = _per_batch(write_indices, places, 0, "write_indices")
+        start = _per_batch(write_indices, index_shape, 0, "write_indices")
         if mode == "circular":
-            source = (source - ops.cast(start % places[axis], INT32)) % places[axis]
+            source = (source - ops.cast(start % index_shape[axis], INT32)) % index_shape[axis]
         else:
-            source = source - ops.locate(start, places[axis] - length + 1, wraps=False, name="write index")
+            source = source - ops.locate(start, index_shape[axis] - length + 1, wraps=False, name="write index")
     written = ops.unsqueeze((source >= 0) & (source < length), range(axis + 1, cache.rank))
-    return ops.where(written, _take_rows(update, ops.clip(source, 0, length - 1), axis, places), cache)
+    return ops.where(written, _take_rows(update, ops.clip(source, 0, length - 1), axis, index_shape), cache)
 
 
 @lowering("ReverseSequence")
 def reverse_sequence(x: Value, sequence_lens: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
     if {batch_axis, time_axis} != {0, 1} or x.rank < 2:
         raise ShapeError(f"batch_axis and time_axis must be the first two axes of an input of shape {list(x.shape)}")
-    places = x.shape[:2]
-    lengths = _per_batch(sequence_lens, places, batch_axis, "sequence_lens")
-    lengths = ops.locate(lengths, places[time_axis] + 1, wraps=False, name="sequence length")
-    time = ops.positions(places, time_axis)
-    return _take_rows(x, ops.where(time < lengths, lengths - 1 - time, time), time_axis, places)
+    index_shape = x.shape[:2]
+    lengths = _per_batch(sequence_lens, index_shape, batch_axis, "sequence_lens")
+    lengths = ops.locate(lengths, index_shape[time_axis] + 1, wraps=False, name="sequence length")
+    time = ops.positions(index_shape, time_axis)
+    return _take_rows(x, ops.where(time < lengths, lengths - 1 - time, time), time_axis, index_shape)
 
 
 @lowering("OneHot")

@@ -29,7 +29,7 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     start = ops.cast(scalar(start, "start"), working)
     limit = ops.cast(scalar(limit, "limit"), working)
     delta = ops.cast(scalar(delta, "delta"), working)
-    # Only the span and the step are read, so a window that slides, as in decoding, keeps its plan.
+    # Only the span and the step are read back, not the start. So one plan serves a range that moves, as in decoding.
     from_zero = start.data is not None and start.data == 0
     span = _wide_span(start, limit) if dtype == INT64 and not from_zero else (limit - start).numpy().item()
     step = delta.numpy().item()

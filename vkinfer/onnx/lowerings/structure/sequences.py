@@ -105,11 +105,13 @@ def sequence_map(first: TensorSequence, *others: Value | TensorSequence, body: S
     if not first.tensors:
         dtypes = [body.graph.types[name].dtype for name in body.graph.outputs]
         return tuple(TensorSequence(FLOAT32 if dtype is None else dtype) for dtype in dtypes)
-    steps: list[tuple[Any, ...]] = []
-    with unrolling(lengths[0]), keeping_items(lambda: chain(*steps)):
+    results: list[tuple[Any, ...]] = []
+    with unrolling(lengths[0]), keeping_items(lambda: chain(*results)):
         for index in range(lengths[0]):
-            steps.append(body(*(item.tensors[index] if isinstance(item, TensorSequence) else item for item in inputs)))
-    return tuple(_sequence(tensors[0].dtype, tensors) for tensors in zip(*steps, strict=True))
+            results.append(
+                body(*(item.tensors[index] if isinstance(item, TensorSequence) else item for item in inputs))
+            )
+    return tuple(_sequence(tensors[0].dtype, tensors) for tensors in zip(*results, strict=True))
 
 
 @lowering("Optional", host=True)

@@ -23,7 +23,7 @@ def shape_of(data: Value, *, start: int = 0, end: int | None = None) -> Value:
 
 @functools.lru_cache(maxsize=1024)
 def _sizes(shape: tuple[int, ...]) -> Value:
-    """Equal shapes give the same value, so that the interpreter works out what follows from them only once."""
+    """Return a shape as a tensor. Equal shapes share one value, so what is derived from them is traced only once."""
     return shape_tensor(shape, (len(shape),))
 
 
@@ -86,7 +86,7 @@ def tile(x: Value, repeats: Host) -> Value:
         raise ShapeError(f"repeats {counts} must give a count of zero or more for each of {x.rank} axes")
     repeating = [axis for axis, count in enumerate(counts) if count > 1]
     if len(repeating) > 4:
-        # Each repeated axis becomes two, and a kernel's view has room for only so many.
+        # Each repeated axis becomes two, and a kernel's view has a limited number of axes.
         early = np.arange(x.rank) < repeating[4]
         return tile(tile(x, np.where(early, counts, 1)), np.where(early, 1, counts))
     source: list[int] = []

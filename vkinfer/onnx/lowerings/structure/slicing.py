@@ -1,4 +1,4 @@
-"""Operators that cut tensors, join them and pad them."""
+"""Operators that gather, slice, split, concatenate and pad tensors."""
 
 import operator
 from collections.abc import Sequence
@@ -98,16 +98,16 @@ def _pad(data: Value, pads: Sequence[int], axes: Sequence[int], mode: str, fill:
 
 
 def _pad_sources(length: int, before: int, after: int, mode: str) -> Value:
-    """Return which element each position of a padded axis repeats."""
+    """Return, for each position of the padded axis, the index of the input element that it copies."""
     if length == 0:
         raise ShapeError(f"an empty axis cannot be padded in mode {mode!r}")
-    places = ops.positions([operator.index(before + length + after)], 0, INT64) - before
+    positions = ops.positions([operator.index(before + length + after)], 0, INT64) - before
     last = length - 1
     if mode == "wrap":
-        return ops.cast(places % length, INT32)
+        return ops.cast(positions % length, INT32)
     if mode == "edge" or length == 1:
-        return ops.cast(ops.clip(places, 0, last), INT32)
-    return ops.cast(last - abs(places % (2 * last) - last), INT32)
+        return ops.cast(ops.clip(positions, 0, last), INT32)
+    return ops.cast(last - abs(positions % (2 * last) - last), INT32)
 
 
 @lowering("Pad", since=2)

@@ -1,4 +1,4 @@
-"""The operators of object detectors: pooling over regions, and suppression of overlapping boxes."""
+"""The operators of object detectors: pooling over regions, and non-maximum suppression."""
 
 from dataclasses import dataclass
 
@@ -12,11 +12,11 @@ from vkinfer.ops import Value
 from vkinfer.ops.interpolation import Taps, cross_taps, linear_weight, sample, taps_within
 
 
-def _bound(counts: Value, most: int) -> int:
-    """Read back the greatest count, rounded up to a power of two so that similar regions share a plan."""
+def _read_max_count(counts: Value, limit: int) -> int:
+    """Read back the greatest count, up to `limit`, rounded up to a power of two so that similar inputs share a plan."""
     greatest = ops.reduce("maximum", ops.where(counts > 1, counts, 1))
-    powers = ops.constant([1 << bit for bit in range(most.bit_length())], greatest.dtype)
-    return min(1 << int(ops.reduce("add", ops.cast(powers < greatest, INT32)).numpy()), most)
+    powers = ops.constant([1 << bit for bit in range(limit.bit_length())], greatest.dtype)
+    return min(1 << int(ops.reduce("add", ops.cast(powers < greatest, INT32)).numpy()), limit)
 
 
 def _pool_regions(x: Value, images: Value, rows: Taps, columns: Taps, *, average: bool) -> Value:
@@ -49,28 +49,29 @@ def _aligned_taps(bins: _Bins, *, average: bool) -> Taps:
     origin, spacing = bins.start + ops.positions(shape, 1, dtype) * bins.step, bins.step / bins.counts
     number = ops.positions(shape, 2, dtype)
     if bins.adaptive and bins.samples > 2 * bins.length:
-        # Adaptive samples are over half a pixel apart. Skipping those far before the image bounds the rest.
+        # Adaptive samples are over half a pixel apart. Once those far before the image are skipped, a
+        # number proportional to the image's size is enough.
         skipped = ops.maximum(ops.floor((-1 - origin) / spacing) - 2, 0)
         number = number + ops.where(bins.counts > bins.samples, skipped, 0)
-    place = origin + (number + 0.5) * spacing
-    inside, exists = ops.clip(place, 0, last), number < bins.counts
+    coordinate = origin + (number + 0.5) * spacing
+    inside, exists = ops.clip(coordinate, 0, last), number < bins.counts
     # Adaptive samples are also at most a pixel apart, so they share pixels. An average needs each pixel only once.
     merged = average and bins.adaptive
     if merged:
         pixels = ops.floor(ops.slice_axis(inside, 2, 0, 1)) + ops.positions((min(bins.samples, last) + 1,), 0, dtype)
     else:
         pixels = ops.floor(inside) + ops.positions(shape, 3, dtype)
-    weights = ops.where(exists & (place >= -1) & (place <= bins.length), linear_weight(pixels - inside), 0)
+    weights = ops.where(exists & (coordinate >= -1) & (coordinate <= bins.length), linear_weight(pixels - inside), 0)
     if average:
         weights = (ops.reduce("add", weights, [2], keepdims=True) if merged else weights) / bins.counts
     else:
-        weights = ops.where(exists, weights, -1)  # tells a sample that does not exist from one of no weight
+        weights = ops.where(exists, weights, -1)  # -1 distinguishes a missing sample from one of weight zero
     taps = taps_within(ops.where(weights > 0, ops.minimum(pixels, last), -1), weights, bins.length)
     return Taps(*(ops.reshape(part, (*shape[:2], -1)) for part in (taps.indices, taps.weights)))
 
 
 def _count_zero_terms(pooled: Value, rows: Taps, columns: Taps) -> Value:
-    """RoiAlign's maximum is over weighted pixels, so a tap of no weight stands for zero."""
+    """RoiAlign's maximum is over weighted pixels, so a tap of weight zero contributes a zero."""
     in_rows, in_columns = (ops.reduce("maximum", ops.equal(taps.weights, 0), [2]) for taps in (rows, columns))
     return ops.where(ops.unsqueeze(in_rows, [1, 3]) | ops.unsqueeze(in_columns, [1, 2]), ops.relu(pooled), pooled)
 
@@ -115,7 +116,7 @@ def roi_align(
     steps, adaptive = extents / numbers, sampling_ratio <= 0
     if adaptive:
         counts = ops.elementwise("ceil", steps)
-        samples = _bound(counts, 2 * max(x.shape[2:]) + 8)
+        samples = _read_max_count(counts, 2 * max(x.shape[2:]) + 8)
     else:
         counts, samples = ops.full(steps.shape, sampling_ratio, steps.dtype), sampling_ratio
     axes = []
@@ -131,7 +132,7 @@ def _covering_taps(first: Value, last: Value, bins: int, length: int) -> Taps:
     extent, number = ops.maximum(last - first + 1, 1), ops.positions((1, bins, 1), 1)
     start = ops.clip(first + number * extent / bins, 0, length)
     stop = ops.clip(first + ((number + 1) * extent + (bins - 1)) / bins, 0, length)
-    pixels = start + ops.positions((_bound(stop - start, length),), 0)
+    pixels = start + ops.positions((_read_max_count(stop - start, length),), 0)
     return Taps(ops.where(pixels < stop, pixels, -1), ops.full((1, 1, 1), 1, FLOAT32))
 
 
@@ -171,8 +172,8 @@ def non_max_suppression(
             "are not [batch, boxes, 4] and [batch, classes, boxes]"
         )
     _, classes, count = scores.shape
-    most = max_output_boxes_per_class
-    limit = 0 if most is None or most.size == 0 else min(int(most.flat[0]), count)
+    max_boxes = max_output_boxes_per_class
+    limit = 0 if max_boxes is None or max_boxes.size == 0 else min(int(max_boxes.flat[0]), count)
     if limit <= 0 or scores.size == 0:
         return ops.full((0, 3), 0, INT64)
     first, second = ops.split(ops.cast(boxes, FLOAT32), [2, 2], 2)

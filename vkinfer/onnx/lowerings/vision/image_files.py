@@ -1,4 +1,4 @@
-"""ImageDecoder, which Pillow does on the host."""
+"""ImageDecoder, which runs on the host with Pillow."""
 
 import io
 
@@ -10,7 +10,7 @@ from vkinfer.onnx.ir.registry import Host, lowering
 from vkinfer.ops import Value
 
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
-"""Those that ONNX names. Some of Pillow's others start external programs."""
+"""The formats that ONNX names. No others are allowed, because Pillow starts external programs for some."""
 
 
 @lowering("ImageDecoder", host=True)

@@ -62,26 +62,26 @@ def _lengths(source: list[int], scales: Host | None, sizes: Host | None, policy:
 
 
 def _coordinates(axis: _Axis, transformation: str, dtype: DType) -> Value:
-    """Return where in the input each element of the output lies."""
-    place, last = ops.positions((axis.target,), 0, dtype), axis.source - 1
+    """Return the input coordinate of each output element along the axis."""
+    position, last = ops.positions((axis.target,), 0, dtype), axis.source - 1
     if axis.region is not None:
         start, end = (ops.cast(bound, dtype) for bound in axis.region)
         if axis.target == 1:
-            return place + (start + end) * (0.5 * last)
-        return start * last + place * (end - start) * last / (axis.target - 1)
+            return position + (start + end) * (0.5 * last)
+        return start * last + position * (end - start) * last / (axis.target - 1)
     if transformation in ("pytorch_half_pixel", "align_corners") and axis.target == 1:
-        return place
+        return position
     match transformation:
         case "half_pixel" | "pytorch_half_pixel":
-            return (place + 0.5) / axis.scale - 0.5
+            return (position + 0.5) / axis.scale - 0.5
         case "half_pixel_symmetric":
-            return (place + 0.5) / axis.scale + (axis.source - axis.target / axis.scale - 1) / 2
+            return (position + 0.5) / axis.scale + (axis.source - axis.target / axis.scale - 1) / 2
         case "align_corners":
-            return place * last / (axis.target - 1)
+            return position * last / (axis.target - 1)
         case "asymmetric":
-            return place / axis.scale
+            return position / axis.scale
         case "tf_half_pixel_for_nn":
-            return (place + 0.5) / axis.scale
+            return (position + 0.5) / axis.scale
     raise ModelError(f'coordinate_transformation_mode "{transformation}" is unknown')
 
 
@@ -101,7 +101,7 @@ def _nearest(axis: _Axis, coordinates: Value, rounding: str) -> Value:
 
 
 def _pick(x: Value, picks: dict[int, Value]) -> Value:
-    """Take along several axes. All that merely repeat each element share one broadcast."""
+    """Gather along several axes. Axes whose indices only repeat each element are done together, by one broadcast."""
     repeats = [1] * x.rank
     for axis, indices in picks.items():
         factor = indices.size // x.shape[axis]
@@ -128,7 +128,8 @@ def _taps(axis: _Axis, coordinates: Value, kind: _Filter) -> Taps:
     if kind.exclude_outside:
         weights = ops.where(ops.equal(inside, taps), weights, 0)
     elif kind.antialias and kind.mode == "cubic":
-        # An edge takes the weights of the taps beyond it. Their signs differ, so apart they would make infinity NaN.
+        # Taps beyond an edge all read the edge pixel, and their weights are merged into one. The weights differ in
+        # sign, so applying them separately to an infinite pixel would give NaN.
         for edge in (0, axis.source - 1):
             merged = ops.equal(inside, edge)
             total = ops.reduce("add", ops.where(merged, weights, 0), [1], keepdims=True)
@@ -188,13 +189,13 @@ def resize(
     source = [x.shape[axis] for axis in chosen]
     target, ratios = _lengths(source, scales, sizes, keep_aspect_ratio_policy)
     regions = _regions(roi, len(chosen)) if coordinate_transformation_mode == _CROP else [None] * len(chosen)
-    every = [_Axis(*fields) for fields in zip(chosen, source, target, ratios, regions, strict=True)]
+    all_axes = [_Axis(*fields) for fields in zip(chosen, source, target, ratios, regions, strict=True)]
     shape = [dict(zip(chosen, target, strict=True)).get(axis, size) for axis, size in enumerate(x.shape)]
     if 0 in shape:
         return ops.constant(np.empty(shape, x.dtype))
     check_size(shape)
     # Shrinking first keeps intermediate results small.
-    changed = sorted((axis for axis in every if not _is_unchanged(axis)), key=lambda axis: axis.target / axis.source)
+    changed = sorted((axis for axis in all_axes if not _is_unchanged(axis)), key=lambda axis: axis.target / axis.source)
     if not changed:
         return x
 
@@ -202,21 +203,21 @@ def resize(
     order = [0, *range(2, x.rank), 1] if x.rank > 2 and shape[1] == x.shape[1] else list(range(x.rank))
     result = ops.transpose(x, order)
     real = FLOAT64 if x.dtype == FLOAT64 and mode != "nearest" else FLOAT32
-    places = {axis: _coordinates(axis, coordinate_transformation_mode, real) for axis in changed}
+    coordinates = {axis: _coordinates(axis, coordinate_transformation_mode, real) for axis in changed}
     if mode == "nearest":
         result = _pick(
-            result, {order.index(axis.index): _nearest(axis, places[axis], nearest_mode) for axis in changed}
+            result, {order.index(axis.index): _nearest(axis, coordinates[axis], nearest_mode) for axis in changed}
         )
     else:
         kind = _Filter(mode, bool(antialias), cubic_coeff_a, bool(exclude_outside))
-        taps = {order.index(axis.index): _taps(axis, places[axis], kind) for axis in changed}
+        taps = {order.index(axis.index): _taps(axis, coordinates[axis], kind) for axis in changed}
         result = _interpolate(result, taps, kind)
     result = ops.transpose(result, [order.index(axis) for axis in range(x.rank)])
     for axis in changed:
         if axis.region is not None:
-            place = ops.unsqueeze(places[axis], range(1, x.rank - axis.index))
+            coordinate = ops.unsqueeze(coordinates[axis], range(1, x.rank - axis.index))
             fill = ops.cast(ops.constant(extrapolation_value, FLOAT32), x.dtype)
-            result = ops.where((place < 0) | (place > axis.source - 1), fill, result)
+            result = ops.where((coordinate < 0) | (coordinate > axis.source - 1), fill, result)
     return result
 
 

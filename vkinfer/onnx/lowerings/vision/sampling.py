@@ -1,4 +1,4 @@
-"""Operators that sample an image at places given by another tensor."""
+"""Operators that sample an image at coordinates given by another tensor."""
 
 import math
 
@@ -17,28 +17,28 @@ from vkinfer.ops.interpolation import Taps, cross_taps, cubic_weight, linear_wei
 _TAP_OFFSETS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
 
 
-def _fold(place: Value, length: int, padding: str, align_corners: int) -> Value:
-    """Bring places outside an axis back into it, as the padding mode says."""
+def _apply_padding(coordinate: Value, length: int, padding: str, align_corners: int) -> Value:
+    """Map coordinates outside an axis back into it, as the padding mode says."""
     if padding == "zeros":
-        return place
+        return coordinate
     low, span = (0, length - 1) if align_corners else (-0.5, length)
     if padding == "reflection" and span:
-        phase = abs(place - low) % (2 * span)
-        place = ops.minimum(phase, 2 * span - phase) + low
-    return ops.clip(place, 0, length - 1)
+        phase = abs(coordinate - low) % (2 * span)
+        coordinate = ops.minimum(phase, 2 * span - phase) + low
+    return ops.clip(coordinate, 0, length - 1)
 
 
-def _axis_taps(place: Value, length: int, mode: str, padding: str = "zeros", align_corners: int = 0) -> Taps:
-    place = ops.unsqueeze(place, [-1])
+def _axis_taps(coordinate: Value, length: int, mode: str, padding: str = "zeros", align_corners: int = 0) -> Taps:
+    coordinate = ops.unsqueeze(coordinate, [-1])
     if mode == "nearest":
-        nearest = ops.elementwise("round", _fold(place, length, padding, align_corners))
-        return taps_within(nearest, ops.full((1,), 1, place.dtype), length)
+        nearest = ops.elementwise("round", _apply_padding(coordinate, length, padding, align_corners))
+        return taps_within(nearest, ops.full((1,), 1, coordinate.dtype), length)
     if mode == "linear":
-        place, padding = _fold(place, length, padding, align_corners), "zeros"
-    base, offsets = ops.floor(place), ops.constant(_TAP_OFFSETS[mode], place.dtype)
-    distances = place - base - offsets
+        coordinate, padding = _apply_padding(coordinate, length, padding, align_corners), "zeros"
+    base, offsets = ops.floor(coordinate), ops.constant(_TAP_OFFSETS[mode], coordinate.dtype)
+    distances = coordinate - base - offsets
     weights = cubic_weight(distances) if mode == "cubic" else linear_weight(distances)
-    return taps_within(_fold(base + offsets, length, padding, align_corners), weights, length)
+    return taps_within(_apply_padding(base + offsets, length, padding, align_corners), weights, length)
 
 
 @lowering("GridSample")
@@ -55,8 +55,8 @@ def grid_sample(
     axes = []
     for axis, length in enumerate(space):
         unit = ops.index_axis(grid, -1, -1 - axis) + 1
-        place = unit * (0.5 * (length - 1)) if align_corners else (unit * length - 1) * 0.5
-        axes.append(_axis_taps(place, length, mode, padding_mode, align_corners))
+        coordinate = unit * (0.5 * (length - 1)) if align_corners else (unit * length - 1) * 0.5
+        axes.append(_axis_taps(coordinate, length, mode, padding_mode, align_corners))
     taps = cross_taps(ops.positions(grid.shape[:-1], 0), axes, space)
     if is_float(x.dtype) or mode == "nearest":
         return ops.move_axis(sample(x, taps), -1, 1)
@@ -114,7 +114,7 @@ def deform_conv(
         if given is not None and given.shape != (expected := (batch, offset_group * points * each, *output)):
             raise ShapeError(f"{name} has shape {list(given.shape)}, not {list(expected)}")
 
-    # Every offset group is sampled as an image of its own, at places [images, points, pixels].
+    # Every offset group is sampled as an image of its own, at coordinates [images, points, pixels].
     images, pixels, wide = batch * offset_group, math.prod(output), accumulator(x.dtype)
     offset = ops.reshape(ops.cast(offset, wide), (images, points, rank, pixels))
     check_size([images, points, pixels, max(2**rank, channels // offset_group)])
@@ -130,10 +130,10 @@ def deform_conv(
         taps = Taps(taps.indices, taps.weights * ops.reshape(ops.cast(mask, wide), (images, points, pixels, 1)))
     columns = sample(ops.reshape(x, (images, channels // offset_group, *space)), taps)
 
-    depth = points * channels // group
+    k = points * channels // group
     columns = ops.reshape(columns, (batch, offset_group, points, pixels, channels // offset_group))
-    columns = ops.reshape(ops.transpose(columns, (0, 3, 1, 4, 2)), (batch * pixels, group, depth))
-    kernels = ops.move_axis(ops.reshape(weights, (group, filters // group, depth)), 1, 2)
+    columns = ops.reshape(ops.transpose(columns, (0, 3, 1, 4, 2)), (batch * pixels, group, k))
+    kernels = ops.move_axis(ops.reshape(weights, (group, filters // group, k)), 1, 2)
     result = ops.move_axis(ops.matmul(ops.move_axis(columns, 1, 0), kernels), 0, 1)
     result = ops.reshape(result, (batch, *output, filters))
     return ops.move_axis(result if bias is None else result + bias, -1, 1)

@@ -82,13 +82,13 @@ def test_nested_ifs_see_the_outermost_graph(run, scale):
     assert_matches_onnxruntime(nested_if(), {"x": X * scale}, run=run)
 
 
-def test_a_cut_is_told_what_is_still_needed():
+def test_a_graph_break_keeps_the_values_that_are_still_needed():
     class Tracer:
         def __init__(self):
-            self.live, self.cuts = [], []
+            self.live, self.graph_breaks = [], []
 
         def read(self, value):
-            self.cuts.append((ORIGIN.get(), {value.origin for scope in self.live for value in scope()}))
+            self.graph_breaks.append((ORIGIN.get(), {value.origin for scope in self.live for value in scope()}))
             return np.array(False)
 
     tracer = Tracer()
@@ -97,7 +97,7 @@ def test_a_cut_is_told_what_is_still_needed():
         interpret(load(nested_if()), {"x": placeholder(X.dtype, X.shape)})
     finally:
         TRACER.reset(token)
-    assert tracer.cuts == [('If "r"', {"", 'Greater "positive"', 'Greater "big"', 'Relu "kept"'})]
+    assert tracer.graph_breaks == [('If "r"', {"", 'Greater "positive"', 'Greater "big"', 'Relu "kept"'})]
     assert (tracer.live, ORIGIN.get()) == ([], "")
 
 

@@ -13,7 +13,7 @@ MICROSOFT = {"domain": "com.microsoft"}
 f32, u8 = np.float32, np.uint8
 
 
-def codes(*shape, seed=0):
+def quantized(*shape, seed=0):
     return integers(0, 256, *shape, dtype=u8, seed=seed)
 
 
@@ -23,7 +23,7 @@ def scales(*shape):
 
 @pytest.mark.parametrize("opset", [11, 13])
 def test_quantised_softmax_spans_the_axes_of_its_opset(opset):
-    x = codes(2, 3, 4)
+    x = quantized(2, 3, 4)
     weights = np.exp(x * 0.02)
     expected = weights / weights.sum((1, 2) if opset < 13 else 1, keepdims=True)
     inputs = [x, f32(0.02), u8(9), f32(1 / 256), u8(0)]
@@ -33,26 +33,26 @@ def test_quantised_softmax_spans_the_axes_of_its_opset(opset):
 
 
 def test_quantised_where_rescales_both_sides():
-    inputs = [floats(3, 1) > 0, codes(3, 4), f32(0.11), u8(7), codes(4), f32(0.23), u8(99), f32(0.171), u8(50)]
+    inputs = [floats(3, 1) > 0, quantized(3, 4), f32(0.11), u8(7), quantized(4), f32(0.23), u8(99), f32(0.171), u8(50)]
     agrees(run_reference, "QLinearWhere", inputs, **MICROSOFT)
 
 
 @pytest.mark.parametrize("columns", [(), (24,)])
 def test_quantised_attention(columns):
-    inputs = [codes(2, 3, 8), codes(8, 24), floats(24), f32(0.01), scales(*columns), np.int32([3, 2]), u8(120)]
-    agrees(run_reference, "QAttention", [*inputs, codes(*columns)], num_heads=2, **MICROSOFT)
+    inputs = [quantized(2, 3, 8), quantized(8, 24), floats(24), f32(0.01), scales(*columns), np.int32([3, 2]), u8(120)]
+    agrees(run_reference, "QAttention", [*inputs, quantized(*columns)], num_heads=2, **MICROSOFT)
 
 
 def test_quantised_embeddings():
     ids = [integers(0, rows, 2, 3, dtype=np.int32) for rows in (9, 2)]
-    tables = [codes(9, 8), codes(5, 8), codes(2, 8), codes(8), codes(8, seed=1)]
-    inputs = [*ids, *tables, np.int32([[1, 1, 0], [1, 0, 0]]), *scales(5), *codes(5)]
+    tables = [quantized(9, 8), quantized(5, 8), quantized(2, 8), quantized(8), quantized(8, seed=1)]
+    inputs = [*ids, *tables, np.int32([[1, 1, 0], [1, 0, 0]]), *scales(5), *quantized(5)]
     agrees(run_reference, "QEmbedLayerNormalization", inputs, outputs=2, constants=range(2, 7), **MICROSOFT)
 
 
 @pytest.mark.parametrize("shape", [(2,), (2, 16)])
 def test_quantised_lstm_rounds_its_inputs_and_its_state(shape):
-    weights = [codes(2, 3, 16), codes(2, 4, 16), floats(2, 32), None, floats(2, 2, 4), None, None]
+    weights = [quantized(2, 3, 16), quantized(2, 4, 16), floats(2, 32), None, floats(2, 2, 4), None, None]
     inputs = [floats(4, 2, 3), *weights, *[scales(*shape), np.full(shape, 128, u8)] * 2]
     options = {"hidden_size": 4, "direction": "bidirectional", "outputs": 3}
     agrees(run_reference, "DynamicQuantizeLSTM", inputs, **options, **MICROSOFT)
@@ -60,15 +60,15 @@ def test_quantised_lstm_rounds_its_inputs_and_its_state(shape):
 
 @pytest.mark.parametrize("quant_type", [0, 1])
 def test_bitsandbytes_blocks_run_across_rows(quant_type):
-    inputs = [floats(2, 21), codes(74), scales(10) * 100]
+    inputs = [floats(2, 21), quantized(74), scales(10) * 100]
     options = {"K": 21, "N": 7, "block_size": 16, "quant_type": quant_type}
     agrees(run_reference, "MatMulBnb4", inputs, constants=[1, 2], **options, **MICROSOFT)
     refuses("absmax has shape [9]", "MatMulBnb4", [*inputs[:2], scales(9)], **options, **MICROSOFT)
 
 
-@pytest.mark.parametrize(("bits", "offsets"), [(4, None), (4, codes(5, 2)), (8, codes(5, 3))])
+@pytest.mark.parametrize(("bits", "offsets"), [(4, None), (4, quantized(5, 2)), (8, quantized(5, 3))])
 def test_rows_are_gathered_from_packed_bytes(bits, offsets):
-    inputs = [codes(5, 6 * bits), i64(4, -1, 0, 2).reshape(2, 2), scales(5, 3), offsets]
+    inputs = [quantized(5, 6 * bits), i64(4, -1, 0, 2).reshape(2, 2), scales(5, 3), offsets]
     agrees(run_reference, "GatherBlockQuantized", inputs, constants=[0, 2, 3], bits=bits, block_size=16, **MICROSOFT)
 
 
@@ -93,5 +93,5 @@ def test_whole_blocks_are_gathered_along_any_axis(gather_axis, quantize_axis):
 
 
 def test_a_gathered_row_that_does_not_exist_is_zero():
-    inputs = [codes(5, 8), i64(5, -6), scales(5, 1)]
+    inputs = [quantized(5, 8), i64(5, -6), scales(5, 1)]
     assert not result(run_reference, "GatherBlockQuantized", inputs, block_size=16, **MICROSOFT).any()

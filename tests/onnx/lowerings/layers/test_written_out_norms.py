@@ -1,4 +1,4 @@
-"""Norms that a float16 model spells out as arithmetic take inputs whose squares float16 cannot hold."""
+"""Norms that a float16 model decomposes into arithmetic accept inputs whose squares float16 cannot hold."""
 
 import numpy as np
 import onnx.parser

@@ -37,7 +37,7 @@ def test_layers_agree_with_onnxruntime(run, op_type, inputs, attributes):
 
 
 @pytest.mark.parametrize("op_type", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
-def test_skip_norms_hand_on_their_sum(run, op_type):
+def test_skip_norms_also_return_their_sum(run, op_type):
     model, feeds = single_node(op_type, [X, SKIP, GAMMA, BETA], outputs=4, epsilon=1e-5, **MICROSOFT)
     model.graph.node[0].output[1:3] = ["", ""]
     del model.graph.output[1:3]

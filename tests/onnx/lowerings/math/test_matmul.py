@@ -14,7 +14,7 @@ def test_matmul_follows_numpy(run, a, b):
     np.testing.assert_allclose(result(run, "MatMul", [a, b]), a @ b, atol=1e-5, strict=True)
 
 
-def test_integer_products_are_exact(run):
+def test_integer_matmuls_are_exact(run):
     a, b = integers(-(2**28), 2**28, 3, 4), integers(-(2**28), 2**28, 4, 2)
     np.testing.assert_array_equal(result(run, "Gemm", [a, b, b[0]], alpha=2.0, beta=-1.0), 2 * a @ b - b[0])
 

@@ -27,7 +27,7 @@ def test_transform_of_any_length(length, parts, inverse, run):
 
 
 @pytest.mark.parametrize("length", [6, 9, 20, 1024])
-def test_one_sided_transforms_cut_or_pad_their_input(length, run):
+def test_one_sided_transforms_truncate_or_pad_their_input(length, run):
     x = normal(8, 3, 2)
     (result,) = run(*single_node("DFT", [x[..., :1], i64(length), i64(0)], onesided=1))
     assert_close(as_complex(result), np.fft.rfft(x[..., 0], length, 0))

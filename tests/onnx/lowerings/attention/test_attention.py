@@ -138,7 +138,7 @@ def test_group_query_attention_over_a_sliding_cache(run, capacity):
         assert_same_outputs([y, *(x[:, :, :held] for x in present)], [wanted, *(x[:, :, :held] for x in past)])
 
 
-def test_group_query_attention_ignores_what_lies_in_a_caches_free_places(run):
+def test_group_query_attention_ignores_the_unused_entries_of_its_cache(run):
     def attended(filler):
         past = np.concatenate([floats(1, 1, 2, 16), np.full((1, 1, 6, 16), filler, np.float32)], 2)
         inputs = [floats(1, 1, 64), None, None, past, past, i32([2]), i32(3)]
@@ -193,7 +193,7 @@ def test_group_query_attention_with_position_ids_and_a_bias(run, step):
 
 @pytest.mark.parametrize("constants", [(), (5, 6)])
 @pytest.mark.parametrize("step", [([4, 4], 4, 4), ([4, 2], 4, 4), ([6], 1, 6), ([6, 3], 1, 8), ([5], 2, 8)])
-def test_group_query_attention_over_a_borrowed_cache(run, step, constants):
+def test_group_query_attention_over_another_layers_cache(run, step, constants):
     grouped_agrees(run, [*grouped_step(*step, new=0), *ANGLES], do_rotary=1, local_window_size=3, constants=constants)
 
 
@@ -203,7 +203,7 @@ def test_group_query_attention_takes_its_attributes_at_their_defaults(run):
 
 
 @pytest.mark.parametrize("tokens", [1, 3])
-def test_multi_head_attention_ignores_the_free_places_of_a_preallocated_cache(run, tokens):
+def test_multi_head_attention_ignores_the_unused_entries_of_a_preallocated_cache(run, tokens):
     past = cache(8)
     past[0][:, :, 2:] = past[1][:, :, 2:] = np.nan
     inputs = [*qkv(tokens, tokens), None, None, None, *past, i32([2])]

@@ -74,7 +74,7 @@ def test_with_a_seed_runs_differ_and_sessions_repeat(op_type, inputs, attributes
 
 
 @pytest.mark.device
-def test_with_a_seed_the_rounds_of_a_loop_differ():
+def test_with_a_seed_the_iterations_of_a_loop_differ():
     nodes = [
         helper.make_node("Identity", ["going"], ["still"]),
         helper.make_node("RandomUniform", [], ["drawn"], shape=[8], seed=1.0),

@@ -1,4 +1,4 @@
-"""Resizing, sampling at computed places, and the operators of detectors, against onnxruntime."""
+"""Resizing, sampling at computed coordinates, and the operators of detectors, against onnxruntime."""
 
 import numpy as np
 import pytest
@@ -107,7 +107,7 @@ def test_resized_bytes_are_within_one_of_onnxruntime_and_flat_areas_stay_flat(an
     assert (result[0, 1] == 255).all()
 
 
-def test_zero_padding_ignores_infinite_pixels_and_wild_places(run):
+def test_zero_padding_ignores_infinite_pixels_and_coordinates_far_out_of_range(run):
     grid = np.float32([[[[3, 0], [1e30, 0], [0, -1e30]]]])
     model, feeds = single_node("GridSample", [np.full((1, 1, 2, 2), np.inf, np.float32), grid])
     assert run(model, feeds)[0].tolist() == [[[[0, 0, 0]]]]

@@ -47,7 +47,7 @@ def test_conv_transpose(run, attributes):
         ((2, 4), {"strides": [1, 3], "dilations": [3, 2]}),
     ],
 )
-def test_conv_transpose_keeps_an_infinity_where_it_lands(run, size, attributes, spoilt):
+def test_conv_transpose_confines_an_infinity_to_the_outputs_that_it_reaches(run, size, attributes, spoilt):
     operands = [floats(2, 4, *[4] * len(size)), floats(4, 3, *size)]
     operands[spoilt].flat[[1, -1]] = np.inf, np.nan
     agrees(run, "ConvTranspose", operands, **attributes)
