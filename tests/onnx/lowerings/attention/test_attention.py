@@ -208,10 +208,10 @@ def test_multi_head_attention_ignores_the_unused_entries_of_a_preallocated_cache
     past[0][:, :, 2:] = past[1][:, :, 2:] = np.nan
     inputs = [*qkv(tokens, tokens), None, None, None, *past, i32([2])]
     y = result(run, "MultiHeadAttention", inputs, outputs=3, num_heads=2, **MICROSOFT)
-    model, feeds = single_node("MultiHeadAttention", inputs, outputs=3, num_heads=2, **MICROSOFT)
-    # Some versions of onnxruntime read the unused entries, so it gets zeros there instead of NaN.
-    zeroed = {name: np.nan_to_num(array) for name, array in feeds.items()}
-    assert_same_outputs([y], onnxruntime_session(model).run(["y0"], zeroed))
+    # onnxruntime 1.30 attends to the unused entries too, so the expected result comes from a past without them.
+    trimmed = [*inputs[:6], *(part[:, :, :2] for part in past)]
+    model, feeds = single_node("MultiHeadAttention", trimmed, outputs=3, num_heads=2, **MICROSOFT)
+    assert_same_outputs([y], onnxruntime_session(model).run(["y0"], feeds))
 
 
 @pytest.mark.parametrize("causal", [0, 1])
