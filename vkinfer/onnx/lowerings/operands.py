@@ -1,22 +1,21 @@
-"""Checks and conversions of operands that several families share."""
+"""Checks and conversions of operands that several groups of lowerings share."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from vkinfer import ops
 from vkinfer.core.dtypes import STRING, Array, DType, is_integer
 from vkinfer.core.errors import ModelError, ShapeError
-from vkinfer.core.shapes import broadcast_shapes
 from vkinfer.core.symbolic import as_symint, is_symbolic
 from vkinfer.ops import Value
 
 
 def blank(dtype: DType) -> Value:
-    """Return the scalar that fills gaps: zero, false or the empty string."""
+    """Return the default fill value of `dtype`: zero, false or the empty string."""
     return ops.constant("" if dtype == STRING else 0, dtype)
 
 
 def selector_for(data: Value, selector: Value) -> Value:
-    """Return what picks elements of `data`. Strings stay on the host, so for them it is read back."""
+    """Return the indices or mask `selector`. If `data` holds strings, which stay on the host, read it back first."""
     return ops.constant(selector.numpy()) if data.dtype == STRING else selector
 
 
@@ -28,7 +27,7 @@ def scalar(x: Value, name: str) -> Value:
 
 
 def integers(contents: Array, name: str) -> list[int]:
-    """Return an input that lists sizes or axes."""
+    """Convert an input that lists sizes or axes into a list of integers, which may be symbolic."""
     if contents.size and not is_integer(contents.dtype) and not any(map(is_symbolic, contents.flat)):
         raise ShapeError(f"{name} has dtype {contents.dtype}, not an integer type")
     if contents.ndim > 1:
@@ -47,27 +46,3 @@ def check_choice(name: str, given: object, allowed: Collection[object]) -> None:
     """Refuse an attribute whose value the operator does not define."""
     if given not in allowed:
         raise ModelError(f"{name} is {given!r}, but must be one of {', '.join(map(repr, allowed))}")
-
-
-def check_rank(x: Value, name: str, *ranks: int) -> None:
-    """Refuse an operand whose rank is none of `ranks`."""
-    if x.rank not in ranks:
-        raise ShapeError(f"{name} has shape {list(x.shape)}, but must have rank {' or '.join(map(str, ranks))}")
-
-
-def check_least_rank(x: Value, name: str, least: int) -> None:
-    """Refuse an operand with fewer than `least` axes."""
-    if x.rank < least:
-        raise ShapeError(f"{name} has shape {list(x.shape)}, but must have at least {least} axes")
-
-
-def check_shape(x: Value, name: str, shape: Sequence[int]) -> None:
-    """Refuse an operand of another shape."""
-    if x.shape != tuple(shape):
-        raise ShapeError(f"{name} has shape {list(x.shape)}, but must have {list(shape)}")
-
-
-def check_broadcasts(x: Value, name: str, shape: Sequence[int]) -> None:
-    """Refuse an operand that does not broadcast to `shape`, or would enlarge it."""
-    if x.rank > len(shape) or broadcast_shapes(x.shape, tuple(shape)) != tuple(shape):
-        raise ShapeError(f"{name} has shape {list(x.shape)}, which does not broadcast to {list(shape)}")

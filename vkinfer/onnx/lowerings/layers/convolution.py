@@ -7,8 +7,9 @@ from vkinfer import ops
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import ceil_div
 from vkinfer.onnx.ir.registry import lowering
-from vkinfer.onnx.lowerings.operands import check_choice, check_least_rank, per_channel
+from vkinfer.onnx.lowerings.operands import check_choice, per_channel
 from vkinfer.ops import Value, Window
+from vkinfer.ops.checks import check_min_rank
 
 SAME = ("SAME_UPPER", "SAME_LOWER")
 
@@ -32,7 +33,7 @@ def _stated_window(
     auto_pad: str,
 ) -> Window:
     check_choice("auto_pad", auto_pad or "NOTSET", ("NOTSET", "VALID", *SAME))
-    check_least_rank(x, "input", 3)
+    check_min_rank(x, "input", 3)
     rank = len(kernel_shape)
     if rank != x.rank - 2:
         raise ShapeError(f"input {list(x.shape)} has {x.rank - 2} spatial axes, the kernel has {rank}")
@@ -112,9 +113,9 @@ def conv_transpose(
     for axis, size in enumerate(x.shape[2:]):
         stride = window.strides[axis]
         if output_shape or auto_pad in SAME:
-            uncut = (size - 1) * stride + window.extents[axis] + output_padding[axis]
-            total = uncut - (output_shape[axis] if output_shape else size * stride)
-            before[axis] = _leading_pad(max(total, 0), auto_pad)  # a result that is too short grows at its end
+            full_size = (size - 1) * stride + window.extents[axis] + output_padding[axis]
+            total = full_size - (output_shape[axis] if output_shape else size * stride)
+            before[axis] = _leading_pad(max(total, 0), auto_pad)  # a short result is extended at its end
             after[axis] = total - before[axis]
         after[axis] -= output_padding[axis]
     window = replace(window, before=tuple(before), after=tuple(after))

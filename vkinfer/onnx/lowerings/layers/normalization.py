@@ -1,4 +1,4 @@
-"""Normalisation layers. Statistics are kept in float32 or better, whatever `stash_type` asks."""
+"""Normalisation layers. Statistics are kept in float32 or better, whatever `stash_type` says."""
 
 import math
 from collections.abc import Sequence
@@ -8,14 +8,9 @@ from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import check_size, normalize_axis
 from vkinfer.onnx.ir.dtypes import from_onnx
 from vkinfer.onnx.ir.registry import NodeInfo, lowering
-from vkinfer.onnx.lowerings.operands import (
-    check_broadcasts,
-    check_choice,
-    check_least_rank,
-    check_shape,
-    per_channel,
-)
+from vkinfer.onnx.lowerings.operands import check_choice, per_channel
 from vkinfer.ops import Value
+from vkinfer.ops.checks import check_broadcasts, check_min_rank, check_shape
 
 
 def moments(x: Value, axes: Sequence[int], *, center: bool = True) -> tuple[Value, Value]:
@@ -81,24 +76,29 @@ def batch_normalization(
     training_mode: int = 0,
     node: NodeInfo,
 ) -> tuple[Value, ...]:
-    check_least_rank(x, "input", 1)
+    check_min_rank(x, "input", 1)
     wide = ops.widen(x if x.rank > 1 else ops.unsqueeze(x, [1]))
     shape = wide.shape[1:2] if spatial else wide.shape[1:]
 
-    def spread(parameter: Value, name: str) -> Value:
+    def broadcastable(parameter: Value, name: str) -> Value:
         check_shape(parameter, name, shape)
         return ops.reshape(ops.cast(parameter, wide.dtype), (*shape, *[1] * (wide.rank - 1 - len(shape))))
 
-    center, power = spread(mean, "mean"), spread(variance, "var")
+    used_mean, used_variance = broadcastable(mean, "mean"), broadcastable(variance, "var")
     statistics: list[Value] = []
     if training_mode or (node.opset < 14 and node.outputs > 1):
-        running = center, power
-        center, power = moments(wide, [0, *range(1 + len(shape), wide.rank)])
-        statistics = [old * momentum + new * (1 - momentum) for old, new in zip(running, (center, power), strict=True)]
+        running = used_mean, used_variance
+        used_mean, used_variance = moments(wide, [0, *range(1 + len(shape), wide.rank)])
+        statistics = [
+            old * momentum + new * (1 - momentum) for old, new in zip(running, (used_mean, used_variance), strict=True)
+        ]
         if node.opset < 14:
-            statistics += [center, 1 / ops.sqrt(power + epsilon)]  # onnxruntime's "saved_var" is this reciprocal
-    factor = spread(scale, "scale") / ops.sqrt(power + epsilon)
-    y = wide * factor + (spread(bias, "bias") - center * factor)
+            statistics += [
+                used_mean,
+                1 / ops.sqrt(used_variance + epsilon),
+            ]  # onnxruntime's "saved_var" is this reciprocal
+    factor = broadcastable(scale, "scale") / ops.sqrt(used_variance + epsilon)
+    y = wide * factor + (broadcastable(bias, "bias") - used_mean * factor)
     outputs = [ops.cast(ops.reshape(part, shape), mean.dtype) for part in statistics]
     return ops.reshape(ops.cast(y, x.dtype), x.shape), *outputs
 
@@ -111,7 +111,7 @@ def _affine(x: Value, scale: Value, bias: Value) -> Value:
 
 @lowering("InstanceNormalization")
 def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    check_least_rank(x, "input", 3)
+    check_min_rank(x, "input", 3)
     return _affine(ops.normalize(x, 2, epsilon), scale, bias)
 
 
@@ -119,7 +119,7 @@ def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: floa
 def group_normalization(
     x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, node: NodeInfo
 ) -> Value:
-    check_least_rank(x, "input", 2)
+    check_min_rank(x, "input", 2)
     if num_groups < 1 or x.shape[1] % num_groups:
         raise ShapeError(f"{x.shape[1]} channels cannot form {num_groups} groups")
     groups = ops.reshape(x, (x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups))
@@ -148,7 +148,7 @@ def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
 def local_response_normalization(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
-    check_least_rank(x, "input", 2)
+    check_min_rank(x, "input", 2)
     if size < 1:
         raise ModelError(f"size is {size}, but must be positive")
     wide = ops.widen(x)

@@ -11,8 +11,9 @@ from vkinfer.core.shapes import MAX_ELEMENTS, ceil_div
 from vkinfer.core.symbolic import hint
 from vkinfer.onnx.ir.dtypes import from_onnx
 from vkinfer.onnx.ir.registry import Host, lowering
-from vkinfer.onnx.lowerings.operands import blank, check_least_rank, check_rank, integers, scalar, selector_for
+from vkinfer.onnx.lowerings.operands import blank, integers, scalar, selector_for
 from vkinfer.ops import Value
+from vkinfer.ops.checks import check_min_rank, check_rank
 
 
 @lowering("ConstantOfShape")
@@ -28,7 +29,7 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     start = ops.cast(scalar(start, "start"), working)
     limit = ops.cast(scalar(limit, "limit"), working)
     delta = ops.cast(scalar(delta, "delta"), working)
-    # Only the span and the step are read, so a window that slides, as in decoding, keeps its plan.
+    # Only the span and the step are read back, not the start. So one plan serves a range that moves, as in decoding.
     from_zero = start.data is not None and start.data == 0
     span = _wide_span(start, limit) if dtype == INT64 and not from_zero else (limit - start).numpy().item()
     step = delta.numpy().item()
@@ -64,7 +65,7 @@ def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
 
 @lowering("Trilu")
 def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
-    check_least_rank(x, "input", 2)
+    check_min_rank(x, "input", 2)
     offset = blank(INT32) if k is None else ops.cast(ops.clip(scalar(k, "k"), -x.shape[-2], x.shape[-1]), INT32)
     offset = selector_for(x, offset)
     return ops.where(_diagonals(x) >= offset if upper else _diagonals(x) <= offset, x, blank(x.dtype))
