@@ -42,7 +42,7 @@ def install_project(extras: list[str]) -> None:
 
 
 def execute(command: list[str], environment: dict[str, str]) -> int:
-    """Become the command where the system allows, so that signals and the exit status are its own."""
+    """Replace this process by the command where the system allows, so that it gets the signals and sets the status."""
     program = shutil.which(command[0], path=environment["PATH"])
     if program is None:
         raise BuildError(f"there is no command {command[0]!r} in {SCRIPTS} or on PATH")

@@ -1,4 +1,4 @@
-"""Provides what a Linux machine lacks of Vulkan: the loader, a software driver and the validation layer."""
+"""Provides the parts of Vulkan that a Linux machine lacks: the loader, a software driver and the validation layer."""
 
 import json
 import os
@@ -49,7 +49,7 @@ def with_vulkan(environment: Environment, driver: str | None) -> Environment:
 
 
 def _problem(environment: Environment, *layers: str) -> str | None:
-    """Why this environment has no usable device, if it has none."""
+    """Return why this environment has no usable device, or None if it has one."""
     command = [sys.executable, str(Path(__file__).with_name("probe.py")), *layers]
     environment = environment | {"VK_LOADER_DEBUG": "error"}
     result = subprocess.run(command, env=environment, capture_output=True, errors="replace", check=False)
@@ -59,6 +59,7 @@ def _problem(environment: Environment, *layers: str) -> str | None:
 
 
 def _make_work(what: str, environment: Environment, *layers: str) -> Environment:
+    """Return an environment in which `what` works, adding a newer C++ runtime if that is needed."""
     if _problem(environment, *layers) is None:
         return environment
     # conda-forge's builds may need a newer C++ runtime than the system's, which NumPy would load before theirs.

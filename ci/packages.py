@@ -57,7 +57,7 @@ def oldest_python() -> str:
 
 
 def sources(scratch: Path) -> Iterator[tuple[str, str | Path]]:
-    """Make what pip is given. All come from the files as they are now, committed or not."""
+    """Build each kind of package that pip can install, from the files as they are now, committed or not."""
     tree = scratch / "vkinfer"
     shutil.copytree(ROOT, tree, ignore=NOT_SOURCE)
     shutil.copy(ROOT / ".gitignore", tree)

@@ -42,7 +42,7 @@ MEAN, DEVIATION = 33.3, 78.6  # of MNIST's pixels
 
 
 def read_idx(folder: Path, stem: str, rank: int) -> NDArray[np.uint8]:
-    """Mirrors differ in the sign before "idx", and browsers unzip a file without renaming it."""
+    """Read an IDX file. Mirrors put "-" or "." before "idx", and browsers may unzip a file without renaming it."""
     paths = sorted(path for path in folder.glob(f"{stem}[-.]idx{rank}-ubyte*") if path.is_file())
     if not paths:
         raise ValueError(f"{folder} has no file {stem}-idx{rank}-ubyte, gzipped or not")

@@ -33,8 +33,8 @@ def pyramid(image: Any, levels: int = 6) -> list[Any]:
 
 def made_up_image() -> Any:
     rows, columns = np.ogrid[: SHAPE[0], : SHAPE[1]]
-    waves = 32768 + 30000 * np.sin(rows / 37) * np.cos(columns / 53)
-    return np.random.default_rng(0).normal(waves, 3000).clip(0, 65535).astype(np.uint16)
+    pattern = 32768 + 30000 * np.sin(rows / 37) * np.cos(columns / 53)
+    return np.random.default_rng(0).normal(pattern, 3000).clip(0, 65535).astype(np.uint16)
 
 
 def read_image(path: str) -> Any:

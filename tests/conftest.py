@@ -53,7 +53,7 @@ def device():
 
 @pytest.fixture(autouse=True)
 def _no_validation_messages(request):
-    """Fail a device test that has no device, or that makes the validation layer speak (with VKINFER_VALIDATE=1)."""
+    """Fail a device test that has no device, or that causes a validation message (with VKINFER_VALIDATE=1)."""
     if request.node.get_closest_marker("device") is None:
         yield
         return

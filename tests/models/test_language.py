@@ -20,7 +20,7 @@ SYSTEM = "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, train
 
 
 def check_own_loop(paths, prompt, attentions, open_reference=reference_session, **given):
-    """Compare a user's loop with onnxruntime's, and see that it settles into replaying one plan."""
+    """Compare a user's loop with onnxruntime's, and check that it ends up replaying one plan."""
     session, *first = (vkinfer.InferenceSession(path) for path in paths)
     ours = greedy_steps(session, prompt, *first, **{name: vkinfer.tensor(array) for name, array in given.items()})
     reference, *first = map(open_reference, paths)
@@ -58,7 +58,7 @@ def test_64_greedy_tokens_are_onnxruntimes(name, written, layers):
 
 
 def with_float_activations(path):
-    """The file allows onnxruntime to round the operands of 4-bit products to int8, which moves logits by 5%."""
+    """The file allows onnxruntime to round the operands of 4-bit matmuls to int8, which moves logits by 5%."""
     model = onnx.load(path)
     for attribute in (attribute for node in model.graph.node for attribute in node.attribute):
         if attribute.name == "accuracy_level":

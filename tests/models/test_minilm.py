@@ -47,7 +47,7 @@ def test_token_states_match_onnxruntime(session, reference, precision, batch):
     if precision == "float32":
         assert_close([states], [expected])
     else:
-        # The states of padding, which nothing reads, are ill-conditioned: rounding the products' operands in
+        # The states of padding, which nothing reads, are ill-conditioned: rounding the matmuls' operands in
         # onnxruntime moves some of them twenty times as far as the rest.
         tokens = feeds["attention_mask"] > 0
         assert_close([states[tokens]], [expected[tokens]], 2e-3)

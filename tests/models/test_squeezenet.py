@@ -26,7 +26,7 @@ def noise(shape, seed=0):
     return {"image": np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)}
 
 
-def device_array_bytes():
+def resident_set_bytes():
     """The process's memory, the driver's included. Linux only: elsewhere tracemalloc's count must do."""
     statistics = Path("/proc/self/statm")
     return int(statistics.read_text().split()[1]) * mmap.PAGESIZE if statistics.exists() else 0
@@ -52,7 +52,7 @@ def test_a_thousand_runs_give_identical_results_in_flat_memory(model, device):
         gc.collect()
 
     run(SETTLING_RUNS)
-    device_before, host_before = device.memory_in_use(), device_array_bytes()
+    device_before, host_before = device.memory_in_use(), resident_set_bytes()
     assert device_before.live_bytes > 4_000_000, "the weights alone take 4.9 MB of this device"
     tracemalloc.start()
     try:
@@ -62,4 +62,4 @@ def test_a_thousand_runs_give_identical_results_in_flat_memory(model, device):
         tracemalloc.stop()
     assert device.memory_in_use() == device_before
     assert python_growth < 32_000  # less than one small object a run
-    assert device_array_bytes() - host_before < 3_000_000  # less than one output a run
+    assert resident_set_bytes() - host_before < 3_000_000  # less than one output a run

@@ -121,7 +121,7 @@ def test_saving_keeps_a_link_and_the_permissions(device, tmp_path):
     assert (link.is_symlink(), target.stat().st_mode & 0o777, nn.Model.load(target).epochs) == (True, 0o640, 0)
 
 
-def test_any_cut_or_flipped_byte_is_noticed(tmp_path):
+def test_any_truncation_or_flipped_byte_is_noticed(tmp_path):
     path = write_format_1(tmp_path / "file")
     good = path.read_bytes()
     assert checkpoint.read(path).position.steps == 13

@@ -15,7 +15,7 @@ from vkinfer.core.dtypes import BFLOAT16, FLOAT32, UINT32
 from vkinfer.core.graph import placeholder
 from vkinfer.core.traits import Traits
 from vkinfer.gpu import Device, Recording
-from vkinfer.nn import feed
+from vkinfer.nn import dataset
 from vkinfer.nn.graphs import rounded_at_random
 from vkinfer.nn.position import Position
 from vkinfer.nn.scope import Scope
@@ -129,11 +129,11 @@ def test_every_epoch_has_its_own_order_and_every_step_its_own_key():
     np.testing.assert_array_equal(Position(7, steps=4).keys(2), keys[4:])
 
 
-@pytest.mark.parametrize(("limit", "value"), [("POOL_BYTES", 350), ("POOL_BYTES", 1), ("ROUND_STEPS", 2)])
-def test_rounds_and_streamed_data_change_nothing(device, monkeypatch, limit, value):
+@pytest.mark.parametrize(("limit", "value"), [("MAX_DEVICE_BYTES", 350), ("MAX_DEVICE_BYTES", 1), ("ROUND_STEPS", 2)])
+def test_shorter_rounds_and_data_uploaded_by_round_change_nothing(device, monkeypatch, limit, value):
     (plain, x, y), (other, _, _) = noisy_model(), noisy_model()
     expected = fit(plain, x, y, epochs=2)
-    monkeypatch.setattr(feed, limit, value)
+    monkeypatch.setattr(dataset, limit, value)
     assert fit(other, x, y, epochs=2)["loss"] == pytest.approx(expected["loss"])
     assert contents(other) == contents(plain)
 

@@ -41,7 +41,7 @@ def greedy_steps(session, prompt, first=None, **given):
 
 @contextmanager
 def counting_work():
-    """Count, once the block has ended, what a steady loop must not do."""
+    """Count the work that a warmed-up decoding loop must not do. The counts are filled in when the block ends."""
     watched = {
         "traces": (BaseTracer, "_call"),
         "recordings": (Device, "record"),
@@ -52,8 +52,8 @@ def counting_work():
     counts = Counter()
     with ExitStack() as stack:
         spies = {
-            name: stack.enter_context(mock.patch.object(*place, autospec=True, side_effect=getattr(*place)))
-            for name, place in watched.items()
+            name: stack.enter_context(mock.patch.object(*target, autospec=True, side_effect=getattr(*target)))
+            for name, target in watched.items()
         }
         yield counts
     counts.update({name: spy.call_count for name, spy in spies.items() if spy.called})
@@ -61,4 +61,6 @@ def counting_work():
 
 def latest_kernels(engine):
     """Count the kernels of an engine's latest call by the first word of their names."""
-    return Counter(cost.name.split()[0] for wave in engine.plans.latest.segment.costs for cost in wave)
+    return Counter(
+        cost.name.split()[0] for barrier_group in engine.plans.latest.segment.costs for cost in barrier_group
+    )

@@ -141,7 +141,7 @@ def _indexing():
         )
 
 
-def _products():
+def _matmuls():
     for a, b in [((3, 4), (4, 5)), ((2, 3, 4), (4, 2)), ((2, 1, 3, 4), (3, 4, 2)), ((4,), (2, 4, 3)), ((3, 4), (4,))]:
         yield f"matmul {a} {b}", case(ops.matmul, lambda t, a, b: a @ b, a, b)
     yield (
@@ -202,7 +202,5 @@ def _windows():
 
 
 CASES = {
-    name: made
-    for family in (_elementwise, _views, _reductions, _indexing, _products, _windows)
-    for name, made in family()
+    name: made for group in (_elementwise, _views, _reductions, _indexing, _matmuls, _windows) for name, made in group()
 }

@@ -15,10 +15,10 @@ PROFILES = ("native", "minimal", "wide")
 
 
 def profile_traits(device, profile):
-    """Traits that the device can honour, but that lead the compiler down other paths.
+    """Return traits that the device can honour, but that make the compiler choose other kernels.
 
-    "minimal" is the least that Vulkan guarantees, on one compute unit, where little work fills the device.
-    "wide" has so many compute units that work is shared out as far as it can be.
+    "minimal" is the least that Vulkan guarantees, on one compute unit, where little work fills the device. "wide" has
+    so many compute units that work is split as far as it can be.
     """
     return {
         "native": device.traits,

@@ -39,7 +39,7 @@ def random_bits(dtype, count, seed=0):
 
 
 def all_codes(dtype):
-    """Every element of a type of at most 16 bits."""
+    """Return every bit pattern of a dtype of at most 16 bits."""
     dtype = np.dtype(dtype)
     width = (ml_dtypes.finfo(dtype) if is_float(dtype) else ml_dtypes.iinfo(dtype)).bits
     return np.arange(1 << width).astype(f"u{dtype.itemsize}").view(dtype)

@@ -16,7 +16,7 @@ SIZES = {"batch": (1, 1, 2, 3), "rows": (1, 1, 2, 5, 9, 18), "keys": (1, 4, 7, 1
 """The sizes that change from run to run, with their choices."""
 
 
-class Draft:
+class ModelBuilder:
     """A model under construction, which also knows how to make its feeds."""
 
     def __init__(self, seed):
@@ -46,13 +46,13 @@ class Draft:
         self.makers[name] = shape, make
         return name
 
-    def floats(self, *shape, factor=1.0, spoilers=(np.inf, -np.inf, np.nan)):
-        """Add an input of small whole numbers times `factor`. In some runs it also holds one or two `spoilers`."""
+    def floats(self, *shape, factor=1.0, outliers=(np.inf, -np.inf, np.nan)):
+        """Add an input of small whole numbers times `factor`. In some runs it also holds one or two `outliers`."""
 
         def make(sizes):
             x = self.whole(sizes) * np.float32(factor)
-            for _ in range(self.pick(0, 0, 1, 2) if spoilers else 0):
-                x.flat[self.pick(-1, self.random.randrange(x.size))] = self.pick(*spoilers)
+            for _ in range(self.pick(0, 0, 1, 2) if outliers else 0):
+                x.flat[self.pick(-1, self.random.randrange(x.size))] = self.pick(*outliers)
             return x
 
         return self.feed(shape, make)
@@ -74,128 +74,130 @@ class Draft:
         return {name: make([sizes.get(n, n) for n in shape]) for name, (shape, make) in self.makers.items()}
 
 
-def _masked(d, scores):
-    shape = d.pick(("keys",), ("rows", "keys"), ("batch", 1, 1, "keys"), ("batch", 1, "rows", "keys"), ("rows", 1))
-    fill, visible = d.constant(d.pick(LOWEST, LOWEST, -np.inf, -1e9, -2.0)), d.booleans(*shape)
-    match d.pick("select", "select", "fill", "add", "bias", "other scores"):
+def _masked(b, scores):
+    shape = b.pick(("keys",), ("rows", "keys"), ("batch", 1, 1, "keys"), ("batch", 1, "rows", "keys"), ("rows", 1))
+    fill, visible = b.constant(b.pick(LOWEST, LOWEST, -np.inf, -1e9, -2.0)), b.booleans(*shape)
+    match b.pick("select", "select", "fill", "add", "bias", "other scores"):
         case "select":
-            return d.op("Where", visible, scores, fill)
+            return b.op("Where", visible, scores, fill)
         case "fill":
-            return d.op("Where", d.op("Not", visible), fill, scores)
+            return b.op("Where", b.op("Not", visible), fill, scores)
         case "add":
-            return d.op("Add", d.op("Where", visible, d.constant(0), fill), scores)
+            return b.op("Add", b.op("Where", visible, b.constant(0), fill), scores)
         case "bias":
-            return d.op("Add", scores, d.floats(*shape, spoilers=(-np.inf, np.nan)))
-    return d.op("Where", visible, scores, d.floats(*shape, spoilers=(-np.inf,)))
+            return b.op("Add", scores, b.floats(*shape, outliers=(-np.inf, np.nan)))
+    return b.op("Where", visible, scores, b.floats(*shape, outliers=(-np.inf,)))
 
 
-def attention(d):
-    width, heads, extreme = d.pick(8, 16, 6), d.pick(1, 2), d.pick(1, 1, 1, 2.0**80, 2.0**-80)
-    q = d.floats("batch", 2, "rows", width, factor=0.25 / extreme, spoilers=(np.nan,))
-    k = d.floats("batch", heads, "keys", width, factor=0.25 / extreme)
-    v = d.floats("batch", heads, "keys", d.pick(8, width))
-    if extreme != 1 or d.chance(0.3):
-        q, k = (d.op("Mul", x, d.constant(extreme / 2)) for x in (q, k))
-    scores = d.op("MatMul", q, d.op("Transpose", k, perm=[0, 1, 3, 2]))
-    if d.chance(0.15):
-        scores = d.op("Sub", d.rounded(d.op("Add", scores, d.constant(2048))), d.constant(2048))
-    if d.chance(0.15):
-        scores = d.op("Div", d.rounded(d.op("Mul", scores, d.constant(2.0**-24))), d.constant(2.0**-24))
-    if d.chance(0.7):
-        scores = d.op(d.pick("Mul", "Div"), scores, d.constant(d.pick(2, 0.5, -1)))
-    for _ in range(d.pick(0, 1, 1, 2, 2, 3)):
-        scores = _masked(d, scores)
-    weights = d.op("Softmax", scores, axis=d.pick(-1, -1, -1, -1, -2))
-    if d.chance(0.3):
-        weights = d.op("Where", d.op("IsNaN", weights), d.constant(d.pick(0, 0, 0, 1)), weights)
-    return [d.op("MatMul", weights, v), *[weights] * d.chance(0.1)]
+def attention(b):
+    width, heads, extreme = b.pick(8, 16, 6), b.pick(1, 2), b.pick(1, 1, 1, 2.0**80, 2.0**-80)
+    q = b.floats("batch", 2, "rows", width, factor=0.25 / extreme, outliers=(np.nan,))
+    k = b.floats("batch", heads, "keys", width, factor=0.25 / extreme)
+    v = b.floats("batch", heads, "keys", b.pick(8, width))
+    if extreme != 1 or b.chance(0.3):
+        q, k = (b.op("Mul", x, b.constant(extreme / 2)) for x in (q, k))
+    scores = b.op("MatMul", q, b.op("Transpose", k, perm=[0, 1, 3, 2]))
+    if b.chance(0.15):
+        scores = b.op("Sub", b.rounded(b.op("Add", scores, b.constant(2048))), b.constant(2048))
+    if b.chance(0.15):
+        scores = b.op("Div", b.rounded(b.op("Mul", scores, b.constant(2.0**-24))), b.constant(2.0**-24))
+    if b.chance(0.7):
+        scores = b.op(b.pick("Mul", "Div"), scores, b.constant(b.pick(2, 0.5, -1)))
+    for _ in range(b.pick(0, 1, 1, 2, 2, 3)):
+        scores = _masked(b, scores)
+    weights = b.op("Softmax", scores, axis=b.pick(-1, -1, -1, -1, -2))
+    if b.chance(0.3):
+        weights = b.op("Where", b.op("IsNaN", weights), b.constant(b.pick(0, 0, 0, 1)), weights)
+    return [b.op("MatMul", weights, v), *[weights] * b.chance(0.1)]
 
 
-def _linear(d, x, depth, columns):
-    """A product with weights that are floats or codes."""
-    if d.chance(0.6):
-        weights = d.constant(d.whole((depth, columns)) / 8)
+def _linear(b, x, k, columns):
+    """A matmul whose weights are floats or quantised values."""
+    if b.chance(0.6):
+        weights = b.constant(b.whole((k, columns)) / 8)
     else:
-        dtype, shape = d.pick(np.int8, np.uint8), d.pick((), (columns,))
-        codes, zeros = (d.constant(d.whole(sizes, 0, 7, dtype)) for sizes in ((depth, columns), shape))
-        scales = d.constant(np.float32(2) ** d.whole(shape, -4, -2) * np.float32(d.pick(1, 1 + 2**-12)))
-        weights = d.op("DequantizeLinear", codes, scales, zeros, axis=1)
-        weights = d.rounded(weights) if d.chance(0.2) else weights
-    y = d.op("MatMul", x, weights)
-    return d.op("Add", y, d.constant(d.whole(d.pick((columns,), (1, columns), ())))) if d.chance(0.6) else y
+        dtype, shape = b.pick(np.int8, np.uint8), b.pick((), (columns,))
+        quantized, zeros = (b.constant(b.whole(sizes, 0, 7, dtype)) for sizes in ((k, columns), shape))
+        scales = b.constant(np.float32(2) ** b.whole(shape, -4, -2) * np.float32(b.pick(1, 1 + 2**-12)))
+        weights = b.op("DequantizeLinear", quantized, scales, zeros, axis=1)
+        weights = b.rounded(weights) if b.chance(0.2) else weights
+    y = b.op("MatMul", x, weights)
+    return b.op("Add", y, b.constant(b.whole(b.pick((columns,), (1, columns), ())))) if b.chance(0.6) else y
 
 
-def norm(d):
-    depth = d.pick(64, 72, 10)
-    x = d.floats("batch", "rows", depth)
+def norm(b):
+    k = b.pick(64, 72, 10)
+    x = b.floats("batch", "rows", k)
 
     def mean(y):
-        return d.op(d.pick(*["ReduceMean"] * 7, "ReduceSum"), y, d.ints(d.pick(*[-1] * 7, 1)))
+        return b.op(b.pick(*["ReduceMean"] * 7, "ReduceSum"), y, b.ints(b.pick(*[-1] * 7, 1)))
 
-    centred = d.op("Sub", x, mean(x)) if d.chance(0.6) else x
-    squared = centred if d.chance(0.85) else x
-    squares = d.op("Pow", squared, d.constant(2)) if d.chance(0.5) else d.op("Mul", squared, squared)
-    root = d.op("Sqrt", d.op("Add", mean(squares), d.constant(d.pick(0.01, 1))))
-    y = d.op("Div", centred, root) if d.chance(0.6) else d.op("Mul", centred, d.op("Reciprocal", root))
+    centred = b.op("Sub", x, mean(x)) if b.chance(0.6) else x
+    squared = centred if b.chance(0.85) else x
+    squares = b.op("Pow", squared, b.constant(2)) if b.chance(0.5) else b.op("Mul", squared, squared)
+    root = b.op("Sqrt", b.op("Add", mean(squares), b.constant(b.pick(0.01, 1))))
+    y = b.op("Div", centred, root) if b.chance(0.6) else b.op("Mul", centred, b.op("Reciprocal", root))
     for op_type in ("Mul", "Add"):
-        y = d.op(op_type, y, d.constant(d.whole(d.pick((depth,), (depth,), ())))) if d.chance(0.6) else y
-    return [_linear(d, y, depth, 24) if d.chance(0.7) else y]
+        y = b.op(op_type, y, b.constant(b.whole(b.pick((k,), (k,), ())))) if b.chance(0.6) else y
+    return [_linear(b, y, k, 24) if b.chance(0.7) else y]
 
 
-def projections(d):
-    depth = d.pick(64, 68, 21)
-    x = d.floats("batch", "rows", depth)
-    parts = [_linear(d, x, depth, d.pick(8, 16, 16, 5)) for _ in range(d.pick(2, 3, 4))]
-    return [d.op("Concat", *parts, axis=-1), parts[0]] if d.chance(0.5) else parts
+def projections(b):
+    k = b.pick(64, 68, 21)
+    x = b.floats("batch", "rows", k)
+    parts = [_linear(b, x, k, b.pick(8, 16, 16, 5)) for _ in range(b.pick(2, 3, 4))]
+    return [b.op("Concat", *parts, axis=-1), parts[0]] if b.chance(0.5) else parts
 
 
-def gated(d):
-    x = d.floats(1, "rows", 64, factor=0.25, spoilers=(np.nan,))
-    gate, values = _linear(d, x, 64, 64), _linear(d, x, 64, 64)
-    hidden = d.op(d.pick("Mul", "Mul", "Add"), d.op("Abs", gate) if d.chance(0.5) else gate, values)
-    return [_linear(d, hidden, 64, 8)]
+def gated(b):
+    x = b.floats(1, "rows", 64, factor=0.25, outliers=(np.nan,))
+    gate, values = _linear(b, x, 64, 64), _linear(b, x, 64, 64)
+    hidden = b.op(b.pick("Mul", "Mul", "Add"), b.op("Abs", gate) if b.chance(0.5) else gate, values)
+    return [_linear(b, hidden, 64, 8)]
 
 
-def rotation(d):
-    x, cut = d.floats("batch", 2, "rows", 8), d.pick(4, 4, 4, 2)
-    first, second = (d.op("Slice", x, d.ints(start), d.ints(end), d.ints(-1)) for start, end in ((0, cut), (cut, 8)))
-    parts = d.pick(*[(d.op("Neg", second), first)] * 2, (d.op("Neg", first), second), (second, d.op("Neg", first)))
-    turned = d.op("Mul", d.op("Concat", *parts, axis=-1), d.floats("rows", 8))
-    return [d.op("Add", d.op("Mul", x, d.floats("rows", 8)), turned)]
+def rotation(b):
+    x, split = b.floats("batch", 2, "rows", 8), b.pick(4, 4, 4, 2)
+    first, second = (
+        b.op("Slice", x, b.ints(start), b.ints(end), b.ints(-1)) for start, end in ((0, split), (split, 8))
+    )
+    parts = b.pick(*[(b.op("Neg", second), first)] * 2, (b.op("Neg", first), second), (second, b.op("Neg", first)))
+    turned = b.op("Mul", b.op("Concat", *parts, axis=-1), b.floats("rows", 8))
+    return [b.op("Add", b.op("Mul", x, b.floats("rows", 8)), turned)]
 
 
-def quantised(d):
+def quantised(b):
     def snapped(x, scale):
-        scale, zero = d.constant(scale), d.constant(d.whole((), 0, 9, d.pick(np.int8, np.uint8)))
-        codes = d.op("QuantizeLinear", x, scale, zero)
-        return d.op("DequantizeLinear", codes, scale if d.chance(0.8) else d.constant(0.5), zero)
+        scale, zero = b.constant(scale), b.constant(b.whole((), 0, 9, b.pick(np.int8, np.uint8)))
+        quantized = b.op("QuantizeLinear", x, scale, zero)
+        return b.op("DequantizeLinear", quantized, scale if b.chance(0.8) else b.constant(0.5), zero)
 
-    convolves, factor = d.chance(0.4), d.pick(1, 1, 1, 2.0**70)
+    convolves, factor = b.chance(0.4), b.pick(1, 1, 1, 2.0**70)
     shape, weight_shape = (("batch", 8, "side", 6), (8, 8, 3, 3)) if convolves else (("batch", "rows", 24), (24, 8))
-    x = snapped(d.floats(*shape, factor=0.75, spoilers=(np.inf, -np.inf, 1e9)), d.pick(0.25, 0.5))
+    x = snapped(b.floats(*shape, factor=0.75, outliers=(np.inf, -np.inf, 1e9)), b.pick(0.25, 0.5))
     if factor != 1:
-        x = snapped(d.op("Mul", x, d.constant(1 / factor)), 0.25 / factor)
-    scales, axis = np.float32(2) ** d.whole(d.pick((), (8,)), -3, -1), 0 if convolves else 1
-    weights = d.op("DequantizeLinear", d.constant(d.whole(weight_shape, dtype=np.int8)), d.constant(scales), axis=axis)
-    y = d.op("Conv", x, weights, pads=[1] * 4) if convolves else d.op("MatMul", x, weights)
-    y = d.op("Mul", y, d.constant(factor)) if factor != 1 else y
-    y = d.op("Add", y, d.constant(d.whole(d.pick((), (6,) if convolves else (8,))))) if d.chance(0.6) else y
-    return [snapped(y, 0.5) if d.chance(0.6) else y]
+        x = snapped(b.op("Mul", x, b.constant(1 / factor)), 0.25 / factor)
+    scales, axis = np.float32(2) ** b.whole(b.pick((), (8,)), -3, -1), 0 if convolves else 1
+    weights = b.op("DequantizeLinear", b.constant(b.whole(weight_shape, dtype=np.int8)), b.constant(scales), axis=axis)
+    y = b.op("Conv", x, weights, pads=[1] * 4) if convolves else b.op("MatMul", x, weights)
+    y = b.op("Mul", y, b.constant(factor)) if factor != 1 else y
+    y = b.op("Add", y, b.constant(b.whole(b.pick((), (6,) if convolves else (8,))))) if b.chance(0.6) else y
+    return [snapped(y, 0.5) if b.chance(0.6) else y]
 
 
-def convolution(d):
-    channels, filters, groups = d.pick((3, 8, 1), (16, 16, 1), (8, 8, 8), (16, 8, 4), (6, 4, 2))
-    x = d.floats("batch", channels, "side", d.pick("side", 7))
-    size, strides, dilations = ([d.pick(*options) for _ in "hw"] for options in ((1, 2, 3, 3), (1, 2, 3), (1, 1, 2)))
-    pads = [d.pick(0, 1) * (taps > 1) for taps in size * 2]
-    if d.chance(0.5):
+def convolution(b):
+    channels, filters, groups = b.pick((3, 8, 1), (16, 16, 1), (8, 8, 8), (16, 8, 4), (6, 4, 2))
+    x = b.floats("batch", channels, "side", b.pick("side", 7))
+    size, strides, dilations = ([b.pick(*options) for _ in "hw"] for options in ((1, 2, 3, 3), (1, 2, 3), (1, 1, 2)))
+    pads = [b.pick(0, 1) * (taps > 1) for taps in size * 2]
+    if b.chance(0.5):
         op_type, shape = "ConvTranspose", (channels, filters // groups, *size)
     else:
         op_type, shape, dilations = "Conv", (filters, channels // groups, *size), [1, 1]
-    operands = [d.constant(d.whole(shape)) if d.chance(0.8) else d.floats(*shape, spoilers=())]
-    operands += [d.constant(d.whole((filters,)))] * d.chance(0.5)
-    y = d.op(op_type, x, *operands, group=groups, strides=strides, dilations=dilations, pads=pads)
-    return [d.op("Concat", y, d.op("Neg", y), axis=d.pick(0, 1, 3)) if d.chance(0.3) else y]
+    operands = [b.constant(b.whole(shape)) if b.chance(0.8) else b.floats(*shape, outliers=())]
+    operands += [b.constant(b.whole((filters,)))] * b.chance(0.5)
+    y = b.op(op_type, x, *operands, group=groups, strides=strides, dilations=dilations, pads=pads)
+    return [b.op("Concat", y, b.op("Neg", y), axis=b.pick(0, 1, 3)) if b.chance(0.3) else y]
 
 
 LAYERS = (attention, attention, attention, norm, projections, gated, rotation, quantised, convolution, convolution)
@@ -203,8 +205,8 @@ LAYERS = (attention, attention, attention, norm, projections, gated, rotation, q
 
 def random_model(seed, layers=2, runs=3):
     """Return a model, and feeds of changing shapes for it."""
-    d = Draft(seed)
-    for place in range(layers):
-        d.outputs += LAYERS[(seed * layers + place) % len(LAYERS)](d)
-    feeds = [d.feeds() for _ in range(runs)]
-    return make_model(d.nodes, feeds[0], d.outputs, d.constants), feeds
+    b = ModelBuilder(seed)
+    for index in range(layers):
+        b.outputs += LAYERS[(seed * layers + index) % len(LAYERS)](b)
+    feeds = [b.feeds() for _ in range(runs)]
+    return make_model(b.nodes, feeds[0], b.outputs, b.constants), feeds

@@ -3,5 +3,5 @@
 from vkinfer.autodiff import convolution, indexing, linalg, pointwise, reductions, scanning, views
 from vkinfer.autodiff.backward import gradients
 
-# Importing a family registers its rules.
+# Importing each of these modules registers its rules.
 __all__ = ["convolution", "gradients", "indexing", "linalg", "pointwise", "reductions", "scanning", "views"]

@@ -30,7 +30,7 @@ def _conv(op: Conv, y: Value, g: Value, index: int) -> Value:
 def _weight_gradient(x: Value, g: Value, window: Window, groups: int) -> Value:
     """Return [channels / groups, filters, *window]: the input convolved with the gradient, summed over the batch.
 
-    Batch and channels trade places, as do strides and dilations. So the input's windows are never written out.
+    The batch and channel axes are swapped, as are strides and dilations, so no im2col copy of the input is needed.
     """
     x = ops.pad(x, [(0, 0), (0, 0), *[(0, min(after, 0)) for after in window.after]])
     batch, channels, *space = x.shape
@@ -46,20 +46,23 @@ def _weight_gradient(x: Value, g: Value, window: Window, groups: int) -> Value:
 
 @rule(Pool)
 def _pool(op: Pool, y: Value, g: Value, index: int) -> Value:
-    """Spread the gradient over [batch, windows, taps, windows, taps..., channels], and lay the windows back."""
+    """Spread the gradient over [batch, windows, taps, windows, taps..., channels], then overlap-add the windows.
+
+    A tap is one position within a window.
+    """
     x, window = y.inputs[0], op.window
     tap_axes = range(2, 2 * len(window.size) + 1, 2)
     g = ops.unsqueeze(g, tap_axes)
     taps_shape = (*[size for taps in window.size for size in (1, taps)], 1)
     if op.function == "maximum":
-        # The first tap that holds the maximum gets it all. Taps are numbered in floats, whose steps fuse.
+        # The first tap that holds the maximum gets the whole gradient. Taps are numbered in floats, so the ops fuse.
         taps = math.prod(window.size)
         numbers = ops.constant(np.arange(taps).reshape(taps_shape), FLOAT32)
-        every = ops.patches(x, window, -math.inf, first_axis=1)
+        patches = ops.patches(x, window, -math.inf, first_axis=1)
         interleaved = [axis for i in range(1, x.rank - 1) for axis in (i, x.rank - 1 + i)]
-        every = ops.transpose(every, (0, *interleaved, x.rank - 1))
-        holders = ops.where(every < ops.unsqueeze(y, tap_axes), taps, numbers)
-        g = ops.where(ops.equal(ops.reduce("minimum", holders, tap_axes, keepdims=True), numbers), g, 0)
+        patches = ops.transpose(patches, (0, *interleaved, x.rank - 1))
+        candidates = ops.where(patches < ops.unsqueeze(y, tap_axes), taps, numbers)
+        g = ops.where(ops.equal(ops.reduce("minimum", candidates, tap_axes, keepdims=True), numbers), g, 0)
     else:
         g = ops.broadcast_to(g, np.broadcast_shapes(g.shape, taps_shape))
     for axis, (stride, dilation, before) in enumerate(

@@ -1,4 +1,4 @@
-"""Gradients of reading by index. They scatter by sorting, so their sums never depend on timing."""
+"""Gradients of gathers. They are scatter-adds that sort their indices, so their sums are deterministic."""
 
 from vkinfer import ops
 from vkinfer.autodiff.backward import rule
@@ -7,7 +7,7 @@ from vkinfer.ops.gathering import WeightedGather, nearest_positions
 from vkinfer.ops.indexing import Take
 
 
-def _summed_into(table: Value, axis: int, targets: Value, g: Value) -> Value:
+def _scatter_add(table: Value, axis: int, targets: Value, g: Value) -> Value:
     """Add the slices of `g` into zeros like `table`. In `g`, the axes of the int32 `targets` stand for `axis`."""
     before, after = table.shape[:axis], table.shape[axis + 1 :]
     rows = ops.move_axis(ops.reshape(g, (*before, targets.size, *after)), axis, 0)
@@ -19,11 +19,11 @@ def _summed_into(table: Value, axis: int, targets: Value, g: Value) -> Value:
 def _take(op: Take, y: Value, g: Value, index: int) -> Value:
     table, indices = y.inputs
     targets = (ops.locate if op.checked else nearest_positions)(indices, table.shape[op.axis])
-    return _summed_into(table, op.axis, targets, g)
+    return _scatter_add(table, op.axis, targets, g)
 
 
 @rule(WeightedGather)
-def _blend(op: WeightedGather, y: Value, g: Value, index: int) -> Value:
+def _weighted_gather(op: WeightedGather, y: Value, g: Value, index: int) -> Value:
     table, indices, weights = y.inputs
     taps_axis, length = op.axis + 1, table.shape[op.axis]
     spread = (*indices.shape, *[1] * (table.rank - taps_axis))
@@ -35,6 +35,6 @@ def _blend(op: WeightedGather, y: Value, g: Value, index: int) -> Value:
         counted = counted & ops.equal(best, ops.positions(taken.shape, taps_axis, best.dtype))
     g = ops.unsqueeze(ops.widen(g), [taps_axis])
     if index == 0:
-        return _summed_into(table, op.axis, indices, ops.where(counted, g * factors, 0))
+        return _scatter_add(table, op.axis, indices, ops.where(counted, g * factors, 0))
     others = [axis for axis in range(taken.rank) if axis not in (op.axis, taps_axis)]
     return ops.reduce("add", ops.where(counted, g * taken, 0), others)

@@ -1,4 +1,4 @@
-"""Gradients of matrix products and attention."""
+"""Gradients of matmul and attention."""
 
 from vkinfer import ops
 from vkinfer.autodiff.backward import gradients, rule, watched
@@ -16,14 +16,14 @@ def _matmul(op: MatMul, y: Value, g: Value, index: int) -> Value:
     a, b = y.inputs
     if index == 0:
         return ops.matmul(g, _swapped(b))
-    if b.rank == 2:  # One deep product, and no matrix for each batch to be summed afterwards.
+    if b.rank == 2:  # Fold the batch into K, which avoids summing one matrix per batch afterwards.
         a, g = (ops.reshape(x, (-1, x.shape[-1])) for x in (a, g))
     return ops.matmul(_swapped(a), g)
 
 
 @rule(Attention)
 def _attention(op: Attention, y: Value, g: Value, index: int) -> Value:
-    """Differentiate the formula. The compiler merges what the operands' gradients have in common."""
+    """Differentiate the unfused formula. The compiler merges the work that the operands' gradients share."""
     copies = [watched(x) for x in y.inputs]
     q, k, v, *masks = copies
     scores = ops.matmul(q, _swapped(k)) * op.scale

@@ -9,9 +9,10 @@ from vkinfer.core.elementwise import Map
 from vkinfer.core.errors import UnsupportedError
 from vkinfer.core.graph import Value, elementwise
 
-_STEPS = frozenset({"sign", "floor", "ceil", "round"})
+_PIECEWISE_CONSTANT = frozenset({"sign", "floor", "ceil", "round"})
 
-# Of the gradient, the operand and the result. Reading only the result lets the operand stay fused and unstored.
+# Each takes the result's gradient, the operand and the result. A rule that uses only the result is preferred, since
+# the operand then stays fused and need not be stored.
 _UNARY: dict[str, Callable[[Value, Value, Value], Value]] = {
     "copy": lambda g, x, y: g,
     "cast": lambda g, x, y: g,
@@ -38,9 +39,9 @@ _UNARY: dict[str, Callable[[Value, Value, Value], Value]] = {
     "atanh": lambda g, x, y: g / ((1 - x) * (1 + x)),
 }
 
-# Of the gradient, both operands and the result: one function for each operand.
-_Share = Callable[[Value, Value, Value, Value], Value]
-_BINARY: dict[str, tuple[_Share, _Share]] = {
+# There is one function for each operand. It takes the result's gradient, both operands and the result.
+_OperandGradient = Callable[[Value, Value, Value, Value], Value]
+_BINARY: dict[str, tuple[_OperandGradient, _OperandGradient]] = {
     "add": (lambda g, a, b, y: g, lambda g, a, b, y: g),
     "subtract": (lambda g, a, b, y: g, lambda g, a, b, y: -g),
     "multiply": (lambda g, a, b, y: g * b, lambda g, a, b, y: g * a),
@@ -57,7 +58,7 @@ _BINARY: dict[str, tuple[_Share, _Share]] = {
 @rule(Map)
 def _map(op: Map, y: Value, g: Value, index: int) -> Value | None:
     function = op.function
-    if function in _STEPS:
+    if function in _PIECEWISE_CONSTANT:
         return None
     if function in _UNARY:
         return _UNARY[function](g, y.inputs[0], y)
@@ -71,7 +72,10 @@ def _map(op: Map, y: Value, g: Value, index: int) -> Value | None:
 
 
 def _extreme(y: Value, g: Value, own: Value, other: Value) -> Value:
-    """A constant bound wins a tie, so ReLU has slope zero at zero. Two tensors share one."""
+    """Differentiate a minimum or a maximum.
+
+    In a tie with a constant the gradient is zero, so ReLU has slope zero at zero. Two tensors that tie get half each.
+    """
     if other.is_constant:
         return ops.where(ops.equal(y, other), 0, g)
     return ops.where(ops.equal(own, other), g * 0.5, ops.where(ops.equal(y, other), 0, g))

@@ -1,4 +1,4 @@
-"""Gradients of reductions and normalisations. Like those, they compute in the accumulator's dtype."""
+"""Gradients of reductions and normalisations. Like the forward operations, they compute in the accumulator's dtype."""
 
 from vkinfer import ops
 from vkinfer.autodiff.backward import rule
@@ -20,8 +20,8 @@ def _reduce(op: Reduce, y: Value, g: Value, index: int) -> Value:
         nonzero = ops.where(zero, 1, x)
         lone_zero = ops.where(ops.equal(count(zero), 1), ops.reduce("multiply", nonzero, op.axes, keepdims=True), 0)
         return g * ops.where(zero, lone_zero, y / nonzero)
-    winners = ops.equal(x, y)
-    return ops.cast(winners, x.dtype) * (g / count(winners))
+    is_extreme = ops.equal(x, y)
+    return ops.cast(is_extreme, x.dtype) * (g / count(is_extreme))
 
 
 @rule(Softmax)

@@ -1,4 +1,4 @@
-"""Gradients of running sums, products and the like: each is a scan from the other end."""
+"""Gradients of cumulative sums, products, minima, maxima and log-sum-exps. Most are scans in the reverse direction."""
 
 from vkinfer import ops
 from vkinfer.autodiff.backward import rule
@@ -29,11 +29,11 @@ def _scan(op: Scan, y: Value, g: Value, index: int) -> Value:
         without_it = backwards("add", ops.where(lone, g * forwards("multiply", nonzero), 0))
         return ops.where(zero, without_it, backwards("add", g * y) / nonzero)
     if op.function == "logaddexp":
-        # Sums of g * exp(x - y), kept as logarithms so that nothing overflows, and so one for each sign of g.
+        # Sum g * exp(x - y) in log space, so that nothing overflows. That takes one sum for each sign of g.
         def total(part: Value) -> Value:
             return ops.exp(x + backwards("logaddexp", ops.where(part > 0, ops.log(part) - y, -float("inf"))))
 
         return ops.where(ops.equal(x, -float("inf")), 0, total(g) - total(-g))
-    winners = forwards("maximum", ops.where(ops.equal(x, y), ops.positions(x.shape, axis), 0))
-    targets = ops.reshape(flat_indices(x.shape, {axis: winners}, x.shape), (-1,))
+    extreme_positions = forwards("maximum", ops.where(ops.equal(x, y), ops.positions(x.shape, axis), 0))
+    targets = ops.reshape(flat_indices(x.shape, {axis: extreme_positions}, x.shape), (-1,))
     return ops.reshape(ops.scatter(ops.full((x.size,), 0, x.dtype), targets, ops.reshape(g, (-1,)), "add"), x.shape)

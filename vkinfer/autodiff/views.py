@@ -47,16 +47,17 @@ def _merged(x: Value, axis: int) -> Value:
 
 
 def overlap_add(x: Value, axis: int, step: int, dilation: int) -> Value:
-    """Lay windows `step` apart, and add where they overlap. `axis` counts them, and the next runs inside each.
+    """Place windows `step` apart, and add them where they overlap.
 
-    The result may end in surplus zeros.
+    `axis` indexes the windows, and the next axis the positions within a window. The result may end in surplus zeros.
     """
     extent = (x.shape[axis + 1] - 1) * dilation + 1
     blocks, before, after = ceil_div(extent, step), x.shape[:axis], x.shape[axis + 2 :]
     x = placed(spaced(x, axis + 1, dilation), axis + 1, 0, blocks * step)
     if blocks == 1:
         return _merged(x, axis)
-    # Block j of window i lands on block i + j. Rows that are read back one element shorter are shifted just so.
+    # Block j of window i belongs at block i + j. Padding the rows, and reshaping them to a length that is one shorter,
+    # shifts row i by i blocks.
     x = ops.reshape(x, (*x.shape[: axis + 1], blocks, step, *after))
     if x.shape[axis] > blocks:
         x = ops.move_axis(x, axis, axis + 1)

@@ -1,4 +1,8 @@
-"""Checkpoints: safetensors files whose metadata describes the model. docs/training.md defines the format."""
+"""Checkpoints: safetensors files whose metadata describes the model. docs/training.md defines the format.
+
+The files store the class and field names of layers, losses, optimisers and `Position`, and the names of variables and
+moments. Renaming any of those would stop existing checkpoints from loading.
+"""
 
 import hashlib
 import json
@@ -25,7 +29,7 @@ FORMAT, VERSION = "vkinfer.nn", 1
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """All that the rest of a run depends on, besides its data."""
+    """Everything that is needed to resume training, except the data."""
 
     network: Network
     loss: Loss
@@ -33,22 +37,22 @@ class Checkpoint:
     position: Position
     weights: Mapping[str, Array]
     moments: Mapping[str, Mapping[str, Array]]
-    """By the optimiser's name for them, and then by parameter."""
+    """The optimiser's state, by the name of the moment and then by the name of the parameter."""
 
 
 def _moment_name(moment: str, parameter: str) -> str:
     return f"optimizer.{moment}.{parameter}"
 
 
-def _described(part: Any) -> Any:
+def _to_json(part: Any) -> Any:
     if isinstance(part, layers.Sequential):
-        return [_described(layer) for layer in part.layers]
+        return [_to_json(layer) for layer in part.layers]
     return {"type": type(part).__name__, **asdict(part)}
 
 
-def _built(description: Any, base: Any) -> Any:
+def _from_json(description: Any, base: Any) -> Any:
     if isinstance(description, list) and base is layers.Layer:
-        return layers.Sequential(*[_built(layer, base) for layer in description])
+        return layers.Sequential(*[_from_json(layer, base) for layer in description])
     settings = dict(description)
     name = settings.pop("type")
     for kind in base.__subclasses__():
@@ -65,17 +69,17 @@ def _digest(description: str, tensors: Mapping[str, Array]) -> str:
 
 
 def write(path: PathLike, checkpoint: Checkpoint) -> None:
-    """Replace the file in one step."""
+    """Write a checkpoint, replacing any existing file atomically."""
     network, tensors = checkpoint.network, dict(checkpoint.weights)
     for moment, arrays in checkpoint.moments.items():
         tensors |= {_moment_name(moment, name): array for name, array in arrays.items()}
     description = json.dumps(
         {
-            "layers": _described(network.layers),
+            "layers": _to_json(network.layers),
             "input_shape": network.input.shape,
             "storage": network.dtype.name,
-            "loss": _described(checkpoint.loss),
-            "optimizer": _described(checkpoint.optimizer),
+            "loss": _to_json(checkpoint.loss),
+            "optimizer": _to_json(checkpoint.optimizer),
             "position": asdict(checkpoint.position),
         }
     )
@@ -84,7 +88,7 @@ def write(path: PathLike, checkpoint: Checkpoint) -> None:
 
 
 def read(path: PathLike) -> Checkpoint:
-    """Read a file, and check all of it."""
+    """Read a checkpoint, and check its format, its checksum and the shapes of its tensors."""
     if not os.path.isfile(as_path(path)):
         raise ModelError(f"cannot read {path}: there is no such file")
     try:
@@ -94,7 +98,7 @@ def read(path: PathLike) -> Checkpoint:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no mapping)
         if _digest(metadata["model"], tensors) != metadata["sha256"]:
             raise ModelError("it is damaged: its contents do not match their checksum")
-        return _assembled(json.loads(metadata["model"]), tensors)
+        return _assemble(json.loads(metadata["model"]), tensors)
     except (ModelError, UnsupportedError) as error:
         raise type(error)(f"cannot load {path}: {error}") from None
     except OSError as error:
@@ -113,18 +117,18 @@ def _check_format(metadata: Mapping[str, str]) -> None:
         raise UnsupportedError(f"it has format {version}, and this release reads up to {VERSION}: upgrade vkinfer")
 
 
-def _assembled(description: Mapping[str, Any], tensors: Mapping[str, Array]) -> Checkpoint:
-    sequence = _built(description["layers"], layers.Layer)
+def _assemble(description: Mapping[str, Any], tensors: Mapping[str, Array]) -> Checkpoint:
+    sequence = _from_json(description["layers"], layers.Layer)
     network = Network(sequence, description["input_shape"], STORAGES[description["storage"]])
-    optimizer, parameters = _built(description["optimizer"], Optimizer), network.parameters.variables
+    optimizer, parameters = _from_json(description["optimizer"], Optimizer), network.parameters.variables
     wanted = network.variables
     wanted |= {_moment_name(moment, v.name): (v.shape, FLOAT32) for moment in optimizer._moments for v in parameters}
     found = {name: (array.shape, array.dtype) for name, array in tensors.items()}
-    if misfits := sorted(name for name in wanted.keys() | found.keys() if wanted.get(name) != found.get(name)):
-        raise ModelError(f"it is damaged: the tensor {misfits[0]!r} does not fit its layers")
+    if mismatches := sorted(name for name in wanted.keys() | found.keys() if wanted.get(name) != found.get(name)):
+        raise ModelError(f"it is damaged: the tensor {mismatches[0]!r} does not fit its layers")
     return Checkpoint(
         network,
-        _built(description["loss"], Loss),
+        _from_json(description["loss"], Loss),
         optimizer,
         Position(**description["position"]),
         {name: tensors[name] for name in network.variables},

@@ -1,4 +1,4 @@
-"""Checks the caller's samples, all of them, before anything is changed."""
+"""Validates all of the caller's samples before training changes anything."""
 
 from typing import Any, NamedTuple
 
@@ -11,13 +11,13 @@ from vkinfer.core.shapes import Shape
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-class Form(NamedTuple):
-    """What one sample must be, and the dtype in which the device gets it."""
+class SampleSpec(NamedTuple):
+    """The shape of one input or target sample, and the dtype in which it is uploaded."""
 
     shape: Shape
     dtype: DType
-    choices: int | None = None
-    """If set, its elements are integers below this."""
+    num_values: int | None = None
+    """If set, the elements are integers from zero up to but not including this, such as labels or token ids."""
 
     def converted(self, batch: Array) -> Array:
         """Return samples as the device takes them."""
@@ -36,30 +36,30 @@ def numbers(name: str, given: Any) -> Array:
 
 
 def require_finite(name: str, array: Array) -> None:
-    """One NaN would spread to every weight within a step."""
+    """Refuse NaN and numbers that are infinite in float32, since one would spread to every weight within a step."""
     with np.errstate(invalid="ignore"):
         if array.size and not -_LARGEST <= float(array.min()) <= float(array.max()) <= _LARGEST:
             raise InputError(f"{name} holds NaN, an infinity, or a number too large for float32")
 
 
-def samples(name: str, given: Any, form: Form) -> Array:
-    """Return [count, *form.shape], still in the caller's dtype. A sample's axes of size one may be left out."""
+def samples(name: str, given: Any, spec: SampleSpec) -> Array:
+    """Return the samples as [count, *spec.shape], in the caller's dtype. The caller may leave out axes of size one."""
     array = numbers(name, given)
-    if array.ndim == 0 or [n for n in array.shape[1:] if n != 1] != [n for n in form.shape if n != 1]:
-        wanted = ", ".join(["samples", *map(str, form.shape)])
+    if array.ndim == 0 or [n for n in array.shape[1:] if n != 1] != [n for n in spec.shape if n != 1]:
+        wanted = ", ".join(["samples", *map(str, spec.shape)])
         raise ShapeError(f"{name} has shape {list(array.shape)}, but the model needs [{wanted}]")
-    if form.choices is not None and array.size:
+    if spec.num_values is not None and array.size:
         if is_float(array.dtype):
-            raise InputError(f"{name} must hold integers from 0 to {form.choices - 1}, not {array.dtype}")
+            raise InputError(f"{name} must hold integers from 0 to {spec.num_values - 1}, not {array.dtype}")
         for extreme in (int(array.min()), int(array.max())):
-            if not 0 <= extreme < form.choices:
-                raise InputError(f"{name} holds {extreme}, but the model takes only 0 to {form.choices - 1}")
-    return array.reshape(len(array), *form.shape)
+            if not 0 <= extreme < spec.num_values:
+                raise InputError(f"{name} holds {extreme}, but the model takes only 0 to {spec.num_values - 1}")
+    return array.reshape(len(array), *spec.shape)
 
 
-def examples(x: Any, y: Any, forms: tuple[Form, Form], prefix: str = "") -> tuple[Array, Array]:
+def examples(x: Any, y: Any, specs: tuple[SampleSpec, SampleSpec], prefix: str = "") -> tuple[Array, Array]:
     """Return inputs with their targets."""
-    inputs, targets = samples(f"{prefix}x", x, forms[0]), samples(f"{prefix}y", y, forms[1])
+    inputs, targets = samples(f"{prefix}x", x, specs[0]), samples(f"{prefix}y", y, specs[1])
     if len(inputs) != len(targets) or not len(inputs):
         raise ShapeError(
             f"{prefix}x has {len(inputs)} samples and {prefix}y has {len(targets)}; both need the same, and some"

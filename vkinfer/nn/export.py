@@ -13,10 +13,10 @@ from vkinfer.nn import layers
 from vkinfer.nn.network import Network
 
 OPSET, IR_VERSION = 17, 8
-"""The first with LayerNormalization, so that old runtimes read the file too."""
+"""Opset 17 is the oldest that has LayerNormalization. Using it lets old runtimes read the file too."""
 
 _Node = tuple[str, list[str], dict[str, Any]]
-"""An operator, its inputs, and its attributes. The input "x" is the result so far, and the others are variables."""
+"""An operator, its inputs and its attributes. The input "x" is the previous node's output; the rest are variables."""
 
 
 def _nodes(layer: layers.Layer) -> list[_Node]:
@@ -24,9 +24,11 @@ def _nodes(layer: layers.Layer) -> list[_Node]:
         case layers.Dense():
             return [("MatMul", ["x", "weight"], {}), *([("Add", ["x", "bias"], {})] if layer.bias else [])]
         case layers.Conv2d():
-            return [("Conv", ["x", "weight", *["bias"] * layer.bias], {**_sliding(layer), "group": layer.groups})]
+            return [
+                ("Conv", ["x", "weight", *["bias"] * layer.bias], {**_window_attributes(layer), "group": layer.groups})
+            ]
         case layers.MaxPool2d():
-            return [("MaxPool", ["x"], _sliding(layer))]
+            return [("MaxPool", ["x"], _window_attributes(layer))]
         case layers.BatchNorm():
             inputs = ["x", "weight", "bias", "running_mean", "running_var"]
             return [("BatchNormalization", inputs, {"epsilon": layer.epsilon})]
@@ -43,7 +45,7 @@ def _nodes(layer: layers.Layer) -> list[_Node]:
     raise UnsupportedError(f"{type(layer).__name__} has no form in ONNX")
 
 
-def _sliding(layer: layers.Conv2d | layers.MaxPool2d) -> dict[str, Any]:
+def _window_attributes(layer: layers.Conv2d | layers.MaxPool2d) -> dict[str, Any]:
     window = layers.window_of(layer)
     pads = window.before + window.after
     return {"kernel_shape": window.size, "strides": window.strides, "dilations": window.dilations, "pads": pads}
@@ -63,7 +65,7 @@ def to_onnx(network: Network, weights: Mapping[str, Array]) -> bytes:
             latest = f"{name}/{operator}"
             nodes.append(helper.make_node(operator, inputs, [latest], latest, **attributes))
     nodes[-1].output[0] = "output"
-    kind = TensorProto.FLOAT if network.input.choices is None else TensorProto.INT64
+    kind = TensorProto.FLOAT if network.input.num_values is None else TensorProto.INT64
     graph = helper.make_graph(
         nodes,
         "network",

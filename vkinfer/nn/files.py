@@ -1,4 +1,4 @@
-"""Writes a file so that a reader, or a crash, finds all of the old contents or all of the new."""
+"""Writes files atomically: a reader sees either the old or the new contents in full, even after a crash."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ PathLike: TypeAlias = "str | os.PathLike[str]"
 
 
 def as_path(path: PathLike) -> Path:
-    """Follow links, so that writing replaces their target and not them."""
+    """Resolve symbolic links, so that writing replaces a link's target and not the link."""
     try:
         return Path(os.path.realpath(path))
     except (TypeError, ValueError):
@@ -19,7 +19,7 @@ def as_path(path: PathLike) -> Path:
 
 
 def require_writable(path: PathLike) -> None:
-    """Refuse at once a path that would fail only after an epoch's work."""
+    """Refuse an unwritable path early, and not only after an epoch of training."""
     target = as_path(path)
     if os.path.exists(target) and not os.path.isfile(target):
         raise InputError(f"cannot write {path}: it is not a regular file")

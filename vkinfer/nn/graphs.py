@@ -1,4 +1,4 @@
-"""The graphs that a model runs. They are pure functions of values."""
+"""The graphs that a model runs for prediction, evaluation and training. They are pure functions of graph values."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,10 +22,10 @@ class TrainStep(NamedTuple):
 
 
 def outputs(network: Network, values: Sequence[Value]) -> Value:
-    """From the parameters, the statistics and a batch to its outputs, as outside training."""
+    """Return the network's outputs in evaluation mode. `values` holds the parameters, the statistics and a batch."""
     parameters, statistics, x = values
-    runs = network.parameters.runs(parameters) | network.statistics.runs(statistics)
-    return network.forward(x, Scope(network.dtype, runs))
+    slices = network.parameters.slices(parameters) | network.statistics.slices(statistics)
+    return network.forward(x, Scope(network.dtype, slices))
 
 
 def _totals(loss: Loss, results: Value, targets: Value) -> list[Value]:
@@ -34,22 +34,23 @@ def _totals(loss: Loss, results: Value, targets: Value) -> list[Value]:
 
 
 def evaluate(network: Network, values: Sequence[Value], loss: Loss) -> list[Value]:
-    """From the operands of `outputs` and the targets to the metrics' sums."""
+    """Return the sum of each metric over a batch. `values` holds the operands of `outputs`, and then the targets."""
     return _totals(loss, outputs(network, values[:-1]), values[-1])
 
 
 def train(network: Network, values: Sequence[Value], step: TrainStep) -> list[Value]:
-    """Take one step. The first five operands are read, and the rest are replaced by the results, in order.
+    """Take one training step. The first five operands are only read, and the results replace the others, in order.
 
-    `cursor` counts the steps of a round. It picks the row of `order` that numbers the batch's samples among `x` and
-    `y`, and the rows of `keys` and `factors`. So the host has nothing to say between steps.
+    `cursor` counts the steps of a round on the device. It selects one row of each table: of `order`, the indices of the
+    batch's samples in `x` and `y`; of `keys`, the random key; and of `factors`, the optimiser's scalars. So the host
+    uploads nothing between steps.
     """
     x, y, order, keys, factors, cursor, sums, parameters, statistics, *moments = values
     rows = ops.slice_axis(ops.take(order, cursor), 0, 0, step.batch_size)
-    runs, old_statistics = network.parameters.runs(parameters), network.statistics.runs(statistics)
-    scope = Scope(network.dtype, runs | old_statistics, ops.take(keys, cursor))
+    slices, old_statistics = network.parameters.slices(parameters), network.statistics.slices(statistics)
+    scope = Scope(network.dtype, slices | old_statistics, ops.take(keys, cursor))
     results, targets = network.forward(ops.take(x, rows), scope), ops.take(y, rows)
-    gradient = ops.concat(gradients(results, list(runs.values()), step.loss._gradient(results, targets)), 0)
+    gradient = ops.concat(gradients(results, list(slices.values()), step.loss._gradient(results, targets)), 0)
 
     now = ops.take(factors, cursor)
     scalars = [ops.index_axis(now, 0, index) for index in range(now.size)]
@@ -65,7 +66,7 @@ def train(network: Network, values: Sequence[Value], step: TrainStep) -> list[Va
 
 
 def rounded_at_random(x: Value, bits: Value) -> Value:
-    """Round float32 to either bfloat16 neighbour, with odds that keep the mean.
+    """Round float32 to bfloat16 stochastically: up or down, with probabilities that keep the expected value.
 
     Rounding to the nearest would drop every update below 1/512 of its weight.
     """

@@ -1,4 +1,4 @@
-"""The layers. Each only describes itself: a `Model` finds the sizes of its inputs, and owns its weights.
+"""The layers. A layer holds only its settings: a `Model` infers the sizes of its inputs, and owns its weights.
 
 Formulas, defaults and initial values are those of PyTorch's layers.
 """
@@ -61,12 +61,12 @@ def _ones(_: np.random.Generator, shape: Shape) -> Array:
 
 
 def _weights(scope: Scope, shape: Shape, bias: bool) -> tuple[Value, Value | None]:
-    """Return the weights [outputs, inputs, *window] of a product, and its bias."""
+    """Return the weights [outputs, inputs, *window] of a matmul or a convolution, and its bias."""
 
     def initial(generator: np.random.Generator, sizes: Shape) -> Array:
         return (generator.random(sizes, np.float32) * 2 - 1) / math.sqrt(math.prod(shape[1:]))
 
-    weight = scope.parameter(Variable(f"{scope.layer}.weight", shape, initial, multiplied=True))
+    weight = scope.parameter(Variable(f"{scope.layer}.weight", shape, initial, is_matmul_weight=True))
     return weight, scope.parameter(Variable(f"{scope.layer}.bias", shape[:1], initial)) if bias else None
 
 
@@ -152,7 +152,7 @@ class MaxPool2d(Layer):
 
 
 def window_of(layer: Conv2d | MaxPool2d) -> ops.Window:
-    """Return how a layer slides."""
+    """Return a layer's sliding window: its size, strides, dilations and padding."""
     dilation = layer.dilation if isinstance(layer, Conv2d) else 1
     sizes = (layer.size, layer.stride or layer.size, dilation, layer.padding, layer.padding)
     return ops.Window(*[(size, size) if isinstance(size, int) else size for size in sizes])
@@ -193,7 +193,7 @@ class BatchNorm(Layer):
         mean = scope.statistic(Variable(names[0], (channels,), _zeros))
         variance = scope.statistic(Variable(names[1], (channels,), _ones))
         wide, count = ops.cast(x, FLOAT32), x.size // channels
-        # A lone number, as in a last batch of one sample, has no variance. It is treated as in evaluation.
+        # One value per channel, as in a last batch of one sample, has no variance. The running statistics are used.
         if scope.training and count > 1:
             running = mean, variance
             mean = ops.mean(wide, others)

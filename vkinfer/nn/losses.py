@@ -1,4 +1,4 @@
-"""The losses. Each states its own gradient, which takes fewer kernels than the derived one."""
+"""The losses. Each defines its own gradient, which takes fewer kernels than the one that autodiff would derive."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -9,10 +9,10 @@ from vkinfer.core.dtypes import FLOAT32
 from vkinfer.core.errors import UnsupportedError
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import Shape
-from vkinfer.nn.data import Form
+from vkinfer.nn.data import SampleSpec
 
 MAX_CLASSES = 1 << 24
-"""Labels travel as float32, whose comparisons fuse into the softmax."""
+"""Labels are uploaded as float32, so that comparing them fuses into the softmax. float32 is exact up to 2^24."""
 
 
 class Loss:
@@ -21,12 +21,12 @@ class Loss:
     _metrics: ClassVar[tuple[str, ...]]
 
     @abstractmethod
-    def _target(self, output: Shape) -> Form:
-        """Describe the target of one output."""
+    def _target(self, output: Shape) -> SampleSpec:
+        """Return the specification of one target, given the shape of one output."""
 
     @abstractmethod
     def _measure(self, outputs: Value, targets: Value) -> list[Value]:
-        """Return, for each of `_metrics`, a tensor whose mean it is."""
+        """Return one tensor for each of `_metrics`. The metric is the mean of that tensor."""
 
     @abstractmethod
     def _gradient(self, outputs: Value, targets: Value) -> Value:
@@ -39,10 +39,10 @@ class CrossEntropy(Loss):
 
     _metrics = ("loss", "accuracy")
 
-    def _target(self, output: Shape) -> Form:
+    def _target(self, output: Shape) -> SampleSpec:
         if output[-1] > MAX_CLASSES:
             raise UnsupportedError(f"{output[-1]:,} classes are past the limit of 2^24")
-        return Form(output[:-1], FLOAT32, output[-1])
+        return SampleSpec(output[:-1], FLOAT32, output[-1])
 
     def _measure(self, outputs: Value, targets: Value) -> list[Value]:
         classes = ops.positions(outputs.shape, -1, FLOAT32)
@@ -62,8 +62,8 @@ class MSE(Loss):
 
     _metrics = ("loss",)
 
-    def _target(self, output: Shape) -> Form:
-        return Form(output, FLOAT32)
+    def _target(self, output: Shape) -> SampleSpec:
+        return SampleSpec(output, FLOAT32)
 
     def _measure(self, outputs: Value, targets: Value) -> list[Value]:
         return [ops.power(outputs - targets, 2)]

@@ -15,7 +15,7 @@ from vkinfer.core.errors import Error, InputError, ShapeError
 from vkinfer.core.shapes import ceil_div
 from vkinfer.nn import checkpoint as checkpoints
 from vkinfer.nn import data
-from vkinfer.nn.feed import Feed
+from vkinfer.nn.dataset import Dataset
 from vkinfer.nn.files import PathLike, require_writable, write_atomically
 from vkinfer.nn.losses import Loss
 from vkinfer.nn.network import STORAGES, Network
@@ -99,12 +99,12 @@ class Model:
 
     @property
     def epochs(self) -> int:
-        """How many epochs it has finished, those before a checkpoint included."""
+        """The number of finished epochs, including those before the model was loaded from a checkpoint."""
         return self._trainer.position.epochs
 
     @property
     def optimizer(self) -> Optimizer:
-        """Assign one to change the learning rate. Its state carries over if it keeps the same kind of state."""
+        """The optimiser. Assign a new one to change the learning rate; the state is kept if both use the same kind."""
         return self._trainer.optimizer
 
     @optimizer.setter
@@ -131,18 +131,18 @@ class Model:
         """
         trainer = self._trainer
         epochs, batch_size = check_integer("epochs", epochs, 0), check_integer("batch_size", batch_size)
-        examples = data.examples(x, y, trainer.forms)
+        examples = data.examples(x, y, trainer.specs)
         if validation is not None and not (isinstance(validation, tuple | list) and len(validation) == 2):
             raise InputError("validation must be a pair of inputs and targets")
-        held_out = None if validation is None else data.examples(*validation, trainer.forms, "validation ")
+        held_out = None if validation is None else data.examples(*validation, trainer.specs, "validation ")
         if checkpoint is not None:
             require_writable(checkpoint)
         names = [prefix + name for prefix in ("", "val_")[: 1 + bool(held_out)] for name in trainer.loss._metrics]
         history: dict[str, list[float]] = {name: [] for name in names}
-        feed = Feed(trainer.device, examples, trainer.forms, min(batch_size, len(examples[0])))
+        dataset = Dataset(trainer.device, examples, trainer.specs, min(batch_size, len(examples[0])))
         for _ in range(epochs):
             title = f"Epoch {self.epochs + 1}"
-            means = self._epoch(feed, shuffle, title, progress)
+            means = self._epoch(dataset, shuffle, title, progress)
             _require_not_diverged(title, [means])
             if checkpoint is not None:
                 state = trainer.checkpoint()
@@ -157,21 +157,21 @@ class Model:
                 )
         return history
 
-    def _epoch(self, feed: Feed, shuffle: bool, title: str, progress: bool) -> list[float]:
+    def _epoch(self, dataset: Dataset, shuffle: bool, title: str, progress: bool) -> list[float]:
         trainer = self._trainer
-        position = trainer.position = trainer.position.within(feed.size)
-        rows = (position.order() if shuffle else np.arange(feed.size))[position.samples :]
-        steps, sums = ceil_div(len(rows), feed.batch_size), np.zeros(len(trainer.loss._metrics))
+        position = trainer.position = trainer.position.within(dataset.size)
+        rows = (position.order() if shuffle else np.arange(dataset.size))[position.samples :]
+        steps, sums = ceil_div(len(rows), dataset.batch_size), np.zeros(len(trainer.loss._metrics))
         counter = itertools.count(1)
         with progress_bar(title, steps, shown=progress) as show:
-            for first in range(0, steps, feed.round_steps):
-                part = rows[first * feed.batch_size : (first + feed.round_steps) * feed.batch_size]
-                sums += trainer.run_round(feed, part, lambda: show(next(counter)))
+            for first in range(0, steps, dataset.round_steps):
+                part = rows[first * dataset.batch_size : (first + dataset.round_steps) * dataset.batch_size]
+                sums += trainer.run_round(dataset, part, lambda: show(next(counter)))
         return [float(total) / len(rows) for total in sums]
 
     def evaluate(self, x: ArrayLike, y: ArrayLike, *, batch_size: int = 256) -> dict[str, float]:
         """Return the mean "loss" and, for cross-entropy, the "accuracy"."""
-        means = self._means(*data.examples(x, y, self._trainer.forms), check_integer("batch_size", batch_size))
+        means = self._means(*data.examples(x, y, self._trainer.specs), check_integer("batch_size", batch_size))
         return dict(zip(self._trainer.loss._metrics, means, strict=True))
 
     def _means(self, x: Array, y: Array, batch_size: int) -> list[float]:

@@ -1,4 +1,4 @@
-"""A network whose sizes are known."""
+"""A network whose shapes have been inferred from the shape of one input sample."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from vkinfer.core.errors import InputError, ShapeError, UnsupportedError
 from vkinfer.core.graph import Value, placeholder
 from vkinfer.core.shapes import MAX_ELEMENTS
 from vkinfer.core.tracing import ORIGIN
-from vkinfer.nn.data import Form
+from vkinfer.nn.data import SampleSpec
 from vkinfer.nn.layers import Embedding, Sequential, named_layers
 from vkinfer.nn.scope import Scope
 from vkinfer.nn.variables import Packing
@@ -29,7 +29,9 @@ class Network:
         self.layers = layers
         self.dtype = dtype
         first = next((layer for _, layer in named_layers(layers)), None)
-        self.input = Form(shape, INT32, first.count) if isinstance(first, Embedding) else Form(shape, FLOAT32)
+        self.input = (
+            SampleSpec(shape, INT32, first.count) if isinstance(first, Embedding) else SampleSpec(shape, FLOAT32)
+        )
         scope = Scope(dtype)
         self.output_shape = self.forward(placeholder(self.input.dtype, (1, *shape)), scope).shape[1:]
         self.parameters, self.statistics = Packing(scope.parameters), Packing(scope.statistics)

@@ -22,11 +22,11 @@ class Optimizer(Settings):
     @property
     @abstractmethod
     def _moments(self) -> tuple[str, ...]:
-        """The names of the vectors that it keeps between steps. They start as zeros."""
+        """The names of the state vectors that the optimiser keeps between steps. They start as zeros."""
 
     @abstractmethod
     def _factors(self, steps: Array) -> list[Array]:
-        """Return the numbers that depend on the learning rate or on the step, which counts from one."""
+        """Return the scalars that depend on the learning rate or the step number, for each of `steps` (from one)."""
 
     @abstractmethod
     def _update(self, weights: Value, g: Value, moments: Sequence[Value], factors: Sequence[Value]) -> list[Value]:

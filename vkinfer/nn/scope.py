@@ -1,4 +1,4 @@
-"""What a layer may ask for while a network is traced."""
+"""Gives layers their parameters, running statistics and random numbers while a network is traced."""
 
 from collections.abc import Mapping
 
@@ -8,25 +8,26 @@ from vkinfer.core.graph import Value, apply, placeholder
 from vkinfer.nn.variables import Variable
 from vkinfer.ops.randomness import RandomBits
 
-LARGEST_DRAW = 1 << 24
-"""The compiler cannot split a draw, and this many words fit a binding on every device."""
+MAX_DRAW = 1 << 24
+"""The most random words from one primitive. The compiler cannot split it, and this many fit every device's binding."""
 
 
 class Scope:
-    """One pass through a network. `runs` holds each variable's elements; without it, the pass only lists them.
+    """The context of one forward pass.
 
-    A pass that has a `key`, two uint32 that differ from step to step, is one of training.
+    `slices` holds each variable's slice of the packed vectors. Without it, the pass only collects the variables. `key`
+    is the step's random key, two uint32. A pass that has a key is in training mode.
     """
 
-    def __init__(self, dtype: DType, runs: Mapping[str, Value] | None = None, key: Value | None = None) -> None:
+    def __init__(self, dtype: DType, slices: Mapping[str, Value] | None = None, key: Value | None = None) -> None:
         self.dtype = dtype
         self.layer = ""
         """The name of the layer that is being traced."""
         self.parameters: list[Variable] = []
         self.statistics: list[Variable] = []
         self.updates: dict[str, Value] = {}
-        """The statistics' next contents."""
-        self._runs = runs
+        """The new values of the running statistics, by name."""
+        self._slices = slices
         self._key = key
         self._draws = 0
 
@@ -46,12 +47,14 @@ class Scope:
         """Return a uint32 for each element, which depends only on the key and on the number of earlier draws."""
         assert self._key is not None
         parts = []
-        for start in range(0, like.size, LARGEST_DRAW):
+        for start in range(0, like.size, MAX_DRAW):
             self._draws += 1
-            key, count = self._key ^ ops.constant([self._draws, 0], UINT32), min(like.size - start, LARGEST_DRAW)
+            key, count = self._key ^ ops.constant([self._draws, 0], UINT32), min(like.size - start, MAX_DRAW)
             parts.append(apply(RandomBits(count), [key], UINT32, (count,)))
         return ops.reshape(ops.concat(parts, 0), like.shape)
 
     def _read(self, variable: Variable, listed: list[Variable], dtype: DType) -> Value:
         listed.append(variable)
-        return variable.view(placeholder(dtype, (variable.size,)) if self._runs is None else self._runs[variable.name])
+        return variable.view(
+            placeholder(dtype, (variable.size,)) if self._slices is None else self._slices[variable.name]
+        )

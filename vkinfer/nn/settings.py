@@ -1,4 +1,4 @@
-"""Checks of the numbers that configure layers, optimisers and runs. They return plain Python, which JSON can hold."""
+"""Validates the settings of layers, optimisers and training. The results are plain Python, which JSON can hold."""
 
 import math
 from collections.abc import Callable
@@ -45,7 +45,7 @@ def margins(name: str, value: Any) -> tuple[int, int]:
 
 
 class Settings:
-    """The base of frozen dataclasses whose fields are checked, and normalised, by the function of their name."""
+    """The base of frozen dataclasses whose fields are each validated and normalised by their entry in `_checks`."""
 
     _checks: ClassVar[dict[str, Check]] = {}
 

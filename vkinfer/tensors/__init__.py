@@ -1,4 +1,4 @@
-"""`Tensor`: NumPy's ways on the device, by way of the same operations and compiler as models."""
+"""`Tensor`: an array on the device with NumPy's interface. It uses the same operations and compiler as models."""
 
 from vkinfer.tensors import functions  # noqa: F401 (It registers NumPy's functions.)
 from vkinfer.tensors.array import Tensor, device_array_of, tensor

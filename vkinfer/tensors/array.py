@@ -16,7 +16,7 @@ from vkinfer.gpu import Selector
 from vkinfer.runtime import DeviceArray
 from vkinfer.tensors import dlpack, formulas, indexing, reading, ufuncs, views
 from vkinfer.tensors.errors import checking_arguments
-from vkinfer.tensors.execution import Data, Source, compute, copied, device_for, stored, write
+from vkinfer.tensors.execution import Data, OperandData, compute, copied, device_for, to_device, write
 from vkinfer.tensors.host import as_array, as_dtype, as_new_array, integers
 from vkinfer.tensors.reducing import Reductions
 from vkinfer.tensors.traced import TRACE, Traced
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from vkinfer.gpu import DeviceInfo
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
-"""What runs in place of each of NumPy's functions. `functions` fills it."""
+"""The implementation for tensors of each supported NumPy function. The module `functions` fills it."""
 
 
 def _is_numeric(other: object) -> bool:
@@ -35,7 +35,7 @@ def _is_numeric(other: object) -> bool:
 
 
 def _binary(ufunc: np.ufunc) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
-    """Return an operator, its reflection, and its form in place."""
+    """Return the methods for one operator: the plain, the reflected and the in-place form."""
 
     def forward(self: Tensor, other: Any) -> Any:
         return _ufunc(ufunc, self, other) if _is_numeric(other) else NotImplemented
@@ -64,6 +64,7 @@ class Tensor(Reductions["Tensor"]):
         if not isinstance(data, DeviceArray | Traced):
             raise KindError("make a tensor with vkinfer.tensor(array), not with the class")
         self._held: Data | None = data
+        """The device array, a traced view if the tensor was made in a trace, or None once it is disposed."""
         self._shape, self._dtype, self._device = data.shape, data.dtype, data.device.info
 
     @property
@@ -91,11 +92,12 @@ class Tensor(Reductions["Tensor"]):
         return self.size * self._dtype.itemsize
 
     def dispose(self) -> None:
-        """Let go of the storage, which is freed once no view and no running work needs it. Any later use raises."""
+        """Release the storage, which is freed once no view and no running work needs it. Any later use raises."""
         self._held = None
 
     @property
     def _data(self) -> Data:
+        """What to compute on. During a trace, a tensor from outside is captured as an input of that trace."""
         data, trace = self._held, TRACE.get()
         if data is None:
             raise InputError(f"this tensor ({self._dtype}{list(self._shape)}) was disposed")
@@ -167,7 +169,7 @@ class Tensor(Reductions["Tensor"]):
 
     def fill_(self, value: Any) -> Tensor:
         """Set every element to one number, and return the tensor."""
-        source = source_of(value, self._dtype)
+        source = data_of(value, self._dtype)
         if source.shape:
             raise ShapeError(f"fill_ takes one number, not shape {list(source.shape)}: use copy_from")
         write(self._data, formulas.filled, [source], self._dtype, self._shape)
@@ -175,13 +177,13 @@ class Tensor(Reductions["Tensor"]):
 
     def copy_from(self, source: Any) -> Tensor:
         """Overwrite the elements from a tensor or an array, as `numpy.copyto` does, and return the tensor."""
-        given = ufuncs.promoted([source, self._data])[0][0] if type(source) in (int, float) else source_of(source)
+        given = ufuncs.promoted([source, self._data])[0][0] if type(source) in (int, float) else data_of(source)
         ufuncs.require_same_kind(given.dtype, self._dtype)
         write(self._data, formulas.filled, [given], self._dtype, self._shape)
         return self
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        indexing.put(self._data, _key(key), source_of(value, self._dtype))
+        indexing.put(self._data, _key(key), data_of(value, self._dtype))
 
     # Views
 
@@ -225,9 +227,9 @@ class Tensor(Reductions["Tensor"]):
         return self.transpose(order)
 
     def squeeze(self, axis: Any = None) -> Tensor:
-        ones = [other for other, size in enumerate(self._shape) if size == 1]
-        dropped = ones if axis is None else normalize_axes(integers(axis), self.ndim)
-        if not set(dropped) <= set(ones):
+        unit_axes = [other for other, size in enumerate(self._shape) if size == 1]
+        dropped = unit_axes if axis is None else normalize_axes(integers(axis), self.ndim)
+        if not set(dropped) <= set(unit_axes):
             raise ShapeError(f"cannot squeeze axes {list(dropped)} of shape {list(self._shape)}")
         return self.reshape([size for other, size in enumerate(self._shape) if other not in dropped])
 
@@ -246,7 +248,7 @@ class Tensor(Reductions["Tensor"]):
         return self if dtype == self._data.dtype and not copy else self._computed(ops.cast, dtype)
 
     def clip(self, min: Any = None, max: Any = None) -> Tensor:
-        if is_integer(self._dtype):  # A Python integer beyond the dtype's end on its own side limits nothing.
+        if is_integer(self._dtype):  # A Python integer bound that lies outside the dtype's range may clip nothing.
             low, high = extremes(self._dtype)
             min = None if type(min) is int and min < low else min
             max = None if type(max) is int and max > high else max
@@ -254,8 +256,8 @@ class Tensor(Reductions["Tensor"]):
             return self.copy() if max is None else _ufunc(np.minimum, self, max)
         if max is None:
             return _ufunc(np.maximum, self, min)
-        sources, dtype = ufuncs.promoted([self._data, argument_of(min), argument_of(max)])
-        return Tensor(compute(formulas.clipped, sources, dtype))
+        operands, dtype = ufuncs.promoted([self._data, argument_of(min), argument_of(max)])
+        return Tensor(compute(formulas.clipped, operands, dtype))
 
     def round(self, decimals: int = 0) -> Tensor:
         with checking_arguments:
@@ -307,31 +309,34 @@ def tensor(source: Any, dtype: Any = None, *, device: Selector = None) -> Tensor
     if isinstance(source, Tensor) and (device is None or device_for(device) is source._data.device):
         return source.astype(source.dtype if dtype is None else dtype)
     array = as_new_array(source.numpy() if isinstance(source, Tensor) else source, dtype)
-    return Tensor(stored(array, device_for(device)))
+    return Tensor(to_device(array, device_for(device)))
 
 
-# Pickles name these, so they must not depend on the package's inner layout.
+# Pickles refer to these by module and name, which must not depend on the package's inner layout.
 Tensor.__module__ = tensor.__module__ = "vkinfer"
 
 
 def device_array_of(tensor: Tensor) -> DeviceArray:
-    """Return where a tensor lies on its device."""
+    """Return the device array that holds a tensor's contents. Raise during a trace, where there are none yet."""
     data = tensor._data
     if isinstance(data, Traced):
         raise InputError("under jit a tensor's contents are not known: use numpy.where, or read it outside")
     return data
 
 
-def source_of(operand: Any, dtype: DType | None = None) -> Source:
-    """Return a tensor's data, or else an array. Python's numbers take `dtype`; arrays are converted on the device."""
+def data_of(operand: Any, dtype: DType | None = None) -> OperandData:
+    """Return a tensor's data, or else a NumPy array.
+
+    Python numbers are converted to `dtype`. Arrays keep their dtype, and are converted later, on the device.
+    """
     if isinstance(operand, Tensor):
         return operand._data
     return as_array(operand, None if hasattr(operand, "dtype") else dtype)
 
 
 def argument_of(operand: Any) -> ufuncs.Argument:
-    """As `source_of`, but Python's integers and floats stay weak."""
-    return operand if type(operand) in (int, float) else source_of(operand)
+    """As `data_of`, but keep Python integers and floats, which are weakly typed in NumPy's promotion rules."""
+    return operand if type(operand) in (int, float) else data_of(operand)
 
 
 def _key(key: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from vkinfer.core.errors import InputError
 from vkinfer.core.shapes import MAX_ELEMENTS
 from vkinfer.gpu import Selector
 from vkinfer.tensors import dlpack, formulas
-from vkinfer.tensors.array import Tensor, source_of, tensor
+from vkinfer.tensors.array import Tensor, data_of, tensor
 from vkinfer.tensors.errors import checking_arguments
 from vkinfer.tensors.execution import compute, device_for
 from vkinfer.tensors.host import as_dtype, as_new_array, as_shape
@@ -18,7 +18,7 @@ from vkinfer.tensors.host import as_dtype, as_new_array, as_shape
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Selector = None) -> Tensor:
     """Return a tensor that repeats a number, or anything that broadcasts to `shape`."""
     given = isinstance(fill_value, Tensor)
-    fill = source_of(fill_value) if given else as_new_array(fill_value, dtype)
+    fill = data_of(fill_value) if given else as_new_array(fill_value, dtype)
     arguments = fill.dtype if dtype is None else as_dtype(dtype), as_shape(shape)
     chosen = None if given and device is None else device_for(device)
     return Tensor(compute(formulas.filled, [fill], *arguments, device=chosen))
@@ -46,5 +46,5 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, *, de
 
 
 def from_dlpack(source: Any, *, device: Selector = None) -> Tensor:
-    """Copy another library's tensor to a device, by way of the host."""
+    """Copy another library's tensor to a device, through host memory."""
     return tensor(source if isinstance(source, Tensor | np.ndarray) else dlpack.receive(source), device=device)

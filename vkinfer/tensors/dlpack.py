@@ -1,4 +1,4 @@
-"""DLPack exchange of host arrays. NumPy does it, but knows no bfloat16, so that crosses it relabelled as uint16."""
+"""DLPack exchange of host arrays. NumPy does the work, but lacks bfloat16, which is relabelled as uint16 for it."""
 
 import ctypes
 from typing import Any
@@ -9,12 +9,12 @@ from vkinfer.core.dtypes import BFLOAT16, UINT16, Array
 from vkinfer.core.errors import InputError, KindError
 
 HOST = (1, 0)
-"""kDLCPU, and its only device."""
+"""The DLPack device of host memory: type kDLCPU, id 0."""
 _UNSIGNED, _BFLOAT = 1, 4
 
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 _CODE_OFFSET = _POINTER + 12
-"""In a DLTensor: after the data pointer, the device's two words and the rank."""
+"""The offset of the dtype's code in a DLTensor: after the data pointer, the device's two words and the rank."""
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 16 + 2 * _POINTER}
 
 _name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
@@ -24,7 +24,7 @@ _address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 
 
 class ExchangeError(InputError, BufferError):
-    """The protocol has BufferError for what cannot be exchanged."""
+    """A tensor cannot be exchanged. The DLPack protocol requires a BufferError for this."""
 
 
 def _type_code(capsule: object) -> ctypes.c_uint8:
@@ -47,7 +47,7 @@ def send(array: Array, max_version: tuple[int, int] | None) -> Any:
 
 
 class _Relabelling:
-    """Stands between a producer and NumPy."""
+    """Wraps a DLPack producer for NumPy: asks for its data on the host, and relabels bfloat16 as uint16."""
 
     def __init__(self, source: Any) -> None:
         self._source = source
@@ -70,9 +70,9 @@ def receive(source: Any) -> Array:
     """Return a producer's contents on the host."""
     if not hasattr(source, "__dlpack__"):
         raise KindError(f"a {type(source).__name__} does not offer DLPack")
-    between = _Relabelling(source)
+    wrapper = _Relabelling(source)
     try:
-        array = np.from_dlpack(between)
+        array = np.from_dlpack(wrapper)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ExchangeError(f"cannot take a {type(source).__name__} by DLPack: {error}") from error
-    return array.view(BFLOAT16) if between.is_bfloat else array
+    return array.view(BFLOAT16) if wrapper.is_bfloat else array

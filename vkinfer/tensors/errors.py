@@ -10,7 +10,7 @@ class RangeError(InputError, OverflowError):
 
 
 class _Translating:
-    """Turns NumPy's complaints about a user's arguments into vkinfer's."""
+    """A context manager that turns NumPy's errors about a user's arguments into vkinfer's errors."""
 
     def __enter__(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""Applies functions of values to tensors' data: at once on the device, or to the trace if there is one."""
+"""Applies a function of graph values to tensors' data: eagerly on the device, or by adding it to the active trace."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -16,8 +16,9 @@ from vkinfer.tensors.host import as_shape
 from vkinfer.tensors.traced import TRACE, Traced
 
 Data: TypeAlias = DeviceArray | Traced
-Source: TypeAlias = Data | Array
-"""An array is uploaded for the one call. One without axes is a constant of the plan."""
+"""The contents of a tensor: a device array, or a traced view during a trace."""
+OperandData: TypeAlias = Data | Array
+"""A tensor's data or a NumPy array. An array is uploaded for one call, but a 0-d array is a constant of the plan."""
 
 _chosen: dict[tuple[type, Hashable], Device] = {}
 
@@ -34,9 +35,10 @@ def device_for(selector: Selector) -> Device:
 
 
 def _apply(inputs: list[Value], call: Any) -> tuple[list[Value], None]:
-    function, arguments, numbers = call
-    for place, dtype, contents in numbers:
-        inputs.insert(place, constant(np.frombuffer(contents, dtype).reshape(())))
+    """Build the graph of one eager operation, with its scalar operands put back as constants."""
+    function, arguments, scalars = call
+    for position, dtype, contents in scalars:
+        inputs.insert(position, constant(np.frombuffer(contents, dtype).reshape(())))
     result = function(*inputs, *arguments)
     as_shape(result.shape)
     return [result], None
@@ -44,62 +46,63 @@ def _apply(inputs: list[Value], call: Any) -> tuple[list[Value], None]:
 
 @functools.cache
 def _eager(device: Device) -> TracedFunction:
+    """Return the device's traced function for eager operations, which caches a plan per operation and signature."""
     return TracedFunction(Engine(device), _apply, provisional_plans=False)
 
 
 def _run(
-    device: Device, function: Any, sources: Sequence[Any], arguments: Hashable, into: Sequence[DeviceArray]
+    device: Device, function: Any, operands: Sequence[Any], arguments: Hashable, into: Sequence[DeviceArray]
 ) -> DeviceArray:
-    operands, numbers = [], []
-    for place, source in enumerate(sources):
-        if source.shape or isinstance(source, DeviceArray):
-            operands.append(source)
+    arrays, scalars = [], []
+    for position, operand in enumerate(operands):
+        if operand.shape or isinstance(operand, DeviceArray):
+            arrays.append(operand)
         else:
-            numbers.append((place, source.dtype, source.tobytes()))
-    result: DeviceArray = _eager(device)(operands, (function, arguments, tuple(numbers)), keep=True, into=into)[0][0]
+            scalars.append((position, operand.dtype, operand.tobytes()))
+    result: DeviceArray = _eager(device)(arrays, (function, arguments, tuple(scalars)), keep=True, into=into)[0][0]
     return result
 
 
-def values_of(sources: Sequence[Any]) -> list[Value]:
-    """Return what the sources hold at this point of a trace."""
-    return [source.read() if isinstance(source, Traced) else constant(source.copy()) for source in sources]
+def values_of(operands: Sequence[Any]) -> list[Value]:
+    """Return the graph values that the operands hold at this point of the trace."""
+    return [operand.read() if isinstance(operand, Traced) else constant(operand.copy()) for operand in operands]
 
 
 def compute(
-    function: Callable[..., Value], sources: Sequence[Source], *arguments: Hashable, device: Device | None = None
+    function: Callable[..., Value], operands: Sequence[OperandData], *arguments: Hashable, device: Device | None = None
 ) -> Data:
-    """Return `function(*sources, *arguments)` in storage of its own. The function and arguments select the plan."""
+    """Return `function(*operands, *arguments)` in new storage. The function and arguments key the cached plan."""
     if trace := TRACE.get():
-        return trace.holding(function(*values_of(sources), *arguments))
-    device = device or next(source.device for source in sources if isinstance(source, DeviceArray))
-    return _run(device, function, sources, arguments, ())
+        return trace.holding(function(*values_of(operands), *arguments))
+    device = device or next(operand.device for operand in operands if isinstance(operand, DeviceArray))
+    return _run(device, function, operands, arguments, ())
 
 
 def require_writable(target: Data) -> None:
-    """Refuse a view that shows one element in several places."""
+    """Refuse a broadcast view, in which several positions share one element."""
     if 0 not in target.shape and any(n > 1 and not step for n, step in zip(target.shape, target.strides, strict=True)):
         raise InputError("a broadcast view is read-only: write to a copy() of it")
 
 
-def write(target: Data, function: Callable[..., Value], sources: Sequence[Source], *arguments: Hashable) -> None:
-    """Put `function(*sources, *arguments)` into `target`, which may overlap the sources."""
+def write(target: Data, function: Callable[..., Value], operands: Sequence[OperandData], *arguments: Hashable) -> None:
+    """Write `function(*operands, *arguments)` into `target`, which may overlap the operands."""
     require_writable(target)
     if isinstance(target, Traced):
-        target.write(function(*values_of(sources), *arguments))
+        target.write(function(*values_of(operands), *arguments))
     else:
-        _run(target.device, function, sources, arguments, [target])
+        _run(target.device, function, operands, arguments, [target])
 
 
-def _same(x: Value) -> Value:
+def _identity(x: Value) -> Value:
     return x
 
 
 def copied(data: Data) -> Data:
     """Return a row-major copy."""
-    return compute(_same, [data])
+    return compute(_identity, [data])
 
 
-def stored(array: Array, device: Device) -> Data:
+def to_device(array: Array, device: Device) -> Data:
     """Return a copy of an array on a device."""
     trace = TRACE.get()
     return trace.holding(constant(array.copy())) if trace else DeviceArray.upload(device, array)

@@ -1,4 +1,4 @@
-"""NumPy's reductions and rearrangements, written in operations. Values come first, and then hashable arguments."""
+"""NumPy's reductions and rearrangements, written in `ops`. Each takes graph values, and then hashable arguments."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from vkinfer.core.graph import Value, constant, elementwise
 from vkinfer.core.shapes import Shape, normalize_axes
 from vkinfer.ops.reductions import Combiner
 
-_LONGEST_TABLE = 1 << 14
+_MAX_POSITION_TABLE = 1 << 14
 
 
 def filled(x: Value, dtype: DType, shape: Shape) -> Value:
@@ -26,8 +26,8 @@ def filled(x: Value, dtype: DType, shape: Shape) -> Value:
         raise ShapeError(f"cannot broadcast {list(x.shape)} to {list(shape)}") from None
 
 
-def _summed(x: Value, dtype: DType | None) -> Value:
-    """Give `x` the dtype of its sums and products."""
+def _cast_for_sum(x: Value, dtype: DType | None) -> Value:
+    """Cast `x` to the dtype in which NumPy sums or multiplies it."""
     if dtype is None:
         dtype = x.dtype if is_float(x.dtype) else UINT64 if x.dtype.name.startswith("u") else INT64
     return ops.cast(x, dtype)
@@ -37,13 +37,13 @@ def _combiner(function: Combiner, dtype: DType) -> Combiner:
     return function if dtype != BOOL else "maximum" if function == "add" else "minimum"
 
 
-def total(x: Value, function: Combiner, axes: Shape | None, keepdims: bool, dtype: DType | None) -> Value:
-    x = _summed(x, dtype)
+def sum_or_product(x: Value, function: Combiner, axes: Shape | None, keepdims: bool, dtype: DType | None) -> Value:
+    x = _cast_for_sum(x, dtype)
     return ops.reduce(_combiner(function, x.dtype), x, axes, keepdims=keepdims)
 
 
-def running(x: Value, function: Combiner, axis: int | None, dtype: DType | None) -> Value:
-    x = _summed(ops.reshape(x, [x.size]) if axis is None else x, dtype)
+def cumulative(x: Value, function: Combiner, axis: int | None, dtype: DType | None) -> Value:
+    x = _cast_for_sum(ops.reshape(x, [x.size]) if axis is None else x, dtype)
     return ops.cumulative(_combiner(function, x.dtype), x, axis or 0)
 
 
@@ -51,25 +51,29 @@ def _count(x: Value, axes: Shape | None) -> int:
     return x.size if axes is None else math.prod(x.shape[axis] for axis in normalize_axes(axes, x.rank))
 
 
-def extreme(x: Value, function: Combiner, axes: Shape | None, keepdims: bool) -> Value:
+def min_or_max(x: Value, function: Combiner, axes: Shape | None, keepdims: bool) -> Value:
     if not _count(x, axes):
         raise ShapeError(f"an empty axis has no {function}")
     return ops.reduce(function, x, axes, keepdims=keepdims)
 
 
-def truth(x: Value, function: Combiner, axes: Shape | None, keepdims: bool) -> Value:
+def all_or_any(x: Value, function: Combiner, axes: Shape | None, keepdims: bool) -> Value:
     return ops.reduce(function, ops.cast(x, BOOL), axes, keepdims=keepdims)
 
 
-def place_of_extreme(x: Value, function: Combiner, axis: int | None, keepdims: bool) -> Value:
+def arg_extreme(x: Value, function: Combiner, axis: int | None, keepdims: bool) -> Value:
     if axis is not None:
         return ops.arg_extreme(function, x, axis, keepdims=keepdims)
-    return ops.reshape(_flat_place(function, x), [1] * x.rank if keepdims else [])
+    return ops.reshape(_flat_arg_extreme(function, x), [1] * x.rank if keepdims else [])
 
 
-def _flat_place(function: Combiner, x: Value) -> Value:
-    """A search uploads a table of its axis's positions. In rows and then columns, two short tables do."""
-    if x.size <= _LONGEST_TABLE:
+def _flat_arg_extreme(function: Combiner, x: Value) -> Value:
+    """Return the flat index of the minimum or maximum.
+
+    `ops.arg_extreme` uploads a table of the positions along its axis. A large tensor is searched by row and then by
+    column, which needs only two short tables.
+    """
+    if x.size <= _MAX_POSITION_TABLE:
         return ops.arg_extreme(function, ops.reshape(x, [x.size]), 0)
     width = next(width for width in range(math.isqrt(x.size), 0, -1) if x.size % width == 0)
     rows = ops.reshape(x, (-1, width))
@@ -77,17 +81,17 @@ def _flat_place(function: Combiner, x: Value) -> Value:
     return row * width + ops.arg_extreme(function, ops.take(rows, row), 0)
 
 
-def _real(x: Value, dtype: DType | None) -> Value:
+def _as_float(x: Value, dtype: DType | None) -> Value:
     return ops.cast(x, dtype if dtype is not None else x.dtype if is_float(x.dtype) else FLOAT64)
 
 
 def mean(x: Value, axes: Shape | None, keepdims: bool, dtype: DType | None) -> Value:
-    return ops.mean(_real(x, dtype), axes, keepdims=keepdims)
+    return ops.mean(_as_float(x, dtype), axes, keepdims=keepdims)
 
 
-def spread(x: Value, axes: Shape | None, keepdims: bool, dtype: DType | None, ddof: float, root: bool) -> Value:
-    """Return the variance, or its root."""
-    x = _real(x, dtype)
+def var_or_std(x: Value, axes: Shape | None, keepdims: bool, dtype: DType | None, ddof: float, root: bool) -> Value:
+    """Return the variance, or with `root` the standard deviation."""
+    x = _as_float(x, dtype)
     wide = ops.widen(x)
     centred = wide - ops.mean(wide, axes, keepdims=True)
     variance = ops.reduce("add", centred * centred, axes, keepdims=keepdims) / max(_count(x, axes) - ddof, 0)
@@ -95,7 +99,7 @@ def spread(x: Value, axes: Shape | None, keepdims: bool, dtype: DType | None, dd
 
 
 def softmax(x: Value, axis: int) -> Value:
-    return ops.softmax(_real(x, None), axis)
+    return ops.softmax(_as_float(x, None), axis)
 
 
 def rounded(x: Value, decimals: int) -> Value:
@@ -111,18 +115,18 @@ def clipped(x: Value, low: Value, high: Value, dtype: DType) -> Value:
     return ops.clip(ops.cast(x, dtype), ops.cast(low, dtype), ops.cast(high, dtype))
 
 
-def chosen(condition: Value, a: Value, b: Value, dtype: DType) -> Value:
+def where(condition: Value, a: Value, b: Value, dtype: DType) -> Value:
     return ops.where(ops.cast(condition, BOOL), ops.cast(a, dtype), ops.cast(b, dtype))
 
 
 def joined(*items: Any) -> Value:
-    """Take values, then `ops.concat` or `ops.stack`, an axis and a dtype."""
+    """Concatenate or stack. `items` holds the graph values, then `ops.concat` or `ops.stack`, an axis and a dtype."""
     *parts, join, axis, dtype = items
     result: Value = join([ops.cast(part, dtype) for part in parts], axis)
     return result
 
 
-def ordered(x: Value, axis: int | None, positions: bool) -> Value:
+def sort(x: Value, axis: int | None, positions: bool) -> Value:
     """Sort stably, and return the elements or their positions."""
     if axis is None:
         x, axis = ops.reshape(x, [x.size]), 0
@@ -142,8 +146,8 @@ def padded(x: Value, fill: Value, widths: tuple[tuple[int, int], ...], mode: Any
     return x
 
 
-def true_places(mask: Value) -> Value:
-    """Return the coordinates of the elements that hold, one row for each axis."""
+def nonzero(mask: Value) -> Value:
+    """Return the coordinates of the true elements, one row for each axis."""
     flat = ops.true_positions(ops.reshape(ops.cast(mask, BOOL), [mask.size]))
     rows = [flat / max(math.prod(mask.shape[axis + 1 :]), 1) % max(size, 1) for axis, size in enumerate(mask.shape)]
     return ops.cast(ops.stack(rows), INT64)

@@ -11,7 +11,7 @@ from vkinfer.core.errors import InputError, ShapeError, UnsupportedError
 from vkinfer.core.graph import placeholder
 from vkinfer.core.shapes import normalize_axes, normalize_axis
 from vkinfer.tensors import formulas, indexing, ufuncs, views
-from vkinfer.tensors.array import FUNCTIONS, Tensor, argument_of, source_of, tensor
+from vkinfer.tensors.array import FUNCTIONS, Tensor, argument_of, data_of, tensor
 from vkinfer.tensors.execution import compute
 from vkinfer.tensors.host import as_dtype, as_shape, integers
 
@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
-def _replaces(theirs: Any) -> Callable[[F], F]:
+def _implements(theirs: Any) -> Callable[[F], F]:
     def register(ours: F) -> F:
         FUNCTIONS[theirs] = ours
         return ours
@@ -34,29 +34,29 @@ FUNCTIONS.update({np.amin: Tensor.min, np.amax: Tensor.max, np.around: Tensor.ro
 FUNCTIONS.update({np.shape: lambda a: a.shape, np.ndim: lambda a: a.ndim})
 
 
-def _beside(operand: Any, *others: Any) -> Tensor:
+def _as_tensor(operand: Any, *others: Any) -> Tensor:
     """Return an operand as a tensor, on the device of the first of `others` that is one."""
     if isinstance(operand, Tensor):
         return operand
     return tensor(np.asarray(operand), device=next(other.device for other in others if isinstance(other, Tensor)))
 
 
-@_replaces(np.size)
+@_implements(np.size)
 def _size(a: Tensor, axis: int | None = None) -> int:
     return a.size if axis is None else a.shape[normalize_axis(axis, a.ndim)]
 
 
-@_replaces(np.reshape)
+@_implements(np.reshape)
 def _reshape(a: Tensor, shape: Any) -> Tensor:
     return a.reshape(shape)
 
 
-@_replaces(np.transpose)
+@_implements(np.transpose)
 def _transpose(a: Tensor, axes: Any = None) -> Tensor:
     return a.transpose(axes)
 
 
-@_replaces(np.moveaxis)
+@_implements(np.moveaxis)
 def _moveaxis(a: Tensor, source: Any, destination: Any) -> Tensor:
     old, new = (normalize_axes(integers(axes), a.ndim) for axes in (source, destination))
     if len(old) != len(new):
@@ -65,75 +65,75 @@ def _moveaxis(a: Tensor, source: Any, destination: Any) -> Tensor:
     return a.transpose([moved[axis] if axis in moved else next(others) for axis in range(a.ndim)])
 
 
-@_replaces(np.expand_dims)
+@_implements(np.expand_dims)
 def _expand_dims(a: Tensor, axis: Any) -> Tensor:
     return a.reshape(ops.unsqueeze(placeholder(a.dtype, a.shape), integers(axis)).shape)
 
 
-@_replaces(np.broadcast_to)
+@_implements(np.broadcast_to)
 def _broadcast_to(array: Tensor, shape: Any) -> Tensor:
     return Tensor(views.broadcast(array._data, as_shape(shape)))
 
 
-@_replaces(np.flip)
+@_implements(np.flip)
 def _flip(m: Tensor, axis: Any = None) -> Tensor:
     axes = range(m.ndim) if axis is None else normalize_axes(integers(axis), m.ndim)
     return m[tuple(slice(None, None, -1 if other in axes else 1) for other in range(m.ndim))]
 
 
-@_replaces(np.clip)
+@_implements(np.clip)
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
-    return _beside(a, low, high).clip(low, high)
+    return _as_tensor(a, low, high).clip(low, high)
 
 
-@_replaces(np.nonzero)
+@_implements(np.nonzero)
 def _nonzero(a: Tensor) -> tuple[Tensor, ...]:
     if not a.ndim:
         raise ShapeError("a tensor without axes has no positions")
-    places: Any = indexing.nonzero(a._data)
-    return tuple(map(Tensor, places))
+    coordinates: Any = indexing.nonzero(a._data)
+    return tuple(map(Tensor, coordinates))
 
 
-@_replaces(np.where)
+@_implements(np.where)
 def _where(condition: Any, *choices: Any) -> Tensor | tuple[Tensor, ...]:
     if not choices:
         return _nonzero(condition)
     if len(choices) != 2:
         raise InputError("numpy.where takes both of its choices, or neither")
-    sources, dtype = ufuncs.promoted(list(map(argument_of, choices)))
-    return Tensor(compute(formulas.chosen, [source_of(condition), *sources], dtype))
+    operands, dtype = ufuncs.promoted(list(map(argument_of, choices)))
+    return Tensor(compute(formulas.where, [data_of(condition), *operands], dtype))
 
 
 def _joined(join: Any, parts: Sequence[Any], axis: int) -> Tensor:
-    sources, dtype = ufuncs.promoted(list(map(source_of, parts)))
-    return Tensor(compute(formulas.joined, sources, join, *integers([axis]), dtype))
+    operands, dtype = ufuncs.promoted(list(map(data_of, parts)))
+    return Tensor(compute(formulas.joined, operands, join, *integers([axis]), dtype))
 
 
-@_replaces(np.concatenate)
+@_implements(np.concatenate)
 def _concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Tensor:
     return _joined(ops.concat, list(map(np.ravel, arrays)) if axis is None else arrays, axis or 0)
 
 
-@_replaces(np.stack)
+@_implements(np.stack)
 def _stack(arrays: Sequence[Any], axis: int = 0) -> Tensor:
     if len(set(map(np.shape, arrays))) > 1:
         raise ShapeError(f"cannot stack different shapes: {' and '.join(str(list(np.shape(x))) for x in arrays)}")
     return _joined(ops.stack, arrays, axis)
 
 
-@_replaces(np.split)
+@_implements(np.split)
 def _split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
-    axis, cuts = normalize_axis(axis, ary.ndim), integers(indices_or_sections)
+    axis, boundaries = normalize_axis(axis, ary.ndim), integers(indices_or_sections)
     if not np.ndim(indices_or_sections):
-        (count,), length = cuts, ary.shape[axis]
+        (count,), length = boundaries, ary.shape[axis]
         if count <= 0 or length % count:
             raise ShapeError(f"an axis of size {length} has no {count} equal parts")
-        cuts = tuple(part * length // count for part in range(1, count))
-    return [ary[(*[slice(None)] * axis, slice(*ends))] for ends in pairwise([0, *cuts, None])]
+        boundaries = tuple(part * length // count for part in range(1, count))
+    return [ary[(*[slice(None)] * axis, slice(*ends))] for ends in pairwise([0, *boundaries, None])]
 
 
-@_replaces(np.repeat)
+@_implements(np.repeat)
 def _repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
     if axis is None:
         a, axis = a.ravel(), 0
@@ -145,9 +145,9 @@ def _repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
     return repeated.reshape(*before[:-1], before[-1] * repeats, *after)
 
 
-@_replaces(np.pad)
+@_implements(np.pad)
 def _pad(array: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
-    fill = source_of(constant_values, array.dtype)
+    fill = data_of(constant_values, array.dtype)
     if mode not in _PAD_MODES or fill.shape:
         raise UnsupportedError(f"tensors are padded with one number, or in the modes {', '.join(_PAD_MODES[1:])}")
     widths = tuple(integers(pair) for pair in np.broadcast_to(pad_width, (array.ndim, 2)))
@@ -157,44 +157,44 @@ def _pad(array: Tensor, pad_width: Any, mode: str = "constant", *, constant_valu
     return Tensor(compute(formulas.padded, [array._data, fill], widths, mode))
 
 
-@_replaces(np.take)
+@_implements(np.take)
 def _take(a: Tensor, indices: Any, axis: int | None = None) -> Tensor:
     key = indices if isinstance(indices, Tensor) else np.asarray(indices, np.int64)
     return a.ravel()[key] if axis is None else a[(*[slice(None)] * normalize_axis(axis, a.ndim), key)]
 
 
-@_replaces(np.take_along_axis)
+@_implements(np.take_along_axis)
 def _take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Tensor:
     if np.ndim(indices) != np.ndim(arr):
         raise ShapeError(f"indices of rank {np.ndim(indices)} do not fit a tensor of rank {np.ndim(arr)}")
     key: list[Any] = list(np.indices(np.shape(arr), np.int32, sparse=True))
     key[normalize_axis(axis, len(key))] = indices
-    return _beside(arr, indices)[tuple(key)]
+    return _as_tensor(arr, indices)[tuple(key)]
 
 
-@_replaces(np.argsort)
+@_implements(np.argsort)
 def _argsort(a: Tensor, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Tensor:
     return a.argsort(axis)
 
 
-@_replaces(np.sort)
+@_implements(np.sort)
 def _sort(a: Tensor, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Tensor:
-    return a._computed(formulas.ordered, axis, False)
+    return a._computed(formulas.sort, axis, False)
 
 
 def _like(number: int) -> Callable[..., Tensor]:
     return lambda a, dtype=None: _full_like(a, number, dtype)
 
 
-@_replaces(np.full_like)
+@_implements(np.full_like)
 def _full_like(a: Tensor, fill_value: Any, dtype: Any = None) -> Tensor:
     dtype = a.dtype if dtype is None else as_dtype(dtype)
-    return Tensor(compute(formulas.filled, [source_of(fill_value, dtype)], dtype, a.shape, device=a._data.device))
+    return Tensor(compute(formulas.filled, [data_of(fill_value, dtype)], dtype, a.shape, device=a._data.device))
 
 
 FUNCTIONS.update({np.zeros_like: _like(0), np.ones_like: _like(1), np.empty_like: _like(0)})
 
 
-@_replaces(np.array_equal)
+@_implements(np.array_equal)
 def _array_equal(a1: Any, a2: Any) -> bool:
     return np.shape(a1) == np.shape(a2) and bool(np.equal(a1, a2).all())

@@ -16,7 +16,7 @@ from vkinfer.tensors.errors import checking_arguments
 
 
 def as_dtype(like: Any) -> DType:
-    """Return a dtype that kernels know, in the host's byte order."""
+    """Return a dtype that the kernels support, in the host's byte order."""
     with checking_arguments:
         dtype: DType = np.dtype(like)
     if not dtype.isnative:
@@ -58,8 +58,16 @@ def as_array(source: Any, dtype: Any = None) -> Array:
 def as_new_array(source: Any, dtype: Any = None) -> Array:
     """As `as_array`, but Python's floats, which have no width of their own, become float32."""
     array = as_array(source, dtype)
-    return as_array(array, FLOAT32) if dtype is None and array.dtype == FLOAT64 and _is_plain(source) else array
+    return (
+        as_array(array, FLOAT32)
+        if dtype is None and array.dtype == FLOAT64 and _holds_python_numbers(source)
+        else array
+    )
 
 
-def _is_plain(source: Any) -> bool:
-    return all(map(_is_plain, source)) if isinstance(source, list | tuple) else type(source) in (bool, int, float)
+def _holds_python_numbers(source: Any) -> bool:
+    return (
+        all(map(_holds_python_numbers, source))
+        if isinstance(source, list | tuple)
+        else type(source) in (bool, int, float)
+    )

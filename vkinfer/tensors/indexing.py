@@ -16,20 +16,22 @@ from vkinfer.core.shapes import Shape, broadcast_shapes
 from vkinfer.runtime import DeviceArray
 from vkinfer.tensors import formulas, views
 from vkinfer.tensors.errors import checking_arguments
-from vkinfer.tensors.execution import Data, Source, compute, copied, write
+from vkinfer.tensors.execution import Data, OperandData, compute, copied, write
 from vkinfer.tensors.traced import Traced
 
 
 class _Selection(NamedTuple):
+    """A key, split into the view that its basic indices give and the advanced indices that remain."""
+
     view: Data
-    """What the integers and slices leave, with the axes that `indices` select from moved to the front."""
-    indices: list[Source]
-    place: int
-    """Where the axes of the indices stand in the result."""
+    """The result of the integers and slices, with the axes that `indices` select from moved to the front."""
+    indices: list[OperandData]
+    result_axis: int
+    """The axis of the result at which the broadcast shape of `indices` starts."""
 
 
-def _item(item: Any) -> Any:
-    """Return None, an ellipsis, a slice, an int, or an array or data of integers or booleans."""
+def _normalize_item(item: Any) -> Any:
+    """Return one item of a key as None, an ellipsis, a slice, an int, or an operand of integers or booleans."""
     if item is None or item is ... or isinstance(item, slice):
         return item
     if not isinstance(item, DeviceArray | Traced):
@@ -52,46 +54,46 @@ def _axes_used(item: Any) -> int:
     return 0 if item is None or item is ... else len(item.shape) if _is_mask(item) else 1
 
 
-def nonzero(mask: Source) -> list[Source]:
-    """Return the coordinates of the elements that hold. Of a mask on the device, only their number is read."""
+def nonzero(mask: OperandData) -> list[OperandData]:
+    """Return the coordinates of the true elements. For a mask on the device, only their count is read back."""
     if isinstance(mask, np.ndarray):
         return list(np.nonzero(np.atleast_1d(mask)))
     if isinstance(mask, Traced):
         raise InputError("under jit no shape may depend on a tensor's contents, as a mask's does: use numpy.where")
-    places = compute(formulas.true_places, [views.reshaped(mask, mask.shape or (1,))])
-    return [_select(places, [axis]).view for axis in range(places.shape[0])]
+    coordinates = compute(formulas.nonzero, [views.reshaped(mask, mask.shape or (1,))])
+    return [_select(coordinates, [axis]).view for axis in range(coordinates.shape[0])]
 
 
-def _ends(indices: Value) -> Value:
+def _min_and_max(indices: Value) -> Value:
     return ops.stack([ops.reduce("minimum", indices), ops.reduce("maximum", indices)])
 
 
-def _require_within(index: Source | int, axis: int, length: int) -> None:
-    """Under jit the contents are unknown. The kernels then check them."""
+def _require_within(index: OperandData | int, axis: int, length: int) -> None:
+    """Refuse an index that is out of range. A traced index has no contents yet, so the kernels check it instead."""
     if isinstance(index, Traced) or (not isinstance(index, int) and 0 in index.shape):
         return
-    ends: Any = index
+    bounds: Any = index
     if isinstance(index, DeviceArray):
-        ends = compute(_ends, [index])
-        ends = ends.numpy()
-    for end in (ends,) if isinstance(ends, int) else (int(ends.min()), int(ends.max())):
-        if not -length <= end < length:
-            raise IndexingError(f"index {end} is out of range for axis {axis} of size {length}")
+        bounds = compute(_min_and_max, [index])
+        bounds = bounds.numpy()
+    for bound in (bounds,) if isinstance(bounds, int) else (int(bounds.min()), int(bounds.max())):
+        if not -length <= bound < length:
+            raise IndexingError(f"index {bound} is out of range for axis {axis} of size {length}")
 
 
 def _select(data: Data, key: Sequence[Any]) -> _Selection:
-    items, rank = list(map(_item, key)), len(data.shape)
-    spare = rank - sum(map(_axes_used, items))
-    if spare < 0:
-        raise IndexingError(f"too many indices: the tensor has {rank} axes, but {rank - spare} were indexed")
+    items, rank = list(map(_normalize_item, key)), len(data.shape)
+    unindexed = rank - sum(map(_axes_used, items))
+    if unindexed < 0:
+        raise IndexingError(f"too many indices: the tensor has {rank} axes, but {rank - unindexed} were indexed")
     if sum(item is ... for item in items) > 1:
         raise IndexingError("an index can have only one ellipsis")
     axis, old = 0, data.shape
     shape: list[int] = []
-    indices: dict[int, Source] = {}
-    starts: dict[int, int] = {}  # For each integer or array among the items, the axes of the view before it.
+    indices: dict[int, OperandData] = {}
+    starts: dict[int, int] = {}  # For each integer or array item, the number of the view's axes before it.
     for number, item in enumerate(items):
-        used = spare if item is ... else _axes_used(item)
+        used = unindexed if item is ... else _axes_used(item)
         sizes = old[axis : axis + used] if used or item is ... else (1,)
         if isinstance(item, slice):
             with checking_arguments:
@@ -118,7 +120,7 @@ def _select(data: Data, key: Sequence[Any]) -> _Selection:
     return _Selection(data, list(indices.values()), min(starts.values()) if adjacent else 0)
 
 
-def _positions(item: Source, axis: int, sizes: Shape) -> list[Source]:
+def _positions(item: OperandData, axis: int, sizes: Shape) -> list[OperandData]:
     if item.dtype != BOOL:
         _require_within(item, axis, sizes[0])
         return [item]
@@ -136,25 +138,25 @@ def _rows(x: Value, indices: Sequence[Value]) -> tuple[Value, Value]:
     return ops.reshape(x, (math.prod(x.shape[: len(indices)]), *x.shape[len(indices) :])), rows
 
 
-def _order(index_rank: int, rank: int, place: int) -> list[int]:
-    """Return the permutation that takes the leading axes of the indices to their place."""
-    return [*range(index_rank, index_rank + place), *range(index_rank), *range(index_rank + place, rank)]
+def _order(index_rank: int, rank: int, result_axis: int) -> list[int]:
+    """Return the permutation that moves the leading `index_rank` axes to `result_axis`."""
+    return [*range(index_rank, index_rank + result_axis), *range(index_rank), *range(index_rank + result_axis, rank)]
 
 
 def _gathered(x: Value, *items: Any) -> Value:
-    *indices, place = items
+    *indices, result_axis = items
     if len(indices) == 1:
-        return ops.take(ops.move_axis(x, 0, place), indices[0], place, checked=True)
+        return ops.take(ops.move_axis(x, 0, result_axis), indices[0], result_axis, checked=True)
     table, rows = _rows(x, indices)
     taken = ops.take(table, rows)
-    return ops.transpose(taken, _order(rows.rank, taken.rank, place))
+    return ops.transpose(taken, _order(rows.rank, taken.rank, result_axis))
 
 
 def _scattered(x: Value, new: Value, *items: Any) -> Value:
-    *indices, place = items
+    *indices, result_axis = items
     table, rows = _rows(x, indices)
     shape = (*rows.shape, *table.shape[1:])
-    order = _order(rows.rank, len(shape), place)
+    order = _order(rows.rank, len(shape), result_axis)
     new = ops.transpose(formulas.filled(new, x.dtype, tuple(shape[axis] for axis in order)), np.argsort(order))
     targets = ops.reshape(rows, [rows.size])
     return ops.reshape(ops.scatter(table, targets, ops.reshape(new, (rows.size, *table.shape[1:]))), x.shape)
@@ -166,20 +168,20 @@ def _masked(x: Value, mask: Value, new: Value) -> Value:
 
 def get(data: Data, key: Sequence[Any]) -> Data:
     """Return `data[key]`."""
-    view, indices, place = _select(data, key)
+    view, indices, result_axis = _select(data, key)
     if indices:
-        return compute(_gathered, [view, *indices], place)
-    # NumPy's single elements are no views either.
+        return compute(_gathered, [view, *indices], result_axis)
+    # As in NumPy, a single element is a copy and not a view.
     return view if view.shape or any(item is ... for item in key) else copied(view)
 
 
-def put(data: Data, key: Sequence[Any], new: Source) -> None:
+def put(data: Data, key: Sequence[Any], new: OperandData) -> None:
     """Do `data[key] = new`. Where an index repeats, the last element wins."""
     if len(key) == 1 and _is_mask(key[0]) and not new.shape and key[0].shape == data.shape[: len(key[0].shape)]:
         write(data, _masked, [data, np.asarray(key[0]) if isinstance(key[0], np.generic) else key[0], new])
         return
-    view, indices, place = _select(data, key)
+    view, indices, result_axis = _select(data, key)
     if indices:
-        write(view, _scattered, [view, new, *indices], place)
+        write(view, _scattered, [view, new, *indices], result_axis)
     else:
         write(view, formulas.filled, [new], view.dtype, view.shape)

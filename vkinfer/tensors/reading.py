@@ -1,4 +1,4 @@
-"""Brings a tensor's contents to the host, and little more than those."""
+"""Downloads a tensor, or the part of it that `repr` shows, without transferring the rest of its storage."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def download(device_array: DeviceArray) -> Array:
 
 
 def _corners(x: Value, edge: int) -> Value:
-    """Shorten the long axes to their ends, and one element between those for NumPy to leave out."""
+    """Keep only the `edge` elements at both ends of each long axis, and one between them that NumPy prints as "..."."""
     for axis, size in enumerate(x.shape):
         if size > 2 * edge + 1:
             x = ops.concat([ops.slice_axis(x, axis, 0, edge + 1), ops.slice_axis(x, axis, size - edge, None)], axis)
@@ -37,7 +37,7 @@ def describe(device_array: DeviceArray) -> str:
     large = device_array.size > options["threshold"]
     shown: Any = compute(_corners, [device_array], options["edgeitems"]) if large else device_array
     array = download(shown)
-    if array.dtype.isbuiltin == 2:  # NumPy does not align the dtypes of ml_dtypes.
+    if array.dtype.isbuiltin == 2:  # NumPy does not print the dtypes of ml_dtypes in aligned columns.
         array = array.astype(FLOAT32 if is_float(array.dtype) else INT8)
     text = np.array2string(array, separator=", ", prefix="Tensor(", threshold=0 if large else array.size)
     shape = f", shape={device_array.shape}" if large or not device_array.size else ""

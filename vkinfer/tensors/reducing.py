@@ -42,47 +42,47 @@ class Reductions(Generic[T]):
         raise NotImplementedError
 
     def sum(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> T:
-        return self._computed(formulas.total, "add", _axes(axis), keepdims, _dtype(dtype))
+        return self._computed(formulas.sum_or_product, "add", _axes(axis), keepdims, _dtype(dtype))
 
     def prod(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> T:
-        return self._computed(formulas.total, "multiply", _axes(axis), keepdims, _dtype(dtype))
+        return self._computed(formulas.sum_or_product, "multiply", _axes(axis), keepdims, _dtype(dtype))
 
     def mean(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> T:
         return self._computed(formulas.mean, _axes(axis), keepdims, _float(dtype))
 
     def var(self, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> T:
-        return self._computed(formulas.spread, _axes(axis), keepdims, _float(dtype), ddof, False)
+        return self._computed(formulas.var_or_std, _axes(axis), keepdims, _float(dtype), ddof, False)
 
     def std(self, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> T:
-        return self._computed(formulas.spread, _axes(axis), keepdims, _float(dtype), ddof, True)
+        return self._computed(formulas.var_or_std, _axes(axis), keepdims, _float(dtype), ddof, True)
 
     def min(self, axis: Any = None, *, keepdims: bool = False) -> T:
-        return self._computed(formulas.extreme, "minimum", _axes(axis), keepdims)
+        return self._computed(formulas.min_or_max, "minimum", _axes(axis), keepdims)
 
     def max(self, axis: Any = None, *, keepdims: bool = False) -> T:
-        return self._computed(formulas.extreme, "maximum", _axes(axis), keepdims)
+        return self._computed(formulas.min_or_max, "maximum", _axes(axis), keepdims)
 
     def all(self, axis: Any = None, *, keepdims: bool = False) -> T:
-        return self._computed(formulas.truth, "minimum", _axes(axis), keepdims)
+        return self._computed(formulas.all_or_any, "minimum", _axes(axis), keepdims)
 
     def any(self, axis: Any = None, *, keepdims: bool = False) -> T:
-        return self._computed(formulas.truth, "maximum", _axes(axis), keepdims)
+        return self._computed(formulas.all_or_any, "maximum", _axes(axis), keepdims)
 
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> T:
-        return self._computed(formulas.place_of_extreme, "minimum", _axis(axis), keepdims)
+        return self._computed(formulas.arg_extreme, "minimum", _axis(axis), keepdims)
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> T:
-        return self._computed(formulas.place_of_extreme, "maximum", _axis(axis), keepdims)
+        return self._computed(formulas.arg_extreme, "maximum", _axis(axis), keepdims)
 
     def cumsum(self, axis: int | None = None, dtype: Any = None) -> T:
-        return self._computed(formulas.running, "add", _axis(axis), _dtype(dtype))
+        return self._computed(formulas.cumulative, "add", _axis(axis), _dtype(dtype))
 
     def cumprod(self, axis: int | None = None, dtype: Any = None) -> T:
-        return self._computed(formulas.running, "multiply", _axis(axis), _dtype(dtype))
+        return self._computed(formulas.cumulative, "multiply", _axis(axis), _dtype(dtype))
 
     def argsort(self, axis: int | None = -1) -> T:
         """Return the positions that sort an axis. Ties keep their order."""
-        return self._computed(formulas.ordered, _axis(axis), True)
+        return self._computed(formulas.sort, _axis(axis), True)
 
     def softmax(self, axis: int = -1) -> T:
         """Exponentiate, and scale so that `axis` sums to one."""

@@ -1,4 +1,8 @@
-"""What a tensor is while `jit` traces: a view of a variable, which holds a value and can be given another."""
+"""Tensors during a trace. In-place writes and views are functionalised, so that the traced graph stays pure.
+
+A traced tensor is a view of a `TracedStorage`. A write through any view gives that storage a new graph value, which all
+of its other views then read.
+"""
 
 from __future__ import annotations
 
@@ -20,98 +24,105 @@ if TYPE_CHECKING:
 
     from vkinfer.gpu import Device
 
-ViewStep: TypeAlias = Reshape | Transpose | Slice | Broadcast
+ViewOp: TypeAlias = Reshape | Transpose | Slice | Broadcast
 
 
 @dataclass(eq=False)
-class Variable:
-    """Stands for an allocation."""
+class TracedStorage:
+    """The counterpart of a device allocation in a trace. `value` is the graph value of its current contents."""
 
     value: Value
 
 
 @dataclass(frozen=True, eq=False)
 class Traced:
-    """Stands for a resident. `steps` lead from the variable to the view, each with the shape that it gives."""
+    """The counterpart of a `DeviceArray` in a trace: a view of a `TracedStorage`."""
 
     trace: Trace
-    variable: Variable
+    storage: TracedStorage
     shape: Shape
     strides: Shape
     offset: int = 0
-    steps: tuple[tuple[ViewStep, Shape], ...] = ()
+    view_ops: tuple[tuple[ViewOp, Shape], ...] = ()
+    """The primitives that lead from the storage to this view, each with the shape of its result."""
 
     def __post_init__(self) -> None:
         self.trace.alive.add(self)
 
     @property
     def dtype(self) -> DType:
-        return self.variable.value.dtype
+        return self.storage.value.dtype
 
     @property
     def device(self) -> Device:
         return self.trace.device
 
     def read(self) -> Value:
-        """Return the view's present contents."""
-        return self._stages()[-1]
+        """Return the graph value of the view's current contents."""
+        return self._view_chain()[-1]
 
     def write(self, value: Value) -> None:
-        """Change the viewed elements, for every view of the variable."""
+        """Replace the viewed elements. Every other view of the storage sees the change."""
         if value.size:
-            for (step, _), whole in zip(self.steps[::-1], self._stages()[-2::-1], strict=True):
-                value = _put_back(step, whole, value)
-            self.variable.value = value
+            for (op, _), whole in zip(self.view_ops[::-1], self._view_chain()[-2::-1], strict=True):
+                value = _scatter_view(op, whole, value)
+            self.storage.value = value
 
-    def _stages(self) -> list[Value]:
-        values = [self.variable.value]
-        for step, shape in self.steps:
-            values.append(apply(step, values[-1:], self.dtype, shape))
+    def _view_chain(self) -> list[Value]:
+        """Return the storage's value, followed by the result of each view operation."""
+        values = [self.storage.value]
+        for op, shape in self.view_ops:
+            values.append(apply(op, values[-1:], self.dtype, shape))
         return values
 
 
-def _put_back(step: ViewStep, whole: Value, part: Value) -> Value:
-    """Return `whole` with `part` in place of what `step` shows of it. A broadcast that repeats is never written."""
-    if isinstance(step, Transpose):
-        return ops.transpose(part, inverse_order(step.order))
-    if not isinstance(step, Slice):
+def _scatter_view(op: ViewOp, whole: Value, part: Value) -> Value:
+    """Return `whole` with `part` in place of the elements that `op` selects.
+
+    A broadcast is treated as a reshape, since one that repeats elements is never written to.
+    """
+    if isinstance(op, Transpose):
+        return ops.transpose(part, inverse_order(op.order))
+    if not isinstance(op, Slice):
         return ops.reshape(part, whole.shape)
-    axis, start = step.axis, step.start
-    if step.step == 1:
-        before, after = ops.slice_axis(whole, axis, 0, start), ops.slice_axis(whole, axis, start + step.count, None)
+    axis, start = op.axis, op.start
+    if op.step == 1:
+        before, after = ops.slice_axis(whole, axis, 0, start), ops.slice_axis(whole, axis, start + op.count, None)
         return ops.concat([before, part, after], axis)
-    sources = np.full(whole.shape[axis], -1, INT32)
-    sources[start + step.step * np.arange(step.count)] = np.arange(step.count)
-    changed = constant((sources >= 0).reshape(-1, *[1] * (whole.rank - axis - 1)))
-    return ops.where(changed, ops.take(part, constant(sources), axis), whole)
+    part_indices = np.full(whole.shape[axis], -1, INT32)
+    part_indices[start + op.step * np.arange(op.count)] = np.arange(op.count)
+    changed = constant((part_indices >= 0).reshape(-1, *[1] * (whole.rank - axis - 1)))
+    return ops.where(changed, ops.take(part, constant(part_indices), axis), whole)
 
 
 @dataclass(eq=False)
 class Trace:
-    """One run of a jitted function. Its inputs are its arguments, and then the tensors that it reached otherwise."""
+    """The state of one traced call of a jitted function."""
 
     device: Device
-    inputs: list[tuple[Value, Variable]] = field(default_factory=list)
+    inputs: list[tuple[Value, TracedStorage]] = field(default_factory=list)
+    """For each input, its initial graph value and its storage. The two differ once the function has written to it."""
     captured: dict[int, tuple[Any, Traced]] = field(default_factory=dict)
-    """Those other tensors, by their ids."""
+    """The device tensors that the function has used, each with the input that stands for it, by the tensor's id."""
     alive: WeakSet[Traced] = field(default_factory=WeakSet)
-    """All that is still referred to. After the run, that shows whether the function has stored a tensor."""
+    """The traced views that are still referenced. After the call, they show whether the function stored a tensor."""
 
     def holding(self, value: Value) -> Traced:
-        """Return a new row-major tensor."""
-        return Traced(self, Variable(value), value.shape, dense_strides(value.shape))
+        """Return a new row-major traced tensor with these contents."""
+        return Traced(self, TracedStorage(value), value.shape, dense_strides(value.shape))
 
     def new_input(self, dtype: DType, shape: Sequence[int]) -> Traced:
-        """Return a tensor whose contents arrive with each call."""
+        """Add an input to the trace, and return its traced tensor."""
         traced = self.holding(constant(np.empty(shape, dtype)) if 0 in shape else placeholder(dtype, shape))
-        self.inputs.append((traced.variable.value, traced.variable))
+        self.inputs.append((traced.storage.value, traced.storage))
         return traced
 
     def capture(self, tensor: Any) -> Traced:
-        """Return the input that stands for a tensor from outside."""
+        """Return the input that stands for a device tensor, adding it on first use."""
         if id(tensor) not in self.captured:
             self.captured[id(tensor)] = tensor, self.new_input(tensor.dtype, tensor.shape)
         return self.captured[id(tensor)][1]
 
 
 TRACE: ContextVar[Trace | None] = ContextVar("trace", default=None)
+"""The active trace, or None when operations run eagerly."""

@@ -1,4 +1,4 @@
-"""NumPy's universal functions, written in operations. NumPy itself says in which dtype each computes."""
+"""NumPy's universal functions, written in `ops`. NumPy's own type resolution chooses the dtype of each."""
 
 import functools
 import math
@@ -13,10 +13,10 @@ from vkinfer.core.dtypes import BOOL, FLOAT32, UINT64, DType, extremes, is_float
 from vkinfer.core.errors import InputError, KindError, ShapeError, UnsupportedError
 from vkinfer.core.graph import Value, elementwise
 from vkinfer.tensors.errors import RangeError, checking_arguments
-from vkinfer.tensors.execution import Data, Source, compute, write
+from vkinfer.tensors.execution import Data, OperandData, compute, write
 
-Argument: TypeAlias = Source | int | float
-"""Python's numbers are weak: they take the width of the tensors beside them."""
+Argument: TypeAlias = OperandData | int | float
+"""An operand or a Python number. Python numbers are weakly typed: they adopt the dtype of the other operands."""
 Formula: TypeAlias = Callable[..., Value]
 
 
@@ -24,8 +24,8 @@ def _named(function: str) -> Formula:
     return functools.partial(elementwise, function)
 
 
-def _widely(formula: Formula) -> Formula:
-    """Round a formula of several steps only once."""
+def _widened(formula: Formula) -> Formula:
+    """Compute a formula in the accumulator's dtype, so that its result is rounded only once."""
     return lambda *xs: ops.cast(formula(*[ops.widen(x) for x in xs]), xs[0].dtype)
 
 
@@ -95,17 +95,17 @@ FORMULAS: dict[Any, Formula] = {
     **{getattr(np, f"logical_{name}"): _logical(name) for name in ("and", "or", "xor", "not")},
     np.add: lambda a, b: a | b if a.dtype == BOOL else a + b,
     np.multiply: lambda a, b: a & b if a.dtype == BOOL else a * b,
-    np.floor_divide: _widely(_floor_divide),
-    np.power: _widely(ops.power),
+    np.floor_divide: _widened(_floor_divide),
+    np.power: _widened(ops.power),
     np.positive: lambda x: x,
     np.fabs: abs,
     np.square: lambda x: x * x,
     np.reciprocal: lambda x: 1 / x,
     np.exp2: lambda x: elementwise("power", 2, x),
-    np.log2: _widely(lambda x: ops.log(x) * math.log2(math.e)),
-    np.log10: _widely(lambda x: ops.log(x) * math.log10(math.e)),
-    np.arctan2: _widely(_arctan2),
-    np.hypot: _widely(_hypot),
+    np.log2: _widened(lambda x: ops.log(x) * math.log2(math.e)),
+    np.log10: _widened(lambda x: ops.log(x) * math.log10(math.e)),
+    np.arctan2: _widened(_arctan2),
+    np.hypot: _widened(_hypot),
     np.rint: _named("round"),
     np.trunc: lambda x: ops.where(x < 0, elementwise("ceil", x), ops.floor(x)),
     np.isnan: _float_test("isnan"),
@@ -127,7 +127,10 @@ FORMULAS |= {ufunc: _comparing(formula) for ufunc, formula in _COMPARISONS.items
 
 
 def _kinds(arguments: Sequence[Argument]) -> tuple[Any, ...]:
-    """Return dtypes, or Python's types for weak numbers. NumPy would not let those take a dtype of ml_dtypes."""
+    """Return each argument's dtype, or its Python type if it is a weakly typed number.
+
+    NumPy does not let a Python number adopt a dtype of ml_dtypes, such as bfloat16, so that is done here.
+    """
     own = next((x.dtype for x in arguments if not isinstance(x, int | float) and x.dtype.isbuiltin == 2), None)
 
     def weak(number: float) -> Any:
@@ -136,7 +139,8 @@ def _kinds(arguments: Sequence[Argument]) -> tuple[Any, ...]:
     return tuple([weak(x) if isinstance(x, int | float) else x.dtype for x in arguments])
 
 
-def _sized(argument: Argument, dtype: DType) -> Source:
+def _as_operand(argument: Argument, dtype: DType) -> OperandData:
+    """Convert a Python number to a 0-d array of `dtype`. Return any other argument as it is."""
     if not isinstance(argument, int | float):
         return argument
     if is_integer(dtype) and not extremes(dtype)[0] <= argument <= extremes(dtype)[1]:
@@ -145,16 +149,16 @@ def _sized(argument: Argument, dtype: DType) -> Source:
         return np.array(float(argument) if is_float(dtype) else argument, dtype)
 
 
-def promoted(arguments: Sequence[Argument]) -> tuple[list[Source], DType]:
-    """Return the dtype that holds all arguments, and the arguments with their numbers in it."""
+def promoted(arguments: Sequence[Argument]) -> tuple[list[OperandData], DType]:
+    """Return the arguments, with Python numbers converted to their common dtype, and that dtype."""
     with checking_arguments:
         dtype = np.result_type(*[kind if isinstance(kind, np.dtype) else kind() for kind in _kinds(arguments)])
-    return [_sized(argument, dtype) for argument in arguments], dtype
+    return [_as_operand(argument, dtype) for argument in arguments], dtype
 
 
 @functools.lru_cache(maxsize=1024)
-def _loop(ufunc: np.ufunc, *kinds: Any) -> tuple[DType, ...]:
-    """Return the dtypes of the operands as they are computed on, and of the result."""
+def _loop_dtypes(ufunc: np.ufunc, *kinds: Any) -> tuple[DType, ...]:
+    """Return the dtypes to which the operands are cast, followed by the dtype of the result."""
     if ufunc is np.matmul and kinds[0] == kinds[1]:
         return (kinds[0],) * 3  # NumPy would widen bfloat16.
     with checking_arguments:
@@ -176,8 +180,11 @@ def _evaluate_into(*items: Any) -> Value:
         ) from None
 
 
-def _settled(ufunc: np.ufunc, arguments: Sequence[Argument]) -> tuple[np.ufunc, Sequence[Argument]]:
-    """A comparison with an integer that the tensor's dtype cannot hold has one answer. Return another with it."""
+def _fold_comparison(ufunc: np.ufunc, arguments: Sequence[Argument]) -> tuple[np.ufunc, Sequence[Argument]]:
+    """Rewrite a comparison with an integer that the tensor's dtype cannot hold.
+
+    Such a comparison has the same answer for every element, so it becomes `x == x` or `x != x`.
+    """
     for number, other in (arguments, arguments[::-1]):
         if isinstance(number, int) and not isinstance(other, int | float) and is_integer(other.dtype):
             low, high = extremes(other.dtype)
@@ -192,19 +199,19 @@ def call(ufunc: np.ufunc, arguments: Sequence[Argument], out: Data | None = None
     if ufunc not in FORMULAS:
         raise UnsupportedError(f"numpy.{ufunc.__name__} does not run on tensors; call .numpy() to run it on the host")
     if ufunc in _COMPARISONS:
-        ufunc, arguments = _settled(ufunc, arguments)
-    loop = _loop(ufunc, *_kinds(arguments))
-    sources = list(map(_sized, arguments, loop))
-    if ufunc is np.power and is_integer(loop[1]) and isinstance(sources[1], np.ndarray) and (sources[1] < 0).any():
+        ufunc, arguments = _fold_comparison(ufunc, arguments)
+    loop = _loop_dtypes(ufunc, *_kinds(arguments))
+    converted = list(map(_as_operand, arguments, loop))
+    if ufunc is np.power and is_integer(loop[1]) and isinstance(converted[1], np.ndarray) and (converted[1] < 0).any():
         raise InputError("integers cannot be raised to negative powers")
     if out is None:
-        return compute(_evaluate, sources, ufunc, loop, loop[-1])
+        return compute(_evaluate, converted, ufunc, loop, loop[-1])
     require_same_kind(loop[-1], out.dtype)
-    write(out, _evaluate_into, sources, ufunc, loop, out.dtype, out.shape)
+    write(out, _evaluate_into, converted, ufunc, loop, out.dtype, out.shape)
     return out
 
 
 def require_same_kind(source: DType, target: DType) -> None:
-    """Refuse what NumPy's "same_kind" rule does."""
+    """Refuse a conversion that NumPy's "same_kind" casting rule refuses. Any float dtype is accepted as the target."""
     if not (is_float(target) or np.can_cast(source, target, "same_kind")):
         raise KindError(f"cannot store {source} in a tensor of {target}: convert it with astype")

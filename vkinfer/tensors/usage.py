@@ -1,4 +1,4 @@
-"""`memory`: what a device holds, and what has crossed to it and from it."""
+"""`memory`: statistics of a device's memory and of its transfers."""
 
 from dataclasses import dataclass
 
@@ -13,9 +13,9 @@ class Memory:
     live_bytes: int
     """The storage of all tensors. Views count once, with all of the storage that they keep alive."""
     buffers: int
-    """The number of those storages."""
+    """The number of distinct storages that `live_bytes` counts."""
     reserved_bytes: int
-    """All that vkinfer has from the driver: tensors, weights, cached plans and staging memory."""
+    """All memory that vkinfer has allocated from the driver: tensors, weights, cached plans and staging buffers."""
     uploads: int
     uploaded_bytes: int
     downloads: int

@@ -10,19 +10,21 @@ from vkinfer.kernels.base.storage import Storage, View
 from vkinfer.ops.views import Broadcast, Reshape, Slice, Transpose
 from vkinfer.runtime import DeviceArray
 from vkinfer.tensors.execution import Data, copied
-from vkinfer.tensors.traced import ViewStep
+from vkinfer.tensors.traced import ViewOp
 
 
 def layout(data: Data) -> View:
-    """Return the data's geometry, in no storage in particular."""
+    """Return the data's shape, strides and offset as a `View` of a dummy storage."""
     return View(Storage(data.dtype, 0), data.shape, data.strides, data.offset)
 
 
-def _viewed(data: Data, step: ViewStep, view: View) -> Data:
+def _viewed(data: Data, op: ViewOp, view: View) -> Data:
     _, shape, strides, offset = view
     if isinstance(data, DeviceArray):
         return data.viewed(shape, strides, offset)
-    return dataclasses.replace(data, shape=shape, strides=strides, offset=offset, steps=(*data.steps, (step, shape)))
+    return dataclasses.replace(
+        data, shape=shape, strides=strides, offset=offset, view_ops=(*data.view_ops, (op, shape))
+    )
 
 
 def reshaped(data: Data, sizes: Sequence[int]) -> Data:

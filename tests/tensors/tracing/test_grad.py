@@ -9,7 +9,7 @@ from tests.support.graphs import assert_close, normal
 pytestmark = pytest.mark.device
 
 
-def test_the_gradient_has_the_form_of_the_first_argument():
+def test_the_gradient_has_the_structure_of_the_first_argument():
     def loss(weights, x, scale):
         return ((x @ weights["w"] + weights["b"][0]) ** 2).sum() * scale
 

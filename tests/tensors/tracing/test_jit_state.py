@@ -1,6 +1,6 @@
 """A jitted function and a gradient see the Python state of each call, not that of the first."""
 
-# ruff: noqa: PLW0108, PLW0603 (How a function comes by a name is what is tested.)
+# ruff: noqa: PLW0108, PLW0603 (How a function reaches a name is what is tested.)
 
 import argparse
 import collections
@@ -44,9 +44,9 @@ def first(result):
 
 @pytest.fixture
 def traces(monkeypatch):
-    """Counts traces without giving the function an effect."""
-    made, record = [], jitting.record
-    monkeypatch.setattr(jitting, "record", lambda *args, **options: made.append(1) or record(*args, **options))
+    """Counts traces without giving the function a side effect."""
+    made, trace_call = [], jitting.trace_call
+    monkeypatch.setattr(jitting, "trace_call", lambda *args, **options: made.append(1) or trace_call(*args, **options))
     return made
 
 
@@ -355,14 +355,14 @@ def test_jit_refuses_what_is_new_in_each_call_and_grad_runs_it(function):
     assert len({first(slope(np.float64([1, 1]))) for _ in range(3)}) == 3
 
 
-def test_generators_that_are_seeded_inside_or_left_alone_are_no_obstacle(traces):
+def test_generators_that_are_seeded_inside_or_left_alone_allow_a_replay(traces):
     generator = np.random.default_rng(0)
     jitted = vkinfer.jit(lambda x, noisy: x * (generator if noisy else np.random.default_rng(1)).integers(99).item())
     assert [first(jitted(tensor(1), False)) for _ in range(2)] == [np.random.default_rng(1).integers(99)] * 2
     assert len(traces) == 1
 
 
-def test_a_gradient_is_replayed_unless_its_function_has_effects(traces, plans, capsys):
+def test_a_gradient_is_replayed_unless_its_function_has_side_effects(traces, plans, capsys):
     pure = vkinfer.grad(lambda w: (np.tanh(w) * 0 + w * batch).sum())
     for number in range(3):
         batch = tensor(number)

@@ -18,55 +18,55 @@ _CALLS = {"CALL", "CALL_FUNCTION", "CALL_METHOD"}
 
 
 @dataclass
-class Names:
+class CodeNames:
     """The names in a function, and in the functions, classes and comprehensions within it."""
 
     globals: dict[str, None] = field(default_factory=dict)
-    """In the order of their first mention."""
+    """The global names, as an ordered set: in the order of their first mention."""
     attributes: set[str] = field(default_factory=set)
     strings: set[str] = field(default_factory=set)
-    """Constants that `getattr` could take for a name."""
+    """The string constants that `getattr` could take as a name."""
     read: set[str] = field(default_factory=set)
-    """The globals, free variables and attributes with any other use than `name.append`."""
+    """The globals, free variables and attributes that are used in any other way than `name.append`."""
     dotted: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
-    """For each name, those that follow it after a dot."""
-    called_bare: set[str] = field(default_factory=set)
-    """What is called without arguments."""
+    """For each name, the attribute names that follow it after a dot."""
+    called_without_arguments: set[str] = field(default_factory=set)
+    """The names that are called without arguments."""
     imports: set[str] = field(default_factory=set)
-    """Modules, with the leading dots of a relative import."""
+    """The imported modules. A relative import keeps its leading dots."""
 
 
 @functools.lru_cache(maxsize=1024)
-def names_in(code: CodeType) -> Names:
-    """Return the names that code mentions. The caller must not change them."""
-    names = Names()
+def names_in(code: CodeType) -> CodeNames:
+    """Return the names that a code object mentions. The result is cached, so the caller must not change it."""
+    names = CodeNames()
     _collect(code, names)
     return names
 
 
-def _collect(code: CodeType, names: Names) -> None:
-    steps = [step for step in dis.get_instructions(code) if step.opname not in _PADDING]
-    for place, (step, following) in enumerate(itertools.pairwise(steps)):
-        kind, name = step.opname, step.argval
-        if kind in _GLOBALS or kind in _ATTRIBUTES or kind in _CELLS:
-            _note(kind, name, following, names)
-        elif kind == "IMPORT_NAME":
-            names.imports.add("." * steps[place - 2].argval + name)
-        elif kind == "MATCH_CLASS":
-            names.attributes.add("__dict__")  # A pattern gets at attributes by names that are no operands.
-        elif kind == "CONTAINS_OP" or (kind == "COMPARE_OP" and name in ("==", "!=")):
+def _collect(code: CodeType, names: CodeNames) -> None:
+    instructions = [instruction for instruction in dis.get_instructions(code) if instruction.opname not in _PADDING]
+    for index, (instruction, following) in enumerate(itertools.pairwise(instructions)):
+        opname, name = instruction.opname, instruction.argval
+        if opname in _GLOBALS or opname in _ATTRIBUTES or opname in _CELLS:
+            _note_name(opname, name, following, names)
+        elif opname == "IMPORT_NAME":
+            names.imports.add("." * instructions[index - 2].argval + name)
+        elif opname == "MATCH_CLASS":
+            names.attributes.add("__dict__")  # A class pattern reads attributes that no instruction names.
+        elif opname == "CONTAINS_OP" or (opname == "COMPARE_OP" and name in ("==", "!=")):
             names.attributes.add("__eq__")
-    for constant in _flat(code.co_consts):
+    for constant in _flatten_constants(code.co_consts):
         if isinstance(constant, CodeType):
             _collect(constant, names)
         elif isinstance(constant, str):
             names.strings.update(filter(str.isidentifier, constant.split(".")))
 
 
-def _note(kind: str, name: str, following: dis.Instruction, names: Names) -> None:
-    if kind in _GLOBALS:
+def _note_name(opname: str, name: str, following: dis.Instruction, names: CodeNames) -> None:
+    if opname in _GLOBALS:
         names.globals[name] = None
-    elif kind in _ATTRIBUTES:
+    elif opname in _ATTRIBUTES:
         names.attributes.add(name)
     attribute = following.argval if following.opname in _ATTRIBUTE_LOADS else None
     if attribute is not None:
@@ -74,12 +74,12 @@ def _note(kind: str, name: str, following: dis.Instruction, names: Names) -> Non
     if attribute != "append":
         names.read.add(name)
     if following.opname in _CALLS and following.arg == 0:
-        names.called_bare.add(name)
+        names.called_without_arguments.add(name)
 
 
-def _flat(constants: Any) -> Iterator[Any]:
+def _flatten_constants(constants: Any) -> Iterator[Any]:
     for constant in constants:
         if isinstance(constant, tuple | frozenset):
-            yield from _flat(constant)
+            yield from _flatten_constants(constant)
         else:
             yield constant

@@ -1,4 +1,4 @@
-"""Checks that the Python values under a trace are as they were, and finds the tensors that are there today."""
+"""Guards: checks that the Python values that a trace depends on are unchanged. They also fetch the call's tensors."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from vkinfer.core.dtypes import Array
 
 MISSING = object()
-"""What an unbound name or an empty slot holds."""
+"""Stands for the value of an unbound name, an empty closure cell or an empty slot."""
 
 _BASIC = frozenset([type(None), bool, int, float, complex, str, bytes, range, type(...)])
 _IMMUTABLE = (
@@ -34,7 +34,7 @@ _INEXACT = (float, complex, np.generic, decimal.Decimal)
 
 
 def is_plain(value: Any) -> bool:
-    """Say whether a value cannot change, and leads to nothing that can."""
+    """Say whether a value is plain: immutable, and made only of immutable values."""
     kind = type(value)
     if kind in _BASIC or issubclass(kind, _IMMUTABLE):
         return True
@@ -46,7 +46,7 @@ def is_plain(value: Any) -> bool:
 
 
 def same_value(value: Any, old: Any) -> bool:
-    """Equal numbers can differ in type or in the sign of zero, and NaN equals nothing."""
+    """Compare more strictly than `==`: the type and the sign of zero count, and NaN equals NaN."""
     kind = type(old)
     if type(value) is not kind:
         return False
@@ -61,8 +61,8 @@ def same_type(value: Any, kind: type) -> bool:
     return type(value) is kind
 
 
-def tensor_kind(tensor: Tensor) -> tuple[Any, ...]:
-    """Return what a trace knows of a tensor. The last part tells one with contents from a disposed or traced one."""
+def tensor_signature(tensor: Tensor) -> tuple[Any, ...]:
+    """Return what a trace assumes of a tensor: its shape, its dtype, and whether it is live, disposed or traced."""
     return tensor._shape, tensor._dtype, type(tensor._held)
 
 
@@ -75,7 +75,7 @@ def same_array(value: Any, kind: tuple[Any, ...]) -> bool:
 
 
 def is_read_only(array: Any) -> bool:
-    """Say whether an array is read-only, and so is all that it is a view of."""
+    """Say whether an array is read-only, along with every array or buffer that it is a view of."""
     while isinstance(array, np.ndarray):
         if array.flags.writeable:
             return False
@@ -88,73 +88,73 @@ def same_read_only(value: Any, reference: Callable[[], Any]) -> bool:
 
 
 def same_function(value: Any, kind: tuple[Any, ...]) -> bool:
-    """A `lambda` that is evaluated again is the same function. Its closure has guards of its own."""
+    """Compare code and globals, so that a `lambda` that is evaluated again passes. Its closure has its own guards."""
     return type(value) is FunctionType and value.__code__ is kind[0] and value.__globals__ is kind[1]
 
 
-def never(value: Any, old: Any) -> bool:
-    """Accept only the very same object, which `Guards.check` tries first."""
+def identity_only(value: Any, old: Any) -> bool:
+    """Reject every value. `Guards.check` tests identity first, so only the very same object passes the guard."""
     return False
 
 
-def always(value: Any, old: Any) -> bool:
+def any_value(value: Any, old: Any) -> bool:
     return True
 
 
-class Contents:
-    """A copy of an array's bytes."""
+class ArraySnapshot:
+    """A copy of an array's bytes, for noticing that the array has been written to."""
 
-    _latest: ClassVar[weakref.WeakValueDictionary[int, Contents]] = weakref.WeakValueDictionary()
+    _latest: ClassVar[weakref.WeakValueDictionary[int, ArraySnapshot]] = weakref.WeakValueDictionary()
 
     def __init__(self, array: Array) -> None:
         self.bytes = bytearray(array.nbytes)
         np.ndarray(array.shape, array.dtype, self.bytes)[...] = array
 
     @classmethod
-    def of(cls, array: Array) -> Contents:
-        """Return a copy, which all traces share for as long as the array stays the same."""
-        contents = cls._latest.get(id(array))
-        if contents is None or not contents.match(array):
-            contents = cls._latest[id(array)] = cls(array)
-        return contents
+    def of(cls, array: Array) -> ArraySnapshot:
+        """Return a snapshot. All traces share one snapshot for as long as the array stays the same."""
+        snapshot = cls._latest.get(id(array))
+        if snapshot is None or not snapshot.match(array):
+            snapshot = cls._latest[id(array)] = cls(array)
+        return snapshot
 
     def match(self, array: Any) -> bool:
-        """A bytearray compares itself with any buffer by `memcmp`, without a copy."""
+        """Say whether an array has these bytes. A bytearray compares with any buffer by `memcmp`, without a copy."""
         return self.bytes.__eq__(np.ascontiguousarray(array)) is True
 
 
 @dataclass(frozen=True)
 class Guards:
-    """All that a trace takes for granted. It keeps no tensor, array or instance alive."""
+    """Everything that a trace assumes. Sources are given by index, so no tensor, array or instance is kept alive."""
 
     fixed: list[Any]
-    """The values before a check: namespaces that are the same in each call, and None where a guard fills one in."""
+    """The value of each source before a check: a namespace that is the same in each call, or else None."""
     guards: Sequence[tuple[int, Callable[[Any, Any], Any], int, Any, Callable[[Any, Any], bool], Any]]
-    """A place, how to read it from its owner's place by a key, and a test of the value with what that expects."""
+    """For each source: its index, its read function, its owner's index, its key, a test and the expected value."""
     distinct: Sequence[int]
-    """The places of tensors and of objects that can change. No two held the same one."""
+    """The sources of tensors and mutable objects. They must all hold different objects, as they did in the trace."""
     aliases: Sequence[tuple[int, int]]
-    """Further places of those, each with the first."""
-    contents: Sequence[tuple[int, Contents]]
-    """The arrays that are constants of the trace."""
+    """Pairs of sources that must hold the same object. The second of a pair is the one that was found first."""
+    snapshots: Sequence[tuple[int, ArraySnapshot]]
+    """The sources of the arrays that are constants of the trace, with their contents at the time."""
 
     def check(self, roots: Sequence[Any]) -> list[Any] | None:
-        """Return today's value for each place, or None if the trace does not apply."""
+        """Return the current value of each source, or None if a guard fails."""
         values = self.fixed.copy()
         values[: len(roots)] = roots
         try:
-            for place, read, owner, key, test, expected in self.guards:
-                value = values[place] = read(values[owner], key)
+            for index, read, owner, key, test, expected in self.guards:
+                value = values[index] = read(values[owner], key)
                 if value is not expected and not test(value, expected):
                     return None
         except (AttributeError, LookupError):
             return None
-        if len(self.distinct) > 1 and len({id(values[place]) for place in self.distinct}) < len(self.distinct):
+        if len(self.distinct) > 1 and len({id(values[index]) for index in self.distinct}) < len(self.distinct):
             return None
-        for place, first in self.aliases:
-            if values[place] is not values[first]:
+        for index, first in self.aliases:
+            if values[index] is not values[first]:
                 return None
-        for place, contents in self.contents:
-            if not contents.match(values[place]):
+        for index, snapshot in self.snapshots:
+            if not snapshot.match(values[index]):
                 return None
         return values

@@ -1,4 +1,4 @@
-"""`jit`: a function of tensors, traced once for each signature and replayed as one fused plan."""
+"""`jit`: traces a function of tensors once for each signature, and replays it as one fused plan."""
 
 from __future__ import annotations
 
@@ -18,11 +18,12 @@ from vkinfer.tensors.array import Tensor, device_array_of
 from vkinfer.tensors.execution import device_for, require_writable
 from vkinfer.tensors.host import as_array
 from vkinfer.tensors.traced import TRACE
-from vkinfer.tensors.tracing import changes
-from vkinfer.tensors.tracing.nesting import rebuild
-from vkinfer.tensors.tracing.programs import Program, Programs, replay
-from vkinfer.tensors.tracing.reach import Reach, Route
-from vkinfer.tensors.tracing.recording import record
+from vkinfer.tensors.tracing import side_effects
+from vkinfer.tensors.tracing.programs import Program, ProgramCache, replay
+from vkinfer.tensors.tracing.pytree import unflatten
+from vkinfer.tensors.tracing.search.traversal import find_reachable
+from vkinfer.tensors.tracing.sources import Reachable, Route
+from vkinfer.tensors.tracing.traced_call import trace_call
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Hashable, Sequence
@@ -34,33 +35,38 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 MAX_TRACES = 128
-MAX_COPIED_BYTES = 64 << 20
-"""For the copies of arrays that only a function's older traces compare with."""
+"""The number of traces cached for one function. The least recently used trace is evicted first."""
+MAX_SNAPSHOT_BYTES = 64 << 20
+"""The limit on the array snapshots that only a function's older traces use. Beyond it, old traces are evicted."""
 MAX_ITEMS = 4096
-"""To check a longer list or dictionary in each call would take as long as a trace."""
-MAX_EXACT_VARIANTS = 4
-"""Of one signature. A gradient whose closure has a new batch in each call would check them all in vain."""
-MAX_EXACT_ITEMS = 128
-"""Where a function may as well run again, that is cheaper than to search a longer list, such as one of batches."""
+"""The longest list or dictionary that is guarded. Checking a longer one in each call would take as long as tracing."""
+MAX_GRAD_VARIANTS = 4
+"""The most traces that `grad` keeps for one signature.
+
+A function with a new batch in its closure in each call fails the guards of them all, so more would only cost time.
+"""
+MAX_GRAD_ITEMS = 128
+"""`MAX_ITEMS` for `grad`. Calling the function again is cheaper than searching a long list, such as one of batches."""
 
 _TRACING = threading.RLock()
-"""A trace puts tensors in the places of arrays, where another thread's trace must not find them."""
+"""Tracing swaps traced tensors into the user's objects, where a trace on another thread must not find them."""
 
 
 @dataclass(frozen=True, eq=False)
-class _Replay:
-    """A program, and how to call it. `sources` are the places of its inputs, of which it writes those in `changed`."""
+class _CacheEntry:
+    """A program with its guards, and how to call it. The fields are as in `TracedCall`."""
 
     guards: Guards | None
     program: Program
-    sources: Sequence[int]
+    input_sources: Sequence[int]
     constants: Sequence[Array]
-    changed: Sequence[int]
-    form: Any
+    """The arrays that the program takes after its inputs."""
+    mutated: Sequence[int]
+    treespec: Any
 
 
-def _kind(argument: Any) -> Any:
-    """Return enough of an argument to tell most traces apart. Their guards check the rest."""
+def _argument_key(argument: Any) -> Any:
+    """Return an argument's part of the signature, which tells most traces apart. The guards check the rest."""
     if isinstance(argument, Tensor | np.ndarray):
         return argument.shape, argument.dtype
     kind = type(argument)
@@ -71,10 +77,10 @@ def _kind(argument: Any) -> Any:
     return kind, argument
 
 
-def _targets(changed: Sequence[int], operands: Sequence[Any]) -> list[DeviceArray]:
-    """Return the inputs that a call writes. The trace took each for the only view of its storage."""
+def _mutated_arrays(mutated: Sequence[int], operands: Sequence[Any]) -> list[DeviceArray]:
+    """Return the inputs that a call writes to. The trace assumed that no other input shares their storage."""
     views = Counter(operand.allocation for operand in operands if isinstance(operand, DeviceArray))
-    targets = [operands[place] for place in changed]
+    targets = [operands[index] for index in mutated]
     for target in targets:
         if not isinstance(target, DeviceArray):
             raise InputError("a jitted function cannot write to an array: pass a tensor")
@@ -84,32 +90,34 @@ def _targets(changed: Sequence[int], operands: Sequence[Any]) -> list[DeviceArra
     return targets
 
 
-class _Traces:
-    """The traces of one function. `exact` is as for `record`."""
+class _TraceCache:
+    """The cached traces of one function. `eager_semantics` is as for `trace_call`."""
 
-    def __init__(self, function: Callable[..., Any], exact: bool) -> None:
-        self._function, self._exact = function, exact
-        self._by_signature: dict[Hashable, tuple[_Replay, ...]] = {}
-        self._by_age: OrderedDict[_Replay, Hashable] = OrderedDict()
+    def __init__(self, function: Callable[..., Any], eager_semantics: bool) -> None:
+        self._function, self._eager_semantics = function, eager_semantics
+        self._by_signature: dict[Hashable, tuple[_CacheEntry, ...]] = {}
+        self._by_age: OrderedDict[_CacheEntry, Hashable] = OrderedDict()
         self._lock = threading.Lock()
-        self._programs = Programs()
+        self._programs = ProgramCache()
         self._runner = functools.cache(lambda device: TracedFunction(Engine(device), replay, provisional_plans=False))
-        self._inputs = Route.ARGUMENT if exact else Route.ATTRIBUTE
-        self._kept = self._obstacles = 0
+        self._last_input_route = Route.ARGUMENT if eager_semantics else Route.ATTRIBUTE
+        self._insertions = self._uncached_calls = 0
 
     def call(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-        signature = (*map(_kind, arguments), *options, *map(_kind, options.values()))
+        signature = (*map(_argument_key, arguments), *options, *map(_argument_key, options.values()))
         roots = self._function, list(arguments), options
-        kept = self._kept
+        insertions = self._insertions
         found = self._find(signature, roots)
         if found is None:
             with _TRACING:
-                found = None if kept == self._kept else self._find(signature, roots)  # Another thread may have traced.
+                # Another thread may have cached a trace while this one waited for the lock.
+                found = None if insertions == self._insertions else self._find(signature, roots)
                 if found is None:
                     return self._trace(signature, roots)
         return self._run(*found)
 
-    def _find(self, signature: Hashable, roots: Sequence[Any]) -> tuple[_Replay, list[Any]] | None:
+    def _find(self, signature: Hashable, roots: Sequence[Any]) -> tuple[_CacheEntry, list[Any]] | None:
+        """Return a cached trace whose guards hold, with the current value of each of its sources."""
         try:
             candidates = self._by_signature.get(signature, ())
         except TypeError as error:
@@ -125,74 +133,81 @@ class _Traces:
                 return candidate, values
         return None
 
-    def _run(self, trace: _Replay, values: Sequence[Any], stored: Sequence[Tensor] = ()) -> Any:
-        leaves = [values[place] for place in trace.sources]
+    def _run(self, entry: _CacheEntry, values: Sequence[Any], stored: Sequence[Tensor] = ()) -> Any:
+        """Run a trace's program on the current values, and give the `stored` tensors their contents."""
+        leaves = [values[index] for index in entry.input_sources]
         operands = [device_array_of(leaf) if isinstance(leaf, Tensor) else as_array(leaf) for leaf in leaves]
-        into = _targets(trace.changed, operands) if trace.changed else ()
+        into = _mutated_arrays(entry.mutated, operands) if entry.mutated else ()
         device = next((x.device for x in operands if isinstance(x, DeviceArray)), None) or device_for(None)
-        operands += trace.constants
-        results, _ = self._runner(device)(operands, trace.program, keep=True, into=into)
+        operands += entry.constants
+        results, _ = self._runner(device)(operands, entry.program, keep=True, into=into)
         for tensor in reversed(stored):
             tensor._held = results.pop()
             tensor._device = device.info
-        return rebuild(trace.form, map(Tensor, results[len(into) :]))
+        return unflatten(entry.treespec, map(Tensor, results[len(into) :]))
 
     def _trace(self, signature: Hashable, roots: Sequence[Any]) -> Any:
-        """Arrays on attributes are inputs, unless the function does with one what only NumPy can."""
-        reach = Reach(roots, self._inputs, max_items=MAX_EXACT_ITEMS if self._exact else MAX_ITEMS)
-        if all(place.route is Route.ARGUMENT for place in reach.inputs):
-            return self._attempt(signature, roots, reach)
-        before = reach.to_guards()
+        """Trace and run a call that missed the cache.
+
+        `jit` first tries arrays on attributes as inputs. If that fails, as when the function uses one in a way that
+        only NumPy supports, the call is traced again with those arrays as constants, and so are later calls.
+        """
+        reachable = find_reachable(
+            roots, self._last_input_route, max_items=MAX_GRAD_ITEMS if self._eager_semantics else MAX_ITEMS
+        )
+        if all(source.route is Route.ARGUMENT for source in reachable.input_arrays):
+            return self._trace_and_run(signature, roots, reachable)
+        before = reachable.to_guards()
         try:
-            return self._attempt(signature, roots, reach)
+            return self._trace_and_run(signature, roots, reachable)
         except Exception:
-            if before.check(roots) is None:  # A second run would repeat what could not be undone.
+            if before.check(roots) is None:  # A second run would repeat a side effect that was not undone.
                 raise
-        result = self._attempt(signature, roots, Reach(roots, Route.ARGUMENT, max_items=MAX_ITEMS))
-        self._inputs = Route.ARGUMENT
+        result = self._trace_and_run(signature, roots, find_reachable(roots, Route.ARGUMENT, max_items=MAX_ITEMS))
+        self._last_input_route = Route.ARGUMENT
         return result
 
-    def _attempt(self, signature: Hashable, roots: Sequence[Any], reach: Reach) -> Any:
+    def _trace_and_run(self, signature: Hashable, roots: Sequence[Any], reachable: Reachable) -> Any:
         try:
-            made = record(roots, reach, exact=self._exact)
-            program, constants = self._programs.find(signature, made.inputs, made.outputs)
-            trace = _Replay(made.guards, program, made.sources, constants, made.changed, made.form)
-            result = self._run(trace, made.values, made.stored)
+            call = trace_call(roots, reachable, eager_semantics=self._eager_semantics)
+            program, constants = self._programs.find(signature, call.inputs, call.outputs)
+            entry = _CacheEntry(call.guards, program, call.input_sources, constants, call.mutated, call.treespec)
+            result = self._run(entry, call.values, call.stored)
         except BaseException:
-            changes.undo(reach)
+            side_effects.undo(reachable)
             raise
-        if made.guards is not None:
-            self._keep(signature, trace)
-        elif not self._exact:
-            self._warn(made.obstacle)
+        if call.guards is not None:
+            self._insert(signature, entry)
+        elif not self._eager_semantics:
+            self._warn(call.retrace_reason)
         return result
 
-    def _keep(self, signature: Hashable, trace: _Replay) -> None:
-        self._kept, self._obstacles = self._kept + 1, 0
+    def _insert(self, signature: Hashable, entry: _CacheEntry) -> None:
+        self._insertions, self._uncached_calls = self._insertions + 1, 0
         with self._lock:
-            self._by_age[trace] = signature
-            alike = (trace, *self._by_signature.get(signature, ()))
-            if self._exact and len(alike) > MAX_EXACT_VARIANTS:
+            self._by_age[entry] = signature
+            alike = (entry, *self._by_signature.get(signature, ()))
+            if self._eager_semantics and len(alike) > MAX_GRAD_VARIANTS:
                 self._by_age.pop(alike[-1], None)
                 alike = alike[:-1]
             self._by_signature[signature] = alike
-            while len(self._by_age) > MAX_TRACES or self._older_bytes(trace) > MAX_COPIED_BYTES:
+            while len(self._by_age) > MAX_TRACES or self._older_snapshot_bytes(entry) > MAX_SNAPSHOT_BYTES:
                 oldest, key = self._by_age.popitem(last=False)
                 if others := tuple(other for other in self._by_signature.pop(key, ()) if other is not oldest):
                     self._by_signature[key] = others
 
-    def _older_bytes(self, newest: _Replay) -> int:
-        copies = {copy for trace in self._by_age if trace.guards for _, copy in trace.guards.contents}
-        copies -= {copy for _, copy in (newest.guards.contents if newest.guards else ())}
-        return sum(len(copy.bytes) for copy in copies)
+    def _older_snapshot_bytes(self, newest: _CacheEntry) -> int:
+        snapshots = {snapshot for entry in self._by_age if entry.guards for _, snapshot in entry.guards.snapshots}
+        snapshots -= {snapshot for _, snapshot in (newest.guards.snapshots if newest.guards else ())}
+        return sum(len(snapshot.bytes) for snapshot in snapshots)
 
-    def _warn(self, obstacle: str) -> None:
-        """A function that only sets something up in its first calls is no cause for a warning."""
-        self._obstacles += 1
-        if self._obstacles == 3:
+    def _warn(self, retrace_reason: str) -> None:
+        """Warn on the third uncached call in a row, so that a function that only initialises state is not reported."""
+        self._uncached_calls += 1
+        if self._uncached_calls == 3:
             name = getattr(self._function, "__qualname__", type(self._function).__name__)
             warnings.warn(
-                f"jit traces {name} again in each call, since it {obstacle}", PerformanceWarning, stacklevel=6
+                f"jit traces {name} again in each call, since it {retrace_reason}", PerformanceWarning, stacklevel=6
             )
 
 
@@ -201,13 +216,13 @@ def wraps(function: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callab
     return functools.wraps(function, updated=functools.WRAPPER_UPDATES if inspect.isroutine(function) else ())
 
 
-def traced(function: Callable[P, R], *, exact: bool) -> Callable[P, R]:
-    """Return a function that replays traces of this one. `exact` is as for `record`."""
-    traces = _Traces(function, exact)
+def with_trace_cache(function: Callable[P, R], *, eager_semantics: bool) -> Callable[P, R]:
+    """Wrap a function so that it replays cached traces. `eager_semantics` is as for `trace_call`."""
+    cache = _TraceCache(function, eager_semantics)
 
     @wraps(function)
     def jitted(*arguments: P.args, **options: P.kwargs) -> Any:
-        return function(*arguments, **options) if TRACE.get() else traces.call(arguments, options)
+        return function(*arguments, **options) if TRACE.get() else cache.call(arguments, options)
 
     return jitted
 
@@ -215,9 +230,10 @@ def traced(function: Callable[P, R], *, exact: bool) -> Callable[P, R]:
 def jit(function: Callable[P, R]) -> Callable[P, R]:
     """Trace a function once for each signature, and from then on replay it fused, in one submission.
 
-    Tensors count by shape and dtype wherever the function finds them, and so do arrays among its arguments and their
-    attributes. All else that it reads counts by value, so a change to an attribute, a closure or a global is noticed.
+    Tensors are inputs wherever the function finds them, and so are arrays among its arguments and their attributes:
+    only a new shape or dtype causes a new trace. Everything else that the function reads is guarded by value, so a
+    change to an attribute, a closure or a global is noticed.
     """
     if not callable(function):
         raise KindError(f"jit takes a function, not a {type(function).__name__}")
-    return traced(function, exact=False)
+    return with_trace_cache(function, eager_semantics=False)

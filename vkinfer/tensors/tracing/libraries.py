@@ -1,4 +1,4 @@
-"""Tells a program's own code from that of libraries, and knows which library calls give another answer each time."""
+"""Tells a program's own code from library code, and lists the library calls that a replay cannot reproduce."""
 
 import enum
 import functools
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
-"""Of random numbers. Their states show whether a trace drew from them."""
+"""The classes of random number generators. Comparing their states shows whether a trace drew from them."""
 
 SEEDED = frozenset(["default_rng", "RandomState", "Random", "SeedSequence", "PCG64", "MT19937", "Philox", "SFC64"])
 """Called without arguments, these take their seed from the system."""
@@ -35,14 +35,15 @@ READERS = frozenset(
         *("load", "loadtxt", "genfromtxt", "fromfile", "memmap"),
     ]
 )
-"""Functions of the standard library and NumPy that read what no guard can."""
+"""Functions of the standard library and NumPy that read something that no guard can check, such as a file."""
 
 READING_METHODS = frozenset(["read_text", "read_bytes"])
+"""Methods that read a file."""
 
 REFLECTION = frozenset(
     ["getattr", "setattr", "hasattr", "vars", "dir", "asdict", "astuple", "attrgetter", "methodcaller"]
 )
-"""Functions that get at attributes whose names the code need not mention."""
+"""Functions that access attributes whose names need not appear in the code."""
 
 PURE_PACKAGES = frozenset(
     [
@@ -50,14 +51,16 @@ PURE_PACKAGES = frozenset(
         *("itertools", "math", "ml_dtypes", "numpy", "operator", "types", "typing", "vkinfer"),
     ]
 )
-"""But for `print` and the functions named above, theirs depend on nothing but their arguments."""
+"""Packages whose functions depend only on their arguments, except for `print` and the functions listed above."""
 
 
 class Origin(enum.Enum):
     """Where code comes from."""
 
     PROGRAM = enum.auto()
+    """The user's own code."""
     INSTALLED = enum.auto()
+    """A package in site-packages."""
     STANDARD = enum.auto()
     """The standard library, NumPy or vkinfer."""
 
