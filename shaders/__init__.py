@@ -1,1 +1,1 @@
-"""GLSL sources, their table of variants, and the code that compiles them."""
+"""The GLSL sources, and the code that compiles them."""

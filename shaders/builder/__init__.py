@@ -2,4 +2,4 @@
 
 
 class BuildError(Exception):
-    """A shader, the table of variants or the toolchain is at fault. The message is meant for the user."""
+    """An error in a shader, in its variants block or in the toolchain. The message is meant for the user."""

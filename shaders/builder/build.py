@@ -33,7 +33,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Report:
-    """What became of each selected shader."""
+    """The outcome for each selected shader: built, already up to date, or failed with a message."""
 
     built: list[str]
     current: list[str]
@@ -48,7 +48,7 @@ class Report:
 
 
 def build(layout: Layout, compiler: Compiler, names: Sequence[str] = ()) -> Report:
-    """Compile what has changed among `names` (default: everything). A shader that fails leaves the manifest."""
+    """Compile what has changed among `names` (default: all). A shader that fails is removed from the manifest."""
     with locked(layout.output / ".lock"):
         variants = read_variants(layout.sources)
         previous = _read_manifest(layout.output)
@@ -65,7 +65,8 @@ def build(layout: Layout, compiler: Compiler, names: Sequence[str] = ()) -> Repo
                 else:
                     jobs[variant.name] = inputs, pool.submit(compiler.compile, variant, layout.sources)
 
-        # Nothing is written until all have compiled, so running programs rarely see code and manifest disagree.
+        # Nothing is written until all have compiled, so that a running program rarely sees modules and a manifest
+        # from different builds.
         modules = {}
         for name, (inputs, job) in jobs.items():
             try:
@@ -86,8 +87,8 @@ def _select(variants: list[Variant], names: Sequence[str]) -> list[Variant]:
     for name in names:
         matches = [variant for variant in variants if f"{variant.name}.".startswith(f"{name}.")]
         if not matches:
-            families = sorted({variant.name.partition(".")[0] for variant in variants})
-            raise BuildError(f'no shader is named "{name}"; the shaders are {", ".join(families)}')
+            shaders = sorted({variant.name.partition(".")[0] for variant in variants})
+            raise BuildError(f'no shader is named "{name}"; the shaders are {", ".join(shaders)}')
         selected.update(matches)
     return [variant for variant in variants if variant in selected or not names]
 
@@ -97,13 +98,13 @@ def _hash(content: bytes) -> str:
 
 
 def _toolchain_hash(compiler: Compiler) -> str:
-    """Covers this package as well, because it decides the compiler's options and the manifest's content."""
+    """Hash the compiler's version and this package, which decides the compiler's options and the manifest's content."""
     builder = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     return _hash(compiler.version.encode() + builder)
 
 
 def _inputs_hash(variant: Variant, sources: Path, toolchain: str) -> str:
-    """Covers every file that the source could include, whether or not an #if hides the directive."""
+    """Hash a variant and every file that its source could include, even under an #if that is false."""
     hashes: dict[Path, str] = {}
     pending = [sources / variant.source]
     while pending:

@@ -33,7 +33,7 @@ class Constants:
                 self._declarations[spec_id], self._names[spec_id] = result, f"local_size_{axis}"
 
     def share_defaults(self) -> None:
-        """Give each nameless constant the default of its named twin, in the module's words.
+        """Patch the module so that each nameless constant has the default of the named constant with the same id.
 
         Otherwise a pipeline that leaves `THREADS = 64` at its default would run workgroups of one invocation.
         """
@@ -91,7 +91,7 @@ class Constants:
         raise BuildError(f"a size depends on SPIR-V opcode {operation}; compute it from 32-bit scalars")
 
     def shared_bytes(self) -> Expression:
-        """Shared memory as Vulkan bounds it: the variables laid out in turn by the rules of std430."""
+        """The bytes of shared memory that count against Vulkan's limit: all variables, laid out in turn by std430."""
         types = list(self._module.variables(StorageClass.WORKGROUP).values())
         if not any(Decoration.BLOCK in self._module.decorations[type_id] for type_id in types):
             return self._sequence(types)[0]

@@ -104,7 +104,8 @@ CAPABILITIES = {
     6033: "AtomicFloat32AddEXT",
 }
 
-# The operations of OpSpecConstantOp, under the names that vkinfer/gpu/shaders/manifest.py evaluates. Booleans are 0 and 1.
+# The operations of OpSpecConstantOp, under the names that vkinfer/gpu/shaders/manifest.py evaluates.
+# Booleans are 0 and 1.
 OPERATIONS = {
     126: "neg",
     128: "add",
@@ -147,8 +148,8 @@ class Definition:
 
     op: int
     type: int  # Zero for a type.
-    operands: tuple[int, ...]  # Those after the result id.
-    position: int  # Of the instruction's first word.
+    operands: tuple[int, ...]  # The operands after the result id.
+    position: int  # The index of the instruction's first word in the module.
 
 
 class Module:
@@ -203,7 +204,7 @@ class Module:
         }
 
     def code(self) -> bytes:
-        """The module's words as a file."""
+        """The module as the contents of a SPIR-V file."""
         return struct.pack(f"<{len(self.words)}I", *self.words)
 
 

@@ -1,4 +1,13 @@
-"""Lists the shader modules. Each `.comp` file ends with a comment that names its variants, in TOML."""
+"""Lists the SPIR-V modules to build. Each `.comp` file ends with a comment that declares its variants, in TOML:
+
+    /* variants
+    [blur]
+    defines = { WIDTH = 4 }
+    axes.size = { small = { INPUTS = 3 }, large = { INPUTS = 7 } }
+    */
+
+Every combination of one option from each axis is a module, here `blur.small` and `blur.large`.
+"""
 
 import importlib.util
 import itertools
@@ -16,7 +25,7 @@ _BLOCK = re.compile(r"^/\* variants$(.*?)^\*/", re.MULTILINE | re.DOTALL)
 
 @dataclass(frozen=True)
 class Variant:
-    """One module: a source under the GLSL directory, and how to compile it."""
+    """One SPIR-V module: its source's path under the GLSL directory, and the target and macros to compile it with."""
 
     name: str
     source: str
@@ -57,6 +66,7 @@ def _parse_toml(text: str) -> dict[str, Any]:
 
 
 def _expand(name: str, source: str, entry: Any, where: str) -> list[Variant]:
+    """Return the variants of one table in a variants block. `where` locates the table in error messages."""
     if unknown := _table(entry, where).keys() - set(_KEYS):
         raise BuildError(f"{where} has unknown keys {sorted(unknown)}; the keys are {', '.join(_KEYS)}")
     axes = []

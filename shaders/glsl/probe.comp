@@ -1,6 +1,8 @@
-// The device layer's self-check: result[i] = source[i] * scale + addend[i] for i < count, on 32-bit words.
-// One invocation handles one word. It passes the value through shared memory and, in the SUBGROUP variant,
-// to its neighbouring lane and back.
+// The device layer's self-check: result[i] = source[i] * scale + addend[i].
+//
+// Layout: three arrays of `count` 32-bit words.
+// Work: one invocation for each word. To exercise those features, it passes the value through shared memory and, in
+//       the SUBGROUP variant, to its neighbouring lane and back.
 #version 450
 #if SUBGROUP
 #extension GL_KHR_shader_subgroup_shuffle : require

@@ -1,5 +1,8 @@
-// Finds which lane holds which element. One subgroup loads a left operand, a right one by columns, and sums, whose
-// elements are their own places in memory. The output is [3, lanes, MAX_ELEMENTS], and keeps what no element covers.
+// Finds which lane holds which element of a cooperative matrix, which Vulkan leaves to the device.
+//
+// Layout: each input element is its own index in memory. The output is [3, lanes, MAX_ELEMENTS]: the elements that each
+//         lane holds of a row-major A, a column-major B and an accumulator. Unused entries are not written.
+// Work: one subgroup.
 #version 450
 #extension GL_EXT_control_flow_attributes : require
 #extension GL_KHR_cooperative_matrix : require

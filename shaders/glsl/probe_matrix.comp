@@ -1,4 +1,7 @@
-// The self-check of matrix units: one subgroup multiplies row-major float16 M x K by K x N into float32.
+// The self-check of cooperative matrices: one matmul, which the host compares with the known result.
+//
+// Layout: row-major float16 [M, K] times [K, N] -> float32 [M, N].
+// Work: one subgroup.
 #version 450
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require

@@ -18,8 +18,8 @@ class Project:
         path.parent.mkdir(exist_ok=True)
         path.write_text(text)
 
-    def table(self, text):
-        self.layout.table.write_text(text)
+    def write_shader(self, name, source, variants):
+        self.write(name, f"#version 450\n{source}\n\n/* variants\n{variants}\n*/\n")
 
     def build(self, *names):
         return build(self.layout, self.compiler, names)
@@ -28,8 +28,7 @@ class Project:
         return load_shader.__wrapped__(name, self.layout.output)
 
     def build_one(self, declarations, body="", target="vulkan1.1"):
-        self.write("one.comp", f"#version 450\n{declarations}\nvoid main() {{ {body} }}\n")
-        self.table(f'[one]\nsource = "one.comp"\ntarget = "{target}"')
+        self.write_shader("one.comp", f"{declarations}\nvoid main() {{ {body} }}", f'[one]\ntarget = "{target}"')
         return self.build()
 
     def shader(self, declarations, body="", target="vulkan1.1"):

@@ -8,12 +8,10 @@ from shaders.builder.glslc import find_compiler, probe
 from vkinfer.core.errors import Error
 from vkinfer.gpu.shaders.manifest import shader_names
 
-TABLE = """
-[plain]
-source = "plain.comp"
-
+EMPTY_MAIN = "void main() {}"
+TILE_SOURCE = f'#include "size.glsl"\n{EMPTY_MAIN}'
+TILE_VARIANTS = """
 [tile]
-source = "family/tile.comp"
 defines = { ROWS = 1 }
 axes.width = { narrow = { COLUMNS = 2 }, wide = { COLUMNS = 8 } }
 axes.height = { flat = {}, tall = { ROWS = 4 } }
@@ -23,9 +21,8 @@ TILES = ["tile.narrow.flat", "tile.narrow.tall", "tile.wide.flat", "tile.wide.ta
 
 @pytest.fixture
 def project(project):
-    project.table(TABLE)
-    project.write("plain.comp", "#version 450\nvoid main() {}\n")
-    project.write("family/tile.comp", '#version 450\n#include "size.glsl"\nvoid main() {}\n')
+    project.write_shader("plain.comp", EMPTY_MAIN, "[plain]")
+    project.write_shader("tiled/tile.comp", TILE_SOURCE, TILE_VARIANTS)
     project.write(
         "size.glsl",
         '#include "depth.glsl"\nlayout(local_size_x = COLUMNS, local_size_y = ROWS, local_size_z = DEPTH) in;\n',
@@ -48,8 +45,10 @@ def test_only_shaders_whose_inputs_changed_are_rebuilt(project):
     assert project.build().built == TILES
     assert project.load("tile.wide.tall").workgroup_size({}) == (8, 4, 2)
 
-    project.table(TABLE.replace("COLUMNS = 8", "COLUMNS = 16"))
-    assert project.build().built == TILES[2:]
+    # The variants block is part of the source, so editing it rebuilds every variant of that file.
+    project.write_shader("tiled/tile.comp", TILE_SOURCE, TILE_VARIANTS.replace("COLUMNS = 8", "COLUMNS = 16"))
+    assert project.build().built == TILES
+    assert project.load("tile.wide.tall").workgroup_size({}) == (16, 4, 2)
 
     project.compiler = dataclasses.replace(project.compiler, version="newer")
     assert project.build().current == []
@@ -63,10 +62,10 @@ def test_names_select_a_subset_and_leave_the_rest(project):
         project.build("til")
 
 
-def test_a_broken_shader_is_reported_by_file_and_line_and_buffer_pool_the_others(project):
+def test_a_broken_shader_is_reported_by_file_and_line_and_the_others_still_build(project):
     project.build()
     project.write("depth.glsl", "#define DEPTH 1\n\nfloat broken = undeclared;\n")
-    project.write("plain.comp", "#version 450\nlayout(local_size_x = 5) in;\nvoid main() {}\n")
+    project.write_shader("plain.comp", f"layout(local_size_x = 5) in;\n{EMPTY_MAIN}", "[plain]")
     report = project.build()
     assert list(report.failed) == TILES
     assert report.errors().count("depth.glsl:3: error: 'undeclared'") == 1
@@ -75,9 +74,9 @@ def test_a_broken_shader_is_reported_by_file_and_line_and_buffer_pool_the_others
         project.load("tile.wide.tall")
 
 
-def test_outputs_that_left_the_table_are_removed(project):
+def test_modules_of_a_deleted_shader_are_removed(project):
     project.build()
-    project.table('[plain]\nsource = "plain.comp"')
+    (project.layout.sources / "tiled" / "tile.comp").unlink()
     project.build()
     assert shader_names(project.layout.output) == ("plain",)
     assert [path.name for path in project.layout.output.glob("*.spv")] == ["plain.spv"]
@@ -100,20 +99,41 @@ def test_concurrent_builds_lose_nothing(project):
 
 
 @pytest.mark.parametrize(
-    ("table", "message"),
+    ("block", "message"),
     [
-        ("[a", "variants.toml"),
-        ("[a]", r"\[a\] needs source"),
-        ('[a]\nsource = "plain.comp"\ndefine = {}', "unknown keys"),
-        ('[a]\nsource = "plain.comp"\naxes.size = {}', "axes.size has no options"),
-        ('[a]\nsource = "plain.comp"\naxes.size = { small = 1 }', "axes.size.small must be a table"),
-        ('["a.b"]\nsource = "plain.comp"', "names may hold only"),
+        ("[a", "plain.comp: Expected"),
+        ("", "plain.comp names no variant"),
+        ("defines = 1", r"\[defines\] must be a table"),
+        ("[a]\ndefine = {}", "unknown keys"),
+        ("[a]\ndefines = { SIZES = [1] }", "SIZES must be a number, boolean or string"),
+        ("[a]\naxes.size = {}", "axes.size has no options"),
+        ("[a]\naxes.size = { small = 1 }", "axes.size.small must be a table"),
+        ('["a.b"]', "names may hold only"),
     ],
 )
-def test_a_faulty_table_is_explained(project, table, message):
-    project.table(table)
+def test_a_faulty_variants_block_is_explained(project, block, message):
+    project.write_shader("plain.comp", EMPTY_MAIN, block)
     with pytest.raises(BuildError, match=message):
         project.build()
+
+
+def test_a_shader_without_a_variants_block_is_refused(project):
+    project.write("forgotten.comp", f"#version 450\n{EMPTY_MAIN}\n")
+    with pytest.raises(BuildError, match=r"forgotten.comp names no variant: end it with the lines `/\* variants`"):
+        project.build()
+
+
+def test_a_name_declared_in_two_files_is_refused_with_both_files(project):
+    project.write_shader("second.comp", EMPTY_MAIN, "[plain]")
+    with pytest.raises(BuildError, match='second.comp: "plain" is also a variant of plain.comp'):
+        project.build()
+
+
+def test_one_file_may_declare_several_shaders(project):
+    block = "[one]\ndefines = { SIZE = 1 }\n[two]\ndefines = { SIZE = 2 }"
+    project.write_shader("plain.comp", f"layout(local_size_x = SIZE) in;\n{EMPTY_MAIN}", block)
+    assert project.build("one", "two").built == ["one", "two"]
+    assert [project.load(name).workgroup_size({}) for name in ("one", "two")] == [(1, 1, 1), (2, 1, 1)]
 
 
 def test_a_compiler_that_does_not_run_is_not_used(tmp_path, monkeypatch):

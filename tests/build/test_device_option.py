@@ -1,4 +1,4 @@
-"""The suite's own guards: a run that lacked a device, or broke a rule of Vulkan, must not pass."""
+"""The test suite's own checks: a run must not pass if it had no device, or if it broke a rule of Vulkan."""
 
 from pathlib import Path
 

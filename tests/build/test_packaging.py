@@ -17,18 +17,18 @@ def checkout(tmp_path):
     """A copy of the project, with one small shader in place of the real ones so that it builds quickly."""
     root = tmp_path / "checkout"
     for name in ("vkinfer", "shaders"):
-        shutil.copytree(ROOT / name, root / name, ignore=shutil.ignore_patterns("__pycache__", "_spirv"))
+        shutil.copytree(ROOT / name, root / name, ignore=shutil.ignore_patterns("__pycache__", "_spirv", "glsl"))
     for name in ("pyproject.toml", "build_shaders.py", "LICENSE", "README.md", ".gitignore"):
         if (ROOT / name).exists():
             shutil.copy(ROOT / name, root)
-    (root / "shaders" / "glsl").mkdir(exist_ok=True)
-    (root / "shaders" / "variants.toml").write_text('[small]\nsource = "small.comp"')
+    (root / "shaders" / "glsl").mkdir()
     write_shader(root, "layout(local_size_x = 7) in;")
     return root
 
 
 def write_shader(root, line):
-    (root / "shaders" / "glsl" / "small.comp").write_text(f"#version 450\n{line}\nvoid main() {{}}\n")
+    source = f"#version 450\n{line}\nvoid main() {{}}\n/* variants\n[small]\n*/\n"
+    (root / "shaders" / "glsl" / "small.comp").write_text(source)
 
 
 def python(*arguments, directory, **variables):
@@ -50,7 +50,7 @@ def test_a_wheel_built_from_the_sdist_holds_the_shaders_and_imports_without_a_co
 
     script = "import vkinfer.gpu.shaders.manifest as m; print(m.__file__, m.load_shader('small').workgroup_size({}))"
     result = python("-c", script, directory=tmp_path, PYTHONPATH=str(site), PATH="")
-    assert result.stdout.strip() == f"{site / 'vkinfer' / 'gpu' / 'manifest.py'} (7, 1, 1)", result.stderr
+    assert result.stdout.strip() == f"{site / 'vkinfer' / 'gpu' / 'shaders' / 'manifest.py'} (7, 1, 1)", result.stderr
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_broken_shader_fails_the_command_with_its_file_and_line(checkout, comm
     assert "small.comp:2: error" in result.stdout + result.stderr
 
 
-def test_every_shader_source_is_in_the_table():
+def test_every_shader_source_declares_a_variant():
     sources = ROOT / "shaders" / "glsl"
-    listed = {variant.source for variant in read_variants(ROOT / "shaders" / "variants.toml")}
+    listed = {variant.source for variant in read_variants(sources)}
     assert {path.relative_to(sources).as_posix() for path in sources.rglob("*.comp")} == listed

@@ -1,5 +1,8 @@
-// Declares the output and INPUTS (3 or 7) inputs. A kernel includes this after its parameter block.
-// Binding 0 is that block, binding 1 the output, and the inputs follow. Constants from 100 up are the includes'.
+// Declares the output buffer and INPUTS (3 or 7) input buffers. A kernel includes this after its parameter block.
+//
+// Binding 0 is the parameter block and binding 1 the output. The input in slot n has binding 2 + n.
+// Specialisation constant ids 1 to 97 are free for the kernel; the files in common/ use 0 and those from 98 up.
+// (common/fragments.glsl also takes 10 to 12.)
 
 #include "common/dtypes.glsl"
 #include "common/views.glsl"

@@ -1,6 +1,7 @@
-// Conversions between wide values. Floats truncate to integers, and integers wrap.
+// Casts between dtypes, on the wide values of common/wide.glsl. Floats truncate to integers, and integers wrap.
 
-// For every pair of dtypes but two integers. The result is an integer before wrapping, or a float as it is stored.
+// Handles every pair of dtypes except two integer types. Returns an integer that the caller must still wrap into its
+// dtype's range, or a float's bits as they are stored.
 #ifdef ALL_CASTS
 uvec2 convert_any(uint from, uint to, uvec2 value) {
     bool negative = is_signed(from) && is_negative64(value);
@@ -12,7 +13,7 @@ uvec2 convert_any(uint from, uint to, uvec2 value) {
 }
 #endif
 
-// The same among integers, float32, float16 and bfloat16, in fewer instructions. Integers pass through float32.
+// A shorter convert_any, for integers, float32, float16 and bfloat16 only. Integers pass through float32.
 uvec2 convert_common(uint from, uint to, uvec2 value) {
     if (is_integer(to)) {
         uvec2 significand = uvec2(0, value.x << 8 | 0x80000000u);
@@ -24,8 +25,8 @@ uvec2 convert_common(uint from, uint to, uvec2 value) {
     if (from == UINT32 || from == INT64 || from == UINT64) {
         bool negative = from == INT64 && is_negative64(value);
         uvec2 magnitude = negate64_if(negative, value);
-        // Bits that are shifted out leave a trace in the last one, so that the conversion rounds only once.
-        // It is a signed one, since SwiftShader's unsigned conversion itself rounds twice.
+        // The lowest bit is set if any shifted-out bit was (a sticky bit), so that the conversion rounds only once.
+        // The conversion is from a signed integer, because SwiftShader's unsigned conversion itself rounds twice.
         uint excess = findMSB(magnitude.y) + 1 + uint(magnitude.y != 0 || int(magnitude.x) < 0);
         uint top = shift_right64(magnitude, excess).x | uint(shift_left64(magnitude, 64 - excess) != uvec2(0));
         x = float(int(top)) * uintBitsToFloat((negative ? 0x80000000u : 0) | (127 + excess) << 23);

@@ -1,9 +1,9 @@
 // Element types. Buffers are read and written as 32-bit words, so no type needs a device feature.
-// The codes are those of DTYPE_CODES in vkinfer/kernels/base/encoding.py.
+// The numbers match DTYPE_CODES in vkinfer/kernels/base/encoding.py.
 
 const uint FLOAT32 = 0, FLOAT16 = 1, BFLOAT16 = 2, FLOAT64 = 3, BOOL = 4;
 const uint UINT8 = 5, INT8 = 6, UINT16 = 7, INT16 = 8, UINT32 = 9, INT32 = 10, UINT64 = 11, INT64 = 12;
-// These take a byte each.
+// Each of the following types is stored as one byte per element.
 const uint UINT4 = 13, INT4 = 14, UINT2 = 15, INT2 = 16, FLOAT8_E4M3FN = 17, FLOAT8_E4M3FNUZ = 18, FLOAT8_E5M2 = 19;
 const uint FLOAT8_E5M2FNUZ = 20, FLOAT8_E8M0FNU = 21, FLOAT6_E2M3FN = 22, FLOAT6_E3M2FN = 23, FLOAT4_E2M1FN = 24;
 
@@ -11,14 +11,14 @@ const uint FLOAT8_E5M2FNUZ = 20, FLOAT8_E8M0FNU = 21, FLOAT6_E2M3FN = 22, FLOAT6
 #define NAN uintBitsToFloat(0x7fc00000u)
 const float LARGEST_HALF = 65504.0, LARGEST_FLOAT = 3.40282347e38;
 
-// Sets of dtypes as bits, since glslang writes invalid code for a long chain of || on specialisation constants.
+// Sets of dtypes, as bit masks. glslang writes invalid SPIR-V for a long chain of || on specialisation constants.
 const uint OF_TWO_BYTES = 1 << FLOAT16 | 1 << BFLOAT16 | 1 << UINT16 | 1 << INT16;
 const uint OF_FOUR_BYTES = 1 << FLOAT32 | 1 << UINT32 | 1 << INT32;
 const uint OF_EIGHT_BYTES = 1 << FLOAT64 | 1 << UINT64 | 1 << INT64;
 #define dtype_bytes(dtype) \
     (1u + (OF_TWO_BYTES >> (dtype) & 1u) + 3u * (OF_FOUR_BYTES >> (dtype) & 1u) + 7u * (OF_EIGHT_BYTES >> (dtype) & 1u))
 
-// Rounds to nearest even and overflows to infinity. packHalf2x16 promises neither.
+// Converts to float16, rounding to nearest even and overflowing to infinity. packHalf2x16 guarantees neither.
 uint half_bits(float x) {
     uint magnitude = floatBitsToUint(x) & 0x7fffffffu;
     uint normal = (magnitude - 0x38000000u + 0xfffu + ((magnitude >> 13) & 1u)) >> 13;
@@ -41,7 +41,7 @@ uvec2 pack_halves(vec4 x) {
 #endif
 }
 
-// The types that the float kernels read: float32, float16, bfloat16, bool, int8, uint8 and uint16.
+// Converts stored bits to a float. Float kernels read float32, float16, bfloat16, bool, int8, uint8 and uint16.
 float decode_float(uint dtype, uint bits) {
     if (dtype == FLOAT32) return uintBitsToFloat(bits);
     if (dtype == FLOAT16) return unpackHalf2x16(bits).x;
@@ -49,7 +49,7 @@ float decode_float(uint dtype, uint bits) {
     return dtype == INT8 ? float(int(bits << 24) >> 24) : float(bits);
 }
 
-// Four consecutive elements, from the one, two or four words that hold them.
+// Converts four consecutive elements to floats, from the one, two or four words that hold them.
 vec4 decode_quad(uint dtype, uvec4 words) {
     if (dtype == FLOAT32) return uintBitsToFloat(words);
     if (dtype == FLOAT16) return vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y));
@@ -59,11 +59,12 @@ vec4 decode_quad(uint dtype, uvec4 words) {
     return dtype == BFLOAT16 ? uintBitsToFloat(bits << 16) : vec4(bits);
 }
 
-// The types that the float kernels write: float32, float16, bfloat16, bool, int8 and uint8.
+// Converts a float to stored bits. Float kernels write float32, float16, bfloat16, bool, int8 and uint8.
 uint encode_float(uint dtype, float x) {
     if (dtype == FLOAT32) return floatBitsToUint(x);
     if (dtype == FLOAT16) return half_bits(x);
     if (dtype == BFLOAT16) return bfloat_bits(x);
-    if (dtype != BOOL) return uint(int(mix(0.0, x, abs(x) < 2147483648.0))) & 0xffu;  // larger floats are multiples of 256
+    // Floats from 2^31 up are multiples of 256, so their low byte is zero.
+    if (dtype != BOOL) return uint(int(mix(0.0, x, abs(x) < 2147483648.0))) & 0xffu;
     return uint(floatBitsToUint(x) << 1 != 0);  // a comparison of floats may flush subnormals
 }

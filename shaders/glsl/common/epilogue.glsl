@@ -1,14 +1,17 @@
-// Runs a fused float program on a quad of results and stores it. The kernel defines OWN_INPUTS, the number of
-// slots that it reads itself; the program's operands take the rest.
+// The epilogue of a float kernel: applies the fused elementwise ops to four results, and stores them.
+//
+// The kernel defines OWN_INPUTS, the number of input slots that it reads itself. The later slots hold the epilogue's
+// operands, such as a bias. For each quad of results, the kernel calls `fetch_operands` and then `finish`.
 
-#include "common/steps.glsl"
+#include "common/program.glsl"
 #include "common/float_math.glsl"
 
 #define IS_OPERAND(n) (n >= OWN_INPUTS && view_rank(VIEW##n) > 0)
 
 struct Operands { vec4 slots[INPUTS]; };
 
-// This is apart from `finish` so that a kernel can start the loads before it has its result.
+// Loads the epilogue's operands for `count` results from `index` on. This is separate from `finish` so that a kernel
+// can start the loads before it has computed those results.
 Operands fetch_operands(uint index, uint count) {
     Operands operands;
 #define FETCH(n) if (IS_OPERAND(n)) operands.slots[n] = fetch##n(index, count);
@@ -16,18 +19,18 @@ Operands fetch_operands(uint index, uint count) {
     return operands;
 }
 
-// A result that is rounded to 11 bits has no use for the instructions that get the last of 24 right.
-const bool ROUGH = view_is_narrowed(OUTPUT_VIEW);
+// A result that is stored as float16 keeps 11 bits, so division and erf may use cheaper, less accurate forms.
+const bool FAST_MATH = view_is_narrowed(OUTPUT_VIEW);
 
 #define RUN_STEP(step, result) { \
         float a = r[step_a(step)], b = r[step_b(step)]; \
         if (step_op(step) == OP_ADD) result = a + b; \
         else if (step_op(step) == OP_MULTIPLY) result = a * b; \
-        else if (step_op(step) == OP_MAXIMUM) result = greater(a, b); \
+        else if (step_op(step) == OP_MAXIMUM) result = max_with_nan(a, b); \
         else if (step_op(step) == OP_CAST) result = decode_float(step_b(step), encode_float(step_b(step), a)); \
-        else if (step_op(step) >= OP_QUANTIZE) result = quantized(step_op(step), a, b, r[step_c(step)]); \
-        else if (step_op(step) == OP_DIVIDE && ROUGH) result = a / b; \
-        else if (step_op(step) == OP_ERF && ROUGH) result = rough_error_function(a); \
+        else if (step_op(step) >= OP_QUANTIZE) result = quantize_float(step_op(step), a, b, r[step_c(step)]); \
+        else if (step_op(step) == OP_DIVIDE && FAST_MATH) result = a / b; \
+        else if (step_op(step) == OP_ERF && FAST_MATH) result = fast_error_function(a); \
         else result = apply_float(step_op(step), a, b, r[step_c(step)]); \
     }
 

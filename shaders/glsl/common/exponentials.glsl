@@ -1,9 +1,10 @@
-// Exponentials, logarithms and powers of `real`, and what is made from them. No operand is NaN.
+// Exponentials, logarithms, powers and hyperbolic functions of the type `real` (common/reals.glsl).
+// The caller handles NaN operands, except for `power`.
 
-// From here on, x + 1 and x * x + 1 do not notice the one.
+// Above this magnitude, x + 1 rounds to x, and x * x + 1 to x * x.
 const real HUGE = 1e18;
 
-// x * 2^n, for twice the range of exponents.
+// Returns x * 2^n. It multiplies in two steps, so n may be twice as large as an exponent of `real`.
 real scale(real x, int n) {
     int first = n >> 1;
     precise real result = x * FROM_WORDS(0, uint(first + EXPONENT_BIAS) << EXPONENT_SHIFT)
@@ -13,11 +14,11 @@ real scale(real x, int n) {
 
 // Returns m, for which exp(x) = (1 + m.x + m.y) * 2^n.
 real2 reduced_exponential(real2 x, out int n) {
-    const real LIMIT = EXPONENT_BIAS;  // past overflow and underflow, and within the reach of `scale`
+    const real LIMIT = EXPONENT_BIAS;  // past overflow and underflow, but within the range that `scale` accepts
     if (abs(x.x) > LIMIT) x = real2(clamp(x.x, -LIMIT, LIMIT), 0);
     precise real steps = floor(x.x * 1.44269504 + 0.5), high = x.x - steps * LN2.x, low = x.y - steps * LN2.y;
     n = int(steps);
-    real2 r = exact_sum(high, low);
+    real2 r = two_sum(high, low);
     return real2(r.x, r.y + r.x * (r.y + r.x * exp_tail(r.x)));
 }
 
@@ -36,7 +37,7 @@ real apply_exponential(uint op, real x) {
 #endif
     int n;
     real2 m = reduced_exponential(real2(exponent, 0), n);
-    // Half of an exponential is finite for longer.
+    // Sinh and cosh compute exp(x) / 2 directly, which is still finite just after exp(x) has overflowed.
     real whole = scale(one_plus(m), op == OP_SINH || op == OP_COSH ? n - 1 : n);
     real power = FROM_WORDS(0, uint(clamp(n, -60, 60) + EXPONENT_BIAS) << EXPONENT_SHIFT);
     precise real less_one = abs(n) > 60 ? whole - 1.0 : (power - 1.0) + m.x * power + m.y * power;
@@ -73,11 +74,11 @@ real reduced_argument(real x, out int n) {
 // Log, log1p, asinh, acosh and atanh.
 real apply_logarithm(uint op, real x) {
     bool odd = op == OP_ASINH || op == OP_ATANH, doubled = (op == OP_ASINH || op == OP_ACOSH) && abs(x) > HUGE;
-    precise real a = odd ? abs(x) : x, excess = a;  // the argument of the logarithm, less one
+    precise real a = odd ? abs(x) : x, excess = a;  // the argument of the logarithm, minus one (except for OP_LOG)
     if (op == OP_ASINH && !doubled) excess = a + a * a / (1.0 + sqrt(1.0 + a * a));
     if (op == OP_ACOSH && !doubled) excess = (a - 1.0) + sqrt((a - 1.0) * (a + 1.0));
     if (op == OP_ATANH) excess = 2.0 * RATIO(a, 1.0 - a);
-    real2 u = op == OP_LOG || excess > HUGE ? real2(excess, 0) : exact_sum(1.0, excess);
+    real2 u = op == OP_LOG || excess > HUGE ? real2(excess, 0) : two_sum(1.0, excess);
 
     // log(1 + f) = 2 atanh(s), arranged so that the error of the division is scaled down by f.
     int n;
@@ -86,40 +87,40 @@ real apply_logarithm(uint op, real x) {
     precise real small = steps * LN2.y + lost - s * (f - z * (TWO_THIRDS.x + z * log_tail(z)));
     precise real result = (steps * LN2.x + (f + small)) * (op == OP_ATANH ? 0.5 : 1.0);
 
-    uint rank = rank_of(u.x);
-    if (rank >= INFINITE || op == OP_ATANH && a == 1.0) result = REAL_INF;
-    if (rank == 0) result = -REAL_INF;
-    bool outside = op == OP_LOG ? has_minus(x) && rank > 0 : op == OP_LOG1P ? x < -1.0
+    uint key = magnitude_key(u.x);
+    if (key >= INFINITE || op == OP_ATANH && a == 1.0) result = REAL_INF;
+    if (key == 0) result = -REAL_INF;
+    bool outside = op == OP_LOG ? has_minus(x) && key > 0 : op == OP_LOG1P ? x < -1.0
                  : op == OP_ACOSH ? x < 1.0 : op == OP_ATANH && a > 1.0;
     return outside ? REAL_NAN : odd ? with_sign(result, x) : result;
 }
 
-// log |x| as a pair, since a power multiplies its error by up to the largest exponent.
-real2 long_logarithm(real x) {
+// Returns log |x| in double-word precision, because `power` multiplies its error by up to the largest exponent.
+real2 double_word_logarithm(real x) {
     int n;
     real f = reduced_argument(x, n);
-    real2 divisor = exact_sum(2.0, f), s = real2(f / divisor.x, 0), back = pair_product(s, divisor);
+    real2 divisor = two_sum(2.0, f), s = real2(f / divisor.x, 0), back = double_word_product(s, divisor);
     precise real residue = (f - back.x) - back.y;
     s.y = residue / divisor.x;
-    real2 z = pair_product(s, s);
-    real2 series = pair_product(z, exact_sum(TWO_THIRDS.x, TWO_THIRDS.y + (z.x + z.y) * log_tail(z.x)));
-    real2 fraction = pair_product(s, exact_sum(2.0, series.x) + real2(0, series.y));
-    real2 sum = exact_sum(real(n) * LN2.x, fraction.x);
-    return exact_sum(sum.x, sum.y + fraction.y + real(n) * LN2.y);
+    real2 z = double_word_product(s, s);
+    real2 series = double_word_product(z, two_sum(TWO_THIRDS.x, TWO_THIRDS.y + (z.x + z.y) * log_tail(z.x)));
+    real2 fraction = double_word_product(s, two_sum(2.0, series.x) + real2(0, series.y));
+    real2 sum = two_sum(real(n) * LN2.x, fraction.x);
+    return two_sum(sum.x, sum.y + fraction.y + real(n) * LN2.y);
 }
 
-// As pow in C, NaN included. The error before the last rounding is far below half a unit, so a result that the
-// type can hold is exact.
+// Follows C's pow, including for NaN. The error before the last rounding is far below half a unit in the last place,
+// so a result that the type can represent is exact.
 real power(real a, real b) {
-    uint a_rank = rank_of(a), b_rank = rank_of(b);
-    real exponent = clamp(unflushable(b), -100.0 * HUGE, 100.0 * HUGE);
+    uint a_key = magnitude_key(a), b_key = magnitude_key(b);
+    real exponent = clamp(without_subnormal(b), -100.0 * HUGE, 100.0 * HUGE);
     int n;
-    real fraction = one_plus(reduced_exponential(pair_product(long_logarithm(a), real2(exponent, 0)), n));
+    real fraction = one_plus(reduced_exponential(double_word_product(double_word_logarithm(a), real2(exponent, 0)), n));
     real result = scale(fraction, n);
-    bool extreme = a_rank == 0 || a_rank == INFINITE, negative = has_minus(a);
-    if (extreme) result = (a_rank == 0) == (exponent < 0.0) ? REAL_INF : 0.0;
+    bool extreme = a_key == 0 || a_key == INFINITE, negative = has_minus(a);
+    if (extreme) result = (a_key == 0) == (exponent < 0.0) ? REAL_INF : 0.0;
     bool whole = floor(exponent) == exponent;
     if (whole && 2.0 * floor(0.5 * exponent) != exponent) result = with_sign(result, a);
-    if (negative && !whole && !extreme || max(a_rank, b_rank) > INFINITE) result = REAL_NAN;
-    return b_rank == 0 || WORDS(a) == WORDS(real(1)) ? 1.0 : result;
+    if (negative && !whole && !extreme || max(a_key, b_key) > INFINITE) result = REAL_NAN;
+    return b_key == 0 || WORDS(a) == WORDS(real(1)) ? 1.0 : result;
 }

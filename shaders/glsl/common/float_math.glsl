@@ -1,23 +1,25 @@
-// The common float32 functions, written out where drivers disagree or Vulkan allows a large error.
+// The float32 functions that epilogues and reductions use. Where drivers disagree about a built-in function, or
+// Vulkan allows it a large error, it is written out here.
 
 #ifndef FLOAT_MATH_GLSL
 #define FLOAT_MATH_GLSL
 
 #include "common/opcodes.glsl"
 
-// GPUs multiply by a reciprocal, so that 6 / 3 can fall short of 2. Software drivers divide exactly.
+// Divides, with one Newton step. GPUs multiply by an approximate reciprocal, so that 6 / 3 can fall short of 2.
+// Software drivers divide exactly.
 float quotient(float a, float b) {
     float rough = a / b;
     if (SOFTWARE) return rough;
-    float start = clamp(rough, -LARGEST_FLOAT, LARGEST_FLOAT);  // it may have overflowed by its own error
+    float start = clamp(rough, -LARGEST_FLOAT, LARGEST_FLOAT);  // the error alone may have made `rough` overflow
     precise float residue = fma(-start, b, a);
     precise float refined = fma(residue, 1.0 / b, start);
     return abs(refined) < INF && residue != 0.0 ? refined : rough;
 }
 
-// Both return NaN if either operand is NaN, which min and max leave open.
-float lesser(float a, float b) { return a < b || isnan(a) ? a : b; }
-float greater(float a, float b) { return a > b || isnan(a) ? a : b; }
+// Both return NaN if either operand is NaN. The built-in min and max are undefined in that case.
+float min_with_nan(float a, float b) { return a < b || isnan(a) ? a : b; }
+float max_with_nan(float a, float b) { return a > b || isnan(a) ? a : b; }
 
 // SwiftShader's exp turns NaN into a number.
 float exponential(float x) { return isnan(x) ? x : exp(x); }
@@ -40,49 +42,50 @@ float error_function(float x) {
     return abs(x) >= 0.5 ? (x < 0.0 ? -far : far) : near;
 }
 
-// Within 1e-4.
-float rough_error_function(float x) {
+// Erf with an error below 1e-4, for results that are stored as float16.
+float fast_error_function(float x) {
     float square = min(x * x, 16.0);
     return 1.0 - 2.0 / (1.0 + exp2(x * (3.2556429 + square * (0.29889537 - square * 0.0045517972))));
 }
 
-// Adding this to a float below 2^22 rounds it, and leaves the integer in the low bits. GPUs convert far more slowly.
-const float ROUNDER = 12582912.0;
+// Adding this to a float below 2^22 rounds it to an integer, which is left in the low bits of the sum.
+// GPUs run a float-to-integer conversion far more slowly.
+const float ROUNDING_BIAS = 12582912.0;
 
-// `x / scale`, where that is within some thousands, for less than `quotient` costs.
-float steps_in(float x, float scale) {
+// Returns `x / scale` more cheaply than `quotient`. It is accurate up to 4096, which is ample for 8-bit quantisation.
+float divide_by_scale(float x, float scale) {
     if (SOFTWARE) return x / scale;
     precise float reciprocal = 1.0 / scale, rough = clamp(x * reciprocal, -4096.0, 4096.0);
     precise float refined = fma(fma(-rough, scale, x), reciprocal, rough);
     return refined;
 }
 
-// Gives the int8 code of `x`, or with OP_SNAP the number for which that code stands.
-// It has no branch, since SwiftShader takes minutes to compile a long row of those.
-float quantized(uint op, float x, float scale, float zero) {
-    float steps = steps_in(x, scale), lowest = -128.0 - zero;
-    precise float rounded = mix(lowest, min(steps, 127.0 - zero), steps > lowest) + ROUNDER;
-    // SwiftShader cancels `+ ROUNDER - ROUNDER` in spite of `precise`.
-    precise float code = rounded - (ROUNDER - zero), snapped = (code - zero) * scale;
-    return op == OP_SNAP ? snapped : code;
+// OP_QUANTIZE returns the int8 quantised value of `x`. OP_SNAP quantises and then dequantises (fake quantisation).
+// There is no branch here, because SwiftShader takes minutes to compile a long sequence of branches.
+float quantize_float(uint op, float x, float scale, float zero) {
+    float steps = divide_by_scale(x, scale), lowest = -128.0 - zero;
+    precise float rounded = mix(lowest, min(steps, 127.0 - zero), steps > lowest) + ROUNDING_BIAS;
+    // SwiftShader cancels `+ ROUNDING_BIAS - ROUNDING_BIAS` in spite of `precise`.
+    precise float quantized = rounded - (ROUNDING_BIAS - zero), snapped = (quantized - zero) * scale;
+    return op == OP_SNAP ? snapped : quantized;
 }
 
-// Booleans are 0.0 and 1.0 here.
-// Mesa simplifies x - x, (a + b) - b and sqrt(x) * sqrt(x) as if no value could be infinite, NaN or rounded. It cannot
-// see through these bits, because they come from the parameters.
+// Mesa simplifies x - x, (a + b) - b and sqrt(x) * sqrt(x) as if no value could be infinite, NaN or rounded. Mixing in
+// these bits prevents that: they come from the parameters, so the compiler cannot know their values.
 #define OPAQUE_ZERO table[view_start(OUTPUT_VIEW)].y
 #define OPAQUE_SIGN_BIT (0x80000000u + OPAQUE_ZERO)
 
 float negated(float x) { return uintBitsToFloat(floatBitsToUint(x) ^ OPAQUE_SIGN_BIT); }
 
+// Applies one elementwise function. Booleans are 0.0 and 1.0 here.
 float apply_float(uint op, float a, float b, float c) {
     switch (op) {
     case OP_ADD: return a + b;
     case OP_SUBTRACT: return a + negated(b);
     case OP_MULTIPLY: case OP_AND: return a * b;
     case OP_DIVIDE: return quotient(a, b);
-    case OP_MINIMUM: return lesser(a, b);
-    case OP_MAXIMUM: case OP_OR: return greater(a, b);
+    case OP_MINIMUM: return min_with_nan(a, b);
+    case OP_MAXIMUM: case OP_OR: return max_with_nan(a, b);
     case OP_NEGATIVE: return negated(a);
     case OP_ABSOLUTE: return abs(a);
     case OP_SQRT: return uintBitsToFloat(floatBitsToUint(sqrt(a)) ^ OPAQUE_ZERO);
@@ -99,18 +102,19 @@ float apply_float(uint op, float a, float b, float c) {
     }
 }
 
-// The functions that reductions take, and the value that each of them ignores.
+// Applies a reduction's function: add, multiply, minimum or maximum.
 vec4 combine(uint op, vec4 a, vec4 b) {
     if (op == OP_ADD) return a + b;
     if (op == OP_MULTIPLY) return a * b;
     return mix(mix(b, a, op == OP_MINIMUM ? lessThan(a, b) : greaterThan(a, b)), a, isnan(a));
 }
 
+// Returns the identity element of a reduction's function.
 vec4 neutral(uint op) {
     return vec4(op == OP_ADD ? 0.0 : op == OP_MULTIPLY ? 1.0 : op == OP_MINIMUM ? INF : -INF);
 }
 
-// Replaces the lanes from `count` on.
+// Keeps the first `count` components of `values`, and takes the others from `filler`.
 vec4 keep_lanes(vec4 values, uint count, vec4 filler) {
     return mix(filler, values, lessThan(uvec4(0, 1, 2, 3), uvec4(count)));
 }

@@ -1,14 +1,15 @@
-// Takes floats of any format apart and puts them together, with integers alone. So a conversion rounds once, keeps
-// subnormals where a device would flush them, and needs no device feature. Results agree with ml_dtypes bit for bit.
+// Software floating point: unpacks and packs floats of any format with integer arithmetic alone. A conversion made
+// this way rounds once, keeps subnormals where a device would flush them, and needs no device feature.
+// Results agree with ml_dtypes bit for bit.
 
 // The value is significand * 2^(exponent - 63). The significand's top bit is set unless the value is zero.
 struct Number { bool negative, nan; int exponent; uvec2 significand; };
 const int INFINITE_EXPONENT = 4096;
 
-// What a format does with its last codes.
-const int WITH_INFINITY = 0;  // as IEEE 754
-const int LAST_IS_NAN = 1;
-const int NO_MINUS_ZERO = 2;  // whose code is NaN
+// How a format encodes infinity and NaN.
+const int WITH_INFINITY = 0;  // as in IEEE 754
+const int LAST_IS_NAN = 1;    // no infinity; the largest magnitude is NaN
+const int NO_MINUS_ZERO = 2;  // no infinity; the bits of minus zero are NaN
 const int ALL_FINITE = 3;
 
 struct Format { int exponent_bits, mantissa_bits, bias, kind; };
@@ -57,7 +58,8 @@ Number unpack(Format format, uvec2 bits) {
     return number;
 }
 
-// Rounds to nearest even. What is too large becomes infinity, or else NaN, or else the largest value.
+// Rounds to nearest even. A value that is too large becomes infinity. In a format without infinity it becomes NaN,
+// and in a format without either it becomes the largest value.
 uvec2 pack(Format format, Number number) {
     bool two_words = format.mantissa_bits > 32;
     uint unit = 1u << format.mantissa_bits % 32, sign = unit << format.exponent_bits;

@@ -1,4 +1,5 @@
-// The matrices that a subgroup multiplies in one operation, in the shape that the device supports.
+// The cooperative matrix types (fragments) of a float16 matmul with float32 accumulation. One multiply-add of a
+// subgroup is UNIT_M x UNIT_K times UNIT_K x UNIT_N, and the host sets those to a shape that the device supports.
 
 layout(constant_id = 10) const uint UNIT_M = 16;
 layout(constant_id = 11) const uint UNIT_N = 16;

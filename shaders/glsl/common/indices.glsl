@@ -1,7 +1,7 @@
-// Indices that come from users' data. Needs common/integers.glsl.
+// Bounds handling for indices that come from users' data. Include common/integers.glsl first.
 
-// The position that a wide integer names on an axis of `size`, counting from the end if it is negative.
-// It is at least `size` if the index is out of range.
+// Converts a 64-bit index to a position on an axis of `size`, counting from the end if the index is negative.
+// The result is at least `size` if the index is out of range.
 uint position_of(uvec2 index, uint size) {
     if (is_negative64(index)) index = add64(index, uvec2(size, 0));
     return index.y == 0 ? index.x : size;

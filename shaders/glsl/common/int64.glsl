@@ -32,7 +32,7 @@ uvec2 shift_right64(uvec2 a, uint n) {
     return mix(mix(moved, uvec2(moved.y, 0), bvec2(n >= 32)), uvec2(0), bvec2(n >= 64));
 }
 
-// One step of long division: appends `bit` to `rest`, and takes `divisor` away if it fits.
+// One step of long division: shifts `bit` into the remainder `rest`, and subtracts `divisor` if it fits.
 bool divide_step(inout uvec2 rest, uint bit, uvec2 divisor) {
     bool carry = is_negative64(rest);
     rest = rest << 1 | uvec2(bit, rest.x >> 31);

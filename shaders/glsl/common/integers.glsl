@@ -1,4 +1,4 @@
-// Integers and booleans of every width. In registers they are extended to 64 bits by their sign.
+// Arithmetic on integers and booleans of every width. In registers they are sign- or zero-extended to 64 bits.
 
 #include "common/int64.glsl"
 
@@ -6,7 +6,7 @@ bool is_integer(uint dtype) { return dtype >= BOOL && dtype <= INT2; }
 bool is_signed(uint dtype) { return dtype >= INT8 && dtype <= INT2 && dtype % 2 == 0; }
 int integer_width(uint dtype) { return dtype >= UINT2 ? 2 : dtype >= UINT4 ? 4 : 8 << (max(dtype, UINT8) - UINT8) / 2; }
 
-// Wraps into the dtype's range, which also decodes an element as it is stored.
+// Wraps a value into the dtype's range. Applied to an element's stored bits, this extends them to 64 bits.
 uvec2 wrap(uint dtype, uvec2 bits) {
     int spare = max(32 - integer_width(dtype), 0);
     uint top = bits.x << spare;
@@ -39,7 +39,7 @@ uvec2 integer_power(bool signed_type, uvec2 base, uvec2 exponent) {
     return result;
 }
 
-// The result is not yet wrapped.
+// Applies one elementwise function. The caller must wrap the result into the dtype's range.
 uvec2 apply_integer(uint op, uint dtype, uvec2 a, uvec2 b) {
     bool signed_type = is_signed(dtype);
     bool negative = signed_type && is_negative64(a);

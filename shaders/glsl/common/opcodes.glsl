@@ -1,4 +1,4 @@
-// The elementwise functions, numbered as OPCODES in vkinfer/kernels/base/encoding.py.
+// The opcodes of the elementwise functions. The numbers match OPCODES in vkinfer/kernels/base/encoding.py.
 
 const uint OP_NONE = 0, OP_CAST = 1, OP_BITCAST = 2, OP_COPY = 3, OP_ADD = 4, OP_SUBTRACT = 5, OP_MULTIPLY = 6;
 const uint OP_DIVIDE = 7, OP_MINIMUM = 8, OP_MAXIMUM = 9, OP_NEGATIVE = 10, OP_ABSOLUTE = 11, OP_SQRT = 12;

@@ -1,4 +1,5 @@
-// Opens every kernel. MATRIX_UNITS and SUBGROUPS come from the table of variants.
+// The first include of every kernel: extensions, the workgroup size (THREADS) and a thread's number in it (THREAD).
+// A shader's variants block may define SUBGROUPS, for subgroup shuffles, and MATRIX_UNITS, for cooperative matrices.
 
 #extension GL_EXT_control_flow_attributes : require
 
@@ -19,11 +20,12 @@ layout(constant_id = 98) const bool SOFTWARE = false;  // the driver runs on the
 
 #if defined(SUBGROUPS) || defined(MATRIX_UNITS)
 layout(constant_id = 99) const uint LANES = 32;  // the subgroup size, which the pipeline requires
-// Unlike gl_LocalInvocationID, this numbering is sure to keep each subgroup together.
+// Unlike gl_LocalInvocationID, this numbering is guaranteed to give the threads of a subgroup consecutive numbers.
 #define THREAD (gl_SubgroupID * LANES + gl_SubgroupInvocationID)
 #else
 const uint LANES = 1;
 #define THREAD gl_LocalInvocationID.x
 #endif
 
+// The last members of every kernel's parameter block. common/views.glsl and common/program.glsl read them.
 #define TABLE uint first_group; uvec4 table[128]

@@ -1,17 +1,18 @@
-// The functions that only the wide kernels have. Vulkan allows its own versions large errors, leaves special values
-// open and has none for float64, so these use only arithmetic and square roots. They are right to a few units in the
-// last place, with C's results for zeros, infinities and operands outside the domain.
+// The less common functions, which only the wide kernels (common/wide.glsl) have. Vulkan allows its built-in versions
+// large errors, leaves their special values undefined and has none for float64. So these use only arithmetic and
+// square roots. They are accurate to a few units in the last place, and give C's results for zeros, infinities and
+// operands outside the domain.
 
 #ifdef DOUBLES
-#include "common/fits64.glsl"
+#include "common/polynomials64.glsl"
 #else
-#include "common/fits32.glsl"
+#include "common/polynomials32.glsl"
 #endif
-#include "common/pairs.glsl"
+#include "common/double_word.glsl"
 #include "common/exponentials.glsl"
 #include "common/trigonometry.glsl"
 
-// Fmod, which is exact, and remainder: long division of the significands.
+// Computes fmod, which is exact, or remainder, by long division of the significands.
 real apply_remainder(uint op, real a, real b) {
     const Format FORMAT = Format(31 - EXPONENT_SHIFT, MANTISSA_BITS, EXPONENT_BIAS, WITH_INFINITY);
     Number dividend = unpack(FORMAT, REAL == FLOAT64 ? WORDS(a) : WORDS(a).yx);
@@ -25,7 +26,7 @@ real apply_remainder(uint op, real a, real b) {
         result = FROM_WORDS(bits.x, REAL == FLOAT64 ? bits.y : bits.x);
     }
     if (op == OP_REMAINDER && dividend.negative != divisor.negative) {
-        result = rank_of(result) == 0 ? with_sign(result, b) : result + b;
+        result = magnitude_key(result) == 0 ? with_sign(result, b) : result + b;
     }
     return invalid ? REAL_NAN : result;
 }
@@ -41,6 +42,6 @@ real apply_rare(uint op, real a, real b) {
     // Most of these functions are the identity near zero, where they must keep signs and subnormals.
     bool through_zero = op != OP_EXP && op != OP_SIGMOID && op != OP_ERF && op != OP_LOG && op != OP_COS
                      && op != OP_ACOS && op != OP_COSH && op != OP_ACOSH;
-    uint rank = rank_of(a);
-    return rank > INFINITE || through_zero && rank < uint(EXPONENT_BIAS - 60) << EXPONENT_SHIFT ? a : result;
+    uint key = magnitude_key(a);
+    return key > INFINITE || through_zero && key < uint(EXPONENT_BIAS - 60) << EXPONENT_SHIFT ? a : result;
 }

@@ -1,4 +1,4 @@
-// The type `real`, in which the rarer functions are written once: float64 with DOUBLES, and float32 otherwise.
+// Defines the type `real`, so that a function can be written once: it is float64 with DOUBLES, and float32 otherwise.
 // Tests for special values read the bits, since drivers may flush subnormals and assume that there is no NaN.
 
 #ifdef DOUBLES
@@ -24,20 +24,23 @@ const uint SIGN_BIT = 0x80000000u, MIN_NORMAL = 1u << EXPONENT_SHIFT, INFINITE =
 #define REAL_INF FROM_WORDS(0, INFINITE)
 #define REAL_NAN FROM_WORDS(0, INFINITE | MIN_NORMAL / 2)
 
-// The high word without its sign, and odd if the low word is not zero. It is 0 for zeros, INFINITE for the
-// infinities and above that for NaN.
-uint rank_of(real x) { return WORDS(x).y & ~SIGN_BIT | uint(WORDS(x).x != 0); }
+// A key that classifies `x` by magnitude: 0 for zeros, INFINITE for infinities, and more than that for NaN.
+// It is the high word without its sign, with the lowest bit set if the low word is not zero.
+uint magnitude_key(real x) { return WORDS(x).y & ~SIGN_BIT | uint(WORDS(x).x != 0); }
 bool has_minus(real x) { return WORDS(x).y >= SIGN_BIT; }
-real with_sign(real x, real of) { return FROM_WORDS(WORDS(x).x, WORDS(x).y & ~SIGN_BIT | WORDS(of).y & SIGN_BIT); }
+real with_sign(real x, real sign_source) {
+    return FROM_WORDS(WORDS(x).x, WORDS(x).y & ~SIGN_BIT | WORDS(sign_source).y & SIGN_BIT);
+}
 
-// Moves a subnormal up among the normal numbers, for uses in which only its sign matters.
-real unflushable(real x) {
-    return FROM_WORDS(WORDS(x).x, WORDS(x).y | mix(0u, MIN_NORMAL, rank_of(x) - 1 < MIN_NORMAL - 1));
+// Replaces a subnormal by a tiny normal number of the same sign, which a driver cannot flush to zero.
+// Use it only where the exact magnitude does not matter.
+real without_subnormal(real x) {
+    return FROM_WORDS(WORDS(x).x, WORDS(x).y | mix(0u, MIN_NORMAL, magnitude_key(x) - 1 < MIN_NORMAL - 1));
 }
 
 // Sign, floor, ceil and round.
 real apply_rounding(uint op, real x) {
-    real safe = unflushable(x), result = real(1);
+    real safe = without_subnormal(x), result = real(1);
     if (op == OP_FLOOR) result = floor(safe);
     if (op == OP_CEIL) result = ceil(safe);
 #ifdef DOUBLES
@@ -47,8 +50,8 @@ real apply_rounding(uint op, real x) {
 #else
     if (op == OP_ROUND) result = roundEven(x);
 #endif
-    uint rank = rank_of(x);
-    return rank > INFINITE ? x : op == OP_SIGN && rank == 0 ? real(0) : with_sign(result, x);
+    uint key = magnitude_key(x);
+    return key > INFINITE ? x : op == OP_SIGN && key == 0 ? real(0) : with_sign(result, x);
 }
 
 #ifdef DOUBLES
@@ -59,7 +62,7 @@ double combine_doubles(uint op, double a, double b) {
     return result;
 }
 
-// What apply_float has, but for the functions of common/rare_math.glsl.
+// The float64 counterpart of apply_float. Exp, tanh, sigmoid and erf are in common/rare_math.glsl instead.
 double apply_double(uint op, double a, double b) {
     precise double result;
     switch (op) {

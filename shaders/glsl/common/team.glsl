@@ -1,13 +1,13 @@
-// Reduces across a team of threads of one workgroup: by subgroup shuffles as far as they reach, then through
-// shared memory. Every thread of the workgroup must call it.
+// Reduces a value across a team: a group of threads in one workgroup that share a result. It uses subgroup shuffles
+// within a subgroup, and shared memory between subgroups. Every thread of the workgroup must make the call.
 
 shared vec4 team_partials[THREADS];
 
-// The team's `size` members are `stride` threads apart; both are powers of two. All of them get the result.
+// A team has `size` threads that are `stride` apart; both are powers of two. Every member receives the result.
 vec4 team_reduce(uint op, vec4 value, uint size, uint stride) {
     uint extent = size * stride;
 #ifdef SUBGROUPS
-    // Written out, since drivers fail to unroll a loop around a shuffle.
+    // Unrolled by hand, because drivers fail to unroll a loop around a shuffle.
 #define SHUFFLE(apart) if (apart >= stride && apart < min(extent, LANES)) \
         value = combine(op, value, subgroupShuffleXor(value, apart));
     SHUFFLE(1) SHUFFLE(2) SHUFFLE(4) SHUFFLE(8) SHUFFLE(16) SHUFFLE(32) SHUFFLE(64)

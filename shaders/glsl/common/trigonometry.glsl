@@ -1,11 +1,11 @@
-// The trigonometric functions of `real`, and their inverses. No operand is NaN.
+// The trigonometric functions of `real` (common/reals.glsl), and their inverses. The caller handles NaN operands.
 
-// The words of 1 / (2 pi) that a reduction needs: enough for the significand, for the closest that any number comes
-// to a multiple of pi / 2, and for a full result after that.
+// How many words of 1 / (2 pi) range reduction needs. They cover the significand, the bits that cancel when a number
+// is as close as possible to a multiple of pi / 2, and a full-precision result after those.
 const int WINDOW = REAL == FLOAT64 ? 6 : 3;
 
-// Takes the nearest multiple of pi / 2 from a finite `a` above pi / 4, by Payne and Hanek's method: the significand
-// is multiplied, as an integer, by just those bits of 1 / (2 pi) that reach the fraction of a turn.
+// Subtracts the nearest multiple of pi / 2 from a finite `a` above pi / 4, by Payne-Hanek range reduction. The
+// significand is multiplied, as an integer, by only those bits of 1 / (2 pi) that affect the fraction of a turn.
 real2 reduced_angle(real a, out uint quadrant) {
     uvec2 significand = uvec2(WORDS(a).x, WORDS(a).y % MIN_NORMAL | MIN_NORMAL);
     uint start = (WORDS(a).y >> EXPONENT_SHIFT) + 64 - EXPONENT_BIAS - MANTISSA_BITS;
@@ -31,14 +31,14 @@ real2 reduced_angle(real a, out uint quadrant) {
     [[unroll]] for (int i = 0; i < 4; i++) {
         uint piece = (turn[i * PIECE / 32] ^ flip) << i * PIECE % 32 >> (32 - PIECE);
         real weight = FROM_WORDS(0, uint(EXPONENT_BIAS + 1 - (i + 1) * PIECE) << EXPONENT_SHIFT);
-        sum = exact_sum(sum.x, real(piece) * weight) + real2(0, sum.y);
+        sum = two_sum(sum.x, real(piece) * weight) + real2(0, sum.y);
     }
-    return pair_product(sum, flip == 0 ? PI : -PI);
+    return double_word_product(sum, flip == 0 ? PI : -PI);
 }
 
 // Sin, cos and tan.
 real apply_circular(uint op, real x) {
-    bool finite = rank_of(x) < INFINITE;
+    bool finite = magnitude_key(x) < INFINITE;
     uint quadrant = 0;
     real2 r = real2(abs(x), 0);
     if (finite && r.x > 0.785) r = reduced_angle(r.x, quadrant);

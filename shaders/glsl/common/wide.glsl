@@ -1,12 +1,14 @@
-// Arithmetic on every dtype. A wide value is a uvec2:
+// Arithmetic for the wide kernels, which are those that handle every dtype. They hold any element as a wide value,
+// which is a uvec2:
 //
-//   integers and booleans           extended to 64 bits by their sign
+//   integers and booleans           sign- or zero-extended to 64 bits
 //   float32, float16 and bfloat16   float32 bits in x; y keeps a loaded half's own bits, so that moves change no NaN
 //   float64 and one-byte floats     their bits
 //
-// The dtype is a constant, so drivers drop what is unused. Some first inline all of it, though, so what is large
-// comes only with a macro: ALL_CASTS, RARE_FUNCTIONS, and DOUBLES for arithmetic on float64, which needs the device
-// feature. vkinfer/kernels/base/wide.py chooses among them. One-byte floats are only moved and cast.
+// The dtype is a specialisation constant, so drivers drop the code for other dtypes. Some drivers inline all of it
+// first, which is slow, so the large parts are compiled only in variants that define a macro: ALL_CASTS,
+// RARE_FUNCTIONS, and DOUBLES for float64 arithmetic, which needs the shaderFloat64 feature.
+// vkinfer/kernels/base/wide.py chooses the variant. One-byte floats are only moved and cast.
 
 #include "common/float_math.glsl"
 #include "common/integers.glsl"
@@ -24,13 +26,14 @@ bool is_half(uint dtype) { return dtype == FLOAT16 || dtype == BFLOAT16; }
 uvec2 wide_float(float x) { return uvec2(floatBitsToUint(x), 0); }
 uvec2 wide_bool(bool x) { return uvec2(x, 0); }
 
-// From an element's bits as they are stored. For integers this also wraps a result into the dtype's range.
+// Converts an element's stored bits to a wide value. For integers this also wraps a result into the dtype's range.
 uvec2 decode(uint dtype, uvec2 bits) {
     if (is_integer(dtype)) bits = wrap(dtype, bits);
     if (is_half(dtype)) bits = uvec2(floatBitsToUint(decode_float(dtype, bits.x)), bits.x);
     return bits;
 }
 
+// Converts a wide value to an element's stored bits.
 uvec2 encode(uint dtype, uvec2 value) {
     if (is_half(dtype)) value.x = value.y != 0 ? value.y : encode_float(dtype, uintBitsToFloat(value.x));
     if (dtype >= UINT4 && dtype <= INT2) value.x &= dtype >= UINT2 ? 3u : 15u;
@@ -40,7 +43,9 @@ uvec2 encode(uint dtype, uvec2 value) {
 #define LOAD(slot, at) decode(view_dtype(VIEW##slot), bits##slot(at))
 
 uvec2 encode_output(uvec2 value) {
-    if (view_is_narrowed(OUTPUT_VIEW)) value = wide_float(watch_range(vec4(uintBitsToFloat(value.x)), 1, IN_STORE).x);
+    if (view_is_narrowed(OUTPUT_VIEW)) {
+        value = wide_float(track_overflow(vec4(uintBitsToFloat(value.x)), 1, IN_STORE).x);
+    }
     return encode(view_dtype(OUTPUT_VIEW), value);
 }
 
@@ -57,11 +62,11 @@ uvec2 from_real(uint dtype, real x) { return dtype == FLOAT64 ? WORDS(x) : wide_
 
 bool is_predicate(uint op) { return op >= OP_EQUAL && op <= OP_LESS_EQUAL || op == OP_ISNAN || op == OP_ISINF; }
 
-// Any function of one or two floats of type `dtype`.
+// Applies an elementwise function to one or two floats of type `dtype`.
 uvec2 apply_floating(uint op, uint dtype, uvec2 a, uvec2 b) {
     real x = to_real(dtype, a), y = to_real(dtype, b), result;
-    uint rank = rank_of(x);
-    if (op == OP_ISNAN || op == OP_ISINF) result = real(op == OP_ISNAN ? rank > INFINITE : rank == INFINITE);
+    uint key = magnitude_key(x);
+    if (op == OP_ISNAN || op == OP_ISINF) result = real(op == OP_ISNAN ? key > INFINITE : key == INFINITE);
     else if (op >= OP_SIGN && op <= OP_ROUND) result = apply_rounding(op, x);
 #ifdef RARE_FUNCTIONS
     else if (op >= OP_POWER || dtype == FLOAT64 && op >= OP_EXP && op <= OP_ERF) result = apply_rare(op, x, y);
@@ -73,7 +78,7 @@ uvec2 apply_floating(uint op, uint dtype, uvec2 a, uvec2 b) {
     return is_predicate(op) ? wide_bool(result != 0.0) : from_real(dtype, result);
 }
 
-// Add, multiply, minimum or maximum alone: less for a driver to compile than all functions.
+// Applies add, multiply, minimum or maximum. This gives a driver less to compile than the general functions do.
 uvec2 combine_wide(uint op, uint dtype, uvec2 a, uvec2 b) {
 #ifdef DOUBLES
     return WORDS(combine_doubles(op, packDouble2x32(a), packDouble2x32(b)));

@@ -1,5 +1,9 @@
 #version 450
-// Turns indices of any integer type (slot 0) into int32 positions below `size`. A stray one is reported, and gives -1.
+// Checks indices, and converts them to int32 positions below `size`. An out-of-range index is reported to the host,
+// and gives -1.
+//
+// Layout: `total` indices of any integer type (slot 0) -> as many positions. Slot 1 is the fault record.
+// Work: one invocation for each index.
 
 #include "common/prelude.glsl"
 
@@ -20,7 +24,7 @@ void main() {
     uvec2 index = wrap(view_dtype(VIEW0), bits0(address(VIEW0, element)));
     uint position = position_of(index, size);
     if (position >= size || (!WRAPS && is_negative64(index))) {
-        report_stray(index, WRAPS ? -int(size) : 0, int(size) - 1);
+        report_out_of_range(index, WRAPS ? -int(size) : 0, int(size) - 1);
         position = ~0u;
     }
     store_bits(address(OUTPUT_VIEW, element), uvec2(position, 0));

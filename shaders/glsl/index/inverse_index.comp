@@ -1,6 +1,8 @@
 #version 450
-// For each number below `size`, finds the last position at which a vector of int32 (slot 0) holds it, or -1.
-// The result already holds -1. One invocation for each position claims its number.
+// Inverts a list of indices: for each number below `size`, finds the last position at which the list holds it.
+//
+// Layout: int32 [total] (slot 0) -> int32 [size], which an earlier launch has filled with -1.
+// Work: one invocation for each position, which it writes to its target with atomicMax.
 
 #include "common/prelude.glsl"
 

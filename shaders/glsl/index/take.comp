@@ -1,6 +1,9 @@
 #version 450
-// Takes rows of a table [outer, size, inner] (slot 0) by `taken` indices (slot 1), into [outer, taken, inner].
-// One invocation makes one quad. The WIDE variant moves any dtype; the other moves floats and has an epilogue.
+// Gathers rows of a table by index. An out-of-range index is clamped, and with FAULT_SLOT it is also reported.
+// The WIDE variant moves any dtype. The other variant moves floats, and has an epilogue.
+//
+// Layout: table [outer, size, inner] (slot 0), indices [taken] (slot 1) -> [outer, taken, inner].
+// Work: one invocation for each quad of the result.
 
 #include "common/prelude.glsl"
 
@@ -25,12 +28,12 @@ layout(binding = 0) uniform Params { uvec4 inner, taken; uint size, total; TABLE
 #include "common/faults.glsl"
 #endif
 
-// The index into the table's view of the result's element number `index`.
+// Returns the index in the table's view from which the result's element number `index` comes.
 uint source(uint index) {
     uint column = divide(index, inner);
     uvec2 wanted = wrap(view_dtype(VIEW1), bits1(address(VIEW1, divide(index, taken))));
 #ifdef FAULT_SLOT
-    if (position_of(wanted, size) >= size && column == 0) report_stray(wanted, -int(size), int(size) - 1);
+    if (position_of(wanted, size) >= size && column == 0) report_out_of_range(wanted, -int(size), int(size) - 1);
 #endif
     return (index * size + clamped_position(wanted, size)) * inner.x + column;
 }
@@ -64,10 +67,10 @@ void main() {
 
 /* variants
 [take]
-axes.strays = { clamped = {}, reported = { FAULT_SLOT = 2 } }
+axes.out_of_range = { clamped = {}, reported = { FAULT_SLOT = 2 } }
 axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
 
 [take_wide]
 defines = { INPUTS = 3, WIDE = 1 }
-axes.strays = { clamped = {}, reported = { FAULT_SLOT = 2 } }
+axes.out_of_range = { clamped = {}, reported = { FAULT_SLOT = 2 } }
 */

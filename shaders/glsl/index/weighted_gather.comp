@@ -1,6 +1,10 @@
 #version 450
-// Blends rows of a float table [outer, size, inner] (slot 0) into [outer, made, inner], by int32 indices (slot 1)
-// and weights (slot 2) of shape [made, taps]. Taps outside the table are left out. One invocation makes one quad.
+// Weighted gather, as in interpolation: each result row combines `taps` rows of a table, each times a weight, by the
+// reduction OP. A tap whose index is outside the table is skipped.
+//
+// Layout: float table [outer, size, inner] (slot 0), int32 indices (slot 1) and weights (slot 2), both [made, taps]
+//         -> [outer, made, inner].
+// Work: one invocation for each quad of the result.
 
 #include "common/prelude.glsl"
 
@@ -14,15 +18,16 @@ layout(binding = 0) uniform Params { uvec4 inner, made; uint size, taps, total; 
 #include "common/buffers.glsl"
 #include "common/epilogue.glsl"
 
-// The element number `index`, or with WHOLE_QUADS the four from there on.
-vec4 blend(uint index) {
+// Computes the result's element number `index`, or with WHOLE_QUADS the four elements from there on.
+vec4 gather(uint index) {
     uint tap_count = FEW_TAPS > 0 ? FEW_TAPS : taps;
     uint column = divide(index, inner);
     uint first = divide(index, made) * tap_count;
     vec4 result = neutral(OP);
     for (uint tap = 0; tap < tap_count; tap++) {
         uint row = bits1(address(VIEW1, first + tap)).x;
-        // Long lists are mostly padding. In short ones, loading from a clamped row lets all loads overlap.
+        // Long lists of taps are mostly padding, which is worth a branch. Short ones load from a clamped row
+        // instead, so that all their loads can overlap.
         if (FEW_TAPS == 0 && row >= size) continue;
         uint source = (index * size + min(row, size - 1)) * inner.x + column;
         vec4 values = WHOLE_QUADS ? fetch0(source, 4) : vec4(element0(address(VIEW0, source)));
@@ -38,9 +43,9 @@ void main() {
     uint count = min(total - index, 4);
     vec4 values;
     if (WHOLE_QUADS) {
-        values = blend(index);
+        values = gather(index);
     } else {
-        [[unroll]] for (uint lane = 0; lane < 4; lane++) values[lane] = blend(index + min(lane, count - 1)).x;
+        [[unroll]] for (uint lane = 0; lane < 4; lane++) values[lane] = gather(index + min(lane, count - 1)).x;
     }
     finish(index, count, values, fetch_operands(index, count));
 }

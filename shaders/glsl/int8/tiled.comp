@@ -1,15 +1,17 @@
 #version 450
-// Product and convolution of 8-bit codes. See operands.glsl for the layout.
+// Tiled matmul and convolution of 8-bit quantised values.
 //
-// A workgroup makes a TILE_M x TILE_N tile, in steps of TILE_CHUNKS chunks that pass through shared memory while the
-// next are being loaded. A worker is a subgroup that multiplies on matrix units, or else one thread. TEAMS_M x TEAMS_N
-// workers cover the tile, and TEAMS_K such sets share out the depth. Their sums meet in shared memory.
+// Layout: see int8/operands.glsl.
+// Work: a workgroup computes a TILE_M x TILE_N tile. It walks K in steps of TILE_CHUNKS chunks, and multiplies one
+//       step from shared memory while it loads the next into registers. A worker is a subgroup if cooperative matrices
+//       are used, and otherwise one thread. TEAMS_M x TEAMS_N workers cover the tile, and TEAMS_K such sets share out
+//       K. Their partial sums are added through shared memory.
 
 #include "common/prelude.glsl"
 #ifdef MATRIX_UNITS
 #extension GL_EXT_shader_explicit_arithmetic_types_int8 : require
 #endif
-#define NOTES_AT_THE_END
+#define DEFER_MIN_MAX
 #include "int8/operands.glsl"
 
 layout(constant_id = 10) const uint TILE_M = 32;
@@ -18,12 +20,13 @@ layout(constant_id = 12) const uint TILE_CHUNKS = 4;
 layout(constant_id = 13) const uint TEAMS_M = 1;
 layout(constant_id = 14) const uint TEAMS_N = 1;
 layout(constant_id = 15) const uint TEAMS_K = 1;
-// What a worker multiplies in one operation.
+// The shape that a worker multiplies in one operation.
 layout(constant_id = 16) const uint UNIT_M = 1;
 layout(constant_id = 17) const uint UNIT_N = 4;
 layout(constant_id = 18) const uint UNIT_K = 16;
 
-// A matrix must start on an element of `tile`, so for units that are half a chunk deep, a chunk takes two elements.
+// `tile` holds lines: rows of A, then columns of B. A cooperative matrix must start on an element of `tile`. So if
+// UNIT_K is half a chunk, each chunk is spread over two elements.
 const uint SPREAD = UNIT_K < 16 ? 2 : 1, UNIT_SPAN = UNIT_K * SPREAD / 16, PITCH = TILE_CHUNKS * SPREAD + 1;
 const uint STEP = THREADS / TILE_CHUNKS, A_LOADS = (TILE_M + STEP - 1) / STEP, B_LOADS = (TILE_N + STEP - 1) / STEP;
 const uint ROW_QUADS = TILE_N / 4, SUM_PITCH = ROW_QUADS + 1, TEAM_SUMS = TILE_M * SUM_PITCH;
@@ -36,31 +39,32 @@ shared int row_sums[TILE_M], column_sums[TILE_N];
 #ifdef MATRIX_UNITS
 #define WORKER gl_SubgroupID
 #define Sums coopmat<int, gl_ScopeSubgroup, UNIT_M, UNIT_N, gl_MatrixUseAccumulator>
-#define Left coopmat<int8_t, gl_ScopeSubgroup, UNIT_M, UNIT_K, gl_MatrixUseA>
-#define Right coopmat<int8_t, gl_ScopeSubgroup, UNIT_K, UNIT_N, gl_MatrixUseB>
+#define LeftOperand coopmat<int8_t, gl_ScopeSubgroup, UNIT_M, UNIT_K, gl_MatrixUseA>
+#define RightOperand coopmat<int8_t, gl_ScopeSubgroup, UNIT_K, UNIT_N, gl_MatrixUseB>
 #define READ_A(a, at) coopMatLoad(a, tile, at, PITCH, gl_CooperativeMatrixLayoutRowMajor);
 #define READ_B(b, at) coopMatLoad(b, tile, at, PITCH, gl_CooperativeMatrixLayoutColumnMajor);
 #define MULTIPLY(sum, a, b) sum = coopMatMulAdd(a, b, sum);
 #define WRITE(sum, at) coopMatStore(sum, tile, at, SUM_PITCH, gl_CooperativeMatrixLayoutRowMajor);
-#define b_place(column) (column)
-#define B_UNIT_LINES UNIT_N
+#define b_line(column) (column)
+#define B_WORKER_LINES UNIT_N
 #else
 #define WORKER THREAD
 #define Sums ivec4
-#define Left uvec4
-struct Right { uvec4 lines[4]; };
+#define LeftOperand uvec4
+struct RightOperand { uvec4 lines[4]; };
 #define READ_A(a, at) a = tile[at];
 #define READ_B(b, at) [[unroll]] for (uint e = 0; e < 4; e++) b.lines[e] = tile[at + e * ROW_QUADS * PITCH];
 #define MULTIPLY(sum, a, b) [[unroll]] for (uint e = 0; e < 4; e++) ADD_DOT(sum[e], a, b.lines[e]);
 #define WRITE(sum, at) tile[at] = uvec4(sum);
-// Neighbouring threads hold neighbouring quads, and must read neighbouring lines to miss each other's banks.
-#define b_place(column) ((column) % 4 * ROW_QUADS + (column) / 4)
-#define B_UNIT_LINES 1
+// Neighbouring threads compute neighbouring quads of columns. B's columns are reordered so that those threads read
+// neighbouring lines, which avoids bank conflicts.
+#define b_line(column) ((column) % 4 * ROW_QUADS + (column) / 4)
+#define B_WORKER_LINES 1
 #endif
 
 Sums sums[DOWN * ACROSS];
 Row a_rows[A_LOADS];
-Loaded a_chunks[A_LOADS];
+RawChunk a_chunks[A_LOADS];
 int a_sums[A_LOADS], b_sums[B_LOADS];
 uint b_starts[B_LOADS];
 uvec4 b_chunks[B_LOADS];
@@ -68,7 +72,8 @@ uvec4 b_chunks[B_LOADS];
 uint own_line(uint load) { return THREAD / TILE_CHUNKS + load * STEP; }
 #define HAS_LINE(load, lines) (lines % STEP == 0 || own_line(load) < lines)
 
-const uint B_FLIP = DTYPE1 == UINT8 ? 0x80808080u : 0;  // makes B's codes signed, and is itself a zero then
+// XOR with this makes B's values signed. It is also the stored form of a signed zero, so it serves as padding.
+const uint B_FLIP = DTYPE1 == UINT8 ? 0x80808080u : 0;
 
 uint b_start(uint batch, uint column) {
     if (B_PIECE == 0) return line_of(batch, column) * chunks;
@@ -78,12 +83,12 @@ uint b_start(uint batch, uint column) {
 uvec4 load_b(uint start, uint chunk) {
     if (B_PIECE == 0) return b_chunk(start + chunk);
     if (B_PIECE == 16) return quads1[start / 16 + chunk];
-    uvec4 codes = uvec4(0);
+    uvec4 quantized = uvec4(0);
     [[unroll]] for (uint e = 0; e < 16; e++) {
-        uint k = chunk * 16 + e, code = bits1(start + min(k, depth - 1) * b_pitch).x;
-        codes[e / 4] |= (k < depth ? code : B_FLIP & 0xffu) << e % 4 * 8;
+        uint k = chunk * 16 + e, value = bits1(start + min(k, depth - 1) * b_pitch).x;
+        quantized[e / 4] |= (k < depth ? value : B_FLIP & 0xffu) << e % 4 * 8;
     }
-    return codes;
+    return quantized;
 }
 
 void load(uint first_chunk) {
@@ -97,32 +102,32 @@ void load(uint first_chunk) {
     }
 }
 
-void put(uint line, uvec4 chunk) {
+void store_line(uint line, uvec4 chunk) {
     uint at = line * PITCH + THREAD % TILE_CHUNKS * SPREAD;
     tile[at] = chunk;
     if (SPREAD == 2) tile[at + 1] = chunk.zwzw;
 }
 
-void stash() {
+void store_shared() {
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
         if (!HAS_LINE(i, TILE_M)) continue;
-        uvec4 codes = signed_chunk(a_chunks[i]);
-        if (ASYMMETRIC) ADD_DOT(a_sums[i], codes, uvec4(ONES));
-        put(own_line(i), codes);
+        uvec4 quantized = signed_chunk(a_chunks[i]);
+        if (ASYMMETRIC) ADD_DOT(a_sums[i], quantized, uvec4(ONES));
+        store_line(own_line(i), quantized);
     }
     [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
         if (!HAS_LINE(i, TILE_N)) continue;
-        uvec4 codes = b_chunks[i] ^ B_FLIP;
-        if (B_PIECE != 0) ADD_DOT(b_sums[i], codes, uvec4(ONES));
-        put(TILE_M + b_place(own_line(i)), codes);
+        uvec4 quantized = b_chunks[i] ^ B_FLIP;
+        if (B_PIECE != 0) ADD_DOT(b_sums[i], quantized, uvec4(ONES));
+        store_line(TILE_M + b_line(own_line(i)), quantized);
     }
 }
 
 void multiply(uint a_at, uint b_at) {
-    Right b[ACROSS];
-    [[unroll]] for (uint j = 0; j < ACROSS; j++) READ_B(b[j], b_at + j * TEAMS_N * B_UNIT_LINES * PITCH)
+    RightOperand b[ACROSS];
+    [[unroll]] for (uint j = 0; j < ACROSS; j++) READ_B(b[j], b_at + j * TEAMS_N * B_WORKER_LINES * PITCH)
     [[unroll]] for (uint i = 0; i < DOWN; i++) {
-        Left a;
+        LeftOperand a;
         READ_A(a, a_at + i * TEAMS_M * UNIT_M * PITCH)
         [[unroll]] for (uint j = 0; j < ACROSS; j++) MULTIPLY(sums[i * ACROSS + j], a, b[j])
     }
@@ -140,34 +145,35 @@ void main() {
         a_rows[i] = row_of(batch, first_row + own_line(i));
         a_sums[i] = 0;
     }
-    if (!DYNAMIC) start_codes();
+    if (!DYNAMIC) init_quantization();
     load(0);
-    // A thread finishes the same columns in all its rows. What its first quad needs is loaded along with the operands.
+    // A thread stores the same four columns in each of its rows. What the first row needs is loaded now, so that those
+    // loads overlap with the loads of A and B.
     uint quad = THREAD % ROW_QUADS, row = THREAD / ROW_QUADS;
-    Notes own_notes = notes_of(batch, first_column + quad * 4);
-    Place place = place_of(batch, first_row + row, first_column + quad * 4);
-    Operands operands = operands_at(place);
-    if (DYNAMIC) start_codes();
+    ColumnData column_data = load_column_data(batch, first_column + quad * 4);
+    OutputQuad target = output_quad(batch, first_row + row, first_column + quad * 4);
+    Operands operands = operands_at(target);
+    if (DYNAMIC) init_quantization();
     if (ASYMMETRIC && THREAD < TILE_M) row_sums[THREAD] = 0;
     if (B_PIECE != 0 && THREAD < TILE_N) column_sums[THREAD] = 0;
 
     uint across = WORKER % TEAMS_N, down = WORKER / TEAMS_N % TEAMS_M, team = WORKER / (TEAMS_N * TEAMS_M);
     uint a_at = down * UNIT_M * PITCH + team * UNIT_SPAN;
-    uint b_at = (TILE_M + across * B_UNIT_LINES) * PITCH + team * UNIT_SPAN;
+    uint b_at = (TILE_M + across * B_WORKER_LINES) * PITCH + team * UNIT_SPAN;
     [[unroll]] for (uint i = 0; i < DOWN * ACROSS; i++) sums[i] = Sums(0);
-    uint walked = 0;
+    uint chunks_done = 0;
     [[dont_unroll]] do {
-        stash();
+        store_shared();
         barrier();
-        walked += TILE_CHUNKS;
-        if (walked < chunks) load(walked);
+        chunks_done += TILE_CHUNKS;
+        if (chunks_done < chunks) load(chunks_done);
         [[unroll]] for (uint k = 0; k < TILE_CHUNKS * SPREAD; k += TEAMS_K * UNIT_SPAN) multiply(a_at + k, b_at + k);
         barrier();
-    } while (walked < chunks);
+    } while (chunks_done < chunks);
 
-    uint own = team * TEAM_SUMS + down * UNIT_M * SUM_PITCH + across * UNIT_N / 4;
+    uint sums_at = team * TEAM_SUMS + down * UNIT_M * SUM_PITCH + across * UNIT_N / 4;
     [[unroll]] for (uint i = 0; i < DOWN * ACROSS; i++) {
-        WRITE(sums[i], own + i / ACROSS * TEAMS_M * UNIT_M * SUM_PITCH + i % ACROSS * TEAMS_N * UNIT_N / 4)
+        WRITE(sums[i], sums_at + i / ACROSS * TEAMS_M * UNIT_M * SUM_PITCH + i % ACROSS * TEAMS_N * UNIT_N / 4)
     }
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
         if (ASYMMETRIC && HAS_LINE(i, TILE_M)) atomicAdd(row_sums[own_line(i)], a_sums[i]);
@@ -177,25 +183,29 @@ void main() {
     }
     barrier();
     [[unroll]] for (uint i = 0; i < 4; i++) {
-        if (B_PIECE != 0) own_notes.sums[i] = column_sums[quad * 4 + i];
+        if (B_PIECE != 0) column_data.sums[i] = column_sums[quad * 4 + i];
     }
     [[dont_unroll]] for (; row < TILE_M; row += THREADS / ROW_QUADS) {
-        Place done = place;
+        OutputQuad done = target;
         Operands fetched = operands;
         if (row + THREADS / ROW_QUADS < TILE_M) {
-            place = place_of(batch, first_row + row + THREADS / ROW_QUADS, first_column + quad * 4);
-            operands = operands_at(place);
+            target = output_quad(batch, first_row + row + THREADS / ROW_QUADS, first_column + quad * 4);
+            operands = operands_at(target);
         }
         uvec4 total = uvec4(0);
-        [[unroll]] for (uint other = 0; other < TEAMS_K; other++) total += tile[other * TEAM_SUMS + row * SUM_PITCH + quad];
-        ivec4 exact = corrected(ivec4(total), ASYMMETRIC ? row_sums[row] : 0, walked * 16, own_notes);
-        finish_sums(done, exact, own_notes, fetched);
+        [[unroll]] for (uint other = 0; other < TEAMS_K; other++) {
+            total += tile[other * TEAM_SUMS + row * SUM_PITCH + quad];
+        }
+        ivec4 exact = subtract_zero_points(ivec4(total), ASYMMETRIC ? row_sums[row] : 0, chunks_done * 16, column_data);
+        finish_sums(done, exact, column_data, fetched);
     }
-    publish_extremes();
+    flush_min_max();
 }
 
 /* variants
 [int8_tiled]
-axes.arithmetic = { units = { MATRIX_UNITS = 1, SUBGROUPS = 1, DOT_PRODUCTS = 1 }, dot = { SUBGROUPS = 1, DOT_PRODUCTS = 1 }, plain = {} }
+axes.arithmetic.units = { MATRIX_UNITS = 1, SUBGROUPS = 1, DOT_PRODUCTS = 1 }
+axes.arithmetic.dot = { SUBGROUPS = 1, DOT_PRODUCTS = 1 }
+axes.arithmetic.plain = {}
 axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
 */

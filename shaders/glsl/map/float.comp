@@ -1,8 +1,10 @@
 #version 450
-// A fused elementwise program on floats and booleans, or a plain copy. One invocation makes one quad.
+// Runs a fused elementwise program on floats and booleans. With no ops it is a copy.
 //
-// In a transpose, the elements are seen as [outer, lines, line_size], where an operand is consecutive from one line
-// to the next. Threads then take tiles of TILE_LINES x TILE_QUADS, so that both reads and writes fill cache sectors.
+// Layout: each operand and the output is a view of `total` elements.
+// Work: one invocation for each quad, normally in order. In a transpose, the elements are seen as [outer, lines,
+//       line_size], and one operand is consecutive in memory from one line to the next. Threads then cover tiles of
+//       TILE_LINES x TILE_QUADS, so that both reads and writes use whole cache sectors.
 
 #include "common/prelude.glsl"
 
@@ -18,7 +20,7 @@ layout(binding = 0) uniform Params {
 #include "common/buffers.glsl"
 #include "common/epilogue.glsl"
 
-// The first element of a thread's quad in the tiles, or `total` if it has none.
+// Returns the index of a thread's quad in a transpose, or `total` if the quad is outside the tensor.
 uint index_in_tiles(uint thread) {
     uint tile = thread / (TILE_LINES * TILE_QUADS);
     uint column = (divide(tile, tiles_across) * TILE_QUADS + thread % TILE_QUADS) * 4;

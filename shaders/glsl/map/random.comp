@@ -1,6 +1,8 @@
 #version 450
-// Makes `total` random words from a key of two (slot 0), by Threefry-2x32-20 (Salmon et al., "Parallel random
-// numbers: as easy as 1, 2, 3"). One invocation enciphers its own number into two words.
+// Generates random words by Threefry-2x32-20 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3").
+//
+// Layout: a key of two words (slot 0) -> `total` words.
+// Work: one invocation for each two words, which it gets by encrypting its own number.
 
 #include "common/prelude.glsl"
 

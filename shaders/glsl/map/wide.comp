@@ -1,12 +1,15 @@
 #version 450
-// A fused elementwise program on any dtypes, with every function. One invocation makes one quad.
+// Runs a fused elementwise program on any dtypes. Unlike map/float.comp, it supports every function.
+//
+// Layout: each operand and the output is a view of `total` elements.
+// Work: one invocation for each quad.
 
 #include "common/prelude.glsl"
 
 layout(binding = 0) uniform Params { uint total; TABLE; };
 
 #include "common/buffers.glsl"
-#include "common/steps.glsl"
+#include "common/program.glsl"
 #include "common/wide.glsl"
 #include "common/casts.glsl"
 
@@ -15,7 +18,7 @@ uvec2 run_step(uint step, uvec2 a, uvec2 b, uvec2 c) {
     if (op == OP_WHERE) return a.x != 0 ? b : c;
     if (op >= OP_QUANTIZE) {
         vec3 operands = uintBitsToFloat(uvec3(a.x, b.x, c.x));
-        return uvec2(floatBitsToUint(quantized(op, operands.x, operands.y, operands.z)), 0);
+        return uvec2(floatBitsToUint(quantize_float(op, operands.x, operands.y, operands.z)), 0);
     }
     if (op > OP_BITCAST && !is_integer(dtype)) return apply_floating(op, dtype, a, b);
     uvec2 bits = op == OP_CAST ? convert(dtype, step_b(step), a)
@@ -23,21 +26,22 @@ uvec2 run_step(uint step, uvec2 a, uvec2 b, uvec2 c) {
     return decode(op <= OP_BITCAST ? step_b(step) : is_predicate(op) ? BOOL : dtype, bits);
 }
 
-// Drivers that inline before they fold constants take time in proportion to the steps that a program could have.
+// Some drivers inline before they fold constants. Their compile time grows with the number of steps that the shader
+// allows, not the number that it uses, so programs of one step have a variant of their own.
 #ifdef ONE_STEP
 #define EACH_RUN_STEP(DO) DO(0)
 #else
 #define EACH_RUN_STEP EACH_STEP
 #endif
 
-// Four copies of a rare function would take long to compile and gain little.
+// Unrolling would make four copies of a long function, which would compile slowly and gain little.
 #ifdef RARE_FUNCTIONS
 #define LANE_LOOP [[dont_unroll]]
 #else
 #define LANE_LOOP [[unroll]]
 #endif
 
-// The bits of an input's four elements, by one load where they lie together.
+// The stored bits of four elements of an input. They are read with one load if they are contiguous.
 struct Quad { uvec4 low, high; };
 
 #define DEFINE_FETCH(n) \

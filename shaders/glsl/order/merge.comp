@@ -1,6 +1,9 @@
 #version 450
-// Merges the sorted runs, each of `sorted` entries, within every span of rows of entries (slot 0). One invocation
-// places one entry: its rank is the number of entries before it in all of those runs.
+// A merge stage of sorting: merges the sorted runs, each `sorted` entries long, within each span of a row.
+//
+// Layout: entries [rows, size] (slot 0) -> [rows, kept]. See order/runs.glsl.
+// Work: one invocation for each entry. Its rank in the merged run is the number of entries that precede it, which it
+//       counts by a binary search in each of the other runs of its span.
 
 #include "common/prelude.glsl"
 
@@ -14,9 +17,9 @@ void main() {
     if (index >= total) return;
     uvec2 entry = bits0(address(VIEW0, index));
     uint row = index;
-    uint place = divide(row, size);
-    uint run = place / span, rank = place % sorted;
-    uint own = place - rank, end = min((run + 1) * span, size.x);
+    uint position = divide(row, size);
+    uint run = position / span, rank = position % sorted;
+    uint own = position - rank, end = min((run + 1) * span, size.x);
     for (uint start = run * span; start < end && rank < keep; start += sorted) {
         uint low = start, high = start == own ? start : min(start + sorted, end);
         while (low < high) {

@@ -1,11 +1,15 @@
 #version 450
-// Greedy suppression of boxes [batches, size, 5] (slot 0) for `lists` lists of `size` candidates (slot 1), taken in
-// blocks so that no invocation runs long. Launches share a state, which holds for each list: the number of boxes
-// chosen, that number before the latest block, `limit` chosen boxes, and a flag for each suppressed candidate.
+// Greedy non-maximum suppression. Candidates are decided in blocks of BLOCK, one block for each launch, so that no
+// invocation runs for long.
 //
+// Layout: boxes [batches, size, 5] (slot 0), each four coordinates and the IoU threshold, and candidates [lists, size]
+//         (slot 1), which are box numbers in order of priority. There is one list for each batch and class.
+//         RESOLVE and SWEEP update a state in their output. For each list it holds the number of boxes chosen, that
+//         number before the latest block, `limit` chosen boxes, and a flag for each candidate that is suppressed.
+// Work, by PHASE:
 //   RESOLVE  One workgroup for each list chooses among the block of candidates from `first` on.
-//   SWEEP    One invocation for each candidate from `first` on tests it against the latest block's choices.
-//   EMIT     One invocation for each place of the result copies from the state (here slot 0), or pads with -1.
+//   SWEEP    One invocation for each candidate from `first` on tests it against the latest block's chosen boxes.
+//   EMIT     One invocation for each element of the result copies it from the state (here slot 0), or pads with -1.
 
 #include "common/prelude.glsl"
 
@@ -25,10 +29,10 @@ shared uint alive[BLOCK];
 
 uint state_index(uint list, uint field) { return list * (CHOSEN + limit + size) + field; }
 #define STATE(list, field) output_words[address(OUTPUT_VIEW, state_index(list, field))]
-#define SUPPRESSED(list, place) STATE(list, CHOSEN + limit + (place))
+#define SUPPRESSED(list, position) STATE(list, CHOSEN + limit + (position))
 
-uint candidate(uint list, uint place) {
-    uint box = place < size ? bits1(address(VIEW1, list * size + place)).x : NONE;
+uint candidate(uint list, uint position) {
+    uint box = position < size ? bits1(address(VIEW1, list * size + position)).x : NONE;
     return box < size ? box : NONE;
 }
 
@@ -41,7 +45,7 @@ vec4 corners(uint list, uint box) {
     return vec4(box_field(list, box, 0), box_field(list, box, 1), box_field(list, box, 2), box_field(list, box, 3));
 }
 
-// Ties with the threshold must fall as they do in plain float32 arithmetic, hence no fused operations.
+// An IoU that ties with the threshold must compare as in plain float32 arithmetic, so `precise` forbids fused ops.
 bool overlaps(vec4 a, vec4 b, float threshold) {
     precise vec2 sides = max(min(a.zw, b.zw) - max(a.xy, b.xy), 0.0);
     precise float both = sides.x * sides.y;
@@ -54,10 +58,10 @@ void resolve(uint list) {
     uint steps = count < limit && candidate(list, first) != NONE ? min(BLOCK, size - first) : 0;
     vec4 own[SHARE];
     [[unroll]] for (uint part = 0; part < SHARE; part++) {
-        uint place = part * THREADS + THREAD;
-        uint box = place < steps ? candidate(list, first + place) : NONE;
-        if (box != NONE && first > 0 && SUPPRESSED(list, first + place) != 0) box = NONE;
-        alive[place] = box;
+        uint position = part * THREADS + THREAD;
+        uint box = position < steps ? candidate(list, first + position) : NONE;
+        if (box != NONE && first > 0 && SUPPRESSED(list, first + position) != 0) box = NONE;
+        alive[position] = box;
         own[part] = corners(list, box);
     }
     // Every thread must have read the count before the first one writes it.
@@ -71,8 +75,8 @@ void resolve(uint list) {
             vec4 chosen = corners(list, box);
             float threshold = box_field(list, box, 4);
             [[unroll]] for (uint part = 0; part < SHARE; part++) {
-                uint place = part * THREADS + THREAD;
-                if (place > step && overlaps(chosen, own[part], threshold)) alive[place] = NONE;
+                uint position = part * THREADS + THREAD;
+                if (position > step && overlaps(chosen, own[part], threshold)) alive[position] = NONE;
             }
             barrier();
         }
@@ -83,16 +87,16 @@ void resolve(uint list) {
     }
 }
 
-void sweep(uint list, uint place) {
-    uint box = candidate(list, place), count = STATE(list, COUNT);
+void sweep(uint list, uint position) {
+    uint box = candidate(list, position), count = STATE(list, COUNT);
     if (box == NONE || count == limit) return;
-    bool suppressed = first > BLOCK && SUPPRESSED(list, place) != 0;
+    bool suppressed = first > BLOCK && SUPPRESSED(list, position) != 0;
     vec4 own = corners(list, box);
     for (uint rank = STATE(list, EARLIER); rank < count && !suppressed; rank++) {
         uint chosen = STATE(list, CHOSEN + rank);
         suppressed = overlaps(corners(list, chosen), own, box_field(list, chosen, 4));
     }
-    SUPPRESSED(list, place) = uint(suppressed);
+    SUPPRESSED(list, position) = uint(suppressed);
 }
 
 void main() {
@@ -102,12 +106,13 @@ void main() {
     }
     uint index = group_index() * THREADS + THREAD, list = index;
     if (index >= lists * width.x) return;
-    uint place = divide(list, width);
+    uint position = divide(list, width);
     if (PHASE == SWEEP) {
-        sweep(list, first + place);
+        sweep(list, first + position);
     } else {
-        bool filled = place < bits0(address(VIEW0, state_index(list, COUNT))).x;
-        store_bits(address(OUTPUT_VIEW, index), filled ? bits0(address(VIEW0, state_index(list, CHOSEN + place))) : uvec2(NONE));
+        bool filled = position < bits0(address(VIEW0, state_index(list, COUNT))).x;
+        store_bits(address(OUTPUT_VIEW, index),
+                   filled ? bits0(address(VIEW0, state_index(list, CHOSEN + position))) : uvec2(NONE));
     }
 }
 

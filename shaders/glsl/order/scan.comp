@@ -1,10 +1,13 @@
 #version 450
-// One level of a scan along the middle axis of [outer, size, inner] (slot 0), of any dtype. One invocation walks
-// one `chunk` of that axis. With TOTALS it stores only its last result, into [outer, chunks, inner]. Without, it
-// stores every result, starting from the scanned totals (slot 2) if there are any.
+// One level of an inclusive scan (such as a cumulative sum) of any dtype.
 //
-// With LABELLED, ascending labels (slot 1) restart the scan. An element of this level stands for `span` of the
-// `label_count` positions, and has the label of the last of them.
+// Layout: [outer, size, inner] (slot 0) is scanned along `size`, in chunks of length `chunk`. With TOTALS, only each
+//         chunk's last result is stored, into [outer, chunks, inner]. Otherwise every result is stored, and each chunk
+//         starts from the scanned totals (slot 2), if there are any.
+// Work: one invocation scans one chunk of one column, serially.
+//
+// With LABELLED, the scan is segmented: it restarts wherever the ascending labels (slot 1) change. An element of this
+// level covers `span` of the `label_count` original positions, and has the label of the last of them.
 
 #include "common/prelude.glsl"
 
@@ -25,22 +28,22 @@ uvec2 accumulate(uint dtype, uvec2 a, uvec2 b) {
 #ifdef RARE_FUNCTIONS
     real x = to_real(dtype, a), y = to_real(dtype, b), high = max(x, y);
     real excess = apply_logarithm(OP_LOG1P, apply_exponential(OP_EXP, -abs(x - y)));
-    if (max(rank_of(x), rank_of(y)) > INFINITE) return from_real(dtype, REAL_NAN);
-    return from_real(dtype, rank_of(high) == INFINITE ? high : high + excess);
+    if (max(magnitude_key(x), magnitude_key(y)) > INFINITE) return from_real(dtype, REAL_NAN);
+    return from_real(dtype, magnitude_key(high) == INFINITE ? high : high + excess);
 #else
     return combine_wide(OP, dtype, a, b);
 #endif
 }
 
 void main() {
-    uint walker = group_index() * THREADS + THREAD;
-    if (walker >= total) return;
-    uint outer = walker;
+    uint thread = group_index() * THREADS + THREAD;
+    if (thread >= total) return;
+    uint outer = thread;
     uint column = divide(outer, inner);
     uint start = divide(outer, chunks) * chunk, end = min(start + chunk, size);
 
     bool started = view_rank(VIEW2) > 0 && start > 0;
-    uvec2 running = started ? LOAD(2, address(VIEW2, walker - inner.x)) : uvec2(0);
+    uvec2 running = started ? LOAD(2, address(VIEW2, thread - inner.x)) : uvec2(0);
     uint previous = started ? label(start - 1) : 0;
     for (uint row = start; row < end; row++) {
         uint index = (outer * size + row) * inner.x + column;
@@ -51,7 +54,7 @@ void main() {
         previous = current;
         if (!TOTALS) store_wide(index, running);
     }
-    if (TOTALS) store_wide(walker, running);
+    if (TOTALS) store_wide(thread, running);
 }
 
 /* variants

@@ -1,6 +1,9 @@
 #version 450
-// Sorts spans of rows of uint32 keys (slot 0) by a bitonic network in shared memory. A workgroup holds BLOCK entries:
-// one span, or several short ones. `span` is a power of two, and all rows have `spans` of them together.
+// The first stage of sorting: sorts each span of each row by a bitonic network in shared memory.
+//
+// Layout: uint32 keys [rows, size] (slot 0) -> [rows, kept]. See order/runs.glsl. `span` is a power of two, and
+//         `spans` is the number of spans in all rows together.
+// Work: a workgroup sorts BLOCK entries, which are one span or several short ones.
 
 #include "common/prelude.glsl"
 
@@ -13,8 +16,8 @@ layout(binding = 0) uniform Params { uvec4 runs; uint spans, size, span, keep, k
 
 shared uvec2 entries[BLOCK];
 
-// Finds the row and the run of a slot, and tells whether it holds an entry.
-bool locate(uint slot, out uint row, out uint run) {
+// Finds the row and the run to which `entries[slot]` belongs. Returns false if the slot is only padding.
+bool find_slot(uint slot, out uint row, out uint run) {
     uint number = group_index() * (BLOCK / span) + slot / span;
     row = number;
     run = divide(row, runs);
@@ -25,7 +28,7 @@ void main() {
     uint row, run;
     for (uint slot = THREAD; slot < BLOCK; slot += THREADS) {
         uvec2 entry = uvec2(~0u);
-        if (locate(slot, row, run)) {
+        if (find_slot(slot, row, run)) {
             entry.y = run * span + slot % span;
             entry.x = bits0(address(VIEW0, row * size + entry.y)).x;
         }
@@ -36,7 +39,7 @@ void main() {
             barrier();
             for (uint pair = THREAD; pair < BLOCK / 2; pair += THREADS) {
                 uint left = 2 * pair - (pair & (apart - 1));
-                // Mirroring the first exchange of a merge lets every run ascend.
+                // The first exchange of each merge pairs mirrored slots, so that every run is sorted ascending.
                 uint right = left ^ (apart == sorted ? 2 * apart - 1 : apart);
                 uvec2 a = entries[left], b = entries[right];
                 if (precedes(b, a)) {
@@ -48,7 +51,7 @@ void main() {
     }
     barrier();
     for (uint slot = THREAD; slot < BLOCK; slot += THREADS) {
-        if (locate(slot, row, run)) store_entry(row, run, slot % span, entries[slot]);
+        if (find_slot(slot, row, run)) store_entry(row, run, slot % span, entries[slot]);
     }
 }
 

@@ -1,7 +1,9 @@
 #version 450
-// Reduces floats [outer, size, inner] to [outer, parts, inner], where each part covers `chunk` of `size`.
-// A team of threads makes one quad of `inner`. If `inner` is one (ALONG), it reads quads along `size` instead,
-// and makes one element.
+// Reduces floats along one axis by OP, with an epilogue.
+//
+// Layout: [outer, size, inner] (slot 0) -> [outer, parts, inner], where each part covers `chunk` elements of `size`.
+// Work: a team of TEAM threads computes one quad of `inner`. If `inner` is one (ALONG), the team reads quads along
+//       `size` instead, and computes one element.
 
 #include "common/prelude.glsl"
 
@@ -16,7 +18,8 @@ layout(binding = 0) uniform Params { uvec4 quads, parts; uint teams, size, inner
 #include "common/epilogue.glsl"
 #include "common/team.glsl"
 
-// Neighbouring threads read neighbouring memory: along a row they are one team, and across rows several.
+// Neighbouring threads must read neighbouring memory. With ALONG they belong to one team, and otherwise to different
+// teams.
 const uint TEAMS = THREADS / TEAM;
 const uint STEP = ALONG ? TEAM * 4 : TEAM;
 const uint BATCH = 4;  // loads in flight
@@ -35,7 +38,7 @@ void main() {
         vec4 values[BATCH];
         uint loaded = 0;
         [[unroll]] for (uint i = 0; i < BATCH; i++) {
-            // Loads past the end repeat the first, since a branch around them would keep them from overlapping.
+            // Loads past the end repeat the first load, because a branch would keep the loads from overlapping.
             uint row = first + i * STEP < end ? first + i * STEP : first;
             values[i] = fetch0((outer * size + row) * inner + column, ALONG ? min(end - row, 4) : count);
             loaded |= floatBitsToUint(values[i].x);

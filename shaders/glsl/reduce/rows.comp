@@ -1,6 +1,9 @@
 #version 450
-// Softmax or normalisation of each of `rows` rows of `size` floats. A team of consecutive threads takes a row.
-// Each thread keeps its first quad in registers; if the row is LONG, it reads the others again in each pass.
+// Softmax, layer norm or RMS norm of each row, with an epilogue that can apply a norm's scale and bias.
+//
+// Layout: floats [rows, size] (slot 0) -> [rows, size].
+// Work: a team of TEAM consecutive threads handles one row. Each thread keeps its first quad in registers. If the row
+//       has more quads than the team has threads (LONG), the later quads are read again in each pass.
 
 #include "common/prelude.glsl"
 
@@ -23,7 +26,7 @@ float across_row(uint op, vec4 partial) {
     return team_reduce(op, combine(op, partial.xxxx, partial.yyyy), TEAM, 1).x;
 }
 
-// What the second pass sums, given the first pass's maximum or mean.
+// The terms that the second pass sums. `shift` is the first pass's maximum or mean, or zero for an RMS norm.
 vec4 term(vec4 x, float shift) { return KIND == SOFTMAX ? exp(x - shift) : (x - shift) * (x - shift); }
 
 void main() {

@@ -1,6 +1,9 @@
 #version 450
-// Reduces [outer, size, inner] of any dtype to [outer, parts, inner], where each part covers `chunk` of `size`.
-// A team of consecutive threads makes one element.
+// Reduces any dtype along one axis by OP.
+//
+// Layout: [outer, size, inner] (slot 0) -> [outer, parts, inner], where each part covers `chunk` elements of `size`.
+//         `columns` is the divisor for `inner`.
+// Work: a team of TEAM consecutive threads computes one element.
 
 #include "common/prelude.glsl"
 
@@ -21,7 +24,7 @@ void main() {
     uint column = divide(outer, columns);
     uint start = divide(outer, parts) * chunk, end = min(start + chunk, size);
 
-    // Members past the end hold nothing and are left out, so no neutral element is needed.
+    // Members past the end hold no value and are skipped, so no identity element is needed.
     uvec2 total = uvec2(0);
     for (uint row = start + member; row < end; row += TEAM) {
         uvec2 value = LOAD(0, address(VIEW0, (outer * size + row) * columns.x + column));
@@ -31,7 +34,9 @@ void main() {
         barrier();
         partials[THREAD] = total;
         barrier();
-        if (member < apart && start + member + apart < end) total = combine_wide(OP, dtype, total, partials[THREAD + apart]);
+        if (member < apart && start + member + apart < end) {
+            total = combine_wide(OP, dtype, total, partials[THREAD + apart]);
+        }
     }
     if (member == 0 && team < teams) store_wide(team, total);
 }

@@ -1,4 +1,4 @@
-"""Products of 8-bit codes against plain int32 arithmetic. Codes span their whole range, and results must be exact."""
+"""Int8 matmuls and convolutions against plain int32 arithmetic. Inputs span their whole range; results are exact."""
 
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ from vkinfer.ops.quantized import SCANNED, integer_conv, integer_matmul, quantiz
 i8, u8 = np.int8, np.uint8
 
 
-def codes(dtype, *shape, seed=0):
+def random_quantized(dtype, *shape, seed=0):
     return whole(*shape, dtype=dtype, seed=seed, low=np.iinfo(dtype).min, high=np.iinfo(dtype).max)
 
 
@@ -26,8 +26,8 @@ def centered(x, zero):
     return ops.cast(x, INT32) - ops.cast(zero, INT32)
 
 
-def exact(engine, ours, plain, arrays, fed):
-    """Compare two functions of `arrays`, the first on the device. Those not at the places in `fed` are constants."""
+def check_exact(engine, ours, plain, arrays, fed):
+    """Compare `ours` on the device with `plain` in NumPy. `fed` lists the arrays that are inputs, not constants."""
 
     def bound(function):
         def call(*values):
@@ -42,38 +42,40 @@ def exact(engine, ours, plain, arrays, fed):
 
 
 def check_matmul(engine, *arrays, fed=(0,)):
-    exact(engine, integer_matmul, lambda a, az, b, bz: ops.matmul(centered(a, az), centered(b, bz)), arrays, fed)
+    check_exact(engine, integer_matmul, lambda a, az, b, bz: ops.matmul(centered(a, az), centered(b, bz)), arrays, fed)
 
 
 def check_conv(engine, window, groups, *arrays, fed=(0,)):
     def plain(x, x_zero, w, w_zeros):
         return ops.conv(centered(x, x_zero), centered(w, w_zeros), window, groups)
 
-    exact(engine, lambda *values: integer_conv(*values, window, groups), plain, arrays, fed)
+    check_exact(engine, lambda *values: integer_conv(*values, window, groups), plain, arrays, fed)
 
 
 @pytest.mark.parametrize(
-    ("rows", "depth", "columns"), [(1, 1, 1), (1, 1040, 70), (3, 37, 7), (33, 17, 35), (70, 656, 68), (9, 36, 8)]
+    ("rows", "k", "columns"), [(1, 1, 1), (1, 1040, 70), (3, 37, 7), (33, 17, 35), (70, 656, 68), (9, 36, 8)]
 )
-def test_ragged_sizes(engine, rows, depth, columns):
-    check_matmul(engine, codes(u8, rows, depth), u8(201), codes(i8, depth, columns), codes(i8, columns))
+def test_ragged_sizes(engine, rows, k, columns):
+    check_matmul(
+        engine, random_quantized(u8, rows, k), u8(201), random_quantized(i8, k, columns), random_quantized(i8, columns)
+    )
 
 
 @pytest.mark.parametrize(("left", "right", "zero"), [(u8, u8, 128), (i8, i8, 0), (i8, u8, 3)])
 def test_signs_and_a_zero_point_that_is_fed(either_precision, left, right, zero):
-    arrays = codes(left, 2, 9, 48), left(77), codes(right, 48, 12), right(zero)
+    arrays = random_quantized(left, 2, 9, 48), left(77), random_quantized(right, 48, 12), right(zero)
     check_matmul(either_precision, *arrays, fed=(0, 1))
 
 
-def test_sums_past_the_whole_numbers_of_float32(engine):
+def test_sums_too_large_for_float32_stay_exact(engine):
     a, b = np.full((5, 4000), 255, u8), np.full((4000, 4), -128, i8)
     a[:, 0] = 254
     check_matmul(engine, a, u8(0), b, i8(127))
 
 
-@pytest.mark.parametrize(("dtype", "depth"), [(u8, 21), (i8, 32)])
-def test_both_operands_are_computed(engine, dtype, depth):
-    a, b = codes(i8, 2, 3, 5, depth), codes(dtype, 3, 19, depth)
+@pytest.mark.parametrize(("dtype", "k"), [(u8, 21), (i8, 32)])
+def test_both_operands_are_computed(engine, dtype, k):
+    a, b = random_quantized(i8, 2, 3, 5, k), random_quantized(dtype, 3, 19, k)
 
     def swapped(function):
         return lambda a, az, b, bz: function(a, az, ops.move_axis(b, 1, 2), bz)
@@ -81,26 +83,26 @@ def test_both_operands_are_computed(engine, dtype, depth):
     def plain(a, a_zero, b, b_zero):
         return ops.matmul(centered(a, a_zero), centered(b, b_zero))
 
-    exact(engine, swapped(integer_matmul), swapped(plain), (a, i8(-9), b, dtype(40)), (0, 2))
-    check_matmul(engine, a, i8(-9), codes(dtype, depth, 19), dtype(40), fed=(0, 2))
+    check_exact(engine, swapped(integer_matmul), swapped(plain), (a, i8(-9), b, dtype(40)), (0, 2))
+    check_matmul(engine, a, i8(-9), random_quantized(dtype, k, 19), dtype(40), fed=(0, 2))
 
 
 def test_every_operand_is_fed(either_precision):
-    arrays = codes(u8, 2, 5, 19), u8(3), codes(u8, 2, 19, 6), codes(u8, 2, 1, 6)
+    arrays = random_quantized(u8, 2, 5, 19), u8(3), random_quantized(u8, 2, 19, 6), random_quantized(u8, 2, 1, 6)
     check_matmul(either_precision, *arrays, fed=range(4))
 
 
-@pytest.mark.parametrize("units", [False, True])
+@pytest.mark.parametrize("coopmat", [False, True])
 @pytest.mark.parametrize("tile", int8_tiling.TILES, ids=str)
-def test_every_tile(device, monkeypatch, tile, units):
+def test_every_tile(device, monkeypatch, tile, coopmat):
     if device.traits.software and tile not in [(32, 128), (64, 32), (16, 16)]:
         pytest.skip("a software driver takes seconds to compile each tile")
-    shape = device.traits.integer_matrix_shape if units else None
+    shape = device.traits.integer_matrix_shape if coopmat else None
     engine = make_engine(device, "wide", integer_matrix_shape=shape)
-    if int8_tiling.tiles_of(*tile, int8_tiling.Int8Problem(1, 1, 1, 37, False), engine.target.traits) is None:
+    if int8_tiling.tiling_for(*tile, int8_tiling.Int8Problem(1, 1, 1, 37, False), engine.target.traits) is None:
         pytest.skip("the tile does not fit this device")
     monkeypatch.setattr(int8_tiling, "TILES", [tile])
-    check_matmul(engine, codes(u8, 131, 592), u8(9), codes(u8, 592, 70), codes(u8, 70))
+    check_matmul(engine, random_quantized(u8, 131, 592), u8(9), random_quantized(u8, 592, 70), random_quantized(u8, 70))
 
 
 CONVOLUTIONS = {
@@ -118,9 +120,9 @@ CONVOLUTIONS = {
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_convolutions_pad_with_the_zero_point(engine, name):
     window, groups, shape, filters = CONVOLUTIONS[name]
-    weights = codes(i8, filters, shape[1] // groups, *window.size)
-    zeros = codes(i8, filters, *[1] * (len(shape) - 1))
-    check_conv(engine, window, groups, codes(u8, *shape), u8(90), weights, zeros)
+    weights = random_quantized(i8, filters, shape[1] // groups, *window.size)
+    zeros = random_quantized(i8, filters, *[1] * (len(shape) - 1))
+    check_conv(engine, window, groups, random_quantized(u8, *shape), u8(90), weights, zeros)
 
 
 @pytest.mark.parametrize(
@@ -132,22 +134,22 @@ def test_convolutions_pad_with_the_zero_point(engine, name):
         ops.Window((2, 2, 2), (1, 1, 1), (1, 1, 1), (1, 0, 1), (0, 1, 0)),
     ],
 )
-def test_depthwise_threads_that_make_several_pixels(device, monkeypatch, window):
-    monkeypatch.setattr(int8_tiling, "_RESULTS_PER_UNIT", 1)
-    x, weights = codes(u8, 2, 8, *(3, 9, 11)[-len(window.size) :]), codes(u8, 8, 1, *window.size)
+def test_depthwise_threads_that_compute_several_pixels(device, monkeypatch, window):
+    monkeypatch.setattr(int8_tiling, "_RESULTS_PER_COMPUTE_UNIT", 1)
+    x, weights = random_quantized(u8, 2, 8, *(3, 9, 11)[-len(window.size) :]), random_quantized(u8, 8, 1, *window.size)
     check_conv(make_engine(device, "wide"), window, 8, x, u8(90), weights, u8(17))
 
 
 @pytest.mark.parametrize("name", ["whole chunks", "depthwise"])
 def test_convolutions_with_weights_that_are_fed(either_precision, name):
     window, groups, shape, filters = CONVOLUTIONS[name]
-    weights = codes(u8, filters, shape[1] // groups, *window.size)
-    check_conv(either_precision, window, groups, codes(i8, *shape), i8(-5), weights, u8(7), fed=(0, 2))
+    weights = random_quantized(u8, filters, shape[1] // groups, *window.size)
+    check_conv(either_precision, window, groups, random_quantized(i8, *shape), i8(-5), weights, u8(7), fed=(0, 2))
 
 
 def dynamic_sums(x):
-    quantised, _, zero = quantize_dynamically(x)
-    return integer_matmul(quantised, zero, ops.constant(codes(u8, x.shape[-1], 8)), ops.constant(u8(100)))
+    quantized, _, zero = quantize_dynamically(x)
+    return integer_matmul(quantized, zero, ops.constant(random_quantized(u8, x.shape[-1], 8)), ops.constant(u8(100)))
 
 
 @pytest.mark.parametrize("shape", [(1, 64), (7, 13), (150, 64)])
@@ -160,11 +162,11 @@ def test_floats_are_quantised_as_they_are_loaded(engine, shape):
 @pytest.mark.parametrize("name", ["image", "whole chunks", "depthwise", "ragged depthwise"])
 def test_convolutions_quantise_floats_too(engine, name):
     window, groups, shape, filters = CONVOLUTIONS[name]
-    weights = ops.constant(codes(u8, filters, shape[1] // groups, *window.size))
+    weights = ops.constant(random_quantized(u8, filters, shape[1] // groups, *window.size))
 
     def function(x):
-        quantised, _, zero = quantize_dynamically(x)
-        return integer_conv(quantised, zero, weights, ops.constant(u8(131)), window, groups)
+        quantized, _, zero = quantize_dynamically(x)
+        return integer_conv(quantized, zero, weights, ops.constant(u8(131)), window, groups)
 
     check(engine, function, normal(*shape) + 0.5)
 
@@ -175,11 +177,14 @@ PRODUCERS = {
     "map": lambda x: x + 1,
     "ragged map": lambda x: ops.slice_axis(x, -1, 0, 61) + 1,
     "matmul": lambda x: ops.matmul(x, ops.constant(whole(64, 64))),
-    "codes": lambda x: (
-        ops.cast(integer_matmul(ops.cast(x, INT8), ZERO, ops.constant(codes(i8, 64, 62)), ZERO), FLOAT32) * 2
+    "int8 matmul": lambda x: (
+        ops.cast(integer_matmul(ops.cast(x, INT8), ZERO, ops.constant(random_quantized(i8, 64, 62)), ZERO), FLOAT32) * 2
     ),
     "depthwise": lambda x: (
-        ops.cast(integer_conv(ops.cast(x, INT8), ZERO, ops.constant(codes(i8, 150, 1, 2)), ZERO, POOL, 150), FLOAT32)
+        ops.cast(
+            integer_conv(ops.cast(x, INT8), ZERO, ops.constant(random_quantized(i8, 150, 1, 2)), ZERO, POOL, 150),
+            FLOAT32,
+        )
         * 2
     ),
     "reduce": lambda x: ops.reduce("add", ops.concat([ops.unsqueeze(x, [0])] * 2, 0), [0]),
@@ -189,7 +194,7 @@ PRODUCERS = {
 
 
 @pytest.mark.parametrize("name", PRODUCERS)
-def test_a_producer_notes_the_range_afresh_in_each_run(either_precision, name):
+def test_a_producer_records_the_range_anew_in_each_run(either_precision, name):
     def function(x):
         return dynamic_sums(PRODUCERS[name](x))
 
@@ -208,33 +213,33 @@ def test_quantising_rounds_half_to_even_and_saturates(either_precision, dtype):
     expected = np.clip(np.rint(x[:-1] * 2) + 11, limits.min, limits.max)
 
     def function(x):
-        quantised = to_codes(x, ops.constant(0.5, FLOAT32), ops.constant(dtype(11)))
-        return quantised, ops.cast(to_codes(-x, ops.constant(0.5, FLOAT32), ops.constant(dtype(11))), INT32) + 1
+        quantized = to_codes(x, ops.constant(0.5, FLOAT32), ops.constant(dtype(11)))
+        return quantized, ops.cast(to_codes(-x, ops.constant(0.5, FLOAT32), ops.constant(dtype(11))), INT32) + 1
 
     found, _ = check(either_precision, function, x)
     np.testing.assert_array_equal(found, [*expected, limits.min])
 
 
 ROOMY = Traits(max_shared_bytes=49152, max_invocations=1024, max_workgroup_size=(1024, 1024, 64), integer_dot=True)
-WITH_UNITS = replace(ROOMY, subgroup_size=32, matrix_shape=(16, 16, 16), integer_matrix_shape=(16, 16, 32))
+WITH_COOPMAT = replace(ROOMY, subgroup_size=32, matrix_shape=(16, 16, 16), integer_matrix_shape=(16, 16, 32))
 DEVICES = {
     "minimal": Traits(),
     "dot products": replace(ROOMY, subgroup_size=64),
-    "NVIDIA": replace(WITH_UNITS, compute_units=132),
-    "AMD": replace(WITH_UNITS, subgroup_size=64, integer_matrix_shape=(16, 16, 16)),
-    "Intel": replace(WITH_UNITS, subgroup_size=16, integer_matrix_shape=(8, 16, 32)),
+    "NVIDIA": replace(WITH_COOPMAT, compute_units=132),
+    "AMD": replace(WITH_COOPMAT, subgroup_size=64, integer_matrix_shape=(16, 16, 16)),
+    "Intel": replace(WITH_COOPMAT, subgroup_size=16, integer_matrix_shape=(8, 16, 32)),
 }
 
 
 @pytest.mark.parametrize("name", DEVICES)
 def test_plans_fit_other_devices(name):
-    for rows, depth in [(1, 16), (1, 30_000), (4, 768), (5, 8), (128, 384), (5000, 4096)]:
-        plan = plan_of(dynamic_sums, placeholder(FLOAT32, (rows, depth)), target=Target(DEVICES[name]))
+    for rows, k in [(1, 16), (1, 30_000), (4, 768), (5, 8), (128, 384), (5000, 4096)]:
+        plan = plan_of(dynamic_sums, placeholder(FLOAT32, (rows, k)), target=Target(DEVICES[name]))
         assert_within_limits(plan, DEVICES[name])
         assert_no_hazards(plan)
 
 
-def test_a_short_program_may_have_more_scalars_than_steps(either_precision):
+def test_a_short_program_may_have_more_scalars_than_ops(either_precision):
     def function(x):
         return ops.elementwise("snap", ops.elementwise("snap", x * 3, 0.25, 100), 2, -120)
 

@@ -45,7 +45,7 @@ def cast(device, x, dtype):
 
 
 def narrowed(x, dtype):
-    """As ml_dtypes, which before 0.7 rounds up everything above the least float8_e8m0fnu, however near."""
+    """Cast as ml_dtypes does from 0.7 on. Earlier versions round up everything above the smallest float8_e8m0fnu."""
     if np.dtype(dtype).name == "float8_e8m0fnu":
         x = np.where((x > 2.0**-127) & (x < 1.5 * 2.0**-127), np.float32(2.0**-127), x)
     return convert(x, dtype)
@@ -60,7 +60,7 @@ def boundaries(dtype):
 
 
 @pytest.mark.parametrize("dtype", [*SMALL_FLOATS, *NARROW_INTEGERS], ids=str)
-def test_every_code_widens_exactly(device, dtype):
+def test_every_bit_pattern_widens_exactly(device, dtype):
     x = all_codes(dtype)
     assert_identical(cast(device, x, FLOAT32), convert(x, FLOAT32), bits(x))
 
@@ -76,7 +76,7 @@ def test_float32_narrows_as_in_ml_dtypes(device, dtype):
 def test_float64_narrows_with_one_rounding(device, dtype):
     ties = boundaries(dtype)
     ties = ties[np.isfinite(ties) & (ties > 0)]
-    # A float64 beside a tie would become the tie in float32. It must round as the float32 on its side does.
+    # A float64 next to a tie would become the tie in float32. It must round as the float32 on the same side does.
     x = with_neighbours(ties.astype(FLOAT64))
     assert_identical(cast(device, x, dtype), narrowed(with_neighbours(ties), dtype), x)
 

@@ -23,8 +23,8 @@ from vkinfer import ops
 from vkinfer.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from vkinfer.core.elementwise import FUNCTIONS, TRANSCENDENTAL
 
-TUNED = ["exp", "tanh", "sigmoid", "erf"]
-UNITS = 4
+COMMON = ["exp", "tanh", "sigmoid", "erf"]
+MAX_ULPS = 4
 
 
 @pytest.fixture(params=[FLOAT32, FLOAT64], ids=str)
@@ -84,20 +84,20 @@ def without_subnormals(*arrays):
     return [x[~has_subnormal(*arrays)] for x in arrays]
 
 
-@pytest.mark.parametrize("function", sorted(TRANSCENDENTAL - {*TUNED}))
-def test_rare_functions_are_right_to_a_few_units(device, dtype, function):
+@pytest.mark.parametrize("function", sorted(TRANSCENDENTAL - {*COMMON}))
+def test_rare_functions_are_accurate_to_a_few_ulps(device, dtype, function):
     x = unary_operands(dtype)
-    assert_within_units(apply(device, function, x), precise(function, x), UNITS, x)
+    assert_within_units(apply(device, function, x), precise(function, x), MAX_ULPS, x)
 
 
-@pytest.mark.parametrize("function", [*TUNED, "sqrt"])
+@pytest.mark.parametrize("function", [*COMMON, "sqrt"])
 def test_common_functions(device, dtype, function):
     (x,) = without_subnormals(unary_operands(dtype))
     actual, exact = apply(device, function, x), precise(function, x)
     if dtype == FLOAT64 or function == "sqrt":
-        assert_within_units(actual, exact, UNITS, x)
+        assert_within_units(actual, exact, MAX_ULPS, x)
         return
-    # These use the device's exponential, to which Vulkan allows 3 + 2|x| units, so it may overflow a little early.
+    # These use the device's exp, to which Vulkan allows an error of 3 + 2|x| ULPs, so it may overflow a little early.
     clear = ~(np.abs(np.abs(x) - 88) < 1)
     tolerance = 2e-5 if function in ("exp", "sigmoid") else 1e-6
     np.testing.assert_allclose(actual[clear], convert(exact, dtype)[clear], rtol=tolerance, atol=1e-37)
@@ -118,8 +118,8 @@ def test_arithmetic(device, dtype, function):
         # Vulkan bounds the error only where the divisor has a normal reciprocal.
         usable = ~(np.isfinite(b) & (np.abs(b) > 1 / np.finfo(dtype).tiny))
         a, b = a[usable], b[usable]
-    units = 2.5 if function == "divide" else 0
-    assert_within_units(apply(device, function, a, b), reference(function, a, b), units, a, b)
+    ulps = 2.5 if function == "divide" else 0
+    assert_within_units(apply(device, function, a, b), reference(function, a, b), ulps, a, b)
 
 
 @pytest.mark.parametrize("function", ["minimum", "maximum", "equal", "less", "less_equal"])
@@ -137,7 +137,7 @@ def test_remainders_are_exact(device, dtype, function):
     assert_identical(apply(device, function, a, b), reference(function, a, b), a, b)
 
 
-def test_power_is_right_to_a_unit(device, dtype):
+def test_power_is_accurate_to_one_ulp(device, dtype):
     a, b = binary_operands(dtype)
     bases = convert(np.random.default_rng(3).uniform(0.5, 2, 20000), dtype)
     # A result near the end of the range magnifies the error of the logarithm most.

@@ -33,7 +33,7 @@ def test_lanes_past_the_end_do_not_count(device, shape, axis):
     check(make_engine(device), extremes, whole(*shape, low=1, high=2))
 
 
-def test_extremes_keep_nan_and_infinity(engine):
+def test_maximum_keeps_nan_and_infinity(engine):
     x = normal(4, 33)
     x[0, 32], x[1], x[2, 5] = np.nan, -np.inf, np.inf
     check(engine, lambda x: ops.reduce("maximum", x, [1]), x)
@@ -46,7 +46,7 @@ def test_other_dtypes(device, dtype):
         check(make_engine(device), lambda x, axis=axis: ops.reduce(function, x, [axis]), whole(*shape, dtype=dtype))
 
 
-def test_views_are_reduced_where_they_lie(engine):
+def test_strided_and_broadcast_views_are_reduced(engine):
     def sums(x, row):
         stepped = ops.slice_axis(ops.transpose(x, [2, 0, 1]), 0, None, None, -2)
         return ops.reduce("add", stepped, [2]), ops.reduce("add", ops.broadcast_to(row, (6, 8)), [0]) + row
@@ -68,7 +68,7 @@ def test_softmax(engine, shape):
     check(engine, ops.softmax, normal(*shape) * 3 + 500, tolerance=1e-5)
 
 
-def test_softmax_along_a_leading_axis_with_masked_places(engine):
+def test_softmax_along_a_leading_axis_with_masked_positions(engine):
     x = normal(300, 5)
     x[:290] = -np.inf
     check(engine, lambda x: ops.softmax(x, 0), x, tolerance=1e-5)

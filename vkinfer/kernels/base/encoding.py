@@ -1,4 +1,4 @@
-"""The constants and parameters that the shaders' common includes read."""
+"""Encodes a job's views and fused elementwise ops as the constants and parameters that shaders/glsl/common/ reads."""
 
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
@@ -36,14 +36,21 @@ DTYPE_CODES: dict[DType, int] = {
 OPCODES = {name: code for code, name in enumerate(["none", "cast", "bitcast", *FUNCTIONS])}
 
 SMALL_INPUTS, SMALL_STEPS = 3, 4
+"""The input slots and the elementwise ops that a shader's `small` variant has. It compiles faster than `large`."""
 LARGE_INPUTS, LARGE_STEPS = 7, 16
+"""The same limits for the `large` variant."""
 FIRST_INPUT, FIRST_STEP, FIRST_SCALAR = 1, 8, 24
+"""The first register of each kind in a fused program. See common/program.glsl."""
 MAX_AXES = 15
-_ON_MATRIX_UNITS = frozenset({"matmul_coopmat", "matmul_coopmat_regs", "attention_coopmat", "attention_coopmat_regs"})
+_COOPMAT_SHADERS = frozenset({"matmul_coopmat", "matmul_coopmat_regs", "attention_coopmat", "attention_coopmat_regs"})
+"""The shaders that convert float32 operands to float16 as they load them."""
 
 
 class Mode(IntEnum):
-    """How a quad, the four elements from a multiple of four, lies in memory."""
+    """How a quad (four consecutive elements of a view, from a multiple of four) lies in memory.
+
+    It takes four separate addresses, one aligned vector, or one broadcast element. The numbers match common/views.glsl.
+    """
 
     SCATTERED = 0
     CONTIGUOUS = 1
@@ -51,14 +58,14 @@ class Mode(IntEnum):
 
 
 def dtype_code(dtype: DType) -> int:
-    """Return the number by which shaders know a dtype."""
+    """Return the number that identifies a dtype in the shaders."""
     if dtype not in DTYPE_CODES:
         raise UnsupportedError(f"no kernel computes on {dtype} tensors")
     return DTYPE_CODES[dtype]
 
 
 def scalar(array: Array) -> Scalar:
-    """Return one element as the shaders hold it in registers."""
+    """Encode a one-element array as a scalar operand, in the form that the wide shaders hold in registers."""
     if array.dtype in dtypes.SINGLE_OR_LESS:
         return Scalar(int(array.astype(np.float32).view(np.uint32).item()))
     if dtypes.is_float(array.dtype):
@@ -68,7 +75,7 @@ def scalar(array: Array) -> Scalar:
 
 @lru_cache(maxsize=4096)
 def divisor(size: int) -> tuple[int, int, int]:
-    """Return `size` with the multiplier and shift that divide any number below 2^31 by it."""
+    """Return `size`, and the multiplier and shift with which a shader divides any number below 2^31 by it."""
     return size, derived_size(_multiplier, size), derived_size(_shift, size)
 
 
@@ -81,10 +88,13 @@ def _multiplier(size: int) -> int:
 
 
 def quad_mode(flat: View, *, aligned: bool = True, writes: bool = False) -> Mode:
-    """Classify a merged view. `aligned` says that the kernel's quads start at multiples of four."""
+    """Return how the quads of a merged view lie in memory.
+
+    `aligned` says that the kernel's quads start at multiples of four, and `writes` that the view is its output.
+    """
     if not writes and flat.strides == (0,):
         return Mode.REPEATED
-    # A last quad that is not full may spill into the storage's padding, but not into its other elements.
+    # A partial last quad may be read whole. It may be written whole only if the excess falls in the storage's padding.
     spills_safely = len(flat.shape) == 1 and (not writes or always_equal(flat.bounds[1], flat.storage.size))
     if not aligned or not (divides(4, flat.shape[-1]) or spills_safely):
         return Mode.SCATTERED
@@ -94,13 +104,13 @@ def quad_mode(flat: View, *, aligned: bool = True, writes: bool = False) -> Mode
 
 
 def threads_for(traits: Traits, wanted: int = 256) -> int:
-    """Return the largest power of two, up to `wanted`, that a workgroup may have, and at least a subgroup."""
+    """Return a workgroup size: a power of two up to `wanted`, but at least one subgroup, within the device's limit."""
     limit = min(max(wanted, traits.subgroup_size or 1), traits.max_threads)
     return 1 << limit.bit_length() - 1
 
 
 def binding_of(view: View, traits: Traits) -> Binding:
-    """Return the least aligned run of bytes that holds a view, at any of its sizes."""
+    """Return the smallest aligned byte range that holds a view, for every value of its symbolic sizes."""
     (first, end), storage = view.bounds, view.storage
     itemsize = storage.stored_dtype.itemsize
     low, high = max(lower_bound(first), 0) * itemsize, min(upper_bound(end), upper_bound(storage.size)) * itemsize
@@ -108,10 +118,11 @@ def binding_of(view: View, traits: Traits) -> Binding:
 
 
 class Encoder:
-    """Collects a job's views and program. Call `read` for each of the kernel's inputs in order, then `launch`.
+    """Builds a job's launch. Call `read` or `read_batches` for each of the kernel's inputs in order, then `launch`.
 
-    `aligned` says that the quads which the kernel writes start at multiples of four. With `wide`, the program is
-    one for the wide shaders, whose booleans are integers.
+    The encoder itself binds the output and the operands of the fused ops. `aligned` says that the quads which the
+    kernel writes start at multiples of four. `wide` says that the shader handles every dtype, and so holds integers and
+    booleans as integers, not as floats.
     """
 
     def __init__(self, job: Job, traits: Traits, *, aligned: bool = True, wide: bool = False) -> None:
@@ -134,7 +145,11 @@ class Encoder:
         self._bind(f"VIEW{len(self._bindings) - 1}", flat, flat, quad_mode(flat, aligned=aligned))
 
     def read_batches(self, view: View, batch_axes: int, *, chunks: bool) -> None:
-        """Bind the next slot to a view whose leading axes the shader finds by `address`, and the rest by pitches."""
+        """Bind the next input slot to a view of which only the first `batch_axes` axes are encoded.
+
+        The shader finds the start of a batch with `address`, and needs the other strides as parameters of its own.
+        `chunks` says that it may use aligned vector loads.
+        """
         mode = Mode.CONTIGUOUS if chunks else Mode.SCATTERED
         self._bind(f"VIEW{len(self._bindings) - 1}", view, view.transposed(range(batch_axes)).merged(), mode)
 
@@ -150,13 +165,17 @@ class Encoder:
         flops: int = 0,
         program: bool = False,
     ) -> Launch:
-        """Finish. With `program`, the shader runs a float program, and its small or large variant is chosen."""
+        """Return the launch of `groups` workgroups of `threads` invocations.
+
+        `name` is shown in profiles, and defaults to the shader's. `program` says that the shader includes
+        common/epilogue.glsl; `.small` or `.large` is then appended to `shader`, as the fused ops require.
+        """
         job = self._job
         for operand in job.operands:
             self.read(operand, aligned=self._aligned)
         name = name or shader.partition(".")[0]
-        # Whatever turns float32 into float16 reports overflows, to a record that the runtime binds after the rest.
-        loaded = [view.storage.stored_dtype for view in job.inputs[:3]] if shader in _ON_MATRIX_UNITS else []
+        # A launch that converts float32 to float16 reports overflows, in a record that the runtime binds last.
+        loaded = [view.storage.stored_dtype for view in job.inputs[:3]] if shader in _COOPMAT_SHADERS else []
         if job.output.storage.narrowed or dtypes.FLOAT32 in loaded:
             self._constants["OPTIONAL_BINDING"] = len(self._bindings) + 1
         if program:
@@ -175,6 +194,7 @@ class Encoder:
         )
 
     def _bind(self, constant: str, touched: View, flat: View, mode: Mode) -> None:
+        """Bind the bytes of `touched`, and encode the geometry of `flat` as common/views.glsl describes."""
         storage = touched.storage
         if len(flat.shape) > MAX_AXES:
             raise UnsupportedError(f"a view with {len(flat.shape)} separate axes is past the limit of {MAX_AXES}")
@@ -191,6 +211,7 @@ class Encoder:
             self._table += (*divisor(size), stride)
 
     def _encode_program(self, wide: bool) -> None:
+        """Encode the fused ops and their scalar operands as common/program.glsl describes."""
         job = self._job
         slots = {view: slot for slot, view in enumerate(job.operands, FIRST_INPUT + len(job.inputs))}
         registers: dict[Storage | None, int] = {job.result: 0}
@@ -205,18 +226,18 @@ class Encoder:
             return FIRST_SCALAR + len(scalars) - 1
 
         for task in job.steps:
-            step = task.work
-            assert isinstance(step, ElementwiseOp)
-            kinds = [dtypes.BOOL if step.function == "where" else step.dtype, step.dtype, step.dtype]
+            op = task.work
+            assert isinstance(op, ElementwiseOp)
+            kinds = [dtypes.BOOL if op.function == "where" else op.dtype, op.dtype, op.dtype]
             fields = [register(operand, kind) for operand, kind in zip(task.inputs, kinds, strict=False)]
-            # Storing a float as a byte converts it too.
-            stores_byte = not wide and task is job.steps[-1] and step.result in (dtypes.INT8, dtypes.UINT8)
-            if step.function == "copy" or stores_byte:
+            # The store itself converts a float to a byte, so a final cast to int8 or uint8 needs no op.
+            stores_byte = not wide and task is job.steps[-1] and op.result in (dtypes.INT8, dtypes.UINT8)
+            if op.function == "copy" or stores_byte:
                 registers[task.output.storage] = fields[0]
                 continue
-            if step.function in ("cast", "bitcast"):
-                fields.append(dtype_code(step.result))
-            code = OPCODES[step.function] | dtype_code(step.dtype) << 8
+            if op.function in ("cast", "bitcast"):
+                fields.append(dtype_code(op.result))
+            code = OPCODES[op.function] | dtype_code(op.dtype) << 8
             self._constants[f"STEP{self._steps}"] = code + sum(field << 13 + 6 * i for i, field in enumerate(fields))
             registers[task.output.storage] = FIRST_STEP + self._steps
             self._steps += 1

@@ -1,4 +1,4 @@
-"""Runs of device memory, and strided views of them."""
+"""Blocks of device memory that a plan uses, and strided views of them."""
 
 from __future__ import annotations
 
@@ -19,25 +19,26 @@ if TYPE_CHECKING:
 PADDING = 32
 """Storage ends on a multiple of this many bytes, so that a vector load may start at any element."""
 WIDEST_CHUNK = 8
-"""The most floats that a kernel loads at once. Rows that start on multiples of it suit every kernel."""
+"""The most floats that a kernel loads at once. Rows that start on multiples of this suit every kernel."""
 
 
-def chunk_width(units: bool) -> int:
-    """Return how many elements a tiled kernel loads at once, with or without matrix units."""
-    return WIDEST_CHUNK if units else 4
+def chunk_width(coopmat: bool) -> int:
+    """Return how many elements a tiled kernel loads at once, with or without cooperative matrices."""
+    return WIDEST_CHUNK if coopmat else 4
 
 
 @dataclass(eq=False, slots=True)
 class Storage:
-    """`size` elements, not yet placed in memory."""
+    """A block of `size` elements. It has no address: memory is assigned after all launches are known."""
 
     dtype: DType
     size: int
     constant: Value | None = None
+    """The constant whose contents it holds, if any."""
     narrowed: bool = False
-    """Float32 values that are stored as float16. The precision pass sets it."""
+    """Whether its float32 values are stored as float16. The precision pass sets this."""
     sensitive: bool = False
-    """Float32 values that must not be narrowed."""
+    """Whether its float32 values must be stored as float32, even in float16 precision."""
 
     @property
     def stored_dtype(self) -> DType:
@@ -46,12 +47,12 @@ class Storage:
 
     @property
     def nbytes(self) -> int:
-        """The size in memory, with padding. If the size varies, this is room for the largest."""
+        """The size in memory, with padding. A symbolic size counts as its upper bound."""
         return round_up(upper_bound(self.size) * self.stored_dtype.itemsize, PADDING)
 
 
 class View(NamedTuple):
-    """Elements of a storage. Strides and offset count elements. Kernels number the elements in row-major order."""
+    """A strided view of a storage. Strides and offset count elements. Kernels index it in row-major order."""
 
     storage: Storage
     shape: Shape
@@ -88,11 +89,11 @@ class View(NamedTuple):
 
     @property
     def memory_order(self) -> Shape:
-        """The axes from outermost to innermost. Those that take no steps in memory keep their places."""
+        """The axes from outermost to innermost in memory. Axes of size 1 or stride 0 keep their positions."""
         return _memory_order(self.shape, self.strides)
 
     def merged(self) -> View:
-        """Return the same elements in the same order, on the fewest axes: at least one."""
+        """Return the same elements in the same order, with adjacent axes merged where possible. One axis remains."""
         return View(self.storage, *_merged(self.shape, self.strides), self.offset)
 
     def transposed(self, order: Sequence[int]) -> View:
@@ -103,7 +104,7 @@ class View(NamedTuple):
         """Repeat the view to fill `shape`."""
         if shape == self.shape:
             return self
-        return View(self.storage, shape, _repeating(self.shape, self.strides, len(shape)), self.offset)
+        return View(self.storage, shape, _broadcast_strides(self.shape, self.strides, len(shape)), self.offset)
 
     def sliced(self, axis: int, start: int, count: int, step: int = 1) -> View:
         """Return `count` elements along `axis`."""
@@ -130,28 +131,28 @@ class View(NamedTuple):
         )
 
 
-# A model has thousands of views but few geometries, so the arithmetic on those is remembered.
-_remembered = lru_cache(maxsize=1024)
+# A model has thousands of views but few distinct shapes and strides, so the arithmetic on those is cached.
+_cached = lru_cache(maxsize=1024)
 
 
-@_remembered
+@_cached
 def _strides(shape: Shape, order: Shape | None) -> Shape:
     if order is None:
         return dense_strides(shape)
     strides = dense_strides([shape[axis] for axis in order])
-    return tuple(strides[place] for place in inverse_order(order))
+    return tuple(strides[position] for position in inverse_order(order))
 
 
-@_remembered
+@_cached
 def _memory_order(shape: Shape, strides: Shape) -> Shape:
     moving = [axis for axis, size in enumerate(shape) if not always_equal(size, 1) and strides[axis]]
     order = list(range(len(shape)))
-    for place, axis in zip(moving, sorted(moving, key=lambda axis: -abs(hint(strides[axis]))), strict=True):
-        order[place] = axis
+    for position, axis in zip(moving, sorted(moving, key=lambda axis: -abs(hint(strides[axis]))), strict=True):
+        order[position] = axis
     return tuple(order)
 
 
-@_remembered
+@_cached
 def _merged(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
     sizes: list[int] = []
     steps: list[int] = []
@@ -167,18 +168,18 @@ def _merged(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
     return tuple(sizes) or (1,), tuple(steps) or (1,)
 
 
-@_remembered
+@_cached
 def _transposed(shape: Shape, strides: Shape, order: Shape) -> tuple[Shape, Shape]:
     return tuple(shape[axis] for axis in order), tuple(strides[axis] for axis in order)
 
 
-@_remembered
-def _repeating(shape: Shape, strides: Shape, rank: int) -> Shape:
+@_cached
+def _broadcast_strides(shape: Shape, strides: Shape, rank: int) -> Shape:
     own = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
     return (0,) * (rank - len(own)) + own
 
 
-@_remembered
+@_cached
 def _reshaped(old_shape: Shape, old_strides: Shape, shape: Shape) -> Shape | None:
     runs = list(zip(*_merged(old_shape, old_strides), strict=True))
     strides = [0] * len(shape)

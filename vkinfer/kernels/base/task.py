@@ -1,7 +1,9 @@
-"""The steps from a primitive to a dispatch.
+"""The types through which a primitive becomes a launch.
 
-A planner lays out a primitive's operands and emits tasks. The compiler fuses elementwise tasks into the task
-before them, which gives a job. A job's kernel turns it into one launch.
+1. A planner, registered with `@planner`, chooses a primitive's memory layout and emits tasks through a `Builder`.
+2. A `Task` is one kernel, or one elementwise op, with the views that it reads and writes.
+3. The compiler fuses elementwise tasks into the task that produces their input. The result is a `Job`.
+4. The job's `Kernel` encodes it as a `Launch`: a shader, its constants and parameters, its bindings and a grid.
 """
 
 from __future__ import annotations
@@ -23,22 +25,22 @@ if TYPE_CHECKING:
 
 
 class Tuned(Protocol):
-    """Options by problem. A dictionary will do."""
+    """Autotuned kernel configurations, by problem. A dictionary satisfies this protocol."""
 
     def get(self, problem: Hashable, /) -> Any:
-        """Return the option to take, or None to leave the choice to the kernel."""
+        """Return the configuration to use, or None to leave the choice to the kernel's heuristic."""
 
 
 @dataclass(frozen=True)
 class Widened:
-    """The model's nodes at which float16 precision has overflowed."""
+    """The model's nodes that must use float32, because they have overflowed in float16 precision."""
 
     stored: frozenset[str] = frozenset()
-    """Their results stay in float32."""
+    """Nodes whose results are stored as float32."""
     computed: frozenset[str] = frozenset()
-    """Their operands and their arithmetic do too."""
+    """Nodes whose operands and arithmetic are float32 as well."""
     everything: bool = False
-    """Whether float16 has been given up."""
+    """Whether the whole model falls back to float32."""
 
     def __or__(self, other: Widened) -> Widened:
         return Widened(self.stored | other.stored, self.computed | other.computed, self.everything or other.everything)
@@ -53,12 +55,15 @@ class Target:
     """Whether float32 tensors may be stored, and multiplied, as float16."""
     fuse: bool = True
     tuned: Tuned = field(default_factory=dict[object, Any])
-    """Choices that replace a kernel's own, by problem."""
+    """Autotuned configurations, which take precedence over the kernels' heuristics."""
     widened: Widened = Widened()
 
 
 class Scalar(NamedTuple):
-    """An operand of an elementwise task that travels in the parameters. `bits` is its wide form."""
+    """An elementwise operand that is passed in the launch's parameters, and so needs no buffer.
+
+    `bits` is a wide value, as common/wide.glsl defines it.
+    """
 
     bits: int
 
@@ -72,14 +77,17 @@ class Binding(NamedTuple):
 
 
 class TuningChoice(NamedTuple):
-    """A problem that `Target.tuned` may have an option for, and the option that was taken."""
+    """A problem that can be autotuned, which is the key in `Target.tuned`, and the configuration chosen for it."""
 
     problem: Hashable
     option: Hashable
 
 
 class Cost(NamedTuple):
-    """What a launch does, for errors, profiles and pacing. `origins` names the model's nodes. The counts may vary."""
+    """Describes a launch for error messages, profiles and the splitting of submissions.
+
+    `origins` names the model's nodes that it computes. `flops` and `nbytes` may be symbolic.
+    """
 
     name: str
     origins: tuple[str, ...]
@@ -90,7 +98,7 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch:
-    """One dispatch. It writes its first binding, and may read all."""
+    """An encoded job: one dispatch, with storages in place of buffers. It writes only its first binding."""
 
     shader: str
     constants: Mapping[str, int]
@@ -101,21 +109,21 @@ class Launch:
 
     @property
     def may_overflow(self) -> bool:
-        """Whether it turns float32 into float16, and so needs an overflow record after its other bindings."""
+        """Whether it converts float32 to float16, and so needs an overflow record after its other bindings."""
         return "OPTIONAL_BINDING" in self.constants
 
 
 class Kernel:
-    """A shader with all its choices made. Subclasses are frozen dataclasses."""
+    """A shader and its configuration. Subclasses are frozen dataclasses, whose properties guide the compiler."""
 
     @property
     def has_epilogue(self) -> bool:
-        """Whether the shader can run a float program on its results."""
+        """Whether float elementwise ops can be fused after it, to run on its results before they are stored."""
         return False
 
     @property
     def reads_output(self) -> bool:
-        """Whether it changes what earlier tasks wrote to its output, so that nothing else may live there."""
+        """Whether it rearranges what earlier tasks wrote to its output, so that no other tensor may be stored there."""
         return False
 
     @property
@@ -125,7 +133,7 @@ class Kernel:
 
     @property
     def exact_inputs(self) -> bool:
-        """Whether its float32 inputs must be stored as such in any precision."""
+        """Whether its float32 inputs must be stored as float32, even in float16 precision."""
         return False
 
     @property
@@ -135,16 +143,16 @@ class Kernel:
 
     @property
     def choice(self) -> TuningChoice | None:
-        """The choice that its time counts towards, if it can be tuned."""
+        """The tuning choice to which autotuning attributes this kernel's time, or None if it has none."""
         return None
 
     @abstractmethod
     def launch(self, job: Job, traits: Traits) -> Launch:
-        """Describe the dispatch."""
+        """Encode a job of this kernel, usually with an `Encoder`."""
 
 
 class ElementwiseOp(NamedTuple):
-    """One elementwise function. `dtype` is that of its operands, and `result` that of its value."""
+    """One elementwise function. `dtype` is that of its operands, and `result` that of its result."""
 
     function: str
     dtype: DType
@@ -153,7 +161,7 @@ class ElementwiseOp(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Task:
-    """A kernel, or an elementwise step, with its operands. The views of a step all have the same size."""
+    """One kernel or elementwise op, with its operands. The views of an elementwise op all have the same size."""
 
     work: Kernel | ElementwiseOp
     inputs: tuple[View | Scalar, ...]
@@ -168,17 +176,19 @@ class Task:
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """A kernel, the elementwise steps fused after it, and the output of the last of them."""
+    """A kernel with its fused epilogue. Each job becomes one launch."""
 
     kernel: Kernel
     inputs: tuple[View, ...]
-    """The kernel's own."""
+    """The inputs that the kernel itself reads."""
     result: Storage | None
-    """What the steps call the kernel's result."""
+    """The storage by which the fused ops refer to the kernel's result, or None if the job has only elementwise ops."""
     steps: tuple[Task, ...]
+    """The fused elementwise ops, in order."""
     operands: tuple[View, ...]
-    """What the steps read from memory."""
+    """The views that the fused ops read from memory."""
     output: View
+    """Where the last op's result, or else the kernel's, is stored."""
     origins: tuple[str, ...]
 
 
@@ -186,33 +196,38 @@ Option = TypeVar("Option")
 
 
 class Builder(Protocol):
-    """What a planner may ask of the compiler."""
+    """The compiler's interface for planners."""
 
     target: Target
 
     def view(self, value: Value) -> View:
-        """Return where an operand lies, with any strides. `value` may be any constant, such as repacked weights."""
+        """Return the view of an operand, which may have any strides.
+
+        `value` may also be one that the planner has just built, such as repacked weights.
+        """
 
     def choose(self, kind: Hashable, best: Callable[[], Option], usable: Callable[[Option], bool]) -> Option:
-        """Make a choice that depends on sizes and selects a pipeline: `best()`, or one that was made for other sizes.
+        """Choose a configuration that depends on sizes and selects a pipeline.
 
-        `kind` and `usable` must between them rule out any earlier choice that cannot do the work.
+        This normally returns `best()`. A provisional plan instead reuses the choice of the same `kind` that an earlier
+        plan made for other sizes, if `usable` accepts it, and so avoids compiling a pipeline. Between them, `kind` and
+        `usable` must rule out every earlier choice that would give wrong results here.
         """
 
     def temporary(self, dtype: DType, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
-        """Return new storage whose axes lie in `order`, by default row-major."""
+        """Return a view of new storage. `order` lists the axes from outermost in memory; the default is row-major."""
 
     def fault_record(self, name: str) -> View:
-        """Return an input to which one task reports a stray index. The error calls the index `name`."""
+        """Return an input in which one task can report an out-of-range index. The error calls the index `name`."""
 
     def copy(self, source: View | Scalar, target: View) -> None:
         """Copy between views of one shape."""
 
     def dense(self, view: View) -> View:
-        """Return a row-major view of the same elements, copying them if they lie otherwise."""
+        """Return a row-major view of the same elements, copying them if necessary."""
 
     def aligned(self, view: View, width: int) -> View:
-        """Return a view whose last axis can be loaded `width` elements at a time, copying if it lies otherwise."""
+        """Return a view whose last axis can be loaded `width` elements at a time, copying if necessary."""
 
     def emit(self, work: Kernel | ElementwiseOp, inputs: Sequence[View | Scalar], output: View) -> View:
         """Add a task, and return `output`. Tasks that touch the same storage run in the order they were added."""
@@ -224,7 +239,7 @@ PLANNERS: dict[type[Primitive], Callable[[Any, Value, Builder], View]] = {}
 
 
 def planner(primitive: type[P]) -> Callable[[Callable[[P, Value, Builder], View]], Callable[[P, Value, Builder], View]]:
-    """Register the function that computes a primitive's value and returns where it lies."""
+    """Register the planner of a primitive: a function that emits its tasks, and returns the view of its result."""
 
     def register(function: Callable[[P, Value, Builder], View]) -> Callable[[P, Value, Builder], View]:
         PLANNERS[primitive] = function

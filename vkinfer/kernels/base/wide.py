@@ -1,4 +1,4 @@
-"""Chooses the variants of the wide shaders, which take every dtype. shaders/glsl/common/wide.glsl describes them."""
+"""Chooses among the variants of the wide shaders, which handle every dtype. common/wide.glsl describes the variants."""
 
 from vkinfer.core import dtypes
 from vkinfer.core.elementwise import MOVES, TRANSCENDENTAL
@@ -7,16 +7,17 @@ from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.task import ElementwiseOp, Job
 
 WIDE_SHADERS = frozenset({"map_wide", "matmul_wide", "reduce_wide", "scan"})
-"""The shaders that compute in any dtype. Their last axis of variants tells whether they have float64."""
+"""The shaders that compute in any dtype. The last part of a variant's name says whether it has float64 arithmetic."""
 
-_TUNED_FUNCTIONS = frozenset({"exp", "tanh", "sigmoid", "erf"})
-_LONG_FUNCTIONS = TRANSCENDENTAL | {"power", "fmod", "remainder"}
+_COMMON_FUNCTIONS = frozenset({"exp", "tanh", "sigmoid", "erf"})
+"""Every variant has these in float32. Only their float64 versions need the `rare` variant."""
+_RARE_FUNCTIONS = TRANSCENDENTAL | {"power", "fmod", "remainder"}
 
 
 def precision_variant(job: Job, traits: Traits) -> str:
-    """Name the variant that a job needs. Moving and casting float64 take only integer instructions."""
+    """Return "double" if a job computes in float64, and else "single". Moves and casts need no float64 support."""
     computed = {view.storage.dtype for view in job.inputs}
-    computed |= {step.dtype for step in _steps(job) if step.function not in MOVES}
+    computed |= {op.dtype for op in _ops(job) if op.function not in MOVES}
     if dtypes.FLOAT64 not in computed:
         return "single"
     if not traits.float64:
@@ -28,26 +29,26 @@ def precision_variant(job: Job, traits: Traits) -> str:
 
 
 def program_variant(job: Job) -> str:
-    """Name the smallest variant of the wide elementwise shader that can run a job's steps."""
-    steps = [step for step in _steps(job) if step.function != "copy"]
+    """Return the smallest variant of map/wide.comp that can run a job's elementwise ops."""
+    steps = [op for op in _ops(job) if op.function != "copy"]
     library = "rare" if any(map(_is_rare, steps)) else "casts" if any(map(_is_rare_cast, steps)) else "common"
     return f"{library}.{'one' if len(steps) <= 1 else 'four'}"
 
 
-def _steps(job: Job) -> list[ElementwiseOp]:
+def _ops(job: Job) -> list[ElementwiseOp]:
     return [task.work for task in job.steps if isinstance(task.work, ElementwiseOp)]
 
 
-def _is_rare(step: ElementwiseOp) -> bool:
-    if step.function in _TUNED_FUNCTIONS:
-        return step.dtype == dtypes.FLOAT64
-    return step.function in _LONG_FUNCTIONS and dtypes.is_float(step.dtype)
+def _is_rare(op: ElementwiseOp) -> bool:
+    if op.function in _COMMON_FUNCTIONS:
+        return op.dtype == dtypes.FLOAT64
+    return op.function in _RARE_FUNCTIONS and dtypes.is_float(op.dtype)
 
 
-def _is_rare_cast(step: ElementwiseOp) -> bool:
-    if step.function != "cast":
+def _is_rare_cast(op: ElementwiseOp) -> bool:
+    if op.function != "cast":
         return False
-    # By way of float32, a large integer would be rounded twice.
-    if step.result == dtypes.BFLOAT16 and dtypes.is_integer(step.dtype) and step.dtype.itemsize >= 4:
+    # The common cast goes through float32, which would round a large integer twice.
+    if op.result == dtypes.BFLOAT16 and dtypes.is_integer(op.dtype) and op.dtype.itemsize >= 4:
         return True
-    return any(dtypes.is_float(dtype) and dtype not in dtypes.SINGLE_OR_LESS for dtype in (step.dtype, step.result))
+    return any(dtypes.is_float(dtype) and dtype not in dtypes.SINGLE_OR_LESS for dtype in (op.dtype, op.result))

@@ -1,4 +1,4 @@
-"""The kernel of `CheckedIndices`."""
+"""The kernel of `CheckedIndices`, which bounds-checks indices and makes them non-negative."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from vkinfer.ops.indexing import CheckedIndices
 
 @dataclass(frozen=True)
 class CheckedIndicesKernel(Kernel):
-    """Reads the indices, and reports a stray one in its second input."""
+    """Converts indices to positions below `length`. Its second input is the record for an out-of-range index."""
 
     length: int
     wraps: bool

@@ -1,4 +1,4 @@
-"""The kernel of `InverseIndex`."""
+"""The kernel of `InverseIndex`, which finds for each target of a scatter the last update that goes there."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ from vkinfer.ops.scattering import InverseIndex
 
 @dataclass(frozen=True)
 class InverseIndexKernel(Kernel):
-    """Raises each targeted element of the output, which already holds -1, to the position that targets it."""
+    """Writes each position to the output element that it targets, by atomic maximum. The output must start as -1."""
 
     def launch(self, job: Job, traits: Traits) -> Launch:
         (targets,) = job.inputs
@@ -28,7 +28,7 @@ class InverseIndexKernel(Kernel):
 
 @planner(InverseIndex)
 def plan_inverse_index(op: InverseIndex, value: Value, builder: Builder) -> View:
-    """Fill the result with -1, then let every position claim its target."""
+    """Fill the result with -1, and then run the kernel on it."""
     targets = builder.view(value.inputs[0])
     output = builder.temporary(value.dtype, value.shape)
     builder.copy(scalar(np.array(-1, value.dtype)), output)

@@ -1,4 +1,4 @@
-"""The kernel of `Take`."""
+"""The kernel of `Take`, which gathers along one axis."""
 
 import math
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ from vkinfer.kernels.matmul.tiled import right_operand
 from vkinfer.ops.indexing import Take, TakeWeights
 
 EMBEDDING_ELEMENTS = 1 << 16
-"""A constant table from this size on counts as weights, which float16 precision narrows."""
+"""A constant table of at least this many elements counts as weights, and float16 precision stores it as float16."""
 
 
 @dataclass(frozen=True)
 class TakeRows(Kernel):
-    """Takes rows of a table [outer, size, inner]. Given a third input, it reports a stray index there."""
+    """Gathers rows of a table [outer, size, inner]. An optional third input records an out-of-range index."""
 
     size: int
     inner: int
@@ -53,7 +53,7 @@ class TakeRows(Kernel):
 
 @planner(Take)
 def plan_take(op: Take, value: Value, builder: Builder) -> View:
-    """Keep the table's order in memory, unless the indices bring axes of their own."""
+    """Give the result the table's memory order if the indices are a vector, and otherwise row-major order."""
     table, indices = (builder.view(source) for source in value.inputs)
     order, axis = None, op.axis
     if len(indices.shape) == 1:
@@ -69,7 +69,10 @@ def plan_take(op: Take, value: Value, builder: Builder) -> View:
 
 @planner(TakeWeights)
 def plan_take_weights(op: TakeWeights, value: Value, builder: Builder) -> View:
-    """Read the weights as the product lays them out, and write each column as a row."""
+    """Gather from weights in the layout that their matmul uses, so that they are stored once.
+
+    Each gathered column is written as a row, and the result is a transposed view of those rows.
+    """
     table, indices = right_operand(value.inputs[0], builder).transposed([1, 0]), builder.view(value.inputs[1])
     kernel = TakeRows(table.shape[0], table.shape[1], floats=True, embedding=True)
     output = builder.temporary(value.dtype, value.shape[::-1])

@@ -1,4 +1,4 @@
-"""The kernel of `WeightedGather`."""
+"""The kernel of `WeightedGather`, which interpolation and resizing use."""
 
 import math
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, planner
 from vkinfer.ops.gathering import WeightedGather
 
 UNROLLED_TAPS = (2, 4)
-"""Linear and cubic interpolation get pipelines of their own. All other counts share one."""
+"""Linear and cubic interpolation get pipelines with an unrolled loop. All other tap counts share one pipeline."""
 
 
 @dataclass(frozen=True)
 class WeightedGatherKernel(Kernel):
-    """Blends rows of a table [outer, size, inner]."""
+    """Combines weighted rows of a table [outer, size, inner] by the reduction `function`."""
 
     function: str
     size: int
@@ -28,7 +28,7 @@ class WeightedGatherKernel(Kernel):
         return True
 
     def launch(self, job: Job, traits: Traits) -> Launch:
-        made, taps = job.inputs[1].shape
+        rows, taps = job.inputs[1].shape
         threads, total = threads_for(traits, 128), job.output.size
         encoder = Encoder(job, traits)
         for view in job.inputs:
@@ -44,7 +44,7 @@ class WeightedGatherKernel(Kernel):
             },
             params={
                 "inner": divisor(self.inner),
-                "made": divisor(made),
+                "made": divisor(rows),
                 "size": self.size,
                 "taps": taps,
                 "total": total,
@@ -56,7 +56,7 @@ class WeightedGatherKernel(Kernel):
 
 @planner(WeightedGather)
 def plan_weighted_gather(op: WeightedGather, value: Value, builder: Builder) -> View:
-    """Keep the table's order in memory."""
+    """Give the result the table's memory order."""
     table, indices, weights = (builder.view(source) for source in value.inputs)
     order = table.memory_order
     table, axis = table.transposed(order), order.index(op.axis)

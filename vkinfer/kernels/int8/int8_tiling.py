@@ -1,4 +1,4 @@
-"""How the work of a product of 8-bit codes is shared out."""
+"""Chooses the kernel and the tile sizes for a matmul or convolution of 8-bit quantised values."""
 
 import math
 from dataclasses import dataclass
@@ -11,33 +11,38 @@ from vkinfer.kernels.matmul.window import innermost_first
 from vkinfer.ops.convolution import Window
 
 CHUNK = 16
-"""Codes in one load."""
+"""The quantised values in one 16-byte load."""
 TILES = ((128, 32), (32, 128), (64, 64), (32, 64), (64, 32), (32, 32), (16, 64), (16, 32), (16, 16))
-FEW_ROWS = 4
+MAX_GEMV_ROWS = 4
+"""A matmul of up to this many rows uses the GEMV kernel."""
 _SUBGROUPS = 8
-_RESULTS_PER_UNIT = 8192
+"""The subgroups in a workgroup that uses cooperative matrices."""
+_RESULTS_PER_COMPUTE_UNIT = 8192
+"""The results that keep one compute unit busy in a depthwise convolution."""
 _MAX_LOADS, _MAX_SLOW_LOADS = 6, 2
-"""Chunks that a thread has in flight, and how many of them may be floats or be gathered in pieces."""
+"""How many chunks a thread may have in flight, and how many of those may be slow loads."""
 
 
 class Int8Problem(NamedTuple):
-    """Of one product. A size that varies is given by its hint."""
+    """The sizes of one matmul. Symbolic sizes are given by their hints, but a packed B's K by its upper bound."""
 
     batches: int
     rows: int
     columns: int
     chunks: int
+    """K, in chunks."""
     slow_loads: bool
+    """Whether A holds floats, or must be loaded in pieces smaller than a chunk."""
 
 
-def arithmetic(traits: Traits) -> str:
-    """Name the variant of a shader that multiplies without matrix units."""
+def arithmetic_variant(traits: Traits) -> str:
+    """Return the shader variant to use without cooperative matrices: integer dot products if the device has them."""
     return "dot" if traits.integer_dot and traits.subgroup_size else "plain"
 
 
 @dataclass(frozen=True)
-class Tiles:
-    """The constants of int8/tiled.comp. `unit` is what one worker multiplies at once."""
+class Int8Tiling:
+    """The configuration of int8/tiled.comp, for tiles of `m` x `n` that advance along K by `chunks` chunks."""
 
     variant: str
     threads: int
@@ -45,7 +50,9 @@ class Tiles:
     n: int
     chunks: int
     teams: tuple[int, int, int]
-    unit: tuple[int, int, int]
+    """The number of workers along M, N and K."""
+    worker_shape: tuple[int, int, int]
+    """The M, N and K that one worker multiplies in one operation."""
 
     @property
     def shader(self) -> str:
@@ -54,17 +61,17 @@ class Tiles:
     @property
     def constants(self) -> dict[str, int]:
         names = ("TILE_M", "TILE_N", "TILE_CHUNKS", "TEAMS_M", "TEAMS_N", "TEAMS_K", "UNIT_M", "UNIT_N", "UNIT_K")
-        return dict(zip(names, (self.m, self.n, self.chunks, *self.teams, *self.unit), strict=True))
+        return dict(zip(names, (self.m, self.n, self.chunks, *self.teams, *self.worker_shape), strict=True))
 
     @property
     def shared_bytes(self) -> int:
-        operands = (self.m + self.n) * (self.chunks * (2 if self.unit[2] < CHUNK else 1) + 1)
+        operands = (self.m + self.n) * (self.chunks * (2 if self.worker_shape[2] < CHUNK else 1) + 1)
         return 16 * max(operands, self.teams[2] * self.m * (self.n // 4 + 1)) + 8 * self.threads + 4 * (self.m + self.n)
 
 
 @dataclass(frozen=True)
-class Lines:
-    """The constants of int8/lines.comp, which makes `m` rows at a time."""
+class Int8GemvConfig:
+    """The configuration of int8/gemv.comp, in which a workgroup computes `m` rows of `n` columns."""
 
     variant: str
     threads: int
@@ -91,8 +98,8 @@ class Lines:
 
 
 @dataclass(frozen=True)
-class Pixels:
-    """The constants of int8/depthwise.comp, in which a thread makes `m` pixels."""
+class Int8DepthwiseConfig:
+    """The configuration of int8/depthwise.comp, in which a thread computes `m` pixels."""
 
     variant: str
     threads: int
@@ -110,68 +117,70 @@ class Pixels:
         return {"PIXELS": self.m, "WIDTH": width, "HEIGHT": height, "LINES": height * depth, **along}
 
 
-def pixels_of(window: Window, results: int, traits: Traits) -> Pixels:
-    """Give a thread several pixels if their windows overlap, and the device still has threads enough."""
+def depthwise_config(window: Window, results: int, traits: Traits) -> Int8DepthwiseConfig:
+    """Give a thread several pixels if their windows overlap, and enough threads remain to fill the device."""
     overlap = window.dilations[-1] == 1 and window.strides[-1] < window.size[-1] and math.prod(window.size) <= 25
-    spare = results // (traits.compute_units * _RESULTS_PER_UNIT) if overlap and not traits.software else 0
+    spare = results // (traits.compute_units * _RESULTS_PER_COMPUTE_UNIT) if overlap and not traits.software else 0
     pixels = 4 if spare >= 2 and window.strides[-1] == 1 else 2 if spare else 1
-    return Pixels(arithmetic(traits), threads_for(traits, 128), pixels, window)
+    return Int8DepthwiseConfig(arithmetic_variant(traits), threads_for(traits, 128), pixels, window)
 
 
-def tiles_of(m: int, n: int, sizes: Int8Problem, traits: Traits) -> Tiles | None:
-    """Return the deepest tiles of m x n that suit the product, if any fit the device."""
-    lanes, unit = traits.subgroup_size or 1, traits.integer_matrix_shape
-    # A software driver emulates matrix units more slowly than it runs dot products.
-    if unit and traits.integer_dot and not traits.software and threads_for(traits, 1024) >= _SUBGROUPS * lanes:
-        variant, workers, threads, least = "units", _SUBGROUPS, _SUBGROUPS * lanes, unit
+def tiling_for(m: int, n: int, problem: Int8Problem, traits: Traits) -> Int8Tiling | None:
+    """Return the tiling of m x n with the longest step along K that suits the problem, or None if none fits."""
+    lanes, worker_shape = traits.subgroup_size or 1, traits.integer_matrix_shape
+    # A software driver emulates cooperative matrices more slowly than it runs dot products.
+    if worker_shape and traits.integer_dot and not traits.software and threads_for(traits, 1024) >= _SUBGROUPS * lanes:
+        variant, workers, threads, smallest = "units", _SUBGROUPS, _SUBGROUPS * lanes, worker_shape
     else:
         threads = workers = threads_for(traits, 64 if traits.software else 256)
-        variant, unit, least = arithmetic(traits), (1, 4, CHUNK), (4, 4, CHUNK)
-    if m < least[0] or n < least[1] or max(m, n) > threads or m * n > 64 * threads:
+        variant, worker_shape, smallest = arithmetic_variant(traits), (1, 4, CHUNK), (4, 4, CHUNK)
+    if m < smallest[0] or n < smallest[1] or max(m, n) > threads or m * n > 64 * threads:
         return None
     down = across = 1
-    while down * across < workers and (m // down > least[0] or n // across > least[1]):
-        if m // down // least[0] > n // across // least[1]:
+    while down * across < workers and (m // down > smallest[0] or n // across > smallest[1]):
+        if m // down // smallest[0] > n // across // smallest[1]:
             down *= 2
         else:
             across *= 2
-    deep = workers // (down * across)
-    fewest = ceil_div(deep * unit[2], CHUNK)
-    chunks = min(max(next_power_of_two(sizes.chunks), fewest), 32)
+    k_teams = workers // (down * across)
+    fewest = ceil_div(k_teams * worker_shape[2], CHUNK)
+    chunks = min(max(next_power_of_two(problem.chunks), fewest), 32)
     while chunks >= fewest:
-        tiles = Tiles(variant, threads, m, n, chunks, (down, across, deep), unit)
-        light = (m + n) * chunks <= _MAX_LOADS * threads and m * chunks * sizes.slow_loads <= _MAX_SLOW_LOADS * threads
+        tiles = Int8Tiling(variant, threads, m, n, chunks, (down, across, k_teams), worker_shape)
+        light = (
+            m + n
+        ) * chunks <= _MAX_LOADS * threads and m * chunks * problem.slow_loads <= _MAX_SLOW_LOADS * threads
         if (light or chunks == fewest) and tiles.shared_bytes <= traits.max_shared_bytes:
             return tiles
         chunks //= 2
     return None
 
 
-def lines_of(sizes: Int8Problem, traits: Traits) -> Lines | None:
-    """Return the streaming kernel's constants, if its rows fit shared memory."""
+def gemv_config(problem: Int8Problem, traits: Traits) -> Int8GemvConfig | None:
+    """Return the GEMV kernel's configuration, or None if its rows of A do not fit in shared memory."""
     threads = threads_for(traits, 64 if traits.software else 256)
-    filling = traits.compute_units * 1024 // (sizes.batches * ceil_div(sizes.columns, 4))
-    team = max(min(next_power_of_two(max(filling, 8)), next_power_of_two(sizes.chunks), 64), FEW_ROWS)
-    rows = 1 if sizes.rows == 1 else FEW_ROWS
-    lines = Lines(arithmetic(traits), threads, rows, team, next_power_of_two(sizes.chunks))
-    return lines if lines.shared_bytes <= traits.max_shared_bytes else None
+    filling = traits.compute_units * 1024 // (problem.batches * ceil_div(problem.columns, 4))
+    team = max(min(next_power_of_two(max(filling, 8)), next_power_of_two(problem.chunks), 64), MAX_GEMV_ROWS)
+    rows = 1 if problem.rows == 1 else MAX_GEMV_ROWS
+    gemv = Int8GemvConfig(arithmetic_variant(traits), threads, rows, team, next_power_of_two(problem.chunks))
+    return gemv if gemv.shared_bytes <= traits.max_shared_bytes else None
 
 
-def choose(sizes: Int8Problem, traits: Traits, *, packed: bool) -> Tiles | Lines:
-    """Stream packed weights past few rows, and else take the tiles that should be done soonest."""
-    if packed and sizes.rows <= FEW_ROWS and (lines := lines_of(sizes, traits)):
-        return lines
+def choose_config(problem: Int8Problem, traits: Traits, *, packed: bool) -> Int8Tiling | Int8GemvConfig:
+    """Choose the GEMV kernel for few rows and packed weights, and otherwise the tiling estimated to be fastest."""
+    if packed and problem.rows <= MAX_GEMV_ROWS and (gemv := gemv_config(problem, traits)):
+        return gemv
     # A software driver gains little from larger tiles, and takes seconds to compile them.
-    if traits.software and (plain := tiles_of(32, 32, sizes._replace(chunks=2), traits)):
+    if traits.software and (plain := tiling_for(32, 32, problem._replace(chunks=2), traits)):
         return plain
-    fitting = [tiles for m, n in TILES if (tiles := tiles_of(m, n, sizes, traits))]
-    return min(fitting, key=lambda tiles: _time(tiles, sizes, traits))
+    fitting = [tiles for m, n in TILES if (tiles := tiling_for(m, n, problem, traits))]
+    return min(fitting, key=lambda tiles: _estimated_time(tiles, problem, traits))
 
 
-def _time(tiles: Tiles, sizes: Int8Problem, traits: Traits) -> float:
-    """Estimate the microseconds of the busiest compute unit, beyond a launch's own. The terms were fitted on Hopper."""
-    groups = sizes.batches * ceil_div(sizes.rows, tiles.m) * ceil_div(sizes.columns, tiles.n)
-    steps, each = ceil_div(sizes.chunks, tiles.chunks), ceil_div(groups, traits.compute_units)
-    loads = tiles.m * (2.55e-3 if sizes.slow_loads else 4.5e-4) + tiles.n * 3.9e-4
-    products = 0 if tiles.variant == "units" else tiles.m * tiles.n * 4e-5
-    return 0.15 * steps + each * (0.1 + (loads + products) * tiles.chunks * steps + tiles.m * tiles.n * 3e-4)
+def _estimated_time(tiles: Int8Tiling, problem: Int8Problem, traits: Traits) -> float:
+    """Estimate the busiest compute unit's microseconds, without launch overhead. The terms were fitted on Hopper."""
+    groups = problem.batches * ceil_div(problem.rows, tiles.m) * ceil_div(problem.columns, tiles.n)
+    steps, each = ceil_div(problem.chunks, tiles.chunks), ceil_div(groups, traits.compute_units)
+    loads = tiles.m * (2.55e-3 if problem.slow_loads else 4.5e-4) + tiles.n * 3.9e-4
+    multiplies = 0 if tiles.variant == "units" else tiles.m * tiles.n * 4e-5
+    return 0.15 * steps + each * (0.1 + (loads + multiplies) * tiles.chunks * steps + tiles.m * tiles.n * 3e-4)

@@ -1,4 +1,4 @@
-"""The kernels that find a tensor's range, for quantising it."""
+"""The kernels that find a tensor's minimum and maximum, for dynamic quantisation."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -12,13 +12,13 @@ from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, TuningChoice
 from vkinfer.kernels.reduce.axis import team_variant
 from vkinfer.ops.quantized import EXTREMES, DynamicQuantize, MinMax
 
-_NOTES_EXTREMES = 1 << 20
-"""A flag in the form of the output's view. See common/views.glsl."""
+_RECORDS_RANGE = 1 << 20
+"""The flag in the output view's constant that makes a kernel record its results' range. See common/views.glsl."""
 
 
 @dataclass(frozen=True)
 class MinMaxKernel(Kernel):
-    """Leaves a pair for each workgroup. Whoever needs the range scans those, which saves a second launch."""
+    """Writes a maximum and a minimum for each workgroup. The consumer reduces those, which saves a second launch."""
 
     @property
     def exact_inputs(self) -> bool:
@@ -43,7 +43,10 @@ class MinMaxKernel(Kernel):
 
 @dataclass(frozen=True)
 class WithMinMax(Kernel):
-    """A kernel with an epilogue that also raises `EXTREMES` zeros, from `start` in its output's storage, to its own."""
+    """Wraps a kernel that has an epilogue, so that it also records the range of its results.
+
+    The range goes into `EXTREMES` floats from element `start` of the output's storage, which must be zero beforehand.
+    """
 
     kernel: Kernel
     start: int
@@ -56,10 +59,10 @@ class WithMinMax(Kernel):
         launch = self.kernel.launch(replace(job, kernel=self.kernel), traits)
         form, table, (output, *inputs) = launch.constants["OUTPUT_VIEW"], launch.params["table"], launch.bindings
         assert isinstance(table, list)
-        entry = (form >> 11 & 255) * 4 + 2
+        entry = (form >> 11 & 255) * 4 + 2  # The z of the output view's first table entry.
         return replace(
             launch,
-            constants={**launch.constants, "OUTPUT_VIEW": form | _NOTES_EXTREMES},
+            constants={**launch.constants, "OUTPUT_VIEW": form | _RECORDS_RANGE},
             params={**launch.params, "table": [*table[:entry], self.start - output.start // 4, *table[entry + 1 :]]},
             bindings=(output._replace(stop=round_up((self.start + EXTREMES) * 4, PADDING)), *inputs),
         )
@@ -67,7 +70,7 @@ class WithMinMax(Kernel):
 
 @planner(MinMax)
 def plan_min_max(_: MinMax, value: Value, builder: Builder) -> View:
-    """Read in memory order."""
+    """Read the source in memory order, since the order does not affect the result."""
     source = builder.view(value.inputs[0])
     output = builder.temporary(value.dtype, value.shape)
     return builder.emit(MinMaxKernel(), [source.transposed(source.memory_order)], output)
@@ -75,5 +78,5 @@ def plan_min_max(_: MinMax, value: Value, builder: Builder) -> View:
 
 @planner(DynamicQuantize)
 def plan_dynamic_quantize(op: DynamicQuantize, value: Value, builder: Builder) -> View:
-    """Compute in full what no product has taken over."""
+    """Expand into simpler primitives. This runs only where the quantisation was not fused into a matmul."""
     return builder.view(op.formula(*value.inputs))

@@ -1,4 +1,4 @@
-"""Elementwise steps, and the kernels that run programs of them by themselves."""
+"""Plans elementwise ops, and runs those that are not fused into another kernel's epilogue."""
 
 import math
 from dataclasses import dataclass
@@ -23,6 +23,7 @@ from vkinfer.ops.pointwise import cast
 from vkinfer.ops.views import Broadcast
 
 TILE_LINES, TILE_QUADS = 16, 4
+"""The tile of a transpose. These match map/float.comp."""
 
 _FLOAT_FUNCTIONS = frozenset(
     {"copy", "add", "subtract", "multiply", "divide", "minimum", "maximum", "negative", "absolute", "sqrt", "exp"}
@@ -33,17 +34,20 @@ _FLOAT_PROGRAM_WRITES = dtypes.SINGLE_OR_LESS | {dtypes.BOOL, dtypes.INT8, dtype
 _FLOAT_PROGRAM_READS = _FLOAT_PROGRAM_WRITES | {dtypes.UINT16}
 
 
-def is_float_step(step: ElementwiseOp) -> bool:
-    """Tell whether a float program, and so an epilogue, can hold `step`. The wide kernel takes all others."""
-    if step.function == "cast":
-        return step.dtype in _FLOAT_PROGRAM_READS and step.result in _FLOAT_PROGRAM_WRITES
-    if step.dtype == dtypes.BOOL:
-        return step.function in _BOOL_FUNCTIONS
-    return step.dtype in dtypes.SINGLE_OR_LESS and step.function in _FLOAT_FUNCTIONS
+def is_float_step(op: ElementwiseOp) -> bool:
+    """Tell whether a float program, and so an epilogue, supports an op. map/wide.comp runs all other ops."""
+    if op.function == "cast":
+        return op.dtype in _FLOAT_PROGRAM_READS and op.result in _FLOAT_PROGRAM_WRITES
+    if op.dtype == dtypes.BOOL:
+        return op.function in _BOOL_FUNCTIONS
+    return op.dtype in dtypes.SINGLE_OR_LESS and op.function in _FLOAT_FUNCTIONS
 
 
 def _transposed_lines(job: Job) -> tuple[int, int] | None:
-    """Find an operand that is consecutive along an outer axis. Return that axis's size, and the size inside it."""
+    """Detect a transpose that is worth tiling: an operand whose stride of 1 is on an axis other than the last.
+
+    Return the size of that axis and the number of elements in the axes after it, or None.
+    """
     for view in job.operands:
         if abs(view.strides[-1]) > 1 and 1 in view.strides:
             axis = view.strides.index(1)
@@ -55,9 +59,10 @@ def _transposed_lines(job: Job) -> tuple[int, int] | None:
 
 @dataclass(frozen=True)
 class Program(Kernel):
-    """Nothing but the job's steps."""
+    """The kernel of a job that consists only of fused elementwise ops."""
 
     wide: bool
+    """Whether it needs the shader that handles every dtype and function."""
 
     def launch(self, job: Job, traits: Traits) -> Launch:
         threads, total = threads_for(traits, 128), job.output.size
@@ -79,7 +84,7 @@ class Program(Kernel):
 
 
 def operand(value: Value, builder: Builder) -> View | Scalar:
-    """Return a step's operand: a scalar, which needs no buffer, if `value` repeats one constant or size."""
+    """Return the operand of an elementwise op. A single repeated constant or symbolic size becomes a `Scalar`."""
     single = value.inputs[0] if isinstance(value.op, Broadcast) else value
     if single.is_constant and (single.size == 1 or (single.data is not None and not any(single.data.strides))):
         element = single.numpy().flat[:1]
@@ -95,7 +100,7 @@ def _scalar(dtype: dtypes.DType, contents: bytes) -> Scalar:
 
 
 def follow_layout(views: list[View], shape: Shape) -> Shape:
-    """Choose the order in memory of a result of `shape`: that of the operand which would cost most to reorder."""
+    """Choose the memory order of a result of `shape`: that of the operand which would cost most to reorder."""
     return _order([(view, view.storage.constant is None) for view in views], len(shape))
 
 
@@ -111,21 +116,25 @@ def _order(operands: list[tuple[View, bool]], rank: int) -> Shape:
 
 
 _Geometry: TypeAlias = tuple[Shape, Shape]
-_ANYWHERE = Storage(dtypes.BOOL, 0)
+_NO_STORAGE = Storage(dtypes.BOOL, 0)
+"""A placeholder for views of which only the shape and strides matter."""
 
 
 @lru_cache(maxsize=1024)
-def _walk(shape: Shape, *operands: tuple[Shape, Shape, bool]) -> tuple[Shape, tuple[_Geometry, ...]]:
-    """Return the order in which to walk operands, given by shape, strides and being computed, and each as walked."""
-    views = [(View(_ANYWHERE, own, strides).broadcast(shape), computed) for own, strides, computed in operands]
+def _iteration_order(shape: Shape, *operands: tuple[Shape, Shape, bool]) -> tuple[Shape, tuple[_Geometry, ...]]:
+    """Choose the order in which to iterate over the axes, and return it with each operand's merged shape and strides.
+
+    An operand is given as its shape, its strides, and whether it is computed at run time.
+    """
+    views = [(View(_NO_STORAGE, own, strides).broadcast(shape), computed) for own, strides, computed in operands]
     order = _order(views, len(shape))
-    walked = [view.transposed(order).merged() for view, _ in views]
-    return order, tuple((view.shape, view.strides) for view in walked)
+    reordered = [view.transposed(order).merged() for view, _ in views]
+    return order, tuple((view.shape, view.strides) for view in reordered)
 
 
 @planner(Map)
 def plan_map(op: Map, value: Value, builder: Builder) -> View:
-    """Walk the elements in the order in which the operands lie, so that a layout carries through."""
+    """Iterate in the operands' memory order, so that a layout such as channels-last carries through to the result."""
     dtype = value.inputs[-1].dtype
     if not is_defined(op.function, dtype):
         raise UnsupportedError(f"{op.function} is not defined for {dtype} tensors")
@@ -134,9 +143,9 @@ def plan_map(op: Map, value: Value, builder: Builder) -> View:
         return builder.view(cast(elementwise(op.function, *widened), value.dtype))
     given = [operand(source, builder) for source in value.inputs]
     operands = [(x.shape, x.strides, x.storage.constant is None) for x in given if isinstance(x, View)]
-    order, geometries = _walk(value.shape, *operands)
-    walked = iter(geometries)
-    inputs = [View(x.storage, *next(walked), x.offset) if isinstance(x, View) else x for x in given]
+    order, geometries = _iteration_order(value.shape, *operands)
+    reordered = iter(geometries)
+    inputs = [View(x.storage, *next(reordered), x.offset) if isinstance(x, View) else x for x in given]
     output = builder.temporary(value.dtype, value.shape, order)
     builder.emit(ElementwiseOp(op.function, dtype, value.dtype), inputs, View(output.storage, (value.size,), (1,)))
     return output

@@ -1,4 +1,4 @@
-"""The kernel of `RandomBits`."""
+"""The kernel of `RandomBits`, a counter-based random number generator."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from vkinfer.ops.randomness import RandomBits
 
 @dataclass(frozen=True)
 class Threefry(Kernel):
-    """Makes two words in each invocation."""
+    """Generates two random words in each invocation, by Threefry-2x32-20."""
 
     def launch(self, job: Job, traits: Traits) -> Launch:
         threads, total = threads_for(traits, 128), job.output.size

@@ -1,4 +1,4 @@
-"""Planners of the primitives that move no elements, or only copy them."""
+"""Planners of the primitives that only change a view, or only copy elements."""
 
 from vkinfer.core.graph import Value
 from vkinfer.core.shape_tensor import ShapeTensor
@@ -38,7 +38,7 @@ def plan_slice(op: Slice, value: Value, builder: Builder) -> View:
 
 @planner(Windows)
 def plan_windows(op: Windows, value: Value, builder: Builder) -> View:
-    """Walk one axis twice."""
+    """Describe the windows by two strides along the same source axis: one between windows, and one within a window."""
     source = builder.view(value.inputs[0])
     starts = source.sliced(op.axis, 0, value.shape[op.axis], op.step)
     return starts._replace(shape=value.shape, strides=(*starts.strides, source.strides[op.axis] * op.dilation))
@@ -46,7 +46,7 @@ def plan_windows(op: Windows, value: Value, builder: Builder) -> View:
 
 @planner(Concat)
 def plan_concat(op: Concat, value: Value, builder: Builder) -> View:
-    """Copy each part into place. Fusion then lets a part's producer write there itself."""
+    """Copy each part into its slice. Fusion can then remove the copy, by letting the part's producer write there."""
     parts = [operand(part, builder) for part in value.inputs]
     order = follow_layout([part for part in parts if isinstance(part, View)], value.shape)
     output = builder.temporary(value.dtype, value.shape, order)
@@ -59,7 +59,7 @@ def plan_concat(op: Concat, value: Value, builder: Builder) -> View:
 
 @planner(Append)
 def plan_append(op: Append, value: Value, builder: Builder) -> View:
-    """Leave the first part where it is."""
+    """Copy only the later parts. The first already lies at the start of a storage that has room for them."""
     first, *others = value.inputs
     output, start = builder.view(first)._replace(shape=value.shape), first.shape[op.axis]
     for part in others:
@@ -69,9 +69,9 @@ def plan_append(op: Append, value: Value, builder: Builder) -> View:
 
 
 @planner(ShapeTensor)
-def plan_measures(op: ShapeTensor, value: Value, builder: Builder) -> View:
-    """Write each element from the parameters."""
+def plan_shape_tensor(op: ShapeTensor, value: Value, builder: Builder) -> View:
+    """Write each element from a scalar in the launch's parameters, where it can be symbolic."""
     output = builder.temporary(value.dtype, value.shape)
-    for place, element in enumerate(op.elements):
-        builder.copy(Scalar(element), View(output.storage, (1,), (1,), place))
+    for offset, element in enumerate(op.elements):
+        builder.copy(Scalar(element), View(output.storage, (1,), (1,), offset))
     return output

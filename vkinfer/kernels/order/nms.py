@@ -1,4 +1,4 @@
-"""The kernel of `NMS`."""
+"""The kernel of `NMS`, non-maximum suppression."""
 
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -12,14 +12,16 @@ from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, planner
 from vkinfer.ops.nms import NMS
 
 BLOCK = 1024
-"""The candidates that one workgroup decides in one launch. It bounds the loops of both phases."""
+"""The candidates that one workgroup decides in one launch. This bounds the loops of RESOLVE and SWEEP."""
 
 COUNTERS = 2
+"""The words at the start of each list's state, which count its chosen boxes."""
 OVERLAP_FLOPS = 16
+"""The estimated cost of one IoU test."""
 
 
 class Phase(IntEnum):
-    """The parts of the shader, which describes them."""
+    """The phases of order/nms.comp, whose header describes them."""
 
     RESOLVE = 0
     SWEEP = 1
@@ -62,7 +64,7 @@ class NMSKernel(Kernel):
 
 @planner(NMS)
 def plan_nms(op: NMS, value: Value, builder: Builder) -> View:
-    """Decide one block of candidates at a time, and test all later ones against its choices in parallel."""
+    """Decide one block of candidates at a time, and test all later candidates against its chosen boxes in parallel."""
     inputs = [builder.view(operand) for operand in value.inputs]
     batches, classes, size = inputs[1].shape
     emit = NMSKernel(batches * classes, classes, size, op.limit)

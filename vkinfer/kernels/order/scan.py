@@ -1,4 +1,4 @@
-"""The kernel of `Scan`."""
+"""The kernel of `Scan`: cumulative sums, products, minima, maxima and log-sum-exp."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,17 +13,19 @@ from vkinfer.kernels.base.storage import View
 from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, planner
 from vkinfer.ops.scanning import Scan
 
-LONGEST_WALK = 128
-"""One invocation scans an axis up to this length. That costs less than the two launches of another level."""
+MAX_SERIAL_LENGTH = 128
+"""One invocation scans a whole axis up to this length, which costs less than the two launches of another level."""
 
 CHUNK = 32
+"""The elements that one invocation scans of a longer axis."""
 
 
 @dataclass(frozen=True)
 class ScanLevel(Kernel):
-    """Scans chunks of [outer, size, inner]. Its inputs are the elements, the labels and the scanned totals.
+    """Scans chunks of [outer, size, inner]. Its inputs are the elements, the labels and, if any, the scanned totals.
 
-    Without labels, the elements stand in their slot.
+    Labels divide the axis into segments that are scanned separately. Without labels, the elements are bound again in
+    that slot, so that the totals keep their slot.
     """
 
     function: str
@@ -31,13 +33,14 @@ class ScanLevel(Kernel):
     inner: int
     labelled: bool
     span: int = 1
-    """How many of the original positions one element stands for."""
+    """How many positions of the original axis one element of this level covers."""
     totals: bool = False
+    """Whether only the last result of each chunk is stored."""
 
     @property
     def chunk(self) -> int:
-        """How much of the axis one invocation walks."""
-        return self.size if upper_bound(self.size) <= LONGEST_WALK else CHUNK
+        """How many elements of the axis one invocation scans."""
+        return self.size if upper_bound(self.size) <= MAX_SERIAL_LENGTH else CHUNK
 
     @property
     def narrow_output(self) -> Literal["never"]:
@@ -73,14 +76,14 @@ class ScanLevel(Kernel):
 
 @planner(Scan)
 def plan_scan(op: Scan, value: Value, builder: Builder) -> View:
-    """Total each chunk, scan the totals in the same way, and then scan each chunk from the total before it."""
+    """Reduce each chunk, scan those totals recursively, and then scan each chunk starting from the total before it."""
     source, *labels = (builder.view(operand) for operand in value.inputs)
     order = source.memory_order
     source, axis = source.transposed(order), order.index(op.axis)
 
     def scan(level: ScanLevel, elements: View, output: View) -> View:
         inputs = [elements, labels[0] if labels else elements]
-        if upper_bound(level.size) > LONGEST_WALK:
+        if upper_bound(level.size) > MAX_SERIAL_LENGTH:
             chunks = ceil_div(level.size, level.chunk)
             shape = (elements.size // level.size * chunks,)
             totals = builder.emit(replace(level, totals=True), inputs, builder.temporary(value.dtype, shape))

@@ -14,13 +14,13 @@ from vkinfer.ops.sorting import ArgSort
 BLOCK = 1024
 """The entries that one workgroup sorts. They take 8 KiB of shared memory."""
 
-WAYS = 4
-"""The runs that one merge joins. More would save launches, but cost every entry a search in each."""
+MERGE_WAYS = 4
+"""The runs that one merge joins. More would save launches, but every entry needs a binary search in each run."""
 
 
 @dataclass(frozen=True)
 class SortStage(Kernel):
-    """Turns each `span` of a row's `size` entries into a sorted run, cut to the `count` that can still matter."""
+    """Turns each `span` of a row's `size` entries into a sorted run, and keeps at most the first `count` of each."""
 
     size: int
     span: int
@@ -68,12 +68,12 @@ class SortStage(Kernel):
 
 @planner(ArgSort)
 def plan_arg_sort(op: ArgSort, value: Value, builder: Builder) -> View:
-    """Merge until every row is one run."""
+    """Sort blocks, and then merge until every row is a single sorted run."""
     source = builder.view(value.inputs[0])
     size = source.shape[-1]
     rows = source.size // size
     stage = SortStage(size, min(next_power_of_two(size), BLOCK), op.count)
     while stage.runs > 1:
         source = builder.emit(stage, [source], builder.temporary(UINT64, (rows, stage.kept)))
-        stage = SortStage(stage.kept, min(stage.keep * WAYS, stage.kept), op.count, stage.keep)
+        stage = SortStage(stage.kept, min(stage.keep * MERGE_WAYS, stage.kept), op.count, stage.keep)
     return builder.emit(stage, [source], builder.temporary(INT32, value.shape))

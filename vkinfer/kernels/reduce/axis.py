@@ -1,4 +1,4 @@
-"""The kernels of `Reduce`."""
+"""The kernels of `Reduce`, and the choice of team sizes. A team is the threads that cooperate on one result."""
 
 import math
 from dataclasses import dataclass
@@ -14,34 +14,39 @@ from vkinfer.kernels.base.storage import View
 from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, TuningChoice, planner
 from vkinfer.ops.reductions import Reduce
 
-LONGEST_CHUNK = 1 << 15
-"""The most that one team reduces. It bounds a thread's loop, which old drivers cut short, and rounding error."""
+MAX_CHUNK = 1 << 15
+"""The most elements that one team reduces. This bounds rounding error, and loops, which old drivers end early."""
 
 
 def team_variant(shader: str, traits: Traits) -> tuple[str, dict[str, int]]:
-    """Name the variant of a shader that uses team.glsl, with the constants that it needs."""
+    """Return a shader's `subgroups` variant if the device allows, or else its `shared` one, and its constants."""
     if traits.subgroup_size is None:
         return f"{shader}.shared", {}
     return f"{shader}.subgroups", {"LANES": traits.subgroup_size}
 
 
 def team_size(loads: int, teams: int, largest: int, traits: Traits, least: int = 1) -> int:
-    """Choose how many threads share `loads` loads: enough to fill the device, and at least `least` if all have work."""
+    """Choose how many threads share the `loads` loads of each of `teams` results.
+
+    The size is a power of two up to `largest`. It is enough to fill the device and is at least `least`, unless there
+    are too few loads to give every thread one.
+    """
     filling = max(traits.compute_units * 1024 // hint(teams), least, upper_bound(loads) // 256)
     return min(next_power_of_two(upper_bound(loads)), next_power_of_two(filling), largest)
 
 
 @dataclass(frozen=True)
 class ReduceAxis(Kernel):
-    """Reduces [outer, size, inner] to [outer, parts, inner], where each part covers `chunk` of `size`."""
+    """Reduces [outer, size, inner] to [outer, parts, inner], where each part covers `chunk` elements of `size`."""
 
     function: str
     size: int
     inner: int
     chunk: int
     floats: bool
+    """Whether the float shader, which has an epilogue, is used. Otherwise the shader for every dtype is."""
     product: TuningChoice | None = None
-    """The matrix product whose partial sums it adds. Its result is stored as the product's would be."""
+    """The split-K matmul whose partial sums this adds, if any. The result is then stored as that matmul's would be."""
 
     @property
     def choice(self) -> TuningChoice | None:
@@ -63,12 +68,15 @@ class ReduceAxis(Kernel):
         if along:
             team = team_size(ceil_div(self.chunk, 4), teams, threads, traits, least=32)
         elif self.product:
-            # Only few results are split many ways, so their number is left out, and other sizes share the pipeline.
+            # Only small matmuls use many splits, so the team size ignores the number of results. Other shapes can
+            # then share the pipeline.
             team = team_size(ceil_div(self.chunk, 4), 1, threads // 8, traits)
         else:
-            # Eight neighbouring quads fill a cache line. With few results, more threads for each matter more.
-            beside = min(next_power_of_two(upper_bound(across)), 8 if hint(teams) >= 2 * traits.compute_units else 2)
-            team = team_size(ceil_div(self.chunk, 4), teams, threads // beside, traits)
+            # Eight neighbouring quads fill a cache line. With few results, larger teams matter more than that.
+            adjacent_teams = min(
+                next_power_of_two(upper_bound(across)), 8 if hint(teams) >= 2 * traits.compute_units else 2
+            )
+            team = team_size(ceil_div(self.chunk, 4), teams, threads // adjacent_teams, traits)
         encoder = Encoder(job, traits, aligned=divides(4, self.inner))
         encoder.read(job.inputs[0], aligned=divides(4, self.size if along else self.inner))
         parts = divisor(ceil_div(self.size, self.chunk))
@@ -98,10 +106,10 @@ class ReduceAxis(Kernel):
 
 @planner(Reduce)
 def plan_reduce(op: Reduce, value: Value, builder: Builder) -> View:
-    """Read in memory order, and reduce in two stages where a few results would leave the device idle."""
+    """Read in memory order. Reduce in stages if the axis is long, or if few results would leave the device idle."""
     source = builder.view(value.inputs[0])
     order = [axis for axis in source.memory_order if source.shape[axis] > 1]
-    last = max(place for place, axis in enumerate(order) if axis in op.axes)
+    last = max(position for position, axis in enumerate(order) if axis in op.axes)
     outer_axes = [axis for axis in order[:last] if axis not in op.axes]
     reduced, inner_axes = [axis for axis in order if axis in op.axes], order[last + 1 :]
     outer, size, inner = (math.prod(source.shape[axis] for axis in axes) for axes in (outer_axes, reduced, inner_axes))
@@ -119,10 +127,8 @@ def plan_reduce(op: Reduce, value: Value, builder: Builder) -> View:
 
 
 def _chunk(outer: int, size: int, inner: int, traits: Traits) -> int:
-    """Choose how much of `size` one team reduces. A second stage costs about as much as 32 loads in each thread."""
+    """Choose how many elements of `size` one team reduces. Another stage costs about as much as 32 loads per thread."""
     groups = hint(outer * ceil_div(inner, 32))
     per_load = 1024 if inner == 1 else 32
     parts = min(size // (4 * per_load), ceil_div(traits.compute_units * 4, groups)) if size > 32 * per_load else 1
-    return (
-        size if parts <= 1 and size <= LONGEST_CHUNK else min(round_up(ceil_div(size, max(parts, 1)), 4), LONGEST_CHUNK)
-    )
+    return size if parts <= 1 and size <= MAX_CHUNK else min(round_up(ceil_div(size, max(parts, 1)), 4), MAX_CHUNK)

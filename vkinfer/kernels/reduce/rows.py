@@ -14,14 +14,14 @@ from vkinfer.ops.reductions import Normalize, Softmax
 
 KINDS = ("softmax", "layer_norm", "rms_norm")
 LONG_ROW = 8192
-"""Past this, as in a group norm, the largest workgroup is worth its slower barriers."""
+"""A longer row, as in a group norm, gains more from the largest workgroup than it loses to slower barriers."""
 MAX_PER_THREAD = 1024
-"""Bounds a thread's loop, which old drivers cut short."""
+"""The most elements per thread with which an earlier team size is reused. Old drivers end long loops early."""
 
 
 @dataclass(frozen=True)
 class Rows(Kernel):
-    """Scales each row by statistics of that row."""
+    """Computes softmax, layer norm or RMS norm over the last axis, with `team` threads for each row."""
 
     kind: str
     team: int
@@ -66,11 +66,11 @@ def _plan_rows(kind: str, epsilon: float, value: Value, builder: Builder) -> Vie
 
 @planner(Softmax)
 def plan_softmax(_: Softmax, value: Value, builder: Builder) -> View:
-    """Read the rows where they lie."""
+    """Compute softmax in one launch, from a source with any strides."""
     return _plan_rows("softmax", 0.0, value, builder)
 
 
 @planner(Normalize)
 def plan_normalize(op: Normalize, value: Value, builder: Builder) -> View:
-    """Read the rows where they lie."""
+    """Compute a layer norm or an RMS norm in one launch, from a source with any strides."""
     return _plan_rows("layer_norm" if op.center else "rms_norm", op.epsilon, value, builder)

@@ -68,7 +68,7 @@ def test_memory_order_recovers_the_order_of_a_dense_view(order):
 
 
 @given(views(), st.booleans())
-def test_a_quad_lies_as_its_mode_says(pair, writes):
+def test_quad_modes_describe_the_addresses(pair, writes):
     view, array = pair
     mode, flat = quad_mode(view.merged(), writes=writes), array.ravel().tolist()
     for quad in (flat[start : start + 4] for start in range(0, len(flat), 4)):

@@ -1,4 +1,4 @@
-// Constants and polynomials for common/reals.glsl in float32. The polynomials interpolate at Chebyshev nodes.
+// Constants and polynomials for common/rare_math.glsl in float32. The polynomials interpolate at Chebyshev nodes.
 
 // The first part of LN2 has 16 bits, so that its product with any exponent is exact.
 const real2 LN2 = real2(0.69314575, 1.4286068e-06);

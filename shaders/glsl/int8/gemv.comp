@@ -1,8 +1,10 @@
 #version 450
-// Product of 8-bit codes with few rows, which is bound by reading B. See operands.glsl for the layout.
+// Matmul of 8-bit quantised values with few rows (GEMV). Its speed is bound by reading B.
 //
-// A workgroup keeps ROWS whole rows of A in shared memory. A team of threads streams four lines of B past them, and
-// never through shared memory. The first chunks of B are on their way while A is being quantised.
+// Layout: see int8/operands.glsl. B must be packed.
+// Work: a workgroup keeps ROWS whole rows of A in shared memory. Each team of TEAM threads computes four columns of
+//       the result: its members share out K, and read B straight into registers. The first loads of B are issued
+//       before A is quantised, so that the two overlap.
 
 #include "common/prelude.glsl"
 #include "int8/operands.glsl"
@@ -13,15 +15,15 @@ layout(constant_id = 12) const uint MAX_CHUNKS = 64;
 
 const uint TEAMS = THREADS / TEAM, PITCH = TEAM + 1;
 
-shared uvec4 codes[ROWS * MAX_CHUNKS];
+shared uvec4 a_tile[ROWS * MAX_CHUNKS];
 shared ivec4 partials[ROWS * TEAMS * PITCH];
 shared int row_partials[ROWS * TEAM];
 
 uint b_starts[4];
-uvec4 ahead[4];
+uvec4 b_prefetched[4];
 
 void load_b(uint chunk) {
-    [[unroll]] for (uint i = 0; i < 4; i++) ahead[i] = b_chunk(b_starts[i] + min(chunk, chunks - 1));
+    [[unroll]] for (uint i = 0; i < 4; i++) b_prefetched[i] = b_chunk(b_starts[i] + min(chunk, chunks - 1));
 }
 
 void main() {
@@ -31,18 +33,18 @@ void main() {
     uint team = THREAD / TEAM, member = THREAD % TEAM, column = first_column + team * 4;
     [[unroll]] for (uint i = 0; i < 4; i++) b_starts[i] = line_of(batch, column + i) * chunks;
     load_b(member);
-    // In the end, each of a team's first members finishes one row.
-    Notes own_notes = notes_of(batch, column);
-    Place place = place_of(batch, first_row + min(member, ROWS - 1), column);
-    Operands operands = operands_at(place);
+    // At the end, member number r of each team stores row r. What it needs for that is loaded now.
+    ColumnData column_data = load_column_data(batch, column);
+    OutputQuad target = output_quad(batch, first_row + min(member, ROWS - 1), column);
+    Operands operands = operands_at(target);
 
-    if (!DYNAMIC) start_codes();
-    Loaded first = load_a(row_of(batch, first_row), THREAD);
-    if (DYNAMIC) start_codes();
-    if (THREAD < chunks) codes[THREAD] = signed_chunk(first);
+    if (!DYNAMIC) init_quantization();
+    RawChunk first = load_a(row_of(batch, first_row), THREAD);
+    if (DYNAMIC) init_quantization();
+    if (THREAD < chunks) a_tile[THREAD] = signed_chunk(first);
     [[dont_unroll]] for (uint row = 0; row < ROWS; row++) {
         for (uint chunk = THREAD + (row == 0 ? THREADS : 0); chunk < chunks; chunk += THREADS) {
-            codes[row * MAX_CHUNKS + chunk] = signed_chunk(load_a(row_of(batch, first_row + row), chunk));
+            a_tile[row * MAX_CHUNKS + chunk] = signed_chunk(load_a(row_of(batch, first_row + row), chunk));
         }
     }
     barrier();
@@ -54,10 +56,10 @@ void main() {
         row_sums[row] = 0;
     }
     for (uint chunk = member; chunk < chunks; chunk += TEAM) {
-        uvec4 b[4] = ahead;
+        uvec4 b[4] = b_prefetched;
         if (chunk + TEAM < chunks) load_b(chunk + TEAM);
         [[unroll]] for (uint row = 0; row < ROWS; row++) {
-            uvec4 a = codes[row * MAX_CHUNKS + chunk];
+            uvec4 a = a_tile[row * MAX_CHUNKS + chunk];
             [[unroll]] for (uint i = 0; i < 4; i++) ADD_DOT(sums[row][i], a, b[i]);
             if (ASYMMETRIC) ADD_DOT(row_sums[row], a, uvec4(ONES));
         }
@@ -74,7 +76,7 @@ void main() {
         total += partials[(team * ROWS + member) * PITCH + other];
         if (ASYMMETRIC) row_total += row_partials[member * TEAM + other];
     }
-    finish_sums(place, corrected(total, row_total, chunks * 16, own_notes), own_notes, operands);
+    finish_sums(target, subtract_zero_points(total, row_total, chunks * 16, column_data), column_data, operands);
 }
 
 /* variants

@@ -1,8 +1,12 @@
-// A fused elementwise program of up to STEPS (4 or 16) steps, each a specialisation constant. Macros unroll it,
-// and the driver folds it to straight code. vkinfer/kernels/base/encoding.py writes the steps.
+// The encoding of a fused elementwise program. It has up to STEPS (4 or 16) steps. A step is one elementwise op, packed
+// into a specialisation constant as an opcode, a dtype and three operand registers. Macros unroll the steps, and the
+// driver folds the constants into straight-line code. vkinfer/kernels/base/encoding.py writes them.
 //
-// Registers: 0 is the kernel's own result, 1 to 7 the inputs, 8 to 23 the steps' results, and 24 to 39 the
-// scalars, which open `table`, two to an entry.
+// Registers:
+//   0          the kernel's own result
+//   1 to 7     the input slots
+//   8 to 23    the results of the steps
+//   24 to 39   scalar operands, which are stored at the start of `table`, two in each entry
 
 const uint FIRST_INPUT = 1, FIRST_STEP = 8, FIRST_SCALAR = 24, REGISTERS = 40;
 

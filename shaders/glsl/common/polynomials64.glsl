@@ -1,4 +1,4 @@
-// Constants and polynomials for common/reals.glsl in float64. The polynomials interpolate at Chebyshev nodes.
+// Constants and polynomials for common/rare_math.glsl in float64. The polynomials interpolate at Chebyshev nodes.
 
 // The first part of LN2 has 40 bits, so that its product with any exponent is exact.
 const real2 LN2 = real2(0.6931471805592082LF, 7.371002565167799e-13LF);

@@ -1,0 +1,18 @@
+"""Non-maximum suppression against the reference."""
+
+import numpy as np
+import pytest
+
+from tests.support.random_arrays import floats, integers
+from vkinfer import ops
+
+
+@pytest.mark.parametrize(("count", "limit", "spread"), [(1, 1, 1), (1024, 40, 9), (2300, 2300, 9), (2300, 1100, 99)])
+def test_suppression_carries_across_blocks(check_with_low_limits, count, limit, spread):
+    low = floats(2, count, 2) * spread
+    high = low + integers(0, 9, low.shape, np.float32)
+    candidates = np.argsort(floats(2, 3, count)).astype(np.int32)
+    candidates[0, 1, count // 2 :] = candidates[1, 2] = -1
+    check_with_low_limits(
+        lambda *values: ops.suppress(*values, limit), low, high, candidates, np.array(0.3, np.float32)
+    )
