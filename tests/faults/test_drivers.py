@@ -58,7 +58,7 @@ def broken_driver(tmp_path, device):
 
 
 def test_no_loader_says_what_to_install():
-    absent = "    from vkinfer.gpu import loader; loader.library_names = lambda: ['libabsent.so']"
+    absent = "    from vkinfer.gpu.vulkan import loader; loader.library_names = lambda: ['libabsent.so']"
     lines = python("if True:\n" + absent + EVERY_WAY_IN).splitlines()
     assert [line.startswith("NoDeviceError The Vulkan loader, libabsent.so, was not") for line in lines] == [True] * 3
 

@@ -104,9 +104,9 @@ def test_of_many_out_of_range_one_is_named_whole(lookup):
         lookup.run(None, {"ids": np.tile(i64(-7, 1 << 40), 50_000)})
 
 
-@pytest.mark.parametrize("resident", [False, True])
-def test_among_runs_that_do_not_wait_only_the_faulty_one_raises(lookup, device_array):
-    feeds = [vkinfer.tensor(i64(0, n)) if device_array else i64(0, n) for n in (1, 2, 7, 3, 4, 1)]
+@pytest.mark.parametrize("on_device", [False, True])
+def test_among_runs_that_do_not_wait_only_the_faulty_one_raises(lookup, on_device):
+    feeds = [vkinfer.tensor(i64(0, n)) if on_device else i64(0, n) for n in (1, 2, 7, 3, 4, 1)]
     results = [lookup.run(None, {"ids": ids}, as_tensors=True)[0] for ids in feeds]
     faulty = results.pop(2)
     np.testing.assert_array_equal([y.numpy()[1] for y in results], -TABLE[[1, 2, 3, 4, 1]])

@@ -108,7 +108,7 @@ import signal, sys
 import numpy as np
 import vkinfer
 from tests.support.models import single_node
-from vkinfer.runtime import background
+from vkinfer.runtime.execute import background
 
 model, feeds = single_node("Neg", [np.float32([1, 2])])
 signal.signal(signal.SIGINT, signal.default_int_handler)

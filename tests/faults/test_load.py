@@ -11,7 +11,7 @@ import pytest
 import vkinfer
 from benchmarks import soak
 from tests.faults.support import answers, embedded, embedder, ids_of
-from vkinfer.runtime.execute import segment
+from vkinfer.runtime.execute import recording_cache
 from vkinfer.runtime.plans import plan_cache
 
 THREADS = 8
@@ -79,7 +79,7 @@ def test_closing_a_session_under_running_threads_ends_them_with_an_error_and_fre
 def test_long_use_leaves_no_buffer_handle_or_object_behind(own_device, monkeypatch, opens):
     # So that the caches are full at once, and evict all the time.
     monkeypatch.setattr(plan_cache, "MAX_BYTES", 1)
-    monkeypatch.setattr(segment, "MAX_RECORDINGS", 1)
+    monkeypatch.setattr(recording_cache, "MAX_CAPACITY", 1)
     source = soak.model()
     session, rounds = vkinfer.InferenceSession(source), []
     with soak.counting_handles() as calls:

@@ -1,68 +1,18 @@
-"""The Khronos validation layer: switching it on, and collecting what it says."""
+"""The messages of the Khronos validation layer. `vulkan/validation_layer.py` switches the layer on."""
 
-import os
 from collections import deque
 
 from vkinfer.gpu.settings import is_switched_on
-from vkinfer.gpu.vulkan.api import Handle, check, instance_function, struct, text, vk
 
-LAYER = "VK_LAYER_KHRONOS_validation"
-
-_messages: deque[str] = deque(maxlen=1000)
-_callbacks: list[Handle] = []
-"""Kept alive for as long as the layer may call them."""
+messages: deque[str] = deque(maxlen=1000)
+"""The layer's callback appends to this, from any thread."""
 
 
 def take_messages() -> list[str]:
     """Return and forget the layer's warnings and errors since the last call."""
-    return [_messages.popleft() for _ in range(len(_messages))]
+    return [messages.popleft() for _ in range(len(messages))]
 
 
 def is_required() -> bool:
+    """Tell whether `VKINFER_VALIDATE` is set, which makes a missing layer an error."""
     return is_switched_on("VKINFER_VALIDATE")
-
-
-def is_requested() -> bool:
-    return is_required() or LAYER in os.environ.get("VK_INSTANCE_LAYERS", "")
-
-
-def layer_settings() -> Handle:
-    """Settings to chain to the instance's create info."""
-    # By default the layer goes quiet after ten messages of a kind, which would hide later faults.
-    switches = {"enable_message_limit": False}
-    if is_required():
-        switches |= {"validate_sync": True, "syncval_shader_accesses_heuristic": True}
-    settings = [
-        struct(
-            "VkLayerSettingEXT",
-            pLayerName=LAYER,
-            pSettingName=name,
-            type=vk.VK_LAYER_SETTING_TYPE_BOOL32_EXT,
-            valueCount=1,
-            pValues=vk.ffi.new("VkBool32*", value),
-        )
-        for name, value in switches.items()
-    ]
-    return struct("VkLayerSettingsCreateInfoEXT", settingCount=len(settings), pSettings=settings)
-
-
-def _collect(severity: int, kinds: int, data: Handle, user_data: Handle) -> int:
-    _messages.append(f"{text(data.pMessageIdName) if data.pMessageIdName else 'message'}: {text(data.pMessage)}")
-    return 0
-
-
-def attach_messenger(instance: Handle) -> None:
-    callback = vk.ffi.callback("PFN_vkDebugUtilsMessengerCallbackEXT", _collect)
-    info = struct(
-        "VkDebugUtilsMessengerCreateInfoEXT",
-        messageSeverity=vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT
-        | vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT,
-        # General messages are the loader's remarks on how the machine is set up, not on our use of Vulkan.
-        messageType=vk.VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT
-        | vk.VK_DEBUG_UTILS_MESSAGE_TYPE_PERFORMANCE_BIT_EXT,
-        pfnUserCallback=callback,
-    )
-    create_messenger = instance_function(instance, "vkCreateDebugUtilsMessengerEXT")
-    messenger = vk.ffi.new("VkDebugUtilsMessengerEXT*")
-    check(create_messenger(instance, info, vk.ffi.NULL, messenger), "listen to the validation layer")
-    _callbacks.append(callback)

@@ -107,7 +107,9 @@ def test_matrix_units_can_be_hidden(device, monkeypatch):
 def test_vulkan_1_1_is_enough():
     output = python("""
         import vkinfer.gpu
-        from vkinfer.gpu import debug, instance, physical, selfcheck
+        from vkinfer.gpu import debug
+        from vkinfer.gpu.discovery import selfcheck
+        from vkinfer.gpu.vulkan import instance, physical
 
         instance.API_VERSION = physical.API_VERSION = (1, 1)
         print(selfcheck.self_check(vkinfer.gpu.open_device())[0], debug.take_messages())

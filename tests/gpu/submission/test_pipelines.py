@@ -77,7 +77,12 @@ def test_a_failed_build_names_the_shader_and_can_be_tried_again(gpu, monkeypatch
 
 
 def test_the_cache_is_saved_at_exit_and_replaced_when_corrupt(device, folder):
-    python("from vkinfer.gpu import open_device, selfcheck; selfcheck.self_check(open_device())")
+    python("""
+        from vkinfer.gpu import open_device
+        from vkinfer.gpu.discovery.selfcheck import self_check
+
+        self_check(open_device())
+    """)
     (path,) = folder.glob("pipelines-*")
     assert self_check(private_device(device))
     path.write_bytes(b"\xff" * 4096)

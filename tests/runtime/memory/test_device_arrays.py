@@ -77,7 +77,7 @@ def test_recordings_are_kept_only_for_places_that_come_back(engine):
     def recordings_after(some):
         for device_array in some:
             step(device_array, into=[device_array])
-        return set(engine.plans.latest.segment._recordings.values())
+        return set(engine.plans.latest.segment._recordings.entries.values())
 
     assert len(recordings_after(device_arrays)) == 4
     second = recordings_after(device_arrays)

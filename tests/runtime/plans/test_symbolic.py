@@ -23,7 +23,7 @@ class Counted:
 
     def __init__(self, engine, function):
         self.engine, self.function, self.traces = engine, function, 0
-        self._traced = TracedFunction(engine, self._trace, symbolic_stage=True)
+        self._traced = TracedFunction(engine, self._trace, symbolic=True)
 
     def _trace(self, values, _):
         self.traces += 1

@@ -1,30 +1,47 @@
 """Commands that are recorded once and replayed."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vkinfer.core.errors import InputError, LaunchError, UnsupportedError
-from vkinfer.gpu.memory.allocator import Buffer
+from vkinfer.core.traits import Traits
+from vkinfer.gpu.memory.allocator import Allocator, Buffer
 from vkinfer.gpu.submission import descriptors, encoder
 from vkinfer.gpu.submission.commands import Command, Copy, Dispatch, Span
-from vkinfer.gpu.submission.frames import Frame, Submission
+from vkinfer.gpu.submission.frames import Frame, Queue, Submission
 from vkinfer.gpu.submission.parameters import Parameters
-from vkinfer.gpu.submission.pipelines import Pipeline
+from vkinfer.gpu.submission.pipelines import Pipeline, Pipelines
 from vkinfer.gpu.submission.schedule import CommandGroup, Continuation, arrange, has_copy
+from vkinfer.gpu.submission.transfer import Transfers
 from vkinfer.gpu.submission.validation import check_copy, check_dispatch, launch_error
 from vkinfer.gpu.vulkan.api import Handle, vk
 
-if TYPE_CHECKING:
-    from vkinfer.gpu.device import Device
+
+class RecordingDevice(Protocol):
+    """The parts of a `Device` that a recording uses."""
+
+    traits: Traits
+    queue: Queue
+    allocator: Allocator
+    transfers: Transfers
+    pipelines: Pipelines
+    uniform_alignment: int
+    timestamp_bits: int
+    tick_seconds: float
+
+    def allocate(self, nbytes: int) -> Buffer: ...
+
+    def upload(self, span: Span, data: NDArray[Any]) -> None: ...
 
 
 class Recording:
     """Made by `Device.record`. It keeps alive all buffers but those `external`, and may be dropped while it runs."""
 
     def __init__(
-        self, device: "Device", commands: Iterable[Command], timestamps: bool, external: Collection[Buffer]
+        self, device: RecordingDevice, commands: Iterable[Command], timestamps: bool, external: Collection[Buffer]
     ) -> None:
         if timestamps and not device.timestamp_bits:
             raise UnsupportedError(f"{device.traits.name} cannot time dispatches: its queue has no timestamps.")

@@ -16,6 +16,7 @@ from vkinfer.gpu.vulkan.api import (
     text,
     vk,
 )
+from vkinfer.gpu.vulkan.validation_layer import LAYER, attach_messenger, is_requested, layer_settings
 
 API_VERSION = (1, 3)
 """The newest Vulkan that vkinfer uses. It needs only 1.1."""
@@ -41,13 +42,13 @@ def _extensions(layer: str | None = None) -> set[str]:
 
 
 def _should_validate() -> bool:
-    if not debug.is_requested():
+    if not is_requested():
         return False
     layers = query_list("VkLayerProperties", vk.vkEnumerateInstanceLayerProperties)
-    installed = any(text(layer.layerName) == debug.LAYER for layer in layers)
+    installed = any(text(layer.layerName) == LAYER for layer in layers)
     if debug.is_required() and not installed:
         raise DeviceError(
-            f"VKINFER_VALIDATE is set, but {debug.LAYER} is not installed. "
+            f"VKINFER_VALIDATE is set, but {LAYER} is not installed. "
             "Install the Vulkan validation layers, or name their manifest's folder in VK_ADD_LAYER_PATH."
         )
     return installed
@@ -62,13 +63,13 @@ def _create_instance() -> Handle:
         extensions.append("VK_KHR_portability_enumeration")
         flags = vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR
     if _should_validate():
-        layers.append(debug.LAYER)
+        layers.append(LAYER)
         extensions.append("VK_EXT_debug_utils")
-        if "VK_EXT_layer_settings" in _extensions(debug.LAYER):
+        if "VK_EXT_layer_settings" in _extensions(LAYER):
             extensions.append("VK_EXT_layer_settings")
-            settings.append(debug.layer_settings())
+            settings.append(layer_settings())
         elif debug.is_required():
-            raise DeviceError(f"VKINFER_VALIDATE needs a newer {debug.LAYER}: this one lacks VK_EXT_layer_settings.")
+            raise DeviceError(f"VKINFER_VALIDATE needs a newer {LAYER}: this one lacks VK_EXT_layer_settings.")
     major, minor = API_VERSION
     info = struct(
         "VkInstanceCreateInfo",
@@ -88,5 +89,5 @@ def _create_instance() -> Handle:
         raise DeviceError("A requested Vulkan layer did not load. Run with VK_LOADER_DEBUG=error to see why.")
     check(result, "create a Vulkan instance")
     if layers:
-        debug.attach_messenger(instance[0])
+        attach_messenger(instance[0])
     return instance[0]

@@ -18,19 +18,19 @@ from vkinfer.kernels.base.task import Launch, Widened
 _MAX_NAMED = 3
 
 
-class Overflows:
+class OverflowReporter:
     """What one plan tells its engine. `planned` is what the plan had widened, and `found` the engine's list."""
 
     def __init__(self, planned: Widened, found: list[Widened]) -> None:
         self._planned = planned
         self._found = found
 
-    def in_weights(self, launches: Iterable[Launch], unfit: Sequence[Storage]) -> PrecisionError:
+    def report_weights(self, launches: Iterable[Launch], unfit: Sequence[Storage]) -> PrecisionError:
         """Report weights that are too large or too small, through the launches that read them."""
         readers = [x.cost.origins for x in launches if any(binding.storage in unfit for binding in x.bindings)]
-        return PrecisionError(self.in_kernels(readers, readers))
+        return PrecisionError(self.report_launches(readers, readers))
 
-    def in_kernels(self, storing: Sequence[tuple[str, ...]], loading: Sequence[tuple[str, ...]]) -> str:
+    def report_launches(self, storing: Sequence[tuple[str, ...]], loading: Sequence[tuple[str, ...]]) -> str:
         """Report the nodes of the launches that overflowed in a store and in a load. Return the error's message."""
         planned = self._planned
         # A node whose result was float32 already has overflowed in a copy of an operand.
@@ -39,9 +39,9 @@ class Overflows:
         wider = planned | Widened(frozenset(stored), frozenset(computed))
         self._found.append(Widened(everything=True) if wider == planned else wider)
         names = list(dict.fromkeys(nodes[-1] for nodes in (*storing, *loading) if nodes))
-        place = ", ".join(names[:_MAX_NAMED]) + (" and others" if len(names) > _MAX_NAMED else "")
+        where = ", ".join(names[:_MAX_NAMED]) + (" and others" if len(names) > _MAX_NAMED else "")
         return (
-            f"{place or 'a tensor'}: a value is outside the range of float16, in a run that could not be repeated, "
+            f"{where or 'a tensor'}: a value is outside the range of float16, in a run that could not be repeated, "
             "so its results are wrong. That tensor is kept in float32 from now on: run again"
         )
 
@@ -49,7 +49,7 @@ class Overflows:
 class OverflowRecords:
     """The host memory to which a plan's launches report, for one run at a time."""
 
-    def __init__(self, device: Device, nodes: Sequence[tuple[str, ...]], overflows: Overflows) -> None:
+    def __init__(self, device: Device, nodes: Sequence[tuple[str, ...]], reporter: OverflowReporter) -> None:
         self._pitch = record_pitch(device)
         self.buffer = device.allocate_staging(len(nodes) * self._pitch, readback=True)
         memory = self.buffer.mapped
@@ -57,7 +57,7 @@ class OverflowRecords:
         self._memory = memory
         self._zeros = bytes(memory.size)
         self._nodes = nodes
-        self._overflows = overflows
+        self._reporter = reporter
 
     def report(self) -> str | None:
         """After a run, tell the engine what overflowed. Return the error's message, if there is one."""
@@ -65,7 +65,7 @@ class OverflowRecords:
             return None
         flags = self._memory.view(np.uint32).reshape(-1, self._pitch // 4)
         storing, loading = (list(compress(self._nodes, flags[:, site])) for site in (0, 1))
-        return self._overflows.in_kernels(storing, loading)
+        return self._reporter.report_launches(storing, loading)
 
     def clear(self) -> None:
         self._memory.fill(0)

@@ -57,17 +57,17 @@ class RunStatus:
                 self._work = self._read = None
         return self._problem
 
-    def require_clean(self) -> None:
+    def raise_fault(self) -> None:
         """Wait for the run, and raise its fault."""
         problem = self.problem()
         if problem is not None:
             self.reported = True
             raise problem.kind(problem.message)
 
-    def require_no_overflow(self) -> None:
+    def raise_overflow(self) -> None:
         """Wait for the run, and raise its fault if that is an overflow."""
         if (problem := self.problem()) is not None and problem.kind is PrecisionError:
-            self.require_clean()
+            self.raise_fault()
 
 
 class FaultRecords:
@@ -78,7 +78,7 @@ class FaultRecords:
         memory = buffer.mapped
         assert memory is not None
         self.overflows = overflows
-        self.places = {storage: (buffer, number * ALIGNMENT) for number, storage in enumerate(checks)}
+        self.addresses = {storage: (buffer, number * ALIGNMENT) for number, storage in enumerate(checks)}
         words = memory.data.cast("i")  # Far quicker than NumPy for a few words.
         self._memory = memory
         self._read = functools.partial(_first_fault, words, list(checks.values()), overflows)
@@ -136,4 +136,4 @@ def raise_pending(pending_errors: Iterable[PendingError]) -> None:
     """Wait for the runs in doubt, and raise the first fault."""
     for pending_error in pending_errors:
         if pending_error.stands:
-            pending_error.status.require_clean()
+            pending_error.status.raise_fault()

@@ -36,16 +36,16 @@ class SubmissionSplitter:
         ]
         every = [effort for barrier_group in self._efforts for effort in barrier_group]
         may_be_long = sum(map(upper_bound, every)) > budget
-        self.varying = Counter(filter(is_symbolic, every) if may_be_long else ())
+        self.symbolic_efforts = Counter(filter(is_symbolic, every) if may_be_long else ())
         """The efforts whose values each call must give, with the number of launches that have them."""
 
     def allows(self, sizes: Mapping[int, int]) -> bool:
         """Tell whether a plan for many sizes may serve a call. It cannot cut a launch whose size varies."""
-        return all(sizes[effort] <= _LONGEST_LAUNCH * self._budget for effort in self.varying)
+        return all(sizes[effort] <= _LONGEST_LAUNCH * self._budget for effort in self.symbolic_efforts)
 
-    def level(self, sizes: Mapping[int, int]) -> int:
+    def bucket(self, sizes: Mapping[int, int]) -> int:
         """Calls of one level are within twice each other's effort, and can be parted alike. The shortest have 0."""
-        total = sum([sizes[effort] * count for effort, count in self.varying.items()])
+        total = sum([sizes[effort] * count for effort, count in self.symbolic_efforts.items()])
         return int(2 * total / self._budget).bit_length()
 
     def arrange(
@@ -57,7 +57,7 @@ class SubmissionSplitter:
             yield Barrier()
             spent += budget / _WAVES_PER_SUBMISSION
             for dispatch, planned in zip(barrier_group, efforts, strict=True):
-                effort = 2 * sizes[planned] if sizes and planned in self.varying else hint(planned)
+                effort = 2 * sizes[planned] if sizes and planned in self.symbolic_efforts else hint(planned)
                 spent += effort
                 if spent > budget:
                     yield Split()

@@ -9,19 +9,13 @@ import threading
 
 from vkinfer.core.arguments import Precision
 from vkinfer.gpu import Device
-from vkinfer.kernels.base.task import Target, Tuned, Widened
+from vkinfer.kernels.base.task import Target, Tuned
+from vkinfer.runtime.execute.context import ExecutionContext
 from vkinfer.runtime.memory.weights import Weights
 from vkinfer.runtime.plans.plan_cache import PlanCache
 from vkinfer.runtime.plans.tuning_cache import TuningCache
 
 _log = logging.getLogger(__name__)
-
-
-@dataclasses.dataclass
-class RunCount:
-    """The calls so far. Seeded random operators draw from it, so that each call differs and a session repeats."""
-
-    count: int = 0
 
 
 class Engine:
@@ -35,27 +29,26 @@ class Engine:
         self.plans = PlanCache()
         self.lock = threading.RLock()
         """Held for a whole call, since a plan has one arena."""
-        self.runs = RunCount()
-        self.overflows: list[Widened] = []
-        """What runs have found that float16 cannot hold, and `widen` has yet to act on. Any thread may append."""
+        self.context = ExecutionContext(device, self.weights)
 
     def widen(self) -> bool:
         """Allow for the overflows so far in all later plans. Tell whether that changed any. The caller has the lock."""
-        found = self.overflows[:]
+        found = self.context.overflows[:]
         widened = functools.reduce(operator.or_, found, self.target.widened)
         changed = widened != self.target.widened
         if changed:
             self.plans.trim(keep=0, max_stages=0)
             self.target = dataclasses.replace(self.target, half=not widened.everything, widened=widened)
             _log.info("float16 overflowed, so these nodes use float32: %s", widened)
-        del self.overflows[: len(found)]
+        del self.context.overflows[: len(found)]
         return changed
 
     def retuned(self, tuned: Tuned) -> "Engine":
         """Return an engine with the same weights and lock, which makes its own plans with other options."""
         engine = copy.copy(self)
         engine.target = dataclasses.replace(self.target, tuned=tuned)
-        engine.plans, engine.overflows = PlanCache(), []
+        engine.plans = PlanCache()
+        engine.context = dataclasses.replace(self.context, overflows=[])
         return engine
 
     def close(self) -> None:

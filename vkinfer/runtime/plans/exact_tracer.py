@@ -118,7 +118,7 @@ class ExactTracer(BaseTracer):
     ) -> Stage:
         # A draft outlives the trace, so it gets only what this stage reads, and nothing that holds the call's arrays.
         roots = [*results, *kept, *[value for value, _ in written.values()]]
-        engine, feeds = self._engine, self._feeds
+        context, feeds = self._engine.context, self._feeds
         keep, into = self._placement.keep and ending is not None, list(written)
         earlier = self._stand_ins
         reached = walk(roots, lambda value: value.is_constant or value in earlier) if self._device_array else []
@@ -128,7 +128,7 @@ class ExactTracer(BaseTracer):
         }
 
         def record(plan: Plan) -> Segment:
-            return Segment(engine, plan, earlier=device_array, feeds=feeds, results=results, keep=keep, into=into)
+            return Segment(context, plan, earlier=device_array, feeds=feeds, results=results, keep=keep, into=into)
 
         fed_elements = sum(value.size for value in (*feeds, *given))
         provisional = ProvisionalPlan(

@@ -79,7 +79,7 @@ class TracedFunction:
             chain, results = self.run_stages(
                 arrays, static, provisional_plans=self._provisional_plans, placement=placement
             )
-            self.engine.runs.count += 1
+            self.engine.context.run_count += 1
             ending, segment, last = chain[-1].ending, chain[-1].segment, results[-1]
             status = None if segment is None else segment.status
         pending_errors = [
@@ -129,7 +129,7 @@ class TracedFunction:
         A call that overflows float16 is planned and run again, unless it has written over its own operands.
         """
         engine, repeats, held = self.engine, 0, []
-        if engine.overflows:
+        if engine.context.overflows:
             held += engine.weights.buffers()  # They would go with the old plans, and be uploaded again for the new.
             self._widen()
         while True:
@@ -139,7 +139,7 @@ class TracedFunction:
                 held += engine.weights.buffers()
                 repeats += 1
                 if repeats == MAX_REPEATS:
-                    engine.overflows.append(Widened(everything=True))
+                    engine.context.overflows.append(Widened(everything=True))
                 if not self._widen() or any(len(sharers) > 1 for sharers in placement.sharing):
                     raise
 

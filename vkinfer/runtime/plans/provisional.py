@@ -15,7 +15,8 @@ from vkinfer.compiler.codegen.task_builder import KernelChoices
 from vkinfer.core.graph import Value
 from vkinfer.gpu import Device
 from vkinfer.kernels.base.task import Target
-from vkinfer.runtime.execute.segment import Segment, prepare_pipelines
+from vkinfer.runtime.execute.binding import prepare_pipelines
+from vkinfer.runtime.execute.segment import Segment
 
 FIRST_SIGNATURES = 4
 """Among the first so many, a signature waits for its best kernels unless a size within `NEAR` times has done so."""

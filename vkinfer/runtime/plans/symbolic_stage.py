@@ -92,7 +92,7 @@ class SymbolicStage(Stage):
         self._outputs = [_Output(x.dtype, place_of(x.shape), interface.caches.get(x)) for x in interface.outputs]
         self._shapes = list(shapes)
         extents = [size for shape in shapes for size in shape if is_symbolic(size)]
-        self._sizes = list(dict.fromkeys([*sizes, *extents, *segment.splitter.varying]))
+        self._sizes = list(dict.fromkeys([*sizes, *extents, *segment.splitter.symbolic_efforts]))
         self._evaluate = symbolic_shapes.shape_env.evaluator(self._sizes)
 
         self._buffers = interface.buffers
@@ -112,7 +112,7 @@ class SymbolicStage(Stage):
         if numbers is None:
             return None
         sizes = dict(zip(self._sizes, numbers, strict=True))
-        if self.segment.splitter.varying and not self.segment.splitter.allows(sizes):
+        if self.segment.splitter.symbolic_efforts and not self.segment.splitter.allows(sizes):
             return None
         shapes = [tuple([sizes[size] if is_symbolic(size) else size for size in shape]) for shape in self._shapes]
         for operand, (device_array, dtype, place, kind) in zip(operands, self._operands, strict=True):

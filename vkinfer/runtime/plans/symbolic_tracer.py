@@ -8,10 +8,11 @@ from vkinfer.core.dtypes import Array
 from vkinfer.core.graph import Value, empty, placeholder, walk
 from vkinfer.core.symbolic import NotSymbolicError, hint, is_symbolic, upper_bound
 from vkinfer.ops.kv_cache import CompactKV
-from vkinfer.runtime.execute.segment import Segment, varying_sizes
+from vkinfer.runtime.execute.binding import symbolic_sizes
+from vkinfer.runtime.execute.segment import Segment
 from vkinfer.runtime.memory.device_array import AnyArray, DeviceArray, on_host
 from vkinfer.runtime.memory.kv_cache import GrowingKVCache, extended, room_for
-from vkinfer.runtime.memory.token_starts import TokenStarts, follows_from
+from vkinfer.runtime.memory.token_starts import TokenStarts, is_host_computable
 from vkinfer.runtime.plans.base_tracer import BaseTracer, Function, output_sources
 from vkinfer.runtime.plans.engine import Engine
 from vkinfer.runtime.plans.plan_cache import contents_key
@@ -59,11 +60,11 @@ class SymbolicTracer(BaseTracer):
             for value, storage in plan.inputs.items()
             if not isinstance(value, StridedInput) and self._is_device_array(value)
         }
-        segment = Segment(self._engine, plan, earlier=copied, feeds=feeds, results=fixed, keep=keep)
+        segment = Segment(self._engine.context, plan, earlier=copied, feeds=feeds, results=fixed, keep=keep)
         segment.nbytes += sum(buffer.size for buffer in copied.values())
         settled = [cache for cache in caches if isinstance(cache.op, CompactKV)]
         starts = TokenStarts(settled, self._feeds) if settled else None
-        sizes = varying_sizes(plan) + (starts.sizes if starts else [])
+        sizes = symbolic_sizes(plan) + (starts.sizes if starts else [])
         interface = SymbolicInterface(
             self._pinned,
             {feeds[value]: buffer for value, buffer in copied.items()},
@@ -97,7 +98,7 @@ class SymbolicTracer(BaseTracer):
         read = {operand for value in walk(outputs, lambda value: value.is_constant) for operand in value.inputs}
         for output in outputs:
             settles = isinstance(output.op, CompactKV)
-            if settles and (output in read or not follows_from(output.inputs[1], self._is_operand)):
+            if settles and (output in read or not is_host_computable(output.inputs[1], self._is_operand)):
                 continue
             past = extended(output)
             if past in self._feeds and self._is_device_array(past):

@@ -50,7 +50,7 @@ class Trial:
         for span in filter(None, written):
             self._device.upload(span, np.broadcast_to(np.uint8(0xFF), span.size))
         outputs = self._function(self._arrays, self._static)[0]
-        self._function.engine.runs.count -= 1  # It was not the user's, and seeded numbers must stay as they are.
+        self._function.engine.context.run_count -= 1  # It was not the user's, and seeded numbers must stay as they are.
         return outputs
 
     def problem_seconds(self) -> dict[Hashable, float]:
