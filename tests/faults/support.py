@@ -1,4 +1,4 @@
-"""A small model with weights, indices and sizes that vary, and its right answers."""
+"""A small model with weights, indices and a dynamic axis, and its expected results."""
 
 import numpy as np
 from onnx import helper
@@ -9,14 +9,14 @@ from tests.support.models import make_model
 TABLE, WEIGHTS = whole(50, 16), whole(16, 24)
 
 
-def embedder(*, cut=False):
-    """With `cut`, a branch on computed contents gives its plans two stages."""
+def embedder(*, graph_break=False):
+    """With `graph_break`, a shape that depends on computed contents gives the model's plans two stages."""
     nodes = [
         helper.make_node("Gather", ["table", "ids"], ["rows"]),
         helper.make_node("MatMul", ["rows", "weights"], ["product"]),
-        helper.make_node("Relu", ["product"], ["all" if cut else "y"]),
+        helper.make_node("Relu", ["product"], ["all" if graph_break else "y"]),
     ]
-    if cut:
+    if graph_break:
         nodes += [
             helper.make_node("ReduceSum", ["rows", "axes"], ["sums"], keepdims=0),
             helper.make_node("Less", ["sums", "plenty"], ["every"]),

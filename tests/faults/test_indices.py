@@ -83,23 +83,23 @@ def lookup(device):
 
 
 @pytest.mark.parametrize("index", [1 << 32, (1 << 63) - 1, -(1 << 63), -(1 << 32) + 1])
-def test_an_index_is_judged_and_named_by_all_its_bits(lookup, index):
+def test_an_index_is_checked_and_named_by_all_its_bits(lookup, index):
     with out_of_range(index, -5, 4):
         lookup.run(None, {"ids": i64(1, index)})
 
 
-def test_a_plan_for_many_sizes_reports_too(lookup):
+def test_a_symbolic_plan_reports_too(lookup):
     for count in range(2, 12):
         ids = np.arange(count) % 5
         np.testing.assert_array_equal(lookup.run(None, {"ids": ids})[0], -TABLE[ids])
         ids[-1] = 100 + count
         with out_of_range(100 + count, -5, 4, 'Gather "embed"'):
             lookup.run(None, {"ids": ids})
-        # What the longer call left in the buffer is not judged.
+        # What the longer call left in the buffer is not checked.
         np.testing.assert_array_equal(lookup.run(None, {"ids": ids[:-1]})[0], -TABLE[ids[:-1]])
 
 
-def test_of_many_out_of_range_one_is_named_whole(lookup):
+def test_one_of_many_bad_indices_is_named_with_all_its_bits(lookup):
     with pytest.raises(IndexError, match=f"index (-7|{1 << 40}) is"):
         lookup.run(None, {"ids": np.tile(i64(-7, 1 << 40), 50_000)})
 
@@ -127,7 +127,7 @@ def test_a_fault_early_in_a_long_loop_is_raised_at_its_end(device):
         total.numpy()
 
 
-def test_a_write_in_place_drops_out_of_range_and_raises_once(device):
+def test_a_write_in_place_skips_bad_indices_and_raises_once(device):
     @vkinfer.jit
     def write(x, rows, columns):
         x[rows, columns] = 1
@@ -181,7 +181,7 @@ def test_checking_adds_no_launch_and_no_barrier():
 
         return plan_of(function, TABLE, TABLE, i64(0, 1))
 
-    assert [len(wave) for wave in plan(True).waves] == [len(wave) for wave in plan(False).waves] == [2]
+    assert list(map(len, plan(True).barrier_groups)) == list(map(len, plan(False).barrier_groups)) == [2]
     assert_within_limits(plan(True), Traits())
     assert_no_hazards(plan(True))
 

@@ -18,7 +18,7 @@ from vkinfer.gpu.vulkan.api import vk
 from vkinfer.runtime.plans import plan_cache
 
 STRIDE = int(os.environ.get("VKINFER_TEST_STRIDE", "20"))
-"""1 interrupts at every place."""
+"""1 interrupts at every location."""
 STATEFUL = tuple(
     str(Path(vkinfer.__file__).parent / part) for part in ("gpu", "runtime", "session.py", "tensors/tracing/jitting.py")
 )
@@ -26,7 +26,7 @@ STATEFUL = tuple(
 
 @contextlib.contextmanager
 def interrupted_at(wanted, seen):
-    """Raise KeyboardInterrupt on first reaching the place `wanted`, and note all places in `seen`."""
+    """Raise KeyboardInterrupt on first reaching the location `wanted`, and note all locations in `seen`."""
 
     def profile(frame, event, argument):
         code = frame.f_code
@@ -38,9 +38,9 @@ def interrupted_at(wanted, seen):
             event == "call" and code.co_flags & inspect.CO_GENERATOR
         )
         if event in ("call", "c_return") and code.co_filename.startswith(STATEFUL) and not swallowed:
-            place = (Path(code.co_filename).name, frame.f_lineno, frame.f_lasti)
-            seen[place] = None
-            if place == wanted:
+            location = (Path(code.co_filename).name, frame.f_lineno, frame.f_lasti)
+            seen[location] = None
+            if location == wanted:
                 raise KeyboardInterrupt
 
     sys.setprofile(profile)
@@ -60,14 +60,14 @@ def through_python(function):
 
 
 def use(sessions, seed):
-    """Plan for exact and for general sizes, replay, evict, and compute on tensors."""
-    plain, cut = sessions
+    """Plan for exact and for symbolic sizes, replay, evict, and compute on tensors."""
+    plain, with_break = sessions
     for count in (3, 4, 3, 1):
         answers(plain, count, seed)
     for _ in range(2):
         answers(plain, 3, seed, as_tensors=True)
-    answers(cut, 3, seed)
-    answers(cut, 2, seed)
+    answers(with_break, 3, seed)
+    answers(with_break, 2, seed)
     x = vkinfer.tensor(np.float32([seed, 2, 3]))
     x += x * 2
     assert vkinfer.jit(lambda x: x + 1)(x).tolist() == [3 * seed + 1, 7, 10]
@@ -75,21 +75,21 @@ def use(sessions, seed):
 
 @pytest.mark.parametrize("own_device", ["staged"], indirect=True)
 def test_after_ctrl_c_anywhere_the_session_gives_right_answers(own_device, monkeypatch):
-    models = embedder(), embedder(cut=True)
+    models = embedder(), embedder(graph_break=True)
     monkeypatch.setattr(plan_cache, "MAX_BYTES", 4000)
     use([vkinfer.InferenceSession(model) for model in models], 0)
     for name, function in list(vars(vk).items()):
         if name.startswith("vk"):
             monkeypatch.setattr(vk, name, through_python(function))
-    places, interruptions = {}, 0
+    locations, interruptions = {}, 0
     sessions = [vkinfer.InferenceSession(model) for model in models]
-    with interrupted_at(None, places):
+    with interrupted_at(None, locations):
         use(sessions, 1)
     with ThreadPoolExecutor(1) as other_thread:
-        for place in list(places)[::STRIDE]:
+        for location in list(locations)[::STRIDE]:
             sessions = [vkinfer.InferenceSession(model) for model in models]
             try:
-                with interrupted_at(place, {}):
+                with interrupted_at(location, {}):
                     use(sessions, 2)
             except KeyboardInterrupt:
                 interruptions += 1
@@ -97,9 +97,9 @@ def test_after_ctrl_c_anywhere_the_session_gives_right_answers(own_device, monke
                 # Another thread, since this one could enter any lock that it still held.
                 other_thread.submit(use, sessions, 3).result(timeout=60)
             except Exception as error:  # noqa: BLE001
-                pytest.fail(f"after Ctrl-C at {place}: {error!r}")
-            assert gc.isenabled(), place
-            assert vkinfer.arange(2).tolist() == [0, 1], place
+                pytest.fail(f"after Ctrl-C at {location}: {error!r}")
+            assert gc.isenabled(), location
+            assert vkinfer.arange(2).tolist() == [0, 1], location
     assert interruptions > 500 / STRIDE
 
 

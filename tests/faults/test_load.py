@@ -94,5 +94,5 @@ def test_long_use_leaves_no_buffer_handle_or_object_behind(own_device, monkeypat
             rounds.append(soak.counts(calls))
     settled, last = rounds[1], rounds[3]
     for name in ("buffers", "handles", "files"):
-        assert last[name] <= settled[name] + 3, name  # Spare fences depend on timing.
+        assert last[name] <= settled[name] + 3, name  # The number of pooled fences depends on timing.
     assert last["objects"] <= settled["objects"] + 30

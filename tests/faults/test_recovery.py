@@ -39,7 +39,7 @@ def _same_device(device, monkeypatch):
     monkeypatch.setenv("VKINFER_DEVICE", str(device.info.index))
 
 
-@pytest.mark.parametrize("warm", [[], [3], [4, 5]], ids=["first run", "exact plan", "general plan"])
+@pytest.mark.parametrize("warm", [[], [3], [4, 5]], ids=["first run", "exact plan", "symbolic plan"])
 def test_a_timeout_leaves_the_session_usable(own_device, warm):
     session = vkinfer.InferenceSession(embedder())
     for count in warm:

@@ -19,16 +19,16 @@ WIDTH = 64
 ROW_FLOPS = 2 * WIDTH * WIDTH
 
 
-def arranged(*waves):
-    """Spell out the commands for waves of (flops, bytes), with a budget of 1000."""
-    costs = [[Cost("", (), *cost) for cost in wave] for wave in waves]
+def arranged(*groups):
+    """Spell out the commands for barrier groups of (flops, bytes), with a budget of 1000."""
+    costs = [[Cost("", (), *cost) for cost in group] for group in groups]
     dispatch = Dispatch("", "", {}, {}, (), (70, 1, 1))
-    commands = SubmissionSplitter(costs, 1000).arrange([[dispatch] * len(wave) for wave in waves], None)
+    commands = SubmissionSplitter(costs, 1000).arrange([[dispatch] * len(group) for group in groups], None)
     marks = {Barrier: "", Split: "|"}
     return "".join(marks[type(x)] if type(x) in marks else str(len(x.parts) or 1) for x in commands).strip("|")
 
 
-def test_arithmetic_traffic_and_wide_waves_all_count():
+def test_arithmetic_traffic_and_wide_barrier_groups_all_count():
     assert arranged(*[[(400, 0)]] * 5) == "11|11|1"
     assert arranged(*[[(0, 40)]] * 5) == "11|11|1"
     assert arranged([(400, 0)] * 5) == "11|11|1"
@@ -52,7 +52,7 @@ def submissions_of(session, rows, layers, monkeypatch):
     return len(submissions)
 
 
-def test_a_plan_for_many_sizes_is_parted_by_each_calls_own(device, monkeypatch):
+def test_a_symbolic_plan_is_split_according_to_each_calls_sizes(device, monkeypatch):
     monkeypatch.setattr(device, "submission_flops", 1000 * ROW_FLOPS)
     session = chain(16)
     for rows in range(8, 14):
@@ -64,7 +64,7 @@ def test_a_plan_for_many_sizes_is_parted_by_each_calls_own(device, monkeypatch):
     assert submissions_of(session, 1000, 16, monkeypatch) >= 16
     assert submissions_of(session, 10, 16, monkeypatch) == short
     assert len(session.runner.engine.plans) == plans
-    # These launches must be cut, which takes a plan of their own.
+    # These launches must run in parts, which needs an exact plan.
     assert submissions_of(session, 4000, 16, monkeypatch) >= 16 * 5
 
 

@@ -1,4 +1,8 @@
-"""The device layer: the only code that sees Vulkan. Importing it does not load the Vulkan loader."""
+"""The device layer: the only code that sees Vulkan. Importing it does not load the Vulkan loader.
+
+Each part imports only those after it: `discovery`, `logged`, `device`, `submission`, `memory` and `shaders`, `vulkan`,
+`debug`, `settings`.
+"""
 
 from vkinfer.gpu.device import Device
 from vkinfer.gpu.discovery.selection import Selector, devices, open_device, start_opening

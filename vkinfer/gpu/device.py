@@ -30,28 +30,31 @@ from vkinfer.gpu.vulkan.features import BINDING_GRANULE, Feature, choose_setup, 
 from vkinfer.gpu.vulkan.physical import DeviceInfo, PhysicalDevice
 
 _HARDWARE_TIMEOUT_SECONDS = 120.0
-_MAX_SPARE_BYTES = 1 << 30
+_MAX_POOL_BYTES = 1 << 30
 _SUBMISSION_MS = 100.0
-"""Watchdogs reset a device whose submission takes half a second or more."""
-_FLOPS_PER_UNIT = {"DISCRETE_GPU": 50e9, "CPU": 50e9}
-_FLOPS_PER_WEAK_UNIT = 5e9
-"""What slow members of each kind do in a second. Software devices are slower, but have no watchdog."""
+"""The target length of a submission. A watchdog may reset a device whose submission takes half a second."""
+_FLOPS_PER_COMPUTE_UNIT = {"DISCRETE_GPU": 50e9, "CPU": 50e9}
+_FLOPS_PER_WEAK_COMPUTE_UNIT = 5e9
+"""The flops per second of one compute unit on a slow device of each type, from which a submission's length is
+estimated. Software devices are slower still, but have no watchdog.
+"""
 
 
 @dataclass(frozen=True)
 class Options:
-    """Lets tests take, on any device, the paths that other hardware takes."""
+    """Lets tests run, on any device, the code paths that other hardware takes."""
 
     map_storage: bool = True
-    """False treats unified memory as a discrete card's."""
+    """False treats unified memory like a discrete GPU's, so that all transfers go through staging memory."""
     poll: bool | None = None
+    """Whether a wait polls the fence before it blocks. By default only hardware devices poll."""
     frame_bytes: int = 8 << 20
-    """The staging memory of each frame in the ring: a multiple of 256."""
+    """The staging memory of each frame in the transfer ring: a multiple of 256."""
     features: tuple[Feature, ...] = ()
 
 
 class Device:
-    """Get one from `open_device`. It stays open until the process ends."""
+    """An open Vulkan device. Get one from `open_device`. It stays open until the process ends."""
 
     def __init__(self, physical: PhysicalDevice, info: DeviceInfo, options: Options | None = None) -> None:
         options = options or Options()
@@ -64,14 +67,14 @@ class Device:
         self.traits = setup.traits
         seconds = positive_setting("VKINFER_SUBMISSION_MS", _SUBMISSION_MS, "milliseconds") / 1e3
         self.submission_flops = (
-            seconds * self.traits.compute_units * _FLOPS_PER_UNIT.get(info.type, _FLOPS_PER_WEAK_UNIT)
+            seconds * self.traits.compute_units * _FLOPS_PER_COMPUTE_UNIT.get(info.type, _FLOPS_PER_WEAK_COMPUTE_UNIT)
         )
         self.tick_seconds: float = physical.limits.timestampPeriod * 1e-9
         self.uniform_alignment: int = max(BINDING_GRANULE, physical.limits.minUniformBufferOffsetAlignment)
         poll = not info.software if options.poll is None else options.poll
         self.queue = Queue(handle, family, info.name, poll=poll, timeout=timeout)
         self.allocator = Allocator(physical, handle, map_storage=options.map_storage)
-        self.buffer_pool = BufferPool(min(_MAX_SPARE_BYTES, self.allocator.storage_heap_bytes // 8))
+        self.buffer_pool = BufferPool(min(_MAX_POOL_BYTES, self.allocator.storage_heap_bytes // 8))
         self.stats = MemoryStats()
         self._importer = Importer(physical, handle, self.allocator)
         self.writes_host_memory = can_import(physical)
@@ -95,23 +98,23 @@ class Device:
         return self.pipelines.built
 
     def allocate(self, nbytes: int) -> Buffer:
-        """Device-local storage with undefined contents."""
+        """Return device-local storage with undefined contents."""
         return self._allocate(nbytes, "storage")
 
     def allocate_feed(self, nbytes: int) -> Buffer | None:
-        """Storage that the host writes through `host_view`, and never reads. None if the device has no room there."""
+        """Return storage that the host may write through `host_view`, but not read, or None if there is none left."""
         try:
             return self._allocate(nbytes, "feed") if self.allocator.has_feeds else None
         except OutOfMemoryError:
             return None
 
     def allocate_in_host(self, nbytes: int) -> tuple[mmap.mmap, Buffer] | None:
-        """Ordinary host memory, and a buffer over it that copies can write. None if the driver will not have it."""
+        """Return ordinary host memory and a buffer over it that copies can write, or None if the driver refuses."""
         self._collect()
         return self._importer.allocate(nbytes) if self.writes_host_memory else None
 
     def allocate_staging(self, nbytes: int, readback: bool) -> Buffer:
-        """Mapped memory for the host to write, or with `readback` to read. Shaders can bind it too."""
+        """Return mapped memory for the host to write, or with `readback` to read. Shaders can bind it too."""
         return self._allocate(nbytes, "readback" if readback else "upload")
 
     def memory_in_use(self) -> MemoryUse:
@@ -131,12 +134,12 @@ class Device:
             self.transfers.upload(span, np.ascontiguousarray(data).reshape(-1).view(np.uint8))
 
     def download(self, span: Span) -> NDArray[np.uint8]:
-        """A copy of the bytes as all earlier work leaves them."""
+        """Wait for earlier work on the buffer, and return a copy of the bytes."""
         self._check_span(span, "download")
         return self.transfers.download(span)
 
     def copy(self, copies: Sequence[Copy]) -> Submission:
-        """Start copies that are not worth a recording, after all earlier work. None may touch what another writes."""
+        """Submit one-off copies, to run after all earlier work. No copy may read or write what another writes."""
         self.queue.require_usable()
         for copy in copies:
             check_copy(copy)
@@ -150,7 +153,10 @@ class Device:
     def record(
         self, commands: Iterable[Command], *, timestamps: bool = False, external: Collection[Buffer] = ()
     ) -> Recording:
-        """Validate and record commands. With `timestamps` they run one at a time, and each dispatch is timed."""
+        """Validate and record commands. With `timestamps` they run one at a time, and each dispatch is timed.
+
+        The recording does not keep the `external` buffers alive. See `Recording.next_run`.
+        """
         self._collect()
         return Recording(self, commands, timestamps, external)
 
@@ -161,16 +167,17 @@ class Device:
         self.queue.wait_for()
 
     def _allocate(self, nbytes: int, role: Role) -> Buffer:
+        """Allocate a buffer. If memory is short, empty the buffer pool, wait for work in flight, and try again."""
         nbytes = operator.index(nbytes)
         self._collect()
-        has_buffer_pool = bool(self.buffer_pool)
+        pool_has_buffers = bool(self.buffer_pool)
         try:
-            return self.allocator.allocate(nbytes, role, spill=not has_buffer_pool)
+            return self.allocator.allocate(nbytes, role, spill=not pool_has_buffers)
         except OutOfMemoryError:
-            if not has_buffer_pool and not self.queue.in_flight and self.transfers.batch is None:
+            if not pool_has_buffers and not self.queue.in_flight and self.transfers.batch is None:
                 raise
         self.buffer_pool.release()
-        self.synchronize()  # Unfinished work may be all that holds some buffers.
+        self.synchronize()  # Some buffers may be held only by unfinished work.
         self._collect()
         return self.allocator.allocate(nbytes, role)
 
@@ -187,7 +194,10 @@ class Device:
             raise InputError(f"Cannot {action}: {problem}.")
 
     def _at_exit(self) -> None:
-        """A driver that is unloaded while it works can crash. Nothing is destroyed: arrays may still map memory."""
+        """Save the pipeline cache, and wait for the queue, since a driver that is unloaded while busy can crash.
+
+        Nothing is destroyed, because NumPy arrays may still refer to mapped memory.
+        """
         with contextlib.suppress(DeviceError):
             self.queue.require_usable()
             self.pipelines.save()

@@ -1,4 +1,4 @@
-"""The device that `VKINFER_DEBUG=1` opens. It logs its work, so that the ordinary device never has to ask."""
+"""The device that `VKINFER_DEBUG=1` opens. It logs in a subclass, so the ordinary device pays nothing for logging."""
 
 import dataclasses
 import logging
@@ -76,23 +76,23 @@ class _LoggedRecording(Recording):
     def __init__(self, device: Device, commands: list[Command], timestamps: bool, external: Collection[Buffer]) -> None:
         start = time.perf_counter()
         super().__init__(device, commands, timestamps, external)
-        # Without their bindings, which may be lent.
-        self._work = [
+        # The bindings are dropped, since a recording must not keep external buffers alive.
+        self._commands = [
             command._replace(bindings=()) if isinstance(command, Dispatch) else command
             for command in commands
             if isinstance(command, Dispatch | Copy)
         ]
-        _log.debug("record %d commands: %.1f ms", len(self._work), _ms_since(start))
+        _log.debug("record %d commands: %.1f ms", len(self._commands), _ms_since(start))
 
     def submit(self, run: Submission | None = None) -> None:
-        """Also wait, so that the work is timed and logged even where nobody else would."""
-        _log.debug("submit %d commands", len(self._work))  # First, in case the driver never returns.
+        """Submit and wait, so that asynchronous work is timed and logged too."""
+        _log.debug("submit %d commands", len(self._commands))  # First, in case the driver never returns.
         start = time.perf_counter()
         super().submit(run)
         (run or self).wait()
         elapsed = _ms_since(start)
         timings = iter(self.timings() if self._timestamps else ())
-        for command in self._work:
+        for command in self._commands:
             if isinstance(command, Copy):
                 source, target = (span.buffer.block.role for span in command)
                 _log.debug("copy %s from %s to %s memory", format_bytes(command.source.size), source, target)
@@ -101,4 +101,4 @@ class _LoggedRecording(Recording):
                 _log.debug(
                     "launch %s, grid %s, for %s: %s", command.shader, command.grid, printable(command.label), took
                 )
-        _log.debug("finish %d commands: %.3f ms", len(self._work), elapsed)
+        _log.debug("finish %d commands: %.3f ms", len(self._commands), elapsed)

@@ -1,4 +1,7 @@
-"""Records plans and replays them."""
+"""Traces functions into plans, caches the plans, and replays them on a device.
+
+Each folder imports only those after it: `tuning`, `plans`, `execute`, `memory`, `errors`.
+"""
 
 from vkinfer.runtime.memory.device_array import AnyArray, DeviceArray
 from vkinfer.runtime.plans.engine import Engine

@@ -115,7 +115,7 @@ def test_an_overflow_on_a_later_input_is_found_and_remembered_for_all_shapes(blo
     assert session.runner.engine.target.half
 
 
-def test_a_plan_for_many_sizes_overflows_and_is_replaced_by_another(block):
+def test_a_symbolic_plan_that_overflows_is_replaced_by_another(block):
     session, expect = block
     for rows, scale in [(16, 1), (17, 1), (18, 1), (19, 500), (20, 500), (21, 500)]:
         x = normal(rows, 64) * scale

@@ -1,4 +1,4 @@
-"""Large results arrive in memory that the caller gets, and that no run touches while the caller has it."""
+"""The device writes large results straight into the caller's arrays, and no later run changes those."""
 
 import os
 
@@ -23,7 +23,7 @@ def card(device):
 @pytest.fixture
 def run(card):
     function = traced(make_engine(card), lambda x: (x + 1, ops.slice_axis(x, 0, 0, 3) + 2, x + 3))
-    for _ in range(results.RUNS_BEFORE_LENDING):
+    for _ in range(results.RUNS_BEFORE_ZERO_COPY):
         function(filled(0))
     return lambda number: function(filled(number))
 
@@ -34,7 +34,7 @@ def filled(number):
 
 def test_results_that_are_kept_never_change(run):
     kept = [run(number) for number in range(6)]
-    assert [outputs[0].flags.owndata for outputs in kept] == [False] * results.MAX_LOANS + [True] * 4
+    assert [outputs[0].flags.owndata for outputs in kept] == [False] * results.MAX_ZERO_COPY_BUFFERS + [True] * 4
     for number, outputs in enumerate(kept):
         assert [np.unique(output).tolist() for output in outputs] == [[number + 1], [number + 2], [number + 3]]
 

@@ -16,7 +16,7 @@ def calling(engine, function):
 
 
 def dispatches(engine):
-    return sum(len(wave) for stage in engine.plans.roots.values() for wave in stage.segment.costs)
+    return sum(len(group) for stage in engine.plans.roots.values() for group in stage.segment.costs)
 
 
 def test_device_arrays_pass_from_call_to_call_without_transfers(engine):
@@ -70,7 +70,7 @@ def test_calls_that_do_not_wait_each_see_their_own_feeds(engine):
     np.testing.assert_array_equal(total.numpy(), np.full(1 << 16, sum(range(50))))
 
 
-def test_recordings_are_kept_only_for_places_that_come_back(engine):
+def test_the_recording_cache_grows_only_for_addresses_that_recur(engine):
     step = calling(engine, lambda a: [a + 1])
     device_arrays = [DeviceArray.upload(engine.device, whole(8)) for _ in range(20)]
 
@@ -137,7 +137,7 @@ def test_writes_in_place_come_after_all_reading(engine, update):
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
 @pytest.mark.parametrize("shift", [1, 256])
-def test_a_write_to_a_slice_buffer_pool_its_neighbours(engine, dtype, shift):
+def test_a_write_to_a_slice_leaves_its_neighbours_unchanged(engine, dtype, shift):
     x = (np.arange(3000) % 100).astype(dtype)
     device_array = DeviceArray.upload(engine.device, x)
     calling(engine, lambda a: [a])(
@@ -154,7 +154,7 @@ def test_the_later_of_two_overlapping_writes_wins(engine):
     assert device_array.numpy().tolist() == [10, 11, 22, 23, 24, 25, 26, 27]
 
 
-def test_constant_empty_and_cut_results_can_be_kept(engine):
+def test_constant_and_empty_results_and_those_after_a_graph_break_can_be_kept(engine):
     def function(x, count):
         found = ops.true_positions(x > 0)
         return [ops.constant([1, 2]), ops.slice_axis(x, 0, 0, int(count.numpy())), found]
@@ -176,7 +176,7 @@ def test_views_past_one_binding_are_updated_in_blocks(quiet):
     np.testing.assert_array_equal(device_array.numpy(), x)
 
 
-def test_a_misfit_is_refused_and_nothing_is_written(engine, device):
+def test_a_wrong_shape_or_device_is_refused_and_nothing_is_written(engine, device):
     device_array, negate = DeviceArray.upload(engine.device, whole(4)), calling(engine, lambda a: [-a])
     with pytest.raises(ShapeError, match=r"cannot write float32\[5\] to a tensor of float32\[4\]"):
         negate(whole(5), into=[device_array])

@@ -33,10 +33,10 @@ def test_weights_are_repacked_and_uploaded_once_for_all_plans(engine, monkeypatc
 def test_close_frees_weights_and_plans(engine):
     before, weights = live_bytes(engine), weight(whole(MIB // 4))
 
-    def with_a_cut(x):
+    def with_a_graph_break(x):
         return (x + weights) * float(ops.reduce("maximum", x).numpy())
 
-    run = traced(engine, with_a_cut)
+    run = traced(engine, with_a_graph_break)
     run(whole(1))
     run(whole(1) + 1)
     assert live_bytes(engine) > before + 3 * MIB
@@ -79,7 +79,7 @@ def test_endless_new_contents_evict_leaves_and_keep_their_root(engine):
         x = np.full(4, number, np.float32)
         assert_close(*run(x), x * x)
     assert list(engine.plans.roots.values()) == [root]
-    assert len(root.following) == plan_cache.MAX_STAGES - 1
+    assert len(root.children) == plan_cache.MAX_STAGES - 1
 
 
 @pytest.fixture

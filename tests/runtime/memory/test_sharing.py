@@ -15,7 +15,7 @@ ROW = np.ones((1, 4), np.float32)
 
 @pytest.fixture
 def appending():
-    """Its outputs are a grown tensor under two names, and a feed that it only hands on."""
+    """A model that returns a concatenation under two names, and one of its feeds unchanged."""
     nodes = [
         helper.make_node("Concat", ["past", "row"], ["present"], axis=0),
         helper.make_node("Identity", ["present"], ["again"]),

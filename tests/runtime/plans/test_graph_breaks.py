@@ -1,4 +1,4 @@
-"""A trace that needs the contents of a value ties its plan to them."""
+"""Where a trace needs the contents of a value, the graph breaks, and the contents choose the next stage."""
 
 import numpy as np
 import pytest
@@ -15,9 +15,9 @@ def dispatches(engine):
     (stage,), count = engine.plans.roots.values(), 0
     while True:
         count += sum(map(len, stage.segment.costs)) if stage.segment else 0
-        if not stage.following:
+        if not stage.children:
             return count
-        (stage,) = stage.following.values()
+        (stage,) = stage.children.values()
 
 
 def test_shape_arithmetic_on_feeds_stays_on_the_host(engine):
@@ -78,9 +78,9 @@ def test_what_is_still_needed_stays_on_the_device(engine):
     run = traced(engine, reused)
     np.testing.assert_allclose(*run(np.zeros(8, np.float32)), 1 / 8, rtol=1e-6)
     (first,) = engine.plans.roots.values()
-    (second,) = first.following.values()
+    (second,) = first.children.values()
     assert not second.segment.fed
-    assert [cost.name for wave in second.segment.costs for cost in wave] == ["map"]
+    assert [cost.name for group in second.segment.costs for cost in group] == ["map"]
 
 
 def test_a_data_dependent_shape_replays(engine, monkeypatch):
@@ -107,7 +107,7 @@ def test_a_plan_depends_on_the_count_of_a_few_tokens_and_not_on_the_tokens(engin
     assert len(traces) == 1
 
 
-def test_random_numbers_are_the_same_on_both_sides_of_a_cut_and_new_in_each_run(engine):
+def test_random_numbers_are_the_same_on_both_sides_of_a_graph_break_and_new_in_each_run(engine):
     def drawn_twice(x):
         noise = ops.uniform((4,))
         return ops.constant(noise.numpy()), noise
@@ -118,7 +118,7 @@ def test_random_numbers_are_the_same_on_both_sides_of_a_cut_and_new_in_each_run(
     assert (read != again).any()
 
 
-def test_an_error_after_a_cut_leaves_the_plans_usable(engine):
+def test_an_error_after_a_graph_break_leaves_the_plans_usable(engine):
     run = traced(engine, lambda x: ops.reshape(x, (int(ops.reduce("maximum", x).numpy()), -1)))
     for _ in range(2):
         with pytest.raises(ShapeError, match="cannot reshape"):

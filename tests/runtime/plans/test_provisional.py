@@ -45,11 +45,11 @@ def test_borrowed_choices_need_no_new_pipeline_at_any_length(half):
     assert not first.borrowed
     assert pipelines(plan(512)) - pipelines(first)
     for length in (2, 3, 4, 5, 8, 17, 64, 127, 128, 333, 512):
-        provisional = plan(length, first.choices)
-        assert provisional.borrowed
-        assert pipelines(provisional) == pipelines(first)
-        assert_within_limits(provisional, LARGE_GPU)
-        assert_no_hazards(provisional)
+        later = plan(length, first.choices)
+        assert later.borrowed
+        assert pipelines(later) == pipelines(first)
+        assert_within_limits(later, LARGE_GPU)
+        assert_no_hazards(later)
 
 
 def test_only_the_first_signatures_wait_for_sizes_that_are_far_from_all_others():
@@ -67,7 +67,7 @@ def test_only_the_first_signatures_wait_for_sizes_that_are_far_from_all_others()
 
 @pytest.fixture
 def engine(device, monkeypatch):
-    """An engine whose best tiling splits the depth for products of more than 20 rows."""
+    """An engine whose best tiling uses split-K for matmuls of more than 20 rows."""
     plain = tiling.SOFTWARE_TILINGS[False]
     split = tiling.Tiling(**{**vars(plain), "splits": 2})
     monkeypatch.setattr(tiling, "choose", lambda problem, *_: split if problem.rows > 20 else plain)
@@ -92,7 +92,7 @@ def run_until_final(engine, call):
     assert latest(engine).provisional is None
 
 
-def test_a_hot_provisional_gives_way_to_the_best_plan_on_the_same_weights(engine, monkeypatch):
+def test_a_hot_provisional_plan_gives_way_to_the_best_plan_on_the_same_weights(engine, monkeypatch):
     run = traced(engine, lambda x: ops.matmul(x, WEIGHTS))
     run(whole(16, 32))
     built, x = engine.device.pipelines_built, whole(24, 32)
@@ -105,7 +105,7 @@ def test_a_hot_provisional_gives_way_to_the_best_plan_on_the_same_weights(engine
     assert_close(*run(-x), -x @ W)
 
 
-def test_a_provisional_that_has_the_best_kernels_is_kept(engine):
+def test_a_provisional_plan_that_has_the_best_kernels_is_kept(engine):
     run = traced(engine, lambda x: ops.matmul(x, WEIGHTS))
     run(whole(16, 32))
     run(whole(15, 32))
@@ -115,12 +115,12 @@ def test_a_provisional_that_has_the_best_kernels_is_kept(engine):
     assert latest(engine).segment is first
 
 
-def test_stages_after_a_replaced_provisional_read_its_successor(engine):
-    def with_a_cut(x):
+def test_stages_after_a_replaced_provisional_plan_read_its_successor(engine):
+    def with_a_graph_break(x):
         product = ops.matmul(x, WEIGHTS)
         return product * float(ops.reduce("maximum", abs(product)).numpy()) + x.shape[0]
 
-    run, signs = traced(engine, with_a_cut), iter([1, -1] * 20)
+    run, signs = traced(engine, with_a_graph_break), iter([1, -1] * 20)
     run(whole(16, 32))
 
     def call():
@@ -134,7 +134,7 @@ def test_stages_after_a_replaced_provisional_read_its_successor(engine):
     assert len(engine.plans) == 4
 
 
-def test_a_provisional_stays_if_there_is_no_memory_for_a_better_plan(engine, monkeypatch):
+def test_a_provisional_plan_stays_if_there_is_no_memory_for_a_better_plan(engine, monkeypatch):
     def refuse(_):
         raise OutOfMemoryError("full")
 
@@ -147,12 +147,12 @@ def test_a_provisional_stays_if_there_is_no_memory_for_a_better_plan(engine, mon
     assert latest(engine).segment is first
 
 
-def test_measurements_never_see_a_provisional(engine):
+def test_measurements_never_see_a_provisional_plan(engine):
     function = TracedFunction(engine, lambda values, _: ([ops.matmul(values[0], WEIGHTS)], None))
     function([whole(16, 32)])
     function([whole(24, 32)])
-    drafted = kernels(latest(engine))
+    provisional_kernels = kernels(latest(engine))
     for rows in (24, 25):
         (stage,), _ = function.run_stages([whole(rows, 32)], None)
         assert stage.provisional is None
-        assert kernels(stage) > drafted
+        assert kernels(stage) > provisional_kernels

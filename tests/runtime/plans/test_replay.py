@@ -63,7 +63,7 @@ def test_results_alias_nothing(engine):
     run, x = traced(engine, outputs), whole(4, seed=1)
     first, second = run(x), run(x + 1)
     arrays = [x, table, *first, *second]
-    assert not any(np.shares_memory(a, b) for place, a in enumerate(arrays) for b in arrays[:place])
+    assert not any(np.shares_memory(a, b) for index, a in enumerate(arrays) for b in arrays[:index])
     assert all(array.flags.writeable and array.flags.owndata for array in first)
     for actual, expected in zip(first, [x * 2, x * 2, x, x.reshape(2, 2), table], strict=True):
         assert_close(actual, expected)

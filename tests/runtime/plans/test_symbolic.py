@@ -1,4 +1,4 @@
-"""One recorded plan serves many sizes, and caches grow where they lie."""
+"""One symbolic plan serves many sizes, and KV caches grow in place."""
 
 import numpy as np
 import pytest
@@ -19,7 +19,7 @@ TABLE = whole(300, 8)
 
 
 class Counted:
-    """A general function of values that counts its traces."""
+    """A traced function that may use symbolic plans, and counts its traces."""
 
     def __init__(self, engine, function):
         self.engine, self.function, self.traces = engine, function, 0
@@ -44,7 +44,7 @@ def causal(x):
     return ops.reduce("add", ops.where(ops.unsqueeze(later, [2]), 0, x), [1])
 
 
-STEPS = {
+OPERATIONS = {
     "map": lambda x: abs(x) - 1,
     "table": lambda x: x + ops.slice_axis(ops.constant(TABLE), 0, 0, x.shape[0]),
     "last row": lambda x: x - ops.index_axis(x, 0, -1),
@@ -73,10 +73,10 @@ def warmed(engine, function, tolerance=0):
     return run
 
 
-@pytest.mark.parametrize("name", [*STEPS, *ROUNDING])
+@pytest.mark.parametrize("name", [*OPERATIONS, *ROUNDING])
 def test_new_lengths_are_neither_traced_nor_recorded(device, name, monkeypatch):
     tolerance = 1e-5 * (name in ROUNDING)
-    run = warmed(make_engine(device), (STEPS | ROUNDING)[name], tolerance)
+    run = warmed(make_engine(device), (OPERATIONS | ROUNDING)[name], tolerance)
     monkeypatch.setattr(device, "record", lambda *_, **__: pytest.fail("a call was recorded"))
     for length in (2, 3, 4, 7, 16, 33, 129, 200):
         run.check(whole(length, 8), tolerance=tolerance)
@@ -85,12 +85,13 @@ def test_new_lengths_are_neither_traced_nor_recorded(device, name, monkeypatch):
 
 @settings(max_examples=8, phases=[Phase.generate])
 @given(
-    st.lists(st.sampled_from(list(STEPS)), min_size=2, max_size=4), st.lists(st.integers(2, 70), min_size=5, max_size=8)
+    st.lists(st.sampled_from(list(OPERATIONS)), min_size=2, max_size=4),
+    st.lists(st.integers(2, 70), min_size=5, max_size=8),
 )
 def test_chains_are_right_at_any_lengths(device, names, lengths):
     def chain(x):
         for name in names:
-            x = ops.clip(STEPS[name](x), -99, 99)
+            x = ops.clip(OPERATIONS[name](x), -99, 99)
         return x
 
     run = Counted(make_engine(device), chain)
@@ -124,7 +125,7 @@ def test_a_branch_on_a_size_gets_a_plan_for_each_side(device):
     assert run.traces == 3
 
 
-def test_a_size_that_comes_to_nothing_is_planned_by_itself(device):
+def test_a_size_that_becomes_zero_gets_its_own_plan(device):
     run = Counted(make_engine(device), lambda x: ops.slice_axis(x, 1, 0, x.shape[0] - x.shape[1]) + 1)
     for shape in [(4, 6), (9, 5), (11, 4), (7, 7), (8, 5)]:
         run.check(whole(*shape))
@@ -169,16 +170,16 @@ def test_the_contents_of_a_small_feed_are_part_of_the_plan(device):
         (lambda x: x + ops.constant(np.ones(x.shape, np.float32)), lambda x: x + 1),
     ],
 )
-def test_a_graph_that_needs_exact_sizes_gets_them_and_is_soon_left_alone(device, function, expected):
+def test_a_graph_that_needs_exact_sizes_soon_gets_no_more_symbolic_traces(device, function, expected):
     run, lengths = Counted(make_engine(device), function), range(9, 19)
     for length in lengths:
         assert_close(*run(whole(length, 8)), expected(whole(length, 8)))
-    assert run.traces == len(lengths) + dynamic_shapes.MAX_WASTED
+    assert run.traces == len(lengths) + dynamic_shapes.MAX_WASTED_TRACES
 
 
 def test_a_fault_names_the_real_sizes_and_loses_no_plan(device):
-    run = warmed(make_engine(device), STEPS["table"])
-    for _ in range(dynamic_shapes.MAX_WASTED + 1):
+    run = warmed(make_engine(device), OPERATIONS["table"])
+    for _ in range(dynamic_shapes.MAX_WASTED_TRACES + 1):
         with pytest.raises(ShapeError, match=r"\[301, 8\] and \[300, 8\]"):
             run(whole(301, 8))
     traces = run.traces
@@ -187,7 +188,7 @@ def test_a_fault_names_the_real_sizes_and_loses_no_plan(device):
 
 
 def test_a_length_that_keeps_coming_gets_an_exact_plan(device):
-    run = warmed(make_engine(device), STEPS["map"])
+    run = warmed(make_engine(device), OPERATIONS["map"])
     for _ in range(provisional.HOT_RUNS + 2):
         run.check(whole(20, 8))
     assert run.traces == 3
@@ -195,8 +196,8 @@ def test_a_length_that_keeps_coming_gets_an_exact_plan(device):
 
 
 def test_room_to_grow_is_bounded_by_memory(device, monkeypatch):
-    monkeypatch.setattr(symbolic_tracer, "SPARE_BYTES", 1 << 14)
-    run = warmed(make_engine(device), STEPS["map"])
+    monkeypatch.setattr(symbolic_tracer, "HEADROOM_BYTES", 1 << 14)
+    run = warmed(make_engine(device), OPERATIONS["map"])
     assert run.engine.plans._nbytes < 1 << 16
     run.check(whole(1000, 8))
     assert run.traces == 3
@@ -235,7 +236,7 @@ class Decoding:
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(FLOAT32, 8), (FLOAT16, 3)])
-def test_a_cache_grows_where_it_lies(engine, dtype, width, monkeypatch):
+def test_a_kv_cache_grows_in_place(engine, dtype, width, monkeypatch):
     decoding = Decoding(engine, dtype, width)
     early = decoding.step(decoding.start(4), count=8)
     for method in ("record", "copy"):
@@ -251,21 +252,21 @@ def test_two_continuations_of_one_past_do_not_disturb_each_other(engine):
     decoding = Decoding(engine)
     past = decoding.step(decoding.start(4), count=3)
     first, second = decoding.step(past, seed=100, count=2), decoding.step(past, seed=200, count=3)
-    cut = first[0].viewed((3, 6, 8), first[0].strides, 0), first[1][:, :6]
-    for device_array, array in (decoding.step(cut, seed=300), decoding.step(first), second, past):
+    truncated = first[0].viewed((3, 6, 8), first[0].strides, 0), first[1][:, :6]
+    for device_array, array in (decoding.step(truncated, seed=300), decoding.step(first), second, past):
         assert_close(device_array.numpy(), array)
     assert decoding.run.traces == 2
 
 
-def test_a_cache_moves_when_it_outgrows_its_room(engine, monkeypatch):
-    monkeypatch.setattr(symbolic_tracer, "SPARE_BYTES", 0)
+def test_a_kv_cache_moves_when_it_outgrows_its_capacity(engine, monkeypatch):
+    monkeypatch.setattr(symbolic_tracer, "HEADROOM_BYTES", 0)
     decoding = Decoding(engine)
     device_array, array = decoding.step(decoding.start(4), count=100)
     assert_close(device_array.numpy(), array)
     assert 3 < decoding.run.traces < 12
 
 
-def test_an_encoders_cache_is_handed_on_and_copied_only_when_it_changes(engine, monkeypatch):
+def test_an_encoders_kv_cache_is_passed_through_and_copied_only_when_it_changes(engine, monkeypatch):
     def step(past, memory):
         return memory, ops.concat([past, ops.reduce("add", memory, [1], keepdims=True)], 1)
 

@@ -1,4 +1,4 @@
-"""What tuning remembers, and what it refuses to."""
+"""What the tuning cache stores, and which entries it ignores."""
 
 from dataclasses import replace
 
@@ -14,9 +14,9 @@ from vkinfer.runtime.plans.tuning_cache import TuningCache
 
 SMALL = Traits(max_storage_buffers=8)
 LARGE = replace(SMALL, max_shared_bytes=1 << 16, max_invocations=1024, max_workgroup_size=(1024, 1024, 64))
-PRODUCT = MatMulProblem(1, 200, 300, 400, units=False)
+MATMUL = MatMulProblem(1, 200, 300, 400, units=False)
 ATTENTION = AttentionProblem(4, 50, 50, 16, 16, units=False, masked=False)
-TILING, BLOCKING = options(PRODUCT, LARGE)[3], options(ATTENTION, LARGE)[1]
+TILING, ATTENTION_TILING = options(MATMUL, LARGE)[3], options(ATTENTION, LARGE)[1]
 
 
 @pytest.fixture(autouse=True)
@@ -25,65 +25,69 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def test_winners_are_kept_for_one_device_and_driver():
-    TuningCache(b"card 1", LARGE).remember({PRODUCT: TILING, ATTENTION: BLOCKING})
+def test_tuned_options_are_kept_for_one_device_and_driver():
+    TuningCache(b"card 1", LARGE).remember({MATMUL: TILING, ATTENTION: ATTENTION_TILING})
     later = TuningCache(b"card 1", LARGE)
-    assert (later.get(PRODUCT), later.get(ATTENTION), later.get(replace(PRODUCT, rows=201))) == (TILING, BLOCKING, None)
-    assert not TuningCache(b"card 2", LARGE).settled(PRODUCT)
+    assert (later.get(MATMUL), later.get(ATTENTION), later.get(replace(MATMUL, rows=201))) == (
+        TILING,
+        ATTENTION_TILING,
+        None,
+    )
+    assert not TuningCache(b"card 2", LARGE).is_tuned(MATMUL)
 
 
 def test_a_default_that_won_is_remembered_too():
-    TuningCache(b"card", LARGE).remember({PRODUCT: TILING})
-    TuningCache(b"card", LARGE).remember({PRODUCT: None})
+    TuningCache(b"card", LARGE).remember({MATMUL: TILING})
+    TuningCache(b"card", LARGE).remember({MATMUL: None})
     later = TuningCache(b"card", LARGE)
-    assert (later.settled(PRODUCT), later.get(PRODUCT)) == (True, None)
+    assert (later.is_tuned(MATMUL), later.get(MATMUL)) == (True, None)
 
 
 def test_writers_keep_each_others_entries():
     first, second = TuningCache(b"card", LARGE), TuningCache(b"card", LARGE)
-    first.remember({PRODUCT: TILING})
-    second.remember({ATTENTION: BLOCKING})
+    first.remember({MATMUL: TILING})
+    second.remember({ATTENTION: ATTENTION_TILING})
     later = TuningCache(b"card", LARGE)
-    assert (later.get(PRODUCT), later.get(ATTENTION)) == (TILING, BLOCKING)
+    assert (later.get(MATMUL), later.get(ATTENTION)) == (TILING, ATTENTION_TILING)
 
 
-def test_a_winner_that_no_longer_fits_is_ignored():
-    large = next(option for option in options(PRODUCT, LARGE) if not option.fits(False, SMALL))
-    TuningCache(b"card", LARGE).remember({PRODUCT: large})
-    assert TuningCache(b"card", LARGE).get(PRODUCT) == large
-    assert not TuningCache(b"card", SMALL).settled(PRODUCT)
+def test_a_tuned_option_that_no_longer_fits_is_ignored():
+    large = next(option for option in options(MATMUL, LARGE) if not option.fits(False, SMALL))
+    TuningCache(b"card", LARGE).remember({MATMUL: large})
+    assert TuningCache(b"card", LARGE).get(MATMUL) == large
+    assert not TuningCache(b"card", SMALL).is_tuned(MATMUL)
 
 
-def test_winners_of_other_shaders_are_ignored(monkeypatch):
-    TuningCache(b"card", LARGE).remember({PRODUCT: TILING})
+def test_tuned_options_of_other_shaders_are_ignored(monkeypatch):
+    TuningCache(b"card", LARGE).remember({MATMUL: TILING})
     monkeypatch.setattr(tuning_cache, "shaders_digest", lambda: "newer")
-    assert not TuningCache(b"card", LARGE).settled(PRODUCT)
+    assert not TuningCache(b"card", LARGE).is_tuned(MATMUL)
 
 
 @pytest.mark.parametrize("payload", [None, b"\xff", b"[]", b"{}", b'{"shaders": "s", "entries": 3}'])
 def test_a_damaged_file_is_replaced(payload, folder, monkeypatch):
     monkeypatch.setattr(tuning_cache, "shaders_digest", lambda: "s")
-    TuningCache(b"card", LARGE).remember({PRODUCT: TILING})
+    TuningCache(b"card", LARGE).remember({MATMUL: TILING})
     if payload is None:
         [path] = folder.iterdir()
         path.write_bytes(path.read_bytes()[:-5])
     else:
         CacheFile("tuning", b"card").write(payload)
-    assert not TuningCache(b"card", LARGE).settled(PRODUCT)
-    TuningCache(b"card", LARGE).remember({PRODUCT: TILING})
-    assert TuningCache(b"card", LARGE).get(PRODUCT) == TILING
+    assert not TuningCache(b"card", LARGE).is_tuned(MATMUL)
+    TuningCache(b"card", LARGE).remember({MATMUL: TILING})
+    assert TuningCache(b"card", LARGE).get(MATMUL) == TILING
 
 
-def test_winners_serve_their_session_where_nothing_can_be_written(folder):
+def test_tuned_options_serve_their_session_where_nothing_can_be_written(folder):
     folder.write_text("a file, where the folder should be")
     session = TuningCache(b"card", LARGE)
-    session.remember({PRODUCT: TILING})
-    assert session.get(PRODUCT) == TILING
+    session.remember({MATMUL: TILING})
+    assert session.get(MATMUL) == TILING
 
 
 def test_the_oldest_entries_make_room(monkeypatch):
     monkeypatch.setattr(tuning_cache, "MAX_ENTRIES", 2)
-    problems = [replace(PRODUCT, rows=rows) for rows in (1, 2, 3)]
+    problems = [replace(MATMUL, rows=rows) for rows in (1, 2, 3)]
     for problem in problems:
         TuningCache(b"card", LARGE).remember({problem: None})
-    assert list(map(TuningCache(b"card", LARGE).settled, problems)) == [False, True, True]
+    assert list(map(TuningCache(b"card", LARGE).is_tuned, problems)) == [False, True, True]

@@ -41,7 +41,7 @@ def trial_of(session, feeds=FEEDS):
 
 
 def changed(defaults):
-    """The depths of the products that a new session runs otherwise than by default. Its output must be right."""
+    """Return the K of each matmul for which a new session uses a tuned option, after checking the session's output."""
     session = vkinfer.InferenceSession(MODEL)
     np.testing.assert_allclose(session.run(None, FEEDS)[0], Y, atol=1e-4)
     return {problem.depth for problem, option in trial_of(session).options.items() if option != defaults[problem]}
@@ -54,7 +54,7 @@ def defaults(device):
 
 @pytest.fixture
 def script(monkeypatch, defaults):
-    """Make every candidate take a share of the default's time, by its product's depth, and a changed plan `whole`."""
+    """Script the times: a candidate takes `shares[K]` of the default's time, and a changed plan takes `whole`."""
 
     def apply(shares, whole=0.5):
         def seconds(trial):
@@ -110,7 +110,7 @@ def test_outputs_that_cannot_check_a_candidate_give_a_warning_and_a_result(devic
     np.testing.assert_array_equal(labels[0], Y.argmax(0))
 
 
-def test_both_dispatches_of_a_split_product_count_towards_it(device, defaults, monkeypatch):
+def test_both_dispatches_of_a_split_k_matmul_count_towards_it(device, defaults, monkeypatch):
     default = trial_of(vkinfer.InferenceSession(MODEL))
     deep = next(problem for problem in defaults if problem.depth == 32)
     split = default.with_options({deep: next(each for each in options(deep, device.traits) if each.splits > 1)})

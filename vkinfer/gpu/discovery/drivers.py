@@ -1,6 +1,6 @@
-"""Finds the drivers that hang or crash, by trying them in other processes.
+"""Finds the drivers that hang or crash, by trying each in a subprocess.
 
-The loader starts every installed driver together, so one that is broken takes the others with it.
+The loader starts all installed drivers together, so one broken driver makes the others unusable too.
 """
 
 import contextlib
@@ -28,11 +28,14 @@ class Driver(NamedTuple):
 
 
 def survey(*, compute: bool) -> list[Driver]:
-    """Return nothing if the drivers work together, and else each of them, tried alone. `compute` opens devices too."""
-    problem, log = _try({}, compute)
+    """Return an empty list if the drivers work together. Otherwise try each alone, and list it with its problem.
+
+    With `compute`, each trial also opens the devices and runs the self-check.
+    """
+    problem, log = _probe({}, compute)
     found = list(_drivers_in(log)) if problem else []
     with ThreadPoolExecutor(len(found) or 1) as pool:
-        problems = pool.map(lambda driver: _try(choosing([driver]), compute)[0], found)
+        problems = pool.map(lambda driver: _probe(choosing([driver]), compute)[0], found)
         return [driver._replace(problem=problem) for driver, problem in zip(found, problems, strict=True)]
 
 
@@ -41,12 +44,12 @@ def choosing(drivers: list[Driver]) -> dict[str, str]:
     return dict.fromkeys(["VK_DRIVER_FILES", "VK_ICD_FILENAMES"], os.pathsep.join(d.manifest for d in drivers))
 
 
-def _try(settings: dict[str, str], compute: bool) -> tuple[str | None, str]:
+def _probe(settings: dict[str, str], compute: bool) -> tuple[str | None, str]:
     """Return what went wrong, if anything, and the loader's log."""
     seconds = open_timeout()
     environment = os.environ | settings | {"VK_LOADER_DEBUG": "all", "VKINFER_OPEN_TIMEOUT": "inf"}
     command = [sys.executable, "-c", f"from {__name__} import use_all; use_all({compute})"]
-    # A file and no pipe, which a process that is stuck in the kernel would keep open.
+    # The log goes to a file, since a process that is stuck in the kernel would keep a pipe open.
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
         try:
@@ -63,7 +66,10 @@ def _try(settings: dict[str, str], compute: bool) -> tuple[str | None, str]:
 
 
 def _drivers_in(log: str) -> Iterator[Driver]:
-    """Only the loader knows where it looks. Its wording changes, so take each path that proves to be a manifest."""
+    """List the drivers in the loader's log, since only the loader knows where it looks for them.
+
+    The log's wording differs between versions, so this takes every path that turns out to be a driver's manifest.
+    """
     paths = dict.fromkeys(re.findall(r'(?<![^\s"])(?=([^\s"][^"\n]*?\.json))', log))
     for path in dict.fromkeys(Path(path).absolute() for path in paths):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
@@ -71,7 +77,7 @@ def _drivers_in(log: str) -> Iterator[Driver]:
 
 
 def use_all(compute: bool) -> None:
-    """What the other process does. A fault that is an exception is no concern of the survey's."""
+    """The subprocess's entry point. It ignores vkinfer's errors, since the survey looks only for hangs and crashes."""
     for info in devices():
         if compute:
             with contextlib.suppress(Error):

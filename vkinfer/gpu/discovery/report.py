@@ -1,4 +1,4 @@
-"""What there is to know of each device without opening it, as plain data for `vkinfer devices`."""
+"""Describes each device without opening it, as plain data for `vkinfer devices`."""
 
 from dataclasses import asdict
 from typing import Any

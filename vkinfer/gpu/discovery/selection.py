@@ -12,13 +12,14 @@ from vkinfer.core.errors import InputError, NoDeviceError, PerformanceWarning
 from vkinfer.gpu import logged
 from vkinfer.gpu.device import Device
 from vkinfer.gpu.discovery.selfcheck import has_known_fragments
-from vkinfer.gpu.discovery.starting import Starting
+from vkinfer.gpu.discovery.starting import DriverCall
 from vkinfer.gpu.vulkan.instance import DRIVER_ADVICE
 from vkinfer.gpu.vulkan.physical import DeviceInfo, physical_devices
 
 Selector: TypeAlias = int | str | DeviceInfo | None
 
-_CAUTION_AFTER_LOSS = 8
+_SHORTENING_AFTER_LOSS = 8
+"""A device that is reopened after being lost gets submissions this many times shorter."""
 
 _lock = threading.Lock()
 _opened: dict[int, Device] = {}
@@ -26,7 +27,7 @@ _opened: dict[int, Device] = {}
 
 def devices() -> list[DeviceInfo]:
     """The Vulkan devices that can run models: discrete GPUs first, software devices last."""
-    return Starting(_devices).result()
+    return DriverCall(_devices).result()
 
 
 def _devices() -> list[DeviceInfo]:
@@ -68,7 +69,7 @@ def open_device(selector: Selector = None) -> Device:
 def start_opening(selector: Selector = None) -> Callable[[], Device]:
     """Open a device in the background. Return a function that waits for it, and warns in its caller's thread."""
     wanted = requested_device() if selector is None else selector
-    opening = Starting(lambda: _open(wanted))
+    opening = DriverCall(lambda: _open(wanted))
 
     def finish() -> Device:
         device = opening.result()
@@ -92,6 +93,6 @@ def _open(selector: Selector) -> Device:
             device = kind(physical_devices()[info.index], info)
             device.traits = replace(device.traits, known_fragments=has_known_fragments(device))
             if info.index in _opened:  # The usual cause of a loss is the watchdog.
-                device.submission_flops /= _CAUTION_AFTER_LOSS
+                device.submission_flops /= _SHORTENING_AFTER_LOSS
             _opened[info.index] = device
         return _opened[info.index]

@@ -22,28 +22,34 @@ def self_check(device: Device) -> list[str]:
 
 
 def has_known_fragments(device: Device) -> bool:
-    """Tell whether the matrix units' fragments lie as shaders/glsl/common/lines.glsl says."""
+    """Tell whether cooperative matrices spread their elements over lanes as shaders/glsl/common/lines.glsl assumes."""
     if (device.traits.matrix_shape, device.traits.subgroup_size) != ((16, 16, 16), 32):
         return False
     lane, element = np.ogrid[:32, :8]
     line, along = lane // 4 + element // 4 * 8, lane % 4 * 2 + element // 2 % 2 * 8 + element % 2
     try:
-        held = fragment_places(device)
-    except DeviceError:  # The other kernels may still work. If not, they will say so.
+        positions = fragment_places(device)
+    except DeviceError:  # The kernels that need no known layout may still work, and raise their own errors if not.
         return False
-    return bool((held[..., :8] == line * 16 + along).all() and (held[..., 8:] == -1).all())
+    return bool((positions[..., :8] == line * 16 + along).all() and (positions[..., 8:] == -1).all())
 
 
 def fragment_places(device: Device) -> np.ndarray:
-    """For a left operand, a right one and sums: the place of each element of each lane, line by line, and then -1."""
+    """Probe which elements of a cooperative matrix each lane holds.
+
+    The result is indexed by the matrix (left operand, right operand, accumulator), the lane and the lane's element.
+    Each entry is that element's index in the matrix, counted line by line, or -1 past the lane's last element.
+    """
     assert device.traits.matrix_shape is not None
     assert device.traits.subgroup_size is not None
     (m, n, k), width = device.traits.matrix_shape, device.traits.subgroup_size
-    places = np.arange(max(m * k, k * n, m * n), dtype=np.float32)
-    most = 2 * ceil_div(places.size, width)
-    constants = {"WIDTH": width, "MAX_ELEMENTS": most, "UNIT_M": m, "UNIT_N": n, "UNIT_K": k}
+    indices = np.arange(max(m * k, k * n, m * n), dtype=np.float32)
+    max_elements = 2 * ceil_div(indices.size, width)
+    constants = {"WIDTH": width, "MAX_ELEMENTS": max_elements, "UNIT_M": m, "UNIT_N": n, "UNIT_K": k}
     dispatch = Dispatch("self-check", "probe_fragments", constants, {}, (), (1, 1, 1))
-    return _result(device, dispatch, np.full((3, width, most), -1, np.float32), [places.astype(np.float16), places])
+    return _result(
+        device, dispatch, np.full((3, width, max_elements), -1, np.float32), [indices.astype(np.float16), indices]
+    )
 
 
 def _result(device: Device, dispatch: Dispatch, output: np.ndarray, inputs: list[np.ndarray]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Calls that start a driver, which may never return. Each runs in a thread that the process need not wait for."""
+"""Runs calls that start a driver in daemon threads, with a time limit, since a broken driver may never return."""
 
 import atexit
 import ctypes
@@ -19,14 +19,14 @@ T = TypeVar("T")
 _SLICE_SECONDS = 0.1
 """On Windows, Ctrl-C does not end a wait for a lock."""
 
-_unfinished: "set[Starting[Any]]" = set()
+_unfinished: "set[DriverCall[Any]]" = set()
 
 
 def open_timeout() -> float:
     return positive_setting("VKINFER_OPEN_TIMEOUT", 30.0)
 
 
-class Starting(Generic[T]):
+class DriverCall(Generic[T]):
     """Calls `function` in the background."""
 
     def __init__(self, function: Callable[[], T]) -> None:
@@ -42,9 +42,9 @@ class Starting(Generic[T]):
             fulfil(self._future, function)
 
     def finishes(self) -> bool:
-        """Wait, up to the time limit."""
+        """Wait up to the time limit, and tell whether the call has finished."""
         deadline = time.monotonic() + self._seconds
-        self.given_up = True  # By the end of this wait, or by Ctrl-C.
+        self.given_up = True  # Set first, so that `_at_exit` does not wait again after a timeout or Ctrl-C.
         while not self._future.done() and (left := deadline - time.monotonic()) > 0:
             wait([self._future], min(left, _SLICE_SECONDS))
         return self._future.done()
@@ -60,8 +60,11 @@ class Starting(Generic[T]):
 
 @atexit.register
 def _at_exit() -> None:
-    """A driver that is unloaded while it starts can crash, as when a bad model ends the program at once."""
-    if not vk.forked and all(not starting.given_up and starting.finishes() for starting in _unfinished.copy()):
+    """Wait for drivers that are still starting, since unloading one can crash.
+
+    That happens when a program ends at once, such as after an error in its model.
+    """
+    if not vk.forked and all(not call.given_up and call.finishes() for call in _unfinished.copy()):
         return
     # Libraries' destructors would wait for a lock that the stuck driver holds, or for threads that a fork left behind.
     # This skips them, after Python's own cleanup and with the program's exit status.

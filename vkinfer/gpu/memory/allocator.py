@@ -1,4 +1,4 @@
-"""Buffers, and the sub-allocator that cuts them from large blocks."""
+"""Buffers, and the sub-allocator that takes them from large blocks of device memory."""
 
 import mmap
 import threading
@@ -19,6 +19,9 @@ from vkinfer.gpu.vulkan.heaps import choose_heaps
 from vkinfer.gpu.vulkan.physical import PhysicalDevice
 
 Role: TypeAlias = Literal["storage", "feed", "host", "upload", "readback"]
+"""What a buffer is for, which decides its memory type: tensors on the device, inputs that the host writes directly to
+the device's memory, imported host memory, and staging for each direction.
+"""
 
 
 _BLOCK_BYTES: dict[Role, int] = {"storage": 64 << 20, "feed": 4 << 20, "upload": 16 << 20, "readback": 16 << 20}
@@ -33,6 +36,8 @@ def format_bytes(size: int) -> str:
 
 @dataclass(frozen=True)
 class MemoryUse:
+    """The memory that a device's buffers take."""
+
     live_bytes: int
     buffers: int
     reserved_bytes: int
@@ -67,7 +72,7 @@ class _HostView:
 
 
 class Buffer:
-    """Bytes that the device can use. They are freed when the last reference goes."""
+    """A range of a `MemoryBlock`. It is freed when the last reference is dropped."""
 
     __slots__ = ("__weakref__", "allocator", "block", "size", "start")
 
@@ -79,11 +84,11 @@ class Buffer:
 
     @property
     def mapped(self) -> NDArray[np.uint8] | None:
-        """The bytes themselves, where the host can reach them well. Each access makes a new view."""
+        """A new NumPy view of the bytes, or None unless the host can read them efficiently."""
         return self.host_view() if self.block.readable else None
 
     def host_view(self) -> NDArray[np.uint8] | None:
-        """As `mapped`, but also for memory that is only fast to write."""
+        """Like `mapped`, but also for uncached memory, which is fast to write and slow to read."""
         address = self.block.address
         return None if address is None else np.asarray(_HostView(self, address + self.start))
 
@@ -111,6 +116,7 @@ class Allocator:
         self._buffers = 0
         self._warned_of_spill = False
         self.dropped: deque[tuple[MemoryBlock, int, int]] = deque()
+        """The ranges of buffers that were garbage collected. The next allocation reclaims them."""
 
         # Buffers of the same usage accept the same memory types, whatever their size.
         sample, needs = self._create_buffer(ALIGNMENT)
@@ -127,7 +133,7 @@ class Allocator:
         self.has_feeds = bool(self._types["feed"])
 
     def allocate(self, size: int, role: Role, *, spill: bool = True) -> Buffer:
-        """Without `spill`, storage is refused rather than put in host memory."""
+        """Return a new buffer. When device memory is full, storage goes to host memory only if `spill` allows."""
         if size < 0:
             raise InputError(f"Cannot allocate {size} bytes.")
         if size > self._max_bytes:
@@ -137,7 +143,7 @@ class Allocator:
             )
         with self._lock:
             self._reclaim()
-            block, start = self._place(_footprint(size), role, spill)
+            block, start = self._find_range(_footprint(size), role, spill)
             buffer = Buffer(self, block, start, size)
             self._live_bytes[role] += size
             self._buffers += 1
@@ -149,7 +155,7 @@ class Allocator:
         return buffer
 
     def adopt(self, handle: Handle, memory: Handle, type_index: int, pages: mmap.mmap) -> Buffer:
-        """Take charge of a buffer over imported pages. It is destroyed like any other, once nothing uses it."""
+        """Take ownership of a Vulkan buffer over imported pages. It is destroyed once nothing uses it."""
         size = len(pages)
         block = MemoryBlock(handle, memory, size, "host", type_index, None, False, FreeRanges(size), pages)
         block.free.take(size)
@@ -160,7 +166,7 @@ class Allocator:
         return Buffer(self, block, 0, size)
 
     def trim(self) -> MemoryUse:
-        """Take back dropped buffers, return empty blocks to the driver, and say what is left."""
+        """Reclaim dropped buffers, return empty blocks to the driver, and report the memory still in use."""
         with self._lock:
             self._reclaim()
             self._release_empty_blocks()
@@ -182,7 +188,7 @@ class Allocator:
             vk.vkDestroyBuffer(self._device, block.handle, vk.ffi.NULL)
             vk.vkFreeMemory(self._device, block.memory, vk.ffi.NULL)
 
-    def _place(self, size: int, role: Role, spill: bool) -> tuple[MemoryBlock, int]:
+    def _find_range(self, size: int, role: Role, spill: bool) -> tuple[MemoryBlock, int]:
         for type_index in self.choice.storage if role == "storage" and not spill else self._types[role]:
             usual = min(_BLOCK_BYTES[role], round_up(self._heap_size(type_index) // 8, ALIGNMENT))
             for block in self._blocks:
@@ -208,7 +214,10 @@ class Allocator:
         return self._table.heaps[self._table.types[type_index].heap].size
 
     def _room(self, type_index: int) -> int:
-        """Past its budget an allocation may still succeed, and then be paged out or get the process killed."""
+        """Return the bytes left in a heap's budget.
+
+        An allocation beyond the budget may still succeed, and then be paged out or get the process killed.
+        """
         index = self._table.types[type_index].heap
         heap = self._physical.memory_table().heaps[index]
         ours = sum(block.size for block in self._blocks if self._table.types[block.type_index].heap == index)
@@ -238,7 +247,7 @@ class Allocator:
             check(vk.vkBindBufferMemory(self._device, handle, memory[0], 0), "bind memory")
             if mapped:
                 check(vk.vkMapMemory(self._device, memory[0], 0, size, 0, pointer), "map memory")
-                if int(vk.ffi.cast("intptr_t", pointer[0])) in (0, -1):  # Lavapipe hands on mmap's failure as success.
+                if int(vk.ffi.cast("intptr_t", pointer[0])) in (0, -1):  # Lavapipe reports a failed mmap as success.
                     raise OutOfMemoryError
         except BaseException as error:
             vk.vkDestroyBuffer(self._device, handle, vk.ffi.NULL)

@@ -1,4 +1,4 @@
-"""Buffers whose tensors have died, kept for the next tensors of their size."""
+"""Keeps the buffers of freed tensors, to reuse them for later tensors of the same size."""
 
 import bisect
 import threading
@@ -8,31 +8,35 @@ from vkinfer.gpu.memory.allocator import Buffer
 
 
 class BufferPool:
-    """A spare may still be in flight. That is safe, since the queue orders its next use after its last."""
+    """A pooled buffer may still be used by work in flight. Reusing it is safe, since the queue runs work in order."""
 
     def __init__(self, max_bytes: int) -> None:
         self.returned: deque[Buffer] = deque()
-        """Finalisers append here, since they may take no lock."""
+        """Buffers that have yet to be sorted into the pool. Finalisers append here, since they may take no lock."""
         self._max_bytes = max_bytes
         self._lock = threading.Lock()
         self._by_size: dict[int, list[tuple[int, int, Buffer]]] = {}
-        """In order of their blocks, and of their starts in those."""
+        """Each list is sorted by address: by block, and then by offset in the block."""
         self._nbytes = 0
 
     def __bool__(self) -> bool:
         return bool(self._by_size or self.returned)
 
     def take(self, size: int) -> Buffer | None:
-        """Return the spare that lies first, so that a loop meets the same buffers in each round."""
+        """Remove and return a buffer of this size, or None.
+
+        It is the one with the lowest address, so that a loop gets the same buffers in each iteration and reuses its
+        recordings.
+        """
         with self._lock:
             while self.returned:
                 buffer = self.returned.popleft()
                 # In this order, Ctrl-C cannot leave an empty list, or count a buffer that is not there.
-                alike = self._by_size.get(buffer.size, [])
-                bisect.insort(alike, (id(buffer.block), buffer.start, buffer))
+                same_size = self._by_size.get(buffer.size, [])
+                bisect.insort(same_size, (id(buffer.block), buffer.start, buffer))
                 if buffer.size in self._by_size:
                     del self._by_size[buffer.size]
-                self._by_size[buffer.size] = alike
+                self._by_size[buffer.size] = same_size
                 self._nbytes += buffer.size
             found = self._remove(size) if size in self._by_size else None
             while self._nbytes > self._max_bytes:
@@ -40,16 +44,16 @@ class BufferPool:
             return found
 
     def release(self) -> None:
-        """Free all spares."""
+        """Free all pooled buffers."""
         with self._lock:
             self.returned.clear()
             self._by_size, self._nbytes = {}, 0
 
     def _remove(self, size: int) -> Buffer:
-        alike = self._by_size[size]
-        buffer = alike[0][-1]
-        del alike[0]
-        if not alike:
+        same_size = self._by_size[size]
+        buffer = same_size[0][-1]
+        del same_size[0]
+        if not same_size:
             del self._by_size[size]
         self._nbytes -= size
         return buffer

@@ -17,7 +17,7 @@ def _new_pages(size: int) -> mmap.mmap:
 
 
 def can_import(physical: PhysicalDevice) -> bool:
-    """Having the extension is not enough: SwiftShader has it, and imports for no buffer."""
+    """Tell whether buffers can use host memory. SwiftShader has the extension, but does not support it for buffers."""
     if not physical.has(HOST_MEMORY):
         return False
     kind = vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
@@ -34,7 +34,7 @@ class Importer:
         self._allocator = allocator
 
     def allocate(self, nbytes: int) -> tuple[mmap.mmap, Buffer] | None:
-        """New pages, and a buffer over them that copies can write. None if the driver will not take them."""
+        """Return new pages and a buffer over them that copies can write, or None if the driver refuses the pages."""
         device, kind = self._device, vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
         limits = self._physical.properties("ExternalMemoryHostPropertiesEXT", HOST_MEMORY)
         if (

@@ -15,7 +15,7 @@ class FreeRanges:
         return self._ranges == [(0, self._size)]
 
     def take(self, size: int) -> int | None:
-        """The offset of `size` bytes, now taken, or None if no free range holds them."""
+        """Allocate `size` bytes, and return their offset, or None if no free range is large enough."""
         fits = [(end - start, index) for index, (start, end) in enumerate(self._ranges) if end - start >= size]
         if not fits:
             return None

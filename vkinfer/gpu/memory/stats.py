@@ -1,4 +1,4 @@
-"""Counts a device's tensors, and the data that crosses between it and the host."""
+"""Memory statistics: a device's live tensors, and the transfers between it and the host."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ from vkinfer.gpu.memory.allocator import Buffer
 
 @dataclass
 class Traffic:
-    """The arrays that have crossed in one direction."""
+    """The number and total size of the arrays transferred in one direction."""
 
     count: int = 0
     nbytes: int = 0
@@ -19,12 +19,13 @@ class Traffic:
 
 @dataclass
 class MemoryStats:
-    """The runtime keeps it, since only that can tell data from a recording's parameters."""
+    """The runtime updates these, since the device layer cannot tell a tensor's data from a recording's parameters."""
 
     live: dict[int, tuple[int, Buffer]] = field(default_factory=dict)
-    """The bytes and the buffer of each tensor's storage, by its id. A finaliser can remove one without a lock.
+    """The size and the buffer of each tensor's storage, by its id. A finaliser can remove an entry without a lock.
 
-    Holding the buffer keeps the cycle collector from freeing it along with a tensor that hands it on as a spare.
+    The entry also keeps the buffer reachable. Otherwise, when a tensor dies in a reference cycle, the garbage collector
+    would free the buffer even though the tensor's finaliser returns it to the buffer pool.
     """
     uploads: Traffic = field(default_factory=Traffic)
     downloads: Traffic = field(default_factory=Traffic)

@@ -1,4 +1,4 @@
-"""Files that only save time: losing, corrupting or failing to write one is never an error."""
+"""Cache files on disk. They only save time, so a missing, damaged or unwritable file is never an error."""
 
 import contextlib
 import hashlib
@@ -12,7 +12,7 @@ _MAX_BYTES = 256 << 20
 
 
 def cache_dir() -> Path:
-    """VKINFER_CACHE_DIR, or the user's cache folder. It may not exist yet, and in the end may not be writable."""
+    """Return VKINFER_CACHE_DIR, or the user's cache folder. It may not exist yet, and may not be writable."""
     try:
         return Path(os.environ.get("VKINFER_CACHE_DIR") or platformdirs.user_cache_dir("vkinfer", appauthor=False))
     except (RuntimeError, OSError):  # A container's user may have no home.
@@ -20,7 +20,10 @@ def cache_dir() -> Path:
 
 
 class CacheFile:
-    """Bytes stored behind a hash of themselves and of `identity`, since drivers crash on damaged or foreign data."""
+    """A payload stored after a hash of the payload and `identity`.
+
+    The hash is checked on reading, since drivers crash on cache data that is damaged or from another device.
+    """
 
     def __init__(self, name: str, identity: bytes) -> None:
         self.path = cache_dir() / f"{name}-{hashlib.sha256(identity).hexdigest()[:16]}.bin"
@@ -33,7 +36,7 @@ class CacheFile:
         return digest.digest()
 
     def read(self) -> bytes:
-        """The payload, or nothing if it is missing, damaged, or so large that it is better to start again."""
+        """Return the payload, or no bytes if it is missing, damaged, or so large that it is better to start again."""
         try:
             with self.path.open("rb") as file:
                 if os.fstat(file.fileno()).st_size > _MAX_BYTES:
@@ -47,7 +50,7 @@ class CacheFile:
         return payload
 
     def write(self, payload: bytes) -> None:
-        """Replace the file in one step, so that another process reads all of the old one or all of the new."""
+        """Replace the file atomically, so that another process reads either the whole old file or the whole new one."""
         digest = self._digest(payload)
         if digest == self._stored:
             return

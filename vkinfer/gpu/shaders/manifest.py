@@ -16,8 +16,9 @@ from vkinfer.core.shapes import round_up, truncating_div
 SPIRV_DIRECTORY = Path(__file__).parents[2] / "_spirv"
 
 OPTIONAL_INDEX = 31
-"""The binding at which a shader declares a buffer that only some launches have. Its constant OPTIONAL_BINDING says
-where a launch binds that buffer, or is zero."""
+"""The binding number with which a shader declares a buffer that only some launches have. The shader's constant
+OPTIONAL_BINDING gives the real binding of that buffer in a launch, or is zero if the launch has none.
+"""
 
 _REBUILD = "run `python build_shaders.py` in the checkout, or reinstall vkinfer"
 _WORD = 0xFFFFFFFF
@@ -135,7 +136,7 @@ def _on_signed(operation: Callable[[int, int], int]) -> Callable[[int, int], int
     return lambda left, right: operation(_signed(left), _signed(right))
 
 
-# What the shader computes, on unsigned words. The results wrap.
+# The operations that shaders apply to constants, on unsigned 32-bit words. The results wrap.
 _WORD_OPERATIONS: dict[str, Callable[..., int]] = {
     "neg": operator.neg,
     "add": operator.add,

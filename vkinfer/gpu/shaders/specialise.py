@@ -1,10 +1,11 @@
-"""Replaces a module's specialisation constants, and the expressions made of them, by plain constants.
+"""Folds a SPIR-V module's specialisation constants, and the expressions made of them, into plain constants.
 
-Drivers should do this themselves. SwiftShader leaves the expressions unfolded, and then compiles and runs every
-branch of a shader that was meant to shrink to a few.
+Drivers should do this themselves. SwiftShader leaves the expressions unfolded, and then compiles and runs every branch
+of a shader that was meant to shrink to a few.
 
-It also numbers the module's optional buffer. Vulkan counts a binding against the device's limit even where only dead
-code uses it, so that buffer takes the first free binding of the launches that have one, and shares binding 1 otherwise.
+This module also assigns the binding of a shader's optional buffer. Vulkan counts a binding against the device's limit
+even if only dead code uses it. So the optional buffer takes the first free binding in launches that have it, and shares
+binding 1 in the others.
 """
 
 import functools
@@ -60,29 +61,31 @@ _OPERATIONS: dict[int, Callable[..., int]] = {
 
 
 class _Module:
-    """A module with plain constants in place of those that can be folded, and the steps that give their values."""
+    """A parsed module, in which every foldable constant is replaced by a plain one whose value `specialise` sets."""
 
     def __init__(self, code: bytes) -> None:
         source = array("I", code)
         self.words = source[:_HEADER_WORDS]
         self.values: dict[int, int] = {}
-        """The plain constants, and the defaults of the others, by their names in the module."""
-        self.ids: dict[int, int] = {}
-        """By name. A workgroup's size shares its id with another constant."""
-        self.steps: list[tuple[int, Callable[..., int], Sequence[int]]] = []
+        """The plain constants, and the defaults of the specialisation constants, by SPIR-V result id."""
+        self.spec_ids: dict[int, int] = {}
+        """The SpecId of each constant, by result id. A workgroup's size shares its SpecId with another constant."""
+        self.expressions: list[tuple[int, Callable[..., int], Sequence[int]]] = []
+        """The constants that are computed from others, in order: a result id, an operation and its operands' ids."""
         self.numbers: list[tuple[int, int]] = []
-        self.truths: list[tuple[int, int]] = []
-        """These two have names, each with the place of the word that holds its value."""
+        """Each folded number's result id, and the offset of the word that holds its value."""
+        self.booleans: list[tuple[int, int]] = []
+        """Each folded boolean's result id, and the offset of its instruction, whose opcode gives its value."""
         self.optional: list[int] = []
-        """The places of the words that hold the optional buffer's binding."""
+        """The offsets of the words that hold the optional buffer's binding."""
         self._unfolded: set[int] = set()
         self._bool_type = 0
-        at = _HEADER_WORDS
-        while (opcode := source[at] & 0xFFFF) != _FUNCTION:
-            words = source[at : at + (source[at] >> 16)]
-            at += len(words)
+        position = _HEADER_WORDS
+        while (opcode := source[position] & 0xFFFF) != _FUNCTION:
+            words = source[position : position + (source[position] >> 16)]
+            position += len(words)
             if opcode == _DECORATE and words[2] == _SPEC_ID:
-                self.ids[words[1]] = words[3]
+                self.spec_ids[words[1]] = words[3]
                 continue
             if opcode == _DECORATE and tuple(words[2:]) == (_BINDING, OPTIONAL_INDEX):
                 self.optional.append(len(self.words) + 3)
@@ -91,46 +94,48 @@ class _Module:
             elif opcode in (_TRUE, _FALSE) or (opcode == _CONSTANT and len(words) == 4):
                 self.values[words[2]] = words[3] if opcode == _CONSTANT else int(opcode == _TRUE)
             self.words.extend(self._folded(opcode, words) if _SPEC_TRUE <= opcode <= _SPEC_OP else words)
-        self.rest = code[4 * at :]
+        self.rest = code[4 * position :]
 
     def _folded(self, opcode: int, words: Sequence[int]) -> Sequence[int]:
-        first, kind, name, *operands = words
+        first, type_id, result_id, *operands = words
         if opcode == _SPEC_COMPOSITE and self._unfolded.isdisjoint(operands):
             return [first - _SPEC_COMPOSITE + _COMPOSITE, *words[1:]]
         if opcode <= _SPEC_CONSTANT:
-            self.values[name] = operands[0] if operands else int(opcode == _SPEC_TRUE)
+            self.values[result_id] = operands[0] if operands else int(opcode == _SPEC_TRUE)
         elif opcode == _SPEC_OP and operands[0] in _OPERATIONS and all(map(self.values.__contains__, operands[1:])):
-            self.values[name] = 0
-            self.steps.append((name, _OPERATIONS[operands[0]], operands[1:]))
+            self.values[result_id] = 0
+            self.expressions.append((result_id, _OPERATIONS[operands[0]], operands[1:]))
         else:
-            self._unfolded.add(name)
+            self._unfolded.add(result_id)
             return words
-        if kind == self._bool_type:
-            self.truths.append((name, len(self.words)))
-            return [3 << 16 | _FALSE, kind, name]
-        self.numbers.append((name, len(self.words) + 3))
-        return [4 << 16 | _CONSTANT, kind, name, 0]
+        if type_id == self._bool_type:
+            self.booleans.append((result_id, len(self.words)))
+            return [3 << 16 | _FALSE, type_id, result_id]
+        self.numbers.append((result_id, len(self.words) + 3))
+        return [4 << 16 | _CONSTANT, type_id, result_id, 0]
 
 
 _parse = functools.lru_cache(maxsize=128)(_Module)
 _parsing = threading.Lock()
-"""Pipelines of one shader are built side by side, and would each parse it."""
+"""Several threads build pipelines of one shader at once. Without this lock, each would parse the module."""
 
 
 def specialise(code: bytes, constants: Mapping[int, int], optional_binding: int = 0) -> bytes:
-    """Return the module with `constants`, which are 32-bit words by id. Those not given keep their defaults."""
+    """Return the module with `constants`, which are 32-bit words by SpecId. Those not given keep their defaults."""
     with _parsing:
         module = _parse(code)
-    values = module.values | {name: constants[number] for name, number in module.ids.items() if number in constants}
+    values = module.values | {
+        result_id: constants[spec_id] for result_id, spec_id in module.spec_ids.items() if spec_id in constants
+    }
     value_of = values.__getitem__
-    for name, operation, operands in module.steps:
-        values[name] = operation(*map(value_of, operands)) & _WORD
+    for result_id, operation, operands in module.expressions:
+        values[result_id] = operation(*map(value_of, operands)) & _WORD
     words = module.words[:]
-    for name, place in module.numbers:
-        words[place] = values[name]
-    for name, place in module.truths:
-        if values[name]:
-            words[place] = 3 << 16 | _TRUE
-    for place in module.optional:
-        words[place] = optional_binding or 1
+    for result_id, offset in module.numbers:
+        words[offset] = values[result_id]
+    for result_id, offset in module.booleans:
+        if values[result_id]:
+            words[offset] = 3 << 16 | _TRUE
+    for offset in module.optional:
+        words[offset] = optional_binding or 1
     return words.tobytes() + module.rest

@@ -1,4 +1,4 @@
-"""What can be recorded."""
+"""The commands that a recording is made of."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -28,12 +28,14 @@ class Dispatch(NamedTuple):
     bindings: Sequence[Span | None]
     """Item i goes to binding i + 1. A read-only binding may be None, or left off the end."""
     grid: tuple[int, int, int]
-    """Sizes that vary may stand here and among `params`. `Recording.resize` gives them values."""
+    """Symbolic sizes may appear here and in `params`. `Recording.resize` gives them values."""
     parts: Sequence["Dispatch"] = ()
-    """If given, these do its work, each in a submission of its own. Their bindings are its own."""
+    """If given, these dispatches run in place of this one, with its bindings, each in a submission of its own."""
 
 
 class Copy(NamedTuple):
+    """Copy bytes between two spans of the same size."""
+
     source: Span
     target: Span
 
@@ -45,7 +47,7 @@ class Barrier:
 
 @dataclass(frozen=True)
 class Split:
-    """A barrier that also ends one submission and starts the next, so that none outlasts a watchdog."""
+    """A barrier that also starts a new submission, so that no submission runs long enough to trigger a watchdog."""
 
 
 Command: TypeAlias = Dispatch | Copy | Barrier | Split

@@ -13,7 +13,7 @@ from vkinfer.gpu.vulkan.features import BINDING_GRANULE
 
 def allocate_sets(device: Handle, frame: Frame, pipelines: Sequence[Pipeline]) -> Handle:
     count = len(pipelines)
-    storage_count = sum(len(pipeline.kernel.writable) for pipeline in pipelines)
+    storage_count = sum(len(pipeline.specialised.writable) for pipeline in pipelines)
     sizes = [(vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, count), (vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, storage_count or 1)]
     pool = frame.create("DescriptorPool", maxSets=count, poolSizeCount=len(sizes), pPoolSizes=sizes)
     layouts = vk.ffi.new("VkDescriptorSetLayout[]", [pipeline.set_layout for pipeline in pipelines])
@@ -28,21 +28,21 @@ def write_sets(
     sets: Handle,
     launches: Sequence[tuple[Dispatch, Pipeline]],
     parameters: Parameters,
-    own: Buffer,
+    parameter_buffer: Buffer,
 ) -> None:
-    """Fill every set in one call. `own` is the buffer that holds `parameters`."""
-    dummy = (own.block.handle, own.start, DUMMY_BYTES)
-    scratch = own.start + len(parameters.data)
+    """Fill every descriptor set with one Vulkan call. `parameter_buffer` holds the data of `parameters`."""
+    dummy = (parameter_buffer.block.handle, parameter_buffer.start, DUMMY_BYTES)
+    scratch = parameter_buffer.start + len(parameters.data)
     ranges = []
     for (dispatch, pipeline), (offset, size) in zip(launches, parameters.blocks, strict=True):
-        ranges.append((own.block.handle, own.start + offset, size))
-        writable = pipeline.kernel.writable
+        ranges.append((parameter_buffer.block.handle, parameter_buffer.start + offset, size))
+        writable = pipeline.specialised.writable
         for span, written in zip(dispatch.bindings, writable, strict=False):
             if span and span.size:
                 buffer, offset, size = span
                 ranges.append((buffer.block.handle, buffer.start + offset, size + -size % BINDING_GRANULE))
             elif written:
-                ranges.append((own.block.handle, scratch, DUMMY_BYTES))
+                ranges.append((parameter_buffer.block.handle, scratch, DUMMY_BYTES))
                 scratch += DUMMY_BYTES
             else:
                 ranges.append(dummy)
@@ -53,7 +53,7 @@ def write_sets(
     uniform, storage = vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
     writes, position = [], 0
     for descriptor_set, (_, pipeline) in zip(sets, launches, strict=True):
-        count = len(pipeline.kernel.writable)
+        count = len(pipeline.specialised.writable)
         writes.append((kind, null, descriptor_set, 0, 0, 1, uniform, null, infos + position))
         if count:  # A write that is longer than its binding runs on into the next ones.
             writes.append((kind, null, descriptor_set, 1, 0, count, storage, null, infos + (position + 1)))

@@ -26,12 +26,16 @@ def _barrier_arguments(scope: Scope) -> tuple[Any, ...]:
 
 
 def barrier(command_buffer: Handle, scope: Scope) -> None:
-    """Order dispatches alone, which is the cheapest; or dispatches and copies; or both before reads by the host."""
+    """Record a memory barrier.
+
+    The scope "dispatches" orders only dispatches, and is the cheapest. "everything" orders copies too. "host" makes the
+    writes of both visible to the host.
+    """
     vk.vkCmdPipelineBarrier(command_buffer, *_barrier_arguments(scope))
 
 
 def begin(command_buffer: Handle, *, shared: bool = False) -> None:
-    """Start recording, after everything that is submitted earlier. If `shared`, it may be submitted while it runs."""
+    """Begin a command buffer that runs after all earlier work. If `shared`, it may be resubmitted while it runs."""
     info = struct("VkCommandBufferBeginInfo", flags=vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT if shared else 0)
     check(vk.vkBeginCommandBuffer(command_buffer, info), "begin a command buffer")
     barrier(command_buffer, "everything")

@@ -1,4 +1,7 @@
-"""The queue, and frames of work on it. Nothing a frame uses is reset, reused or freed until its fence has signalled."""
+"""The device's queue, the submissions on it, and the frames that own their command buffers.
+
+Nothing that a submission uses is reset, reused or freed until its fence has signalled.
+"""
 
 import threading
 import time
@@ -10,14 +13,16 @@ from vkinfer.gpu.memory.allocator import Buffer
 from vkinfer.gpu.vulkan.api import Handle, check, create, refuse_forked_child, struct, vk
 
 _POLL_SECONDS = 0.005
-"""Waking from a blocking wait takes tens of microseconds, which only short runs notice."""
+"""How long a wait polls before it blocks. Waking up takes tens of microseconds, which matters only for short runs."""
 _MAX_IN_FLIGHT = 32
-"""How far calls that do not wait may run ahead of the device."""
+"""How many asynchronous runs the host may be ahead of the device."""
 _SLICE_SECONDS = 0.1
-"""Python handles Ctrl-C only between calls into the driver."""
+"""The longest blocking wait, since Python handles Ctrl-C only between calls into the driver."""
 
 
 class Queue:
+    """A Vulkan queue, with the submissions that are in flight on it."""
+
     def __init__(self, device: Handle, family: int, name: str, *, poll: bool, timeout: float) -> None:
         handle = vk.ffi.new("VkQueue*")
         vk.vkGetDeviceQueue(device, family, 0, handle)
@@ -30,10 +35,11 @@ class Queue:
         self.lost = False
         self.lock = threading.Lock()
         self.in_flight: dict[Submission, None] = {}
-        """Keeps each frame alive, and with it all that the frame holds, whether or not its owner still wants it."""
+        """An ordered set. It keeps each submission and its buffers alive, even if the submitter has dropped them."""
         self.dropped: deque[list[tuple[str, Handle]]] = deque()
-        self.spare_fences: list[Handle] = []
-        """A driver may need the kernel to make a fence, so frames borrow one only while they are in flight."""
+        """The Vulkan objects of frames that were garbage collected. `collect` destroys them."""
+        self.fence_pool: list[Handle] = []
+        """Creating a fence may need a system call, so submissions take one from here only while they are in flight."""
 
     def require_usable(self) -> None:
         if vk.forked:
@@ -47,9 +53,9 @@ class Queue:
         check(result, f"{action} on {self.name}")
 
     def unsignalled_fence(self) -> Handle:
-        """A fence that guards nothing, as an array of one."""
+        """Return an unused fence, as an array of one."""
         try:
-            fences = self.spare_fences.pop()
+            fences = self.fence_pool.pop()
         except IndexError:
             return vk.ffi.new("VkFence[]", [create("Fence", self.device)])
         result = vk.vkResetFences(self.device, 1, fences)
@@ -58,13 +64,13 @@ class Queue:
         return fences
 
     def wait_for(self, buffer: Buffer | None = None) -> None:
-        """Wait for the frames that use `buffer`, or for all."""
-        for frame in self.in_flight.copy():
-            if buffer is None or buffer in frame.holds:
-                frame.wait()
+        """Wait for the submissions that use `buffer`, or for all of them."""
+        for submission in self.in_flight.copy():
+            if buffer is None or buffer in submission.holds:
+                submission.wait()
 
     def collect(self) -> None:
-        """Let go of the frames that have finished, and destroy those that nobody holds."""
+        """Release the submissions that have finished, and destroy the Vulkan objects of dropped frames."""
         self._release_finished()
         with self.lock:
             while self.dropped:
@@ -72,28 +78,32 @@ class Queue:
                     getattr(vk, f"vkDestroy{kind}")(self.device, handle, vk.ffi.NULL)
 
     def _release_finished(self) -> None:
-        for frame in self.in_flight.copy():
-            if frame.release_if_done() == vk.VK_NOT_READY:
-                break  # Nor has any later one finished.
+        for submission in self.in_flight.copy():
+            if submission.release_if_done() == vk.VK_NOT_READY:
+                break  # Submissions finish in order, so no later one has finished either.
 
-    def make_room(self) -> None:
-        """Wait for the oldest work, if much is in flight."""
+    def limit_in_flight(self) -> None:
+        """Wait for the oldest submission, if `_MAX_IN_FLIGHT` are in flight."""
         if len(self.in_flight) >= _MAX_IN_FLIGHT:
             for oldest in list(self.in_flight)[:1]:
                 oldest.wait()
 
 
 class Submission:
-    """Submissions, a fence while they run, and the buffers that they use. With an `origin` it runs only once."""
+    """One or more calls of vkQueueSubmit, with a fence on the last, and the buffers that their commands use.
 
-    def __init__(self, queue: Queue, submissions: Sequence[Handle], origin: "Frame | None" = None) -> None:
+    If it has an `origin`, it runs that frame's command buffers once, and then releases the frame and the buffers.
+    """
+
+    def __init__(self, queue: Queue, submit_infos: Sequence[Handle], origin: "Frame | None" = None) -> None:
         self._queue = queue
         self._origin = origin
         self._lock = threading.RLock()
         self._fences: Handle = None
-        *self._leading, self._last = submissions
+        *self._leading, self._last = submit_infos
         self.pending = False
         self.holds: Collection[Buffer] = ()
+        """The buffers that must stay alive while the commands run."""
 
     def submit(self) -> None:
         queue, submit = self._queue, vk.vkQueueSubmit
@@ -104,7 +114,7 @@ class Submission:
             with queue.lock:
                 if self._leading:
                     self._submit_leading()
-                # No call lies between marking and submitting, so Ctrl-C cannot part them.
+                # There is no call between marking and submitting, so Ctrl-C cannot separate the two.
                 self.pending = True
                 queue.in_flight[self] = None
                 result = submit(queue.handle, 1, self._last, self._fences[0])
@@ -114,14 +124,14 @@ class Submission:
 
     def _submit_leading(self) -> None:
         try:
-            for submission in self._leading:
-                self._queue.check(vk.vkQueueSubmit(self._queue.handle, 1, submission, vk.ffi.NULL), "submit work")
+            for info in self._leading:
+                self._queue.check(vk.vkQueueSubmit(self._queue.handle, 1, info, vk.ffi.NULL), "submit work")
         except BaseException:
             self._fence_what_was_submitted()
             raise
 
     def _fence_what_was_submitted(self) -> None:
-        """Some of the frame may be running though its submission stopped short. An empty one signals after it."""
+        """After a failure part of the work may be running. Submit the fence alone, which signals after that part."""
         queue = self._queue
         self.pending = True
         queue.in_flight[self] = None
@@ -129,7 +139,7 @@ class Submission:
             queue.lost = True
 
     def wait(self) -> None:
-        """Return once the frame has finished. After any exception it is still in flight."""
+        """Return once the commands have finished. After any exception, the submission still counts as in flight."""
         if not self.pending:
             return
         queue = self._queue
@@ -153,7 +163,7 @@ class Submission:
     def _finish(self) -> None:
         self.pending = False
         del self._queue.in_flight[self]
-        self._queue.spare_fences.append(self._fences)
+        self._queue.fence_pool.append(self._fences)
         if self._origin is not None:
             self.holds, self._origin = (), None
 
@@ -171,10 +181,10 @@ class Submission:
                 )
 
     def release_if_done(self) -> int | None:
-        """Return the fence's status, if it was asked for."""
+        """Release the submission if its fence has signalled, without waiting. Return the fence's status, if queried."""
         try:
             queue = self._queue
-            # Another thread that holds the lock is waiting for the frame, and will release it.
+            # If another thread holds the lock, it is waiting for this submission and will release it.
             if not self._lock.acquire(blocking=False) or not self.pending or queue.lost:
                 return None
             status: int = vk.vkGetFenceStatus(queue.device, self._fences[0])
@@ -182,14 +192,14 @@ class Submission:
                 self._finish()
             return status
         finally:
-            try:  # noqa: SIM105 - Ctrl-C may strike as a lock is taken, or as any function is entered
+            try:  # noqa: SIM105 - Ctrl-C can arrive just after `acquire`, or on entering `suppress`
                 self._lock.release()
             except RuntimeError:
                 pass
 
 
 class Frame(Submission):
-    """Work with a command pool of its own, and the other objects that its commands use."""
+    """A reusable submission that owns a command pool, command buffers and the Vulkan objects that they use."""
 
     def __init__(self, queue: Queue, submissions: int = 1) -> None:
         self._queue = queue
@@ -208,7 +218,7 @@ class Frame(Submission):
         self._queue.dropped.append(self._objects)
 
     def create(self, kind: str, **fields: object) -> Handle:
-        """A Vulkan object that is destroyed with the frame."""
+        """Create a Vulkan object that is destroyed with the frame."""
         handle = create(kind, self._queue.device, **fields)
         self._objects.append((kind, handle))
         return handle
@@ -218,8 +228,8 @@ class Frame(Submission):
         self.wait()
         self._queue.check(vk.vkResetCommandPool(self._queue.device, self._pool, 0), "reset a command pool")
 
-    def again(self, holds: Collection[Buffer]) -> Submission:
-        """Return one more run of the commands, which may overlap others if they were begun as `shared`."""
-        work = Submission(self._queue, [*self._leading, self._last], self)
-        work.holds = holds
-        return work
+    def new_submission(self, holds: Collection[Buffer]) -> Submission:
+        """Return a one-off submission of the command buffers. It may overlap others if they were begun as `shared`."""
+        submission = Submission(self._queue, [*self._leading, self._last], self)
+        submission.holds = holds
+        return submission

@@ -1,4 +1,4 @@
-"""The contents of a recording's own buffer: uniform blocks, and the grids that vary."""
+"""The contents of a recording's parameter buffer: uniform blocks, and the grids of indirect dispatches."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -23,35 +23,39 @@ def _scalars(value: Any) -> Sequence[Any]:
 
 
 def sizes_in(dispatch: Dispatch) -> Iterator[int]:
-    """List the sizes that vary among a dispatch's parameters and grid."""
+    """List the symbolic sizes in a dispatch's parameters and grid."""
     for value in (*dispatch.params.values(), dispatch.grid):
         yield from filter(is_symbolic, _scalars(value))
 
 
 class Parameters:
-    """The first bytes of `data` are zeros, which stand in for absent inputs. What varies follows, and then the rest."""
+    """Lays out the parameter buffer.
+
+    `data` begins with zeros, which are bound in place of absent inputs. The grids and uniform blocks that have symbolic
+    sizes come next, so that one short upload updates them all. The other blocks come last.
+    """
 
     def __init__(self, dispatches: Sequence[Dispatch], pipelines: Sequence[Pipeline], alignment: int) -> None:
         self.data = bytearray(DUMMY_BYTES)
         self._slots: dict[int, int] = {}
-        """The size that belongs at each offset."""
+        """The symbolic size whose value belongs at each byte offset."""
         self.grids: dict[int, int] = {}
-        """The offset of each grid that varies, by the number of its dispatch."""
+        """The byte offset of each symbolic grid, by the index of its dispatch."""
         for number, dispatch in enumerate(dispatches):
             if any(map(is_symbolic, dispatch.grid)):
                 self.grids[number] = len(self.data)
-                self._note(len(self.data), dispatch.grid)
+                self._add_slots(len(self.data), dispatch.grid)
                 self.data += np.array(list(map(hint, dispatch.grid)), np.uint32).tobytes()
 
-        # The layers of a model often share one mapping.
+        # The layers of a model often share one `params` object, and then share one uniform block.
         keys = [(dispatch.shader, id(dispatch.params)) for dispatch in dispatches]
         distinct = dict(zip(keys, zip(dispatches, pipelines, strict=True), strict=True))
-        varying = {key for key, (dispatch, _) in distinct.items() if any(True for _ in sizes_in(dispatch))}
-        places = {}
-        for key in sorted(distinct, key=lambda key: key not in varying):
+        symbolic = {key for key, (dispatch, _) in distinct.items() if any(True for _ in sizes_in(dispatch))}
+        blocks = {}
+        for key in sorted(distinct, key=lambda key: key not in symbolic):
             dispatch, pipeline = distinct[key]
-            places[key] = self._add(dispatch, pipeline.kernel.shader, alignment, varying=key in varying)
-        self.blocks = [places[key] for key in keys]
+            blocks[key] = self._add(dispatch, pipeline.specialised.shader, alignment, symbolic=key in symbolic)
+        self.blocks = [blocks[key] for key in keys]
         """The offset and size of each dispatch's uniform block."""
         self.data += bytes(-len(self.data) % ALIGNMENT)
 
@@ -59,7 +63,7 @@ class Parameters:
         self.buffer_bytes = len(self.data) + DUMMY_BYTES * sum(
             bool(written and span and not span.size)
             for dispatch, pipeline in zip(dispatches, pipelines, strict=True)
-            for span, written in zip(dispatch.bindings, pipeline.kernel.writable, strict=False)
+            for span, written in zip(dispatch.bindings, pipeline.specialised.writable, strict=False)
         )
         if self._slots:
             self._sizes = {size: number for number, size in enumerate(dict.fromkeys(self._slots.values()))}
@@ -68,18 +72,18 @@ class Parameters:
             self._words = np.frombuffer(self.data, np.uint32, self._targets.max() + 1).copy()
 
     def resized(self, values: Mapping[int, int]) -> NDArray[np.uint32] | None:
-        """Return the start of the data, as far as it varies, with these values for its sizes."""
+        """Return the prefix of `data` that has symbolic sizes, with these values filled in, or None if it has none."""
         if not self._slots:
             return None
         self._words[self._targets] = np.array([values[size] for size in self._sizes], np.int64)[self._sources]
         return self._words
 
-    def _note(self, offset: int, scalars: Sequence[Any]) -> None:
-        self._slots.update({offset + 4 * place: scalar for place, scalar in enumerate(scalars) if is_symbolic(scalar)})
+    def _add_slots(self, offset: int, scalars: Sequence[Any]) -> None:
+        self._slots.update({offset + 4 * index: scalar for index, scalar in enumerate(scalars) if is_symbolic(scalar)})
 
-    def _add(self, dispatch: Dispatch, shader: Shader, alignment: int, *, varying: bool) -> tuple[int, int]:
+    def _add(self, dispatch: Dispatch, shader: Shader, alignment: int, *, symbolic: bool) -> tuple[int, int]:
         params = dispatch.params
-        if varying:
+        if symbolic:
             params = {name: list(map(hint, _scalars(value))) for name, value in params.items()}
         try:
             block = shader.pack_params(params)
@@ -87,7 +91,7 @@ class Parameters:
             raise launch_error(dispatch, str(error).rstrip(".")) from error
         offset, size = round_up(len(self.data), alignment), round_up(len(block), alignment) or alignment
         self.data += bytes(offset - len(self.data)) + block.ljust(size, b"\0")
-        for name, value in dispatch.params.items() if varying else ():
+        for name, value in dispatch.params.items() if symbolic else ():
             assert shader.params[name].scalar != "float" or not any(map(is_symbolic, _scalars(value)))
-            self._note(offset + shader.params[name].offset, _scalars(value))
+            self._add_slots(offset + shader.params[name].offset, _scalars(value))
         return offset, size

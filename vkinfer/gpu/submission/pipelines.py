@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class Pipeline:
-    kernel: SpecialisedShader
+    specialised: SpecialisedShader
     set_layout: Handle
     layout: Handle
     handle: Handle = None
@@ -34,14 +34,18 @@ class Pipeline:
 
 
 class Pipelines:
+    """All the pipelines of one device."""
+
     def __init__(self, device: Handle, setup: Setup, identity: bytes) -> None:
         self.built = 0
         self._device = device
         self._setup = setup
         self._lock = threading.RLock()
         self._save_lock = threading.Lock()
-        self._by_spelling: dict[Hashable, Pipeline] = {}
-        self._by_meaning: dict[Hashable, Pipeline] = {}
+        self._by_request: dict[Hashable, Pipeline] = {}
+        """Keyed by a shader and its constants exactly as a dispatch gives them, which is quick to look up."""
+        self._by_specialisation: dict[Hashable, Pipeline] = {}
+        """Keyed by the constants in a canonical form, so that equivalent requests share a pipeline."""
         self._layouts: dict[int, tuple[Handle, Handle]] = {}
         self._threads = Workers(min(os.cpu_count() or 1, _MAX_THREADS), "vkinfer-pipeline")
         self._file = CacheFile("pipelines", identity)
@@ -52,18 +56,19 @@ class Pipelines:
         self._cache = create("PipelineCache", device, **initial)
 
     def find(self, dispatch: Dispatch) -> Pipeline:
-        """The dispatch's pipeline, validated but perhaps not yet built."""
-        spelling = (dispatch.shader, *dispatch.constants.items())
-        pipeline = self._by_spelling.get(spelling)
+        """Return the dispatch's pipeline, validated but perhaps not yet built."""
+        request = (dispatch.shader, *dispatch.constants.items())
+        pipeline = self._by_request.get(request)
         if pipeline is None:
-            kernel = check_kernel(self._setup.traits, load_shader(dispatch.shader), dispatch)
+            specialised = check_kernel(self._setup.traits, load_shader(dispatch.shader), dispatch)
             with self._lock:
-                new = Pipeline(kernel, *self._layout(len(kernel.writable)))
-                pipeline = self._by_meaning.setdefault((dispatch.shader, kernel.specialisation), new)
-                self._by_spelling[spelling] = pipeline
+                new = Pipeline(specialised, *self._layout(len(specialised.writable)))
+                pipeline = self._by_specialisation.setdefault((dispatch.shader, specialised.specialisation), new)
+                self._by_request[request] = pipeline
         return pipeline
 
     def build(self, pipelines: Iterable[Pipeline], *, wait: bool = True) -> list[Future[None]]:
+        """Build the pipelines that do not exist yet in worker threads, and return the futures of those builds."""
         futures = []
         with self._lock:
             for pipeline in dict.fromkeys(pipelines):
@@ -100,9 +105,9 @@ class Pipelines:
             self._layouts[storage_count] = set_layout, layout
         return self._layouts[storage_count]
 
-    def _stage(self, kernel: SpecialisedShader, module: Handle) -> Handle:
+    def _stage(self, specialised: SpecialisedShader, module: Handle) -> Handle:
         flags, size = 0, []
-        if kernel.uses_subgroups:
+        if specialised.uses_subgroups:
             flags = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
             # Asking for a size caps the subgroups in a workgroup, so ask only where there is more than one size.
             if self._setup.subgroups_vary:
@@ -118,11 +123,11 @@ class Pipelines:
         )
 
     def _build(self, pipeline: Pipeline) -> None:
-        start, shader = time.perf_counter(), pipeline.kernel.shader
-        code = specialise(shader.code, dict(pipeline.kernel.specialisation), pipeline.kernel.optional_binding)
+        start, shader = time.perf_counter(), pipeline.specialised.shader
+        code = specialise(shader.code, dict(pipeline.specialised.specialisation), pipeline.specialised.optional_binding)
         module = create("ShaderModule", self._device, codeSize=len(code), pCode=vk.ffi.from_buffer("uint32_t[]", code))
         try:
-            stage = self._stage(pipeline.kernel, module)
+            stage = self._stage(pipeline.specialised, module)
             info = struct("VkComputePipelineCreateInfo", stage=stage, layout=pipeline.layout, basePipelineIndex=-1)
             handle = vk.ffi.new("VkPipeline*")
             result = vk.vkCreateComputePipelines(self._device, self._cache, 1, info, vk.ffi.NULL, handle)

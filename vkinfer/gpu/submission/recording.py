@@ -38,7 +38,10 @@ class RecordingDevice(Protocol):
 
 
 class Recording:
-    """Made by `Device.record`. It keeps alive all buffers but those `external`, and may be dropped while it runs."""
+    """Command buffers that can be submitted many times. `Device.record` makes one.
+
+    It keeps all its buffers alive except the `external` ones, and may be dropped while it runs.
+    """
 
     def __init__(
         self, device: RecordingDevice, commands: Iterable[Command], timestamps: bool, external: Collection[Buffer]
@@ -52,7 +55,7 @@ class Recording:
         self._submitted = False
 
         submissions = arrange(commands, serialise=timestamps)
-        work = [command for steps in submissions for step in steps for command in step]
+        work = [command for groups in submissions for group in groups for command in group]
         dispatches = [command for command in work if isinstance(command, Dispatch)]
         pipelines = [device.pipelines.find(dispatch) for dispatch in dispatches]
         launches = list(zip(dispatches, pipelines, strict=True))
@@ -64,37 +67,40 @@ class Recording:
         buffers.difference_update(external)
         self._frame.holds = buffers
         self._query_count = 2 * len(dispatches) if timestamps else 0
-        self._firsts = [n for n, x in enumerate(dispatches) if timestamps and type(x) is not Continuation]
+        self._first_parts = [n for n, x in enumerate(dispatches) if timestamps and type(x) is not Continuation]
         self._queries: Handle = None
         if self._query_count:
             kind = vk.VK_QUERY_TYPE_TIMESTAMP
             self._queries = self._frame.create("QueryPool", queryType=kind, queryCount=self._query_count)
         sets = None
         if dispatches:
-            own = self._own = device.allocate(parameters.buffer_bytes)
-            buffers.add(own)
-            device.upload(Span(own, 0, own.size), np.frombuffer(parameters.data, np.uint8))
+            parameter_buffer = self._parameter_buffer = device.allocate(parameters.buffer_bytes)
+            buffers.add(parameter_buffer)
+            device.upload(Span(parameter_buffer, 0, parameter_buffer.size), np.frombuffer(parameters.data, np.uint8))
             sets = descriptors.allocate_sets(self._queue.device, self._frame, pipelines)
-            descriptors.write_sets(self._queue.device, sets, launches, parameters, own)
+            descriptors.write_sets(self._queue.device, sets, launches, parameters, parameter_buffer)
 
         remaining = enumerate(pipelines)
-        for index, steps in enumerate(submissions):
+        for index, groups in enumerate(submissions):
             command_buffer = self._frame.command_buffers[index]
             encoder.begin(command_buffer, shared=bool(external))
             if self._query_count and index == 0:
                 vk.vkCmdResetQueryPool(command_buffer, self._queries, 0, self._query_count)
-            self._encode(command_buffer, steps, remaining, sets)
+            self._encode(command_buffer, groups, remaining, sets)
             encoder.end(command_buffer)
 
     def resize(self, values: Mapping[int, int]) -> None:
-        """Give the sizes that vary these values in later runs."""
+        """Set the values of the symbolic sizes for later runs."""
         words = self._parameters.resized(values)
         if words is not None:
             self._queue.require_usable()
-            self._transfers.upload(Span(self._own, 0, words.nbytes), words.view(np.uint8))
+            self._transfers.upload(Span(self._parameter_buffer, 0, words.nbytes), words.view(np.uint8))
 
     def submit(self, run: Submission | None = None) -> None:
-        """Start the commands after all earlier work and uploads. If that `run` is still going, wait for it first."""
+        """Start the commands after all earlier work and uploads.
+
+        `run` comes from `next_run`. If the same submission is still in flight, this waits for it first.
+        """
         self._queue.require_usable()
         if self._transfers.batch is not None:
             self._transfers.flush()
@@ -102,11 +108,14 @@ class Recording:
         self._submitted = True
 
     def next_run(self, external: Collection[Buffer]) -> Submission:
-        """Return a run for `submit`. It holds `external`, the buffers that now lie where those that were lent did."""
+        """Return a submission for `submit`, which keeps `external` alive while it runs.
+
+        Those buffers must have the same addresses as the external buffers with which the recording was made.
+        """
         if not external:
             return self._frame
-        self._queue.make_room()
-        return self._frame.again([*external, *self._frame.holds])
+        self._queue.limit_in_flight()
+        return self._frame.new_submission([*external, *self._frame.holds])
 
     def wait(self) -> None:
         """Return once the commands have finished and the host can read what they wrote."""
@@ -117,7 +126,7 @@ class Recording:
         self._frame.wait()
 
     def timings(self) -> list[float]:
-        """The seconds that each Dispatch took in the latest run, in order."""
+        """Return the seconds that each `Dispatch` took in the latest run, in order. A dispatch's parts are added up."""
         if not self._timestamps or not self._submitted:
             raise InputError("There are no timings: record with timestamps=True, then run the recording.")
         self._queue.require_usable()
@@ -130,14 +139,14 @@ class Recording:
         result = vk.vkGetQueryPoolResults(device, self._queries, 0, ticks.size, ticks.nbytes, data, 8, flags)
         self._queue.check(result, "read timestamps")
         elapsed = (ticks[1::2] - ticks[::2]) & np.uint64((1 << self._device.timestamp_bits) - 1)
-        return [int(count) * self._device.tick_seconds for count in np.add.reduceat(elapsed, self._firsts)]
+        return [int(count) * self._device.tick_seconds for count in np.add.reduceat(elapsed, self._first_parts)]
 
     def _check(self, launches: list[tuple[Dispatch, Pipeline]], copies: list[Copy]) -> set[Buffer]:
         """Validate every command, and return the buffers they use."""
         traits, allocator = self._device.traits, self._device.allocator
         buffers = set()
         for dispatch, pipeline in launches:
-            check_dispatch(traits, pipeline.kernel, dispatch)
+            check_dispatch(traits, pipeline.specialised, dispatch)
             for span in dispatch.bindings:
                 if span is not None:
                     if span.buffer.allocator is not allocator:
@@ -151,16 +160,20 @@ class Recording:
         return buffers
 
     def _encode(
-        self, command_buffer: Handle, steps: list[CommandGroup], pipelines: Iterator[tuple[int, Pipeline]], sets: Handle
+        self,
+        command_buffer: Handle,
+        groups: list[CommandGroup],
+        pipelines: Iterator[tuple[int, Pipeline]],
+        sets: Handle,
     ) -> None:
         compute, null, timed = vk.VK_PIPELINE_BIND_POINT_COMPUTE, vk.ffi.NULL, self._timestamps
-        copies = [has_copy(step) for step in steps]
+        copies = [has_copy(group) for group in groups]
         bound = None
-        for position, step in enumerate(steps):
+        for position, group in enumerate(groups):
             if position:
                 beside_copy = copies[position - 1] or copies[position]
                 encoder.barrier(command_buffer, "everything" if beside_copy else "dispatches")
-            for command in step:
+            for command in group:
                 if isinstance(command, Copy):
                     if command.source.size:
                         encoder.copy(command_buffer, command)
@@ -171,14 +184,14 @@ class Recording:
                     bound = pipeline
                 vk.vkCmdBindDescriptorSets(command_buffer, compute, pipeline.layout, 0, 1, sets + index, 0, null)
                 if timed:
-                    self._stamp(command_buffer, 2 * index)
+                    self._write_timestamp(command_buffer, 2 * index)
                 if index in self._parameters.grids:
-                    offset = self._own.start + self._parameters.grids[index]
-                    vk.vkCmdDispatchIndirect(command_buffer, self._own.block.handle, offset)
+                    offset = self._parameter_buffer.start + self._parameters.grids[index]
+                    vk.vkCmdDispatchIndirect(command_buffer, self._parameter_buffer.block.handle, offset)
                 elif 0 not in command.grid:
                     vk.vkCmdDispatch(command_buffer, *command.grid)
                 if timed:
-                    self._stamp(command_buffer, 2 * index + 1)
+                    self._write_timestamp(command_buffer, 2 * index + 1)
 
-    def _stamp(self, command_buffer: Handle, query: int) -> None:
+    def _write_timestamp(self, command_buffer: Handle, query: int) -> None:
         vk.vkCmdWriteTimestamp(command_buffer, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._queries, query)

@@ -1,4 +1,4 @@
-"""Commands, arranged as submissions of steps with one barrier between each step and the next."""
+"""Arranges commands into submissions, each a list of barrier groups: commands with no barrier between them."""
 
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
@@ -25,25 +25,28 @@ def _in_parts(commands: Iterable[Command]) -> Iterator[Command]:
 
 
 def arrange(commands: Iterable[Command], *, serialise: bool) -> list[list[CommandGroup]]:
-    """Drop the barriers and splits that separate nothing. `serialise` gives every command a step of its own."""
+    """Group the commands, dropping barriers and splits that separate nothing.
+
+    With `serialise`, each command gets a group of its own.
+    """
     submissions: list[list[CommandGroup]] = [[]]
-    needs_step, needs_submission = True, False
+    needs_group, needs_submission = True, False
     for command in _in_parts(commands):
         if isinstance(command, Dispatch | Copy):
             if needs_submission and submissions[-1]:
                 submissions.append([])
-            if needs_step:
+            if needs_group:
                 submissions[-1].append([])
             submissions[-1][-1].append(command)
-            needs_step, needs_submission = serialise, False
+            needs_group, needs_submission = serialise, False
         elif isinstance(command, Barrier):
-            needs_step = True
+            needs_group = True
         elif isinstance(command, Split):
-            needs_step = needs_submission = True
+            needs_group = needs_submission = True
         else:
             raise LaunchError(f"Cannot record {command!r}: it is not a Dispatch, Copy, Barrier or Split.")
     return submissions
 
 
-def has_copy(step: CommandGroup) -> bool:
-    return Copy in map(type, step)
+def has_copy(group: CommandGroup) -> bool:
+    return Copy in map(type, group)

@@ -35,7 +35,7 @@ class _Batch:
     used: int = 0
     commands: list[Copy | Barrier] = field(default_factory=list)
     written: dict[Buffer, tuple[int, int]] = field(default_factory=dict)
-    """For each buffer, the hull of the bytes written since the last barrier."""
+    """For each buffer, the smallest byte range that covers all writes since the last barrier."""
 
     def add_upload(self, target: Span, data: NDArray[np.uint8]) -> None:
         position = self.used
@@ -52,6 +52,8 @@ class _Batch:
 
 
 class Transfers:
+    """A device's uploads, downloads and one-off copies. Staged uploads are batched until the next submission."""
+
     def __init__(self, queue: Queue, allocator: Allocator, frame_bytes: int) -> None:
         self._queue = queue
         self._allocator = allocator
@@ -123,20 +125,20 @@ class Transfers:
                 self.batch = None
 
     def release_finished(self) -> None:
-        """Let go of the buffers that finished frames copied to or from."""
+        """Drop the references to the buffers that finished frames copied to or from."""
         try:
             if self._lock.acquire(blocking=False):
                 for frame in (*self._copiers, *(slot.frame for slot in self._ring)):
                     if not frame.pending:
                         frame.holds = ()
         finally:
-            try:  # noqa: SIM105 - as in Work.release_if_done
+            try:  # noqa: SIM105 - as in Submission.release_if_done
                 self._lock.release()
             except RuntimeError:
                 pass
 
     def _next_slot(self) -> _Slot:
-        """The slot that was used longest ago, once the device has finished with it."""
+        """Return the least recently used slot, once the device has finished with it."""
         if not self._ring:
             size = self._frame_bytes
             staging = self._allocator.allocate(RING_FRAMES * size, "readback")

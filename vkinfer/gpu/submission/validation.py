@@ -15,7 +15,7 @@ from vkinfer.core.traits import Traits
 from vkinfer.gpu.shaders.manifest import OPTIONAL_INDEX, Shader
 from vkinfer.gpu.submission.commands import Copy, Dispatch, Span
 
-_MATRIX_CAPABILITIES = frozenset(
+_COOPMAT_CAPABILITIES = frozenset(
     {"CooperativeMatrixKHR", "Float16", "StorageBuffer16BitAccess", "VulkanMemoryModel", "VulkanMemoryModelDeviceScope"}
 )
 _SUBGROUP_CAPABILITIES = frozenset(
@@ -47,7 +47,7 @@ def _capabilities(traits: Traits) -> set[str]:
     if traits.subgroup_size:
         capabilities |= _SUBGROUP_CAPABILITIES
     if traits.matrix_shape:
-        capabilities |= _MATRIX_CAPABILITIES
+        capabilities |= _COOPMAT_CAPABILITIES
     if traits.integer_dot:
         capabilities |= {"DotProduct", "DotProductInput4x8BitPacked"}
     if traits.integer_matrix_shape:
@@ -75,7 +75,7 @@ def _workgroup_problem(traits: Traits, size: tuple[int, int, int], uses_subgroup
 
 
 def check_kernel(traits: Traits, shader: Shader, dispatch: Dispatch) -> SpecialisedShader:
-    """Check all that follows from the dispatch's shader and constants, and so holds for its whole pipeline."""
+    """Check what depends only on the dispatch's shader and constants, and so needs checking once per pipeline."""
     missing = shader.capabilities - _capabilities(traits)
     if missing:
         raise launch_error(dispatch, f"it needs {', '.join(sorted(missing))}, not enabled on {traits.name}")
@@ -108,12 +108,12 @@ def span_problem(span: Span) -> str | None:
     return None
 
 
-def check_dispatch(traits: Traits, kernel: SpecialisedShader, dispatch: Dispatch) -> None:
+def check_dispatch(traits: Traits, specialised: SpecialisedShader, dispatch: Dispatch) -> None:
     """Check the grid and the bindings."""
     grid, limits = tuple(map(hint, dispatch.grid)), traits.max_groups
     if len(grid) != 3 or not (0 <= grid[0] <= limits[0] and 0 <= grid[1] <= limits[1] and 0 <= grid[2] <= limits[2]):
         raise launch_error(dispatch, f"grid {grid} is not three counts within maxComputeWorkGroupCount {limits}")
-    bindings, writable = dispatch.bindings, kernel.writable
+    bindings, writable = dispatch.bindings, specialised.writable
     if len(bindings) > len(writable) and any(bindings[len(writable) :]):
         raise launch_error(dispatch, f"it has {len(writable)} storage bindings, but {len(bindings)} were given")
     for index, written in enumerate(writable):

@@ -16,7 +16,10 @@ _loading = threading.Lock()
 
 
 class _Library:
-    """Vulkan's names, and `ffi`. The `vulkan` package's wrappers are slow and free structs that are still in use."""
+    """Vulkan's functions and constants, and cffi's `ffi`, as attributes that are loaded on first use.
+
+    The `vulkan` package's own wrappers are not used: they are slow, and free structs that are still in use.
+    """
 
     forked = False
     """True in a child whose parent had loaded Vulkan: the driver's threads and locks did not survive the fork."""
@@ -43,7 +46,7 @@ def _load() -> tuple[Any, Any]:
 
 
 def refuse_forked_child() -> None:
-    """Call before taking any lock: the parent may have held it when it forked."""
+    """Raise in a forked child. Call this before taking any lock, since the parent may have held it when it forked."""
     if vk.forked:
         raise DeviceError(
             "Vulkan was in use when this process was forked, and its driver does not survive a fork. "

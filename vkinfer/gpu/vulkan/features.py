@@ -13,8 +13,8 @@ BINDING_GRANULE = 16
 """Bound ranges are rounded up to this, so that a shader may load the whole vector that holds a tensor's last byte."""
 
 _PREFERRED_SUBGROUP = 32
-_PREFERRED_MATRIX = (16, 16, 16)
-_ESTIMATED_UNITS = {"DISCRETE_GPU": 32, "VIRTUAL_GPU": 32, "INTEGRATED_GPU": 8, "OTHER": 8}
+_PREFERRED_COOPMAT_SHAPE = (16, 16, 16)
+_ESTIMATED_COMPUTE_UNITS = {"DISCRETE_GPU": 32, "VIRTUAL_GPU": 32, "INTEGRATED_GPU": 8, "OTHER": 8}
 HOST_MEMORY = "VK_EXT_external_memory_host"
 _WITHOUT_FEATURES = ("VK_EXT_memory_budget", "VK_KHR_portability_subset", HOST_MEMORY)
 _SIZE_CONTROL = "VK_EXT_subgroup_size_control"
@@ -34,7 +34,7 @@ class Feature:
 
 
 _FULL_SUBGROUPS = Feature(_SIZE_CONTROL, "SubgroupSizeControlFeatures", ("subgroupSizeControl", "computeFullSubgroups"))
-_MATRIX_FEATURES = (
+_COOPMAT_FEATURES = (
     Feature("VK_KHR_cooperative_matrix", "CooperativeMatrixFeaturesKHR", ("cooperativeMatrix",)),
     Feature(
         "VK_KHR_vulkan_memory_model", "VulkanMemoryModelFeatures", ("vulkanMemoryModel", "vulkanMemoryModelDeviceScope")
@@ -58,6 +58,8 @@ _WHERE_PRESENT = (
 
 @dataclass(frozen=True)
 class Setup:
+    """The features to enable on a device, and the traits that result."""
+
     traits: Traits
     features: tuple[Feature, ...]
     subgroups_vary: bool
@@ -76,8 +78,8 @@ def _subgroup_size(physical: PhysicalDevice, control: Handle) -> int | None:
     return int(min(max(_PREFERRED_SUBGROUP, control.minSubgroupSize), control.maxSubgroupSize))
 
 
-def _matrix_shape(physical: PhysicalDevice, operands: str, sums: str) -> tuple[int, int, int] | None:
-    if os.environ.get("VKINFER_MATRIX_UNITS") == "0" or not all(f.is_on(physical) for f in _MATRIX_FEATURES):
+def _coopmat_shape(physical: PhysicalDevice, operands: str, accumulators: str) -> tuple[int, int, int] | None:
+    if os.environ.get("VKINFER_MATRIX_UNITS") == "0" or not all(f.is_on(physical) for f in _COOPMAT_FEATURES):
         return None
     stages = physical.properties("CooperativeMatrixPropertiesKHR").cooperativeMatrixSupportedStages
     list_shapes = instance_function(get_instance(), "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")
@@ -88,11 +90,11 @@ def _matrix_shape(physical: PhysicalDevice, operands: str, sums: str) -> tuple[i
         (offer.MSize, offer.NSize, offer.KSize)
         for offer in offers
         if offer.AType == offer.BType == getattr(vk, f"VK_COMPONENT_TYPE_{operands}_KHR")
-        and offer.CType == offer.ResultType == getattr(vk, f"VK_COMPONENT_TYPE_{sums}_KHR")
+        and offer.CType == offer.ResultType == getattr(vk, f"VK_COMPONENT_TYPE_{accumulators}_KHR")
         and offer.scope == vk.VK_SCOPE_SUBGROUP_KHR
         and not offer.saturatingAccumulation
     ]
-    return max(shapes, key=lambda shape: (shape == _PREFERRED_MATRIX, math.prod(shape)), default=None)
+    return max(shapes, key=lambda shape: (shape == _PREFERRED_COOPMAT_SHAPE, math.prod(shape)), default=None)
 
 
 def _compute_units(physical: PhysicalDevice) -> int:
@@ -102,7 +104,7 @@ def _compute_units(physical: PhysicalDevice) -> int:
     amd = physical.properties("ShaderCorePropertiesAMD", "VK_AMD_shader_core_properties")
     arm = physical.properties("ShaderCoreBuiltinsPropertiesARM", "VK_ARM_shader_core_builtins")
     amd_units = amd.shaderEngineCount * amd.shaderArraysPerEngineCount * amd.computeUnitsPerShaderArray
-    return int(nvidia.shaderSMCount or amd_units or arm.shaderCoreCount or _ESTIMATED_UNITS[physical.type])
+    return int(nvidia.shaderSMCount or amd_units or arm.shaderCoreCount or _ESTIMATED_COMPUTE_UNITS[physical.type])
 
 
 def choose_setup(physical: PhysicalDevice) -> Setup:
@@ -110,8 +112,8 @@ def choose_setup(physical: PhysicalDevice) -> Setup:
     control = physical.properties("SubgroupSizeControlProperties", _SIZE_CONTROL)
     subgroup_size = _subgroup_size(physical, control)
     subgroups_vary = control.minSubgroupSize != control.maxSubgroupSize
-    matrix_shape = _matrix_shape(physical, "FLOAT16", "FLOAT32") if subgroup_size else None
-    integer_shape = _matrix_shape(physical, "SINT8", "SINT32") if matrix_shape and _INT8.is_on(physical) else None
+    matrix_shape = _coopmat_shape(physical, "FLOAT16", "FLOAT32") if subgroup_size else None
+    integer_shape = _coopmat_shape(physical, "SINT8", "SINT32") if matrix_shape and _INT8.is_on(physical) else None
     core = struct("VkPhysicalDeviceFeatures")
     vk.vkGetPhysicalDeviceFeatures(physical.handle, core)
 
@@ -122,7 +124,7 @@ def choose_setup(physical: PhysicalDevice) -> Setup:
         if subgroups_vary:
             max_invocations = min(max_invocations, control.maxComputeWorkgroupSubgroups * subgroup_size)
     if matrix_shape:
-        features.extend(_INT8 if integer_shape and f.struct == _INT8.struct else f for f in _MATRIX_FEATURES)
+        features.extend(_INT8 if integer_shape and f.struct == _INT8.struct else f for f in _COOPMAT_FEATURES)
 
     traits = Traits(
         name=physical.name,

@@ -85,11 +85,11 @@ class HeapChoice:
     unified: bool
     """The host writes storage directly, and reads it directly too if it is cached."""
     feeds: tuple[int, ...] = ()
-    """Storage that the host can write, as all of a card's memory is with a resizable BAR."""
+    """Device-local types that the host can write. With a resizable BAR, all of a discrete GPU's memory is such."""
 
 
 def choose_heaps(table: MemoryTable, allowed_types: int = -1) -> HeapChoice:
-    """`allowed_types` is the memoryTypeBits of the buffers that will be bound."""
+    """Choose the memory types for each role. `allowed_types` is the memoryTypeBits of the buffers to be bound."""
     types = table.types
     usable = [i for i, kind in enumerate(types) if allowed_types >> i & 1 and not kind.flags & _UNUSABLE]
     mappable = [i for i in usable if types[i].mappable]
@@ -126,7 +126,7 @@ def choose_heaps(table: MemoryTable, allowed_types: int = -1) -> HeapChoice:
 
 
 def explain(table: MemoryTable, choice: HeapChoice) -> dict[str, str]:
-    """Why each role has the type it has."""
+    """Return, for each role, the reason for its memory type."""
     upload, readback = table.types[choice.upload[0]], table.types[choice.readback[0]]
     if not choice.unified:
         access = "filled and read through staging"

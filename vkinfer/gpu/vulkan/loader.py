@@ -16,7 +16,7 @@ _ADVICE = {
 
 
 def library_names() -> list[str]:
-    """What to try, in order. macOS does not search the folders where Homebrew and the SDK put libraries."""
+    """List the libraries to try, in order. macOS does not search the folders that Homebrew and the SDK install to."""
     if sys.platform == "win32":
         return ["vulkan-1.dll"]
     if sys.platform != "darwin":
@@ -28,7 +28,10 @@ def library_names() -> list[str]:
 
 
 def _declarations() -> Any:
-    """Importing the package itself would insist on its own names for the loader, and spend 40 ms on wrappers."""
+    """Load only the `vulkan` package's cffi declarations.
+
+    Importing the package would look for the loader under its own fixed names, and spend 40 ms on creating wrappers.
+    """
     package = importlib.util.find_spec("vulkan")
     spec = package and PathFinder.find_spec("_vulkancache", package.submodule_search_locations)
     if spec is None or spec.loader is None:

@@ -1,4 +1,4 @@
-"""Physical devices: what each says of itself before it is opened."""
+"""Physical devices, and the properties that can be queried before one is opened."""
 
 import functools
 from collections.abc import Sequence
@@ -124,7 +124,7 @@ class PhysicalDevice:
         return int(min(allocation, buffer or allocation))
 
     def cache_identity(self) -> bytes:
-        """Differs between any two devices or drivers that cannot share compiled pipelines."""
+        """Return bytes that differ between any two devices or drivers that cannot share compiled pipelines."""
         core = self.core
         return f"{core.vendorID} {core.deviceID} {core.driverVersion} ".encode() + bytes(core.pipelineCacheUUID)
 

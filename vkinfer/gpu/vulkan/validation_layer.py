@@ -12,6 +12,7 @@ _callbacks: list[Handle] = []
 
 
 def is_requested() -> bool:
+    """Tell whether the environment asks for the layer, through vkinfer's variable or the loader's."""
     return is_required() or LAYER in os.environ.get("VK_INSTANCE_LAYERS", "")
 
 

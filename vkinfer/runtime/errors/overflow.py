@@ -1,8 +1,8 @@
-"""Finds the tensors that float16 precision must not narrow after all, because their values do not fit float16.
+"""Finds the tensors that must stay float32 in float16 precision, because their values do not fit float16.
 
-Weights are checked as they are uploaded. For the other tensors, each launch that turns float32 into float16 has a
-record in host memory, which it writes only when a value is too large (shaders/glsl/common/overflow.glsl). Either way
-the engine learns which nodes to widen, plans anew, and the run is done again if it can be.
+Weights are checked as they are uploaded. For other tensors, each launch that converts float32 to float16 has a record
+in host memory, which it writes only when a value is too large (shaders/glsl/common/overflow.glsl). In both cases the
+engine learns which nodes to widen to float32 and compiles new plans, and the run is repeated if that is possible.
 """
 
 from collections.abc import Iterable, Sequence
@@ -19,23 +19,28 @@ _MAX_NAMED = 3
 
 
 class OverflowReporter:
-    """What one plan tells its engine. `planned` is what the plan had widened, and `found` the engine's list."""
+    """Reports one plan's overflows to its engine.
+
+    `planned` has the nodes that were already widened when the plan was compiled. Each report is appended to `found`.
+    """
 
     def __init__(self, planned: Widened, found: list[Widened]) -> None:
         self._planned = planned
         self._found = found
 
-    def report_weights(self, launches: Iterable[Launch], unfit: Sequence[Storage]) -> PrecisionError:
-        """Report weights that are too large or too small, through the launches that read them."""
-        readers = [x.cost.origins for x in launches if any(binding.storage in unfit for binding in x.bindings)]
+    def report_weights(self, launches: Iterable[Launch], out_of_range: Sequence[Storage]) -> PrecisionError:
+        """Report the launches that read weights too large or too small for float16. Return the error to raise."""
+        readers = [x.cost.origins for x in launches if any(binding.storage in out_of_range for binding in x.bindings)]
         return PrecisionError(self.report_launches(readers, readers))
 
     def report_launches(self, storing: Sequence[tuple[str, ...]], loading: Sequence[tuple[str, ...]]) -> str:
         """Report the nodes of the launches that overflowed in a store and in a load. Return the error's message."""
         planned = self._planned
-        # A node whose result was float32 already has overflowed in a copy of an operand.
-        again = [nodes for nodes in storing if planned.stored.issuperset(nodes)]
-        stored, computed = ({node for nodes in group for node in nodes} for group in (storing, [*loading, *again]))
+        # If a node's result was already float32, the overflow was in a float16 copy of one of its operands.
+        already_float32 = [nodes for nodes in storing if planned.stored.issuperset(nodes)]
+        stored, computed = (
+            {node for nodes in group for node in nodes} for group in (storing, [*loading, *already_float32])
+        )
         wider = planned | Widened(frozenset(stored), frozenset(computed))
         self._found.append(Widened(everything=True) if wider == planned else wider)
         names = list(dict.fromkeys(nodes[-1] for nodes in (*storing, *loading) if nodes))
@@ -47,7 +52,7 @@ class OverflowReporter:
 
 
 class OverflowRecords:
-    """The host memory to which a plan's launches report, for one run at a time."""
+    """The host memory in which a plan's launches flag overflows. Only one run may use it at a time."""
 
     def __init__(self, device: Device, nodes: Sequence[tuple[str, ...]], reporter: OverflowReporter) -> None:
         self._pitch = record_pitch(device)
@@ -60,7 +65,7 @@ class OverflowRecords:
         self._reporter = reporter
 
     def report(self) -> str | None:
-        """After a run, tell the engine what overflowed. Return the error's message, if there is one."""
+        """After a run, report its overflows to the engine. Return the error's message, or None if there were none."""
         if self._memory.tobytes() == self._zeros:
             return None
         flags = self._memory.view(np.uint32).reshape(-1, self._pitch // 4)

@@ -1,8 +1,8 @@
-"""Brings a segment's results to the host.
+"""Reads a segment's results back to the host.
 
-Small ones are copied out of staging memory. For large ones that copy takes longer than the transfer, so where the
-device can write ordinary host memory they arrive in the very arrays that the caller gets. That memory is used again
-only when the caller has let go of it.
+Small results are copied out of staging memory. For large ones, that copy takes longer than the transfer from the
+device. So if the device can write ordinary host memory, it writes large results straight into the arrays that the
+caller receives (zero copy). That memory is reused only after the caller has dropped those arrays.
 """
 
 import mmap
@@ -21,22 +21,25 @@ from vkinfer.gpu import Buffer, Copy, Device, Recording, Span, Submission
 from vkinfer.runtime.memory.copying import copy_into
 
 LARGE_BYTES = 256 << 10
-RUNS_BEFORE_LENDING = 2
-"""Registering memory with the device costs more than it saves on a plan that runs once."""
-MAX_LOANS = 2
-"""Enough for a loop that keeps one result while it makes the next. A caller who keeps more gets copies."""
+RUNS_BEFORE_ZERO_COPY = 2
+"""Importing host memory into the device costs more than it saves for a plan that runs only once or twice."""
+MAX_ZERO_COPY_BUFFERS = 2
+"""Enough for a loop that keeps one result while it computes the next. A caller who keeps more gets copies."""
 
-_LENDERS: "weakref.WeakSet[ResultBuffers]" = weakref.WeakSet()
+_ZERO_COPY_OWNERS: "weakref.WeakSet[ResultBuffers]" = weakref.WeakSet()
 
 
-def _forget_loans() -> None:
-    """After a fork, the system may move a page that the device knows by its old place."""
-    for lender in list(_LENDERS):
-        lender.loans = []
+def _forget_zero_copy_buffers() -> None:
+    """Stop using imported memory after a fork.
+
+    Copy-on-write may give this process a new page, while the device would still write the old one.
+    """
+    for owner in list(_ZERO_COPY_OWNERS):
+        owner.zero_copy_buffers = []
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_parent=_forget_loans)
+    os.register_at_fork(after_in_parent=_forget_zero_copy_buffers)
 
 
 def typed(memory: Array | None, like: Value | Array) -> Array:
@@ -50,27 +53,30 @@ def _copy(source: Buffer, target: Buffer, offset: int = 0) -> Copy:
 
 
 @dataclass(eq=False)
-class _Loan:
+class _ZeroCopyBuffer:
+    """Imported host memory for one run's large results, and the recording that copies the results into it."""
+
     memory: mmap.mmap
     download: Recording
-    borrower: "weakref.ref[Array] | None" = None
+    user: "weakref.ref[Array] | None" = None
+    """The base of the arrays that were returned to the caller. The memory is in use while this is alive."""
 
 
 class ResultBuffers:
-    """`copies` must end the segment's recording. Submit that, and then call `collect`."""
+    """Reads `values` back from their `buffers`. End the recording with `copies`, submit it, and call `collect`."""
 
     def __init__(self, device: Device, values: Sequence[Value], buffers: Sequence[Buffer]) -> None:
         self._device = device
         self._values = values
         self._runs = 0
-        self.loans: list[_Loan] = []
+        self.zero_copy_buffers: list[_ZeroCopyBuffer] = []
         self._staged: list[Array] = []
         self._large: dict[int, tuple[Buffer, int]] = {}
         self._large_bytes = 0
         self.copies: list[Copy] = []
         self.nbytes = 0
         large_copies = []
-        for place, (value, buffer) in enumerate(zip(values, buffers, strict=False)):
+        for index, (value, buffer) in enumerate(zip(values, buffers, strict=False)):
             if buffer.mapped is not None:
                 self._staged.append(typed(buffer.mapped, value))
                 continue
@@ -79,47 +85,47 @@ class ResultBuffers:
             self._staged.append(typed(staging.mapped, value))
             if buffer.size >= LARGE_BYTES and device.writes_host_memory:
                 large_copies.append(_copy(buffer, staging))
-                self._large[place] = buffer, self._large_bytes
+                self._large[index] = buffer, self._large_bytes
                 self._large_bytes += round_up(buffer.size, ALIGNMENT)
             else:
                 self.copies.append(_copy(buffer, staging))
         self._download = device.record(large_copies) if large_copies else None
-        self._max_loans = MAX_LOANS
+        self._max_zero_copy_buffers = MAX_ZERO_COPY_BUFFERS
         self._read_bytes = sum(staged.nbytes for staged in self._staged)
 
-    def collect(self, work: Submission) -> list[Array]:
-        """Wait for submitted work, and return its results as arrays that no later run will change."""
-        loan = None
+    def collect(self, submission: Submission) -> list[Array]:
+        """Wait for a submitted run, and return its results as arrays that no later run will change."""
+        zero_copy = None
         if self._download is not None:
-            loan = self._free_loan()
-            (loan.download if loan else self._download).run()
-        work.wait()
+            zero_copy = self._free_zero_copy_buffer()
+            (zero_copy.download if zero_copy else self._download).run()
+        submission.wait()
         self._device.stats.downloads.add(self._read_bytes, len(self._staged))
-        if self._read_bytes < LARGE_BYTES and loan is None:
+        if self._read_bytes < LARGE_BYTES and zero_copy is None:
             return list(map(np.ndarray.copy, self._staged))
-        if loan is None:
+        if zero_copy is None:
             return [copy_into(np.empty_like(staged), staged) for staged in self._staged]
-        memory = np.frombuffer(loan.memory, np.uint8)
-        loan.borrower = weakref.ref(memory)  # Every view of `memory` keeps it alive.
+        memory = np.frombuffer(zero_copy.memory, np.uint8)
+        zero_copy.user = weakref.ref(memory)  # Every view of `memory` keeps it alive.
         return [
-            typed(memory[self._large[place][1] :], value) if place in self._large else staged.copy()
-            for place, (value, staged) in enumerate(zip(self._values, self._staged, strict=True))
+            typed(memory[self._large[index][1] :], value) if index in self._large else staged.copy()
+            for index, (value, staged) in enumerate(zip(self._values, self._staged, strict=True))
         ]
 
-    def _free_loan(self) -> _Loan | None:
+    def _free_zero_copy_buffer(self) -> _ZeroCopyBuffer | None:
         self._runs += 1
-        for loan in self.loans:
-            if loan.borrower is None or loan.borrower() is None:
-                return loan
-        if self._runs <= RUNS_BEFORE_LENDING or len(self.loans) >= self._max_loans:
+        for zero_copy in self.zero_copy_buffers:
+            if zero_copy.user is None or zero_copy.user() is None:
+                return zero_copy
+        if self._runs <= RUNS_BEFORE_ZERO_COPY or len(self.zero_copy_buffers) >= self._max_zero_copy_buffers:
             return None
         imported = self._device.allocate_in_host(self._large_bytes)
         if imported is None:
-            self._max_loans = len(self.loans)
+            self._max_zero_copy_buffers = len(self.zero_copy_buffers)
             return None
         memory, target = imported
         copies = [_copy(buffer, target, offset) for buffer, offset in self._large.values()]
-        loan = _Loan(memory, self._device.record(copies))
-        self.loans.append(loan)
-        _LENDERS.add(self)
-        return loan
+        zero_copy = _ZeroCopyBuffer(memory, self._device.record(copies))
+        self.zero_copy_buffers.append(zero_copy)
+        _ZERO_COPY_OWNERS.add(self)
+        return zero_copy

@@ -1,4 +1,4 @@
-"""Copies arrays to and from mapped memory. One core moves a third of what the bus does, so large ones use several."""
+"""Copies arrays to and from mapped memory. Large copies use threads: one core reaches a third of the bus's speed."""
 
 import os
 from concurrent.futures import wait
@@ -12,7 +12,7 @@ from vkinfer.core.workers import Workers
 _BYTES_PER_THREAD = 4 << 20
 """Waking an idle core can take as long as copying half of this."""
 _MAX_THREADS = min(os.cpu_count() or 1, 4)
-_HELPERS = Workers(max(_MAX_THREADS - 1, 1), "vkinfer-copy")
+_THREADS = Workers(max(_MAX_THREADS - 1, 1), "vkinfer-copy")
 
 
 def copy_into(target: Array, source: Array) -> Array:
@@ -25,11 +25,11 @@ def copy_into(target: Array, source: Array) -> Array:
     parts = []
     try:
         for start in range(step, target.size, step):
-            parts.append(_HELPERS.submit(np.copyto, into[start : start + step], out_of[start : start + step]))
+            parts.append(_THREADS.submit(np.copyto, into[start : start + step], out_of[start : start + step]))
         np.copyto(into[:step], out_of[:step])
         for part in parts:
             part.result()
     except BaseException:
-        wait(parts)  # After Ctrl-C, no helper may still be writing when the next run starts.
+        wait(parts)  # After Ctrl-C, no thread may still be writing when the next run starts.
         raise
     return target

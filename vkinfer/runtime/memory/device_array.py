@@ -1,4 +1,4 @@
-"""Tensors that stay on the device between calls."""
+"""Device arrays: strided views of reference-counted buffers, which stay on the device between calls."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
 
-class _Lease:
-    """A buffer for `size` elements. When the last reference goes, it becomes a spare."""
+class _PooledBuffer:
+    """A buffer for `size` elements, which returns to the device's buffer pool when the last reference is dropped."""
 
     __slots__ = ("buffer", "device")
 
@@ -38,45 +38,49 @@ class _Lease:
 
 
 class Allocation:
-    """`size` elements on a device. All views of it see each other's writes, and nothing else does."""
+    """`size` elements on a device. Its views see each other's writes, and other allocations never do."""
 
-    __slots__ = ("_lease", "_shared", "buffer", "device", "dtype", "ends", "pending_errors", "size", "version")
+    __slots__ = ("_pooled", "_shared", "appendable", "buffer", "device", "dtype", "pending_errors", "size", "version")
 
-    def __init__(self, device: Device, dtype: DType, size: int, lease: _Lease | None = None) -> None:
+    def __init__(self, device: Device, dtype: DType, size: int, pooled: _PooledBuffer | None = None) -> None:
         self.device = device
         self.dtype = dtype
         self.size = size
-        self.ends: dict[Geometry, bool] = {}
-        """The view that may grow in place, if there is one. Whoever pops it has the room beyond it."""
+        self.appendable: dict[Geometry, bool] = {}
+        """The view that may grow in place, if there is one.
+
+        Only the caller that removes this entry may append in place. It is a dict so that `pop` tests and removes in one
+        step.
+        """
         self.version = object()
-        """Replaced by whoever writes in place, so that a copy of the contents is known to be current."""
+        """Replaced on every write in place, so that the holder of a copy can tell whether the copy is current."""
         self.pending_errors: tuple[PendingError, ...] = ()
-        """Runs that did not wait, and whose faults would make the contents wrong."""
-        self._shared = lease is not None
-        self._lease = lease or _Lease(device, dtype, size)
-        self.buffer = self._lease.buffer
+        """The asynchronous runs whose faults would make the contents wrong."""
+        self._shared = pooled is not None
+        self._pooled = pooled or _PooledBuffer(device, dtype, size)
+        self.buffer = self._pooled.buffer
 
     def lazy_copy(self) -> Allocation:
-        """Return an allocation with the same contents. The two share a buffer until either is written."""
+        """Return a copy-on-write allocation with the same contents. The two share a buffer until either is written."""
         self._shared = True
-        other = Allocation(self.device, self.dtype, self.size, self._lease)
+        other = Allocation(self.device, self.dtype, self.size, self._pooled)
         other.version, other.pending_errors = self.version, self.pending_errors
         return other
 
     def prepare_write(self) -> None:
-        """Call before writing in place. A buffer that has been shared is exchanged for a copy."""
+        """Call this before writing in place. It replaces a buffer that has been shared with a private copy."""
         if self._shared:
-            lease, nbytes = _Lease(self.device, self.dtype, self.size), self.size * self.dtype.itemsize
-            self.device.copy([Copy(Span(self.buffer, 0, nbytes), Span(lease.buffer, 0, nbytes))])
-            self._lease, self.buffer, self._shared = lease, lease.buffer, False
+            pooled, nbytes = _PooledBuffer(self.device, self.dtype, self.size), self.size * self.dtype.itemsize
+            self.device.copy([Copy(Span(self.buffer, 0, nbytes), Span(pooled.buffer, 0, nbytes))])
+            self._pooled, self.buffer, self._shared = pooled, pooled.buffer, False
         self.version = object()
 
 
 @lru_cache(maxsize=4096)
-def _run(dtype: DType, shape: Shape, strides: Shape, offset: int, size: int) -> tuple[Geometry, int]:
-    """Return a view's place in the least run that can be bound, and the run's first byte.
+def _bound_range(dtype: DType, shape: Shape, strides: Shape, offset: int, size: int) -> tuple[Geometry, int]:
+    """Find the smallest aligned range that holds a view. Return the view's geometry in it, and its byte offset.
 
-    So slices that differ only in where they start can share a plan.
+    Plans are keyed by the geometry, so slices that differ only in where the range starts share a plan.
     """
     if 0 in shape:
         return Geometry(dtype, shape, dense_strides(shape), 0, 0), 0
@@ -84,12 +88,16 @@ def _run(dtype: DType, shape: Shape, strides: Shape, offset: int, size: int) -> 
     if low < 0 or high > size:
         raise ShapeError(f"a view of elements {low} to {high} does not fit a storage of {size}")
     first = low - low % (ALIGNMENT // dtype.itemsize)
-    # A kernel may write past the end of a run, into what it takes for padding. One more element forbids that.
+    # A kernel treats the bytes after a view that fills its range as padding, and may write them. One extra element in
+    # the range prevents that.
     return Geometry(dtype, shape, strides, offset - first, min(high + 1, size) - first), first * dtype.itemsize
 
 
 class DeviceArray:
-    """A strided view of an allocation, which it keeps alive. Strides and offset count elements."""
+    """A strided view of an allocation, which it keeps alive. Strides and offset count elements.
+
+    Kernels bind the range that begins `start` bytes into the buffer. `geometry` describes the view within that range.
+    """
 
     __slots__ = ("allocation", "dtype", "geometry", "offset", "shape", "start", "strides")
 
@@ -99,7 +107,7 @@ class DeviceArray:
         self.shape = shape
         self.strides = strides
         self.offset = offset
-        self.geometry, self.start = _run(self.dtype, shape, strides, offset, allocation.size)
+        self.geometry, self.start = _bound_range(self.dtype, shape, strides, offset, allocation.size)
 
     @staticmethod
     def empty(device: Device, dtype: DType, shape: Sequence[int]) -> DeviceArray:
@@ -110,10 +118,10 @@ class DeviceArray:
     def upload(device: Device, array: Array) -> DeviceArray:
         """Return a row-major copy of an array."""
         device.queue.require_usable()
-        device_array = DeviceArray.empty(device, array.dtype, array.shape)
-        device.upload(Span(device_array.allocation.buffer, 0, array.nbytes), array)
+        result = DeviceArray.empty(device, array.dtype, array.shape)
+        device.upload(Span(result.allocation.buffer, 0, array.nbytes), array)
         device.stats.uploads.add(array.nbytes)
-        return device_array
+        return result
 
     @property
     def device(self) -> Device:
@@ -124,21 +132,21 @@ class DeviceArray:
         return math.prod(self.shape)
 
     def viewed(self, shape: Shape, strides: Shape, offset: int) -> DeviceArray:
-        """Return other elements of the same allocation."""
+        """Return another view of the same allocation."""
         return DeviceArray(self.allocation, shape, strides, offset)
 
     def lazy_copy(self) -> DeviceArray:
-        """Return the same elements, which are copied only when either side is written."""
+        """Return a copy-on-write copy: the elements are copied only when either array is written."""
         return DeviceArray(self.allocation.lazy_copy(), self.shape, self.strides, self.offset)
 
     def numpy(self) -> Array:
-        """Return a row-major copy, as all earlier calls leave it. The gaps between the elements are read too."""
+        """Wait for earlier calls, and return a row-major copy. The gaps between the elements are downloaded too."""
         if not self.size:
             return np.empty(self.shape, self.dtype)
         data = self.device.download(self.span)
         self.device.stats.downloads.add(data.size)
         raise_pending(self.allocation.pending_errors)
-        array = self.within(data)
+        array = self.view_in(data)
         return array if array.flags.c_contiguous else array.copy()
 
     @property
@@ -147,8 +155,8 @@ class DeviceArray:
         low, high = (bound * self.dtype.itemsize for bound in self.geometry.view().bounds)
         return Span(self.allocation.buffer, self.start + low, high - low)
 
-    def within(self, data: Array) -> Array:
-        """View the elements in a copy of the `span`."""
+    def view_in(self, data: Array) -> Array:
+        """Return a NumPy view of this array's elements in `data`, which is a host copy of the bytes of `span`."""
         itemsize, first = self.dtype.itemsize, self.geometry.offset - self.geometry.view().bounds[0]
         return np.ndarray(self.shape, self.dtype, data, first * itemsize, [step * itemsize for step in self.strides])
 
@@ -162,24 +170,26 @@ def on_host(operand: AnyArray) -> Array:
 
 
 class Placement(NamedTuple):
-    """Where a call's results go. The residents that it writes follow its operands in one list."""
+    """Where a call's results go. The device arrays that the call writes come after its operands, in one list."""
 
     keep: bool = False
-    """Whether the other results stay on the device."""
+    """Whether the results that are not written into existing arrays stay on the device."""
     sharing: tuple[tuple[tuple[int, bool], ...], ...] = ()
-    """For each written resident: the places in the list that have its allocation, and whether each starts with it."""
+    """The aliases of each written array: the indices of all arrays in the list that have its allocation, including its
+    own, each with whether that array has the same `start`.
+    """
 
     @staticmethod
     def of(operands: Sequence[AnyArray], written: int, *, keep: bool) -> Placement:
         """Describe a call that writes the last `written` of `operands`."""
         if not written:
             return Placement(keep)
-        places: dict[Allocation, list[tuple[int, int]]] = {}
-        for place, operand in enumerate(operands):
+        users: dict[Allocation, list[tuple[int, int]]] = {}
+        for index, operand in enumerate(operands):
             if isinstance(operand, DeviceArray):
-                places.setdefault(operand.allocation, []).append((place, operand.start))
+                users.setdefault(operand.allocation, []).append((index, operand.start))
         sharing = [
-            tuple([(place, start == target.start) for place, start in places[target.allocation]])
+            tuple([(index, start == target.start) for index, start in users[target.allocation]])
             for target in operands[-written:]
             if isinstance(target, DeviceArray)
         ]

@@ -5,7 +5,10 @@ import sys
 
 
 def trim() -> None:
-    """glibc keeps what threads have freed, which after an upload is about a copy of the weights. Others do not."""
+    """Make glibc release what threads have freed.
+
+    After an upload, glibc would keep about one copy of the weights. Other C libraries release it by themselves.
+    """
     if sys.platform == "linux":
         release = getattr(ctypes.CDLL(None), "malloc_trim", None)
         if release is not None:

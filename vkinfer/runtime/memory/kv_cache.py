@@ -1,4 +1,4 @@
-"""Tensors that grow in place, such as a decoder's keys and values, and the copies that bring a resident into a plan."""
+"""KV caches that grow in place, and the buffer copies that bring a strided device array into a symbolic plan."""
 
 import math
 from collections.abc import Sequence
@@ -14,37 +14,41 @@ from vkinfer.ops.creation import Concat
 from vkinfer.ops.kv_cache import CompactKV
 from vkinfer.runtime.memory.device_array import Allocation, DeviceArray
 
-MAX_RUNS = 4096
-"""Of one resident's copy. Each costs a few microseconds, so past this a kernel should do it."""
+MAX_COPY_REGIONS = 4096
+"""The limit for copying one device array. Each region costs a few microseconds, so beyond this a kernel is faster."""
 
 
 class GrowingKVCache(NamedTuple):
-    """The operand at `place`, which a call extends along one axis. `whole` is the most that it can become."""
+    """A device array that a call extends along one axis.
 
-    place: int
-    whole: Geometry
+    `operand` is its index among the call's operands, and `capacity` is its layout at its largest size.
+    """
 
-    def claim(
+    operand: int
+    capacity: Geometry
+
+    def reserve(
         self, past: DeviceArray, shape: Shape, copies: list[Copy], *, appends: bool
     ) -> tuple[DeviceArray, DeviceArray]:
-        """Return the storage in which `past` will grow to `shape`, and the tensor that it then is.
+        """Find room for `past` to grow to `shape`. Return a view of the full capacity, and a view of the grown array.
 
-        That shares the buffer of `past` if the call only `appends`, there is room, and nothing has grown there already.
-        Otherwise it has a new one, which `copies` must fill.
+        The views share the buffer of `past` if the call only `appends`, the buffer has this capacity, and no other call
+        has appended to `past` already. Otherwise they have a new buffer, and the copies that fill it are added to
+        `copies`.
         """
-        allocation, strides = past.allocation, self.whole.strides
-        fits = past.strides == strides and allocation.size == self.whole.size and not past.offset
-        if appends and fits and allocation.ends.pop(past.geometry, False):
+        allocation, strides = past.allocation, self.capacity.strides
+        fits = past.strides == strides and allocation.size == self.capacity.size and not past.offset
+        if appends and fits and allocation.appendable.pop(past.geometry, False):
             allocation = allocation.lazy_copy()
         else:
-            allocation = Allocation(past.device, past.dtype, self.whole.size)
+            allocation = Allocation(past.device, past.dtype, self.capacity.size)
             copies += copies_of(past, allocation.buffer, strides)
         allocation.version = object()
-        return DeviceArray(allocation, self.whole.shape, strides), DeviceArray(allocation, shape, strides)
+        return DeviceArray(allocation, self.capacity.shape, strides), DeviceArray(allocation, shape, strides)
 
 
-def extended(value: Value) -> Value | None:
-    """Return the input that `value` extends along its only axis that varies."""
+def extended_input(value: Value) -> Value | None:
+    """If `value` appends to a graph input along that input's only symbolic axis, return the input."""
     if isinstance(value.op, CompactKV):
         value = value.inputs[0]
     if not isinstance(value.op, Concat) or value.inputs[0].op is not None:
@@ -53,28 +57,28 @@ def extended(value: Value) -> Value | None:
     return past if [axis for axis, size in enumerate(past.shape) if is_symbolic(size)] == [value.op.axis] else None
 
 
-def room_for(value: Value) -> Geometry:
+def capacity_for(value: Value) -> Geometry:
     """Return the row-major storage that holds a value at its largest."""
     shape = tuple(map(upper_bound, value.shape))
     return Geometry(value.dtype, shape, dense_strides(shape), 0, math.prod(shape))
 
 
 def _outer_axes(shape: Shape, *layouts: Shape) -> int:
-    """Count the axes outside the longest runs that are consecutive in all layouts."""
-    axes, run = len(shape), 1
-    while axes and (shape[axes - 1] == 1 or all(strides[axes - 1] == run for strides in layouts)):
+    """Count the leading axes that remain once the trailing axes that are contiguous in all layouts are merged."""
+    axes, contiguous = len(shape), 1
+    while axes and (shape[axes - 1] == 1 or all(strides[axes - 1] == contiguous for strides in layouts)):
         axes -= 1
-        run *= shape[axes]
+        contiguous *= shape[axes]
     return axes
 
 
 def can_copy(source: DeviceArray) -> bool:
-    """Tell whether a resident lies in few enough runs for `copies_of`."""
-    return math.prod(source.shape[: _outer_axes(source.shape, source.strides)]) <= MAX_RUNS
+    """Tell whether a device array consists of few enough contiguous regions for `copies_of`."""
+    return math.prod(source.shape[: _outer_axes(source.shape, source.strides)]) <= MAX_COPY_REGIONS
 
 
 def copies_of(source: DeviceArray, target: Buffer, strides: Sequence[int]) -> list[Copy]:
-    """Return the copies that lay a resident out in a buffer with these strides."""
+    """Return the buffer copies that write a device array to `target`, laid out with these strides."""
     shape, itemsize = source.shape, source.dtype.itemsize
     axes = _outer_axes(shape, source.strides, tuple(strides))
     nbytes = math.prod(shape[axes:]) * itemsize

@@ -17,15 +17,15 @@ from vkinfer.gpu import Buffer, Device, Span
 from vkinfer.kernels.base.storage import Storage
 
 _WORKERS = min(os.cpu_count() or 1, 16)
-_WORTH_A_THREAD = 1 << 15
-_WORTH_A_POOL = 1 << 20
+_MIN_ELEMENTS_FOR_THREAD = 1 << 15
+_MIN_ELEMENTS_FOR_POOL = 1 << 20
 _STRIP = 64
-_MIN_NARROWED = 2.0**-12
-"""If the largest of some weights is below this, float16 has too few digits left for most of them."""
+_MIN_FLOAT16_PEAK = 2.0**-12
+"""If a tensor's largest magnitude is below this, float16 keeps too few digits of most of its elements."""
 
 
-def _packed(array: Array, dtype: DType) -> Array:
-    """Return a row-major array. A transpose is copied in strips, so that the cache keeps the rows that it reads."""
+def _row_major(array: Array, dtype: DType) -> Array:
+    """Return a row-major array. A transpose is copied in strips, so that the rows it reads stay in the CPU's cache."""
     if array.flags.c_contiguous or array.shape[-1] <= _STRIP or abs(array.strides[-1]) <= _STRIP:
         return array.astype(dtype, order="C", copy=False)
     result = np.empty(array.shape, dtype)
@@ -38,28 +38,28 @@ def _fits_float16(array: Array) -> bool:
     largest = max(-array.min(), array.max())
     if not np.isfinite(largest):
         largest = np.abs(array[np.isfinite(array)]).max(initial=0)
-    return bool(largest == 0 or _MIN_NARROWED <= largest <= np.finfo(FLOAT16).max)
+    return bool(largest == 0 or _MIN_FLOAT16_PEAK <= largest <= np.finfo(FLOAT16).max)
 
 
 def _contents(storage: Storage) -> Array | None:
-    """Return the elements as they are stored, or None if they are narrowed and float16 cannot hold them."""
+    """Return the elements as the device stores them, or None if that is as float16 and they do not fit it."""
     assert storage.constant is not None
     try:
         array = storage.constant.numpy()
-        return None if storage.narrowed and not _fits_float16(array) else _packed(array, storage.stored_dtype)
+        return None if storage.narrowed and not _fits_float16(array) else _row_major(array, storage.stored_dtype)
     except MemoryError as error:
         raise OutOfMemoryError(f"the host is out of memory: {error}") from error
 
 
 def _all_contents(storages: Sequence[Storage]) -> Iterator[tuple[Storage, Array | None]]:
     """Compute constants. Large ones are repacked in threads, a few at a time."""
-    if sum(storage.size for storage in storages) < _WORTH_A_POOL:
+    if sum(storage.size for storage in storages) < _MIN_ELEMENTS_FOR_POOL:
         yield from ((storage, _contents(storage)) for storage in storages)
         return
     pending: deque[tuple[Storage, Future[Array | None]]] = deque()
     with Workers(_WORKERS, "vkinfer-weights") as pool:
         for storage in sorted(storages, key=lambda storage: -storage.size):
-            if storage.size < _WORTH_A_THREAD:
+            if storage.size < _MIN_ELEMENTS_FOR_THREAD:
                 yield storage, _contents(storage)
             else:
                 pending.append((storage, pool.submit(_contents, storage)))
@@ -79,9 +79,9 @@ class Weights:
         self._buffers: WeakValueDictionary[tuple[bytes, bool], Buffer] = WeakValueDictionary()
 
     def fetch(self, storages: Iterable[Storage]) -> dict[Storage, Buffer]:
-        """Return the buffer of each constant, but for narrowed ones that do not fit float16.
+        """Return the buffer of each constant, leaving out those that should be stored as float16 and do not fit it.
 
-        The host then lets go of the weights that it can read again.
+        After the upload, the host's copies are released of any weights that can be read again.
         """
         found: dict[Storage, Buffer] = {}
         missing = []
@@ -98,7 +98,7 @@ class Weights:
         return found
 
     def buffers(self) -> list[Buffer]:
-        """List what is on the device. Whoever holds the list keeps it there."""
+        """List the buffers of all uploaded constants. They stay on the device for as long as the list is held."""
         return list(self._buffers.values())
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""What every trace does: it runs the function, and works out shape arithmetic from the feeds on the host."""
+"""What the exact and symbolic tracers share: calling the function, and computing shape arithmetic on the host."""
 
 import contextlib
 import gc
@@ -25,7 +25,11 @@ SHAPE_ELEMENTS = 64
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Tracing makes thousands of objects and no cycles. They would set off collections that cost more than it does."""
+    """Pause the garbage collector.
+
+    Tracing makes thousands of objects and no cycles. The collections that they trigger would take longer than the
+    trace.
+    """
     enabled = gc.isenabled()
     try:
         gc.disable()
@@ -35,16 +39,19 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def output_sources(outputs: Sequence[Value], extra: Any, *, keep: bool) -> tuple[list[Value], OutputSources]:
-    """Return the outputs that the device computes, and where all of them come from."""
+def split_outputs(outputs: Sequence[Value], extra: Any, *, keep: bool) -> tuple[list[Value], OutputSources]:
+    """Return the outputs that the device must compute, and the source of every output.
+
+    With `keep`, a constant is computed on the device too, unless it is empty or holds strings.
+    """
 
     def is_computed(value: Value) -> bool:
         return not value.is_constant or (keep and value.size > 0 and not value.dtype.hasobject)
 
     computed = list(filter(is_computed, outputs))
-    places = iter(range(len(computed)))
+    indices = iter(range(len(computed)))
     return computed, OutputSources(
-        tuple(next(places) if is_computed(value) else value.numpy() for value in outputs), extra
+        tuple(next(indices) if is_computed(value) else value.numpy() for value in outputs), extra
     )
 
 
@@ -53,32 +60,37 @@ class BaseTracer(ABC):
 
     def __init__(self, engine: Engine) -> None:
         self.live: list[Callable[[], Iterable[Value]]] = []
+        """Functions that list the values which the rest of the trace may use. A graph break keeps those on the device.
+        """
         self._engine = engine
         self._seed, self._runs = placeholder(UINT32, (2,)), placeholder(UINT32, (2,))
         self._feeds: dict[Value, int] = {self._seed: SEED, self._runs: RUNS}
-        self._draws = 0
-        self._rounds: Counter[str] = Counter()
+        """Each input's index among the call's operands, or `SEED` or `RUNS`."""
+        self._seeds_drawn = 0
+        self._requests: Counter[str] = Counter()
         self._known: dict[Value, Array] = {}
+        """The contents of the values that have been read so far."""
         self._stand_ins: dict[Value, Value] = {}
+        """For each value that was computed before a graph break, the placeholder through which later stages read it."""
 
     def seed(self) -> Value:
         """Return two words that are drawn anew for every run, and differ from those of every other call."""
-        self._draws += 1
-        return self._seed ^ constant([self._draws, 0], UINT32)
+        self._seeds_drawn += 1
+        return self._seed ^ constant([self._seeds_drawn, 0], UINT32)
 
     def progress(self) -> tuple[Value, int]:
-        """Return the number of the engine's earlier runs, and how often this node has asked in this run."""
-        self._rounds[ORIGIN.get()] += 1
-        return self._runs, self._rounds[ORIGIN.get()] - 1
+        """Return the number of the engine's earlier runs, and how often this node has called this in the trace."""
+        self._requests[ORIGIN.get()] += 1
+        return self._runs, self._requests[ORIGIN.get()] - 1
 
     def read(self, value: Value) -> Array:
         """Return a value's contents, from the feeds if it is shape arithmetic, and else from the device."""
         if value not in self._known:
             feeds = self._shape_arithmetic_feeds(value)
             if feeds is None:
-                self._known[value] = self._cut(value)
+                self._known[value] = self._graph_break(value)
             else:
-                self._known.update({feed: self._pin(self._feeds[feed]) for feed in feeds})
+                self._known.update({feed: self._guard_on_contents(self._feeds[feed]) for feed in feeds})
                 self._known[value] = evaluate([value], self._known)[0]
         return self._known[value]
 
@@ -94,12 +106,12 @@ class BaseTracer(ABC):
             FUSING.reset(fusing)
 
     @abstractmethod
-    def _pin(self, index: int) -> Array:
-        """Return the contents of a feed, and tie the plan to them."""
+    def _guard_on_contents(self, index: int) -> Array:
+        """Return the contents of a feed, and make the plan valid only for calls with the same contents."""
 
     @abstractmethod
-    def _cut(self, value: Value) -> Array:
-        """Return the contents of a value that only the device can compute."""
+    def _graph_break(self, value: Value) -> Array:
+        """Return the contents of a value that only the device can compute, by running the graph so far."""
 
     def _shape_arithmetic_feeds(self, root: Value) -> list[Value] | None:
         """Return the feeds from which the host may compute `root`, or None if that is the device's work."""
@@ -107,16 +119,17 @@ class BaseTracer(ABC):
         if self._is_operand(plain) and plain not in self._known:
             return [plain]
 
-        def settled(value: Value) -> bool:
+        def is_known(value: Value) -> bool:
             return value.is_constant or value in self._known
 
         feeds = []
         for value in walk(
-            [root], lambda value: settled(value) or value.size > SHAPE_ELEMENTS or value in self._stand_ins
+            [root], lambda value: is_known(value) or value.size > SHAPE_ELEMENTS or value in self._stand_ins
         ):
-            if settled(value):
+            if is_known(value):
                 continue
-            # What is summed is data, such as a short sentence's tokens. Keying plans by it would trace every call.
+            # An operand of a reduction or scan is data, such as a short sentence's tokens, and not a shape. Plans that
+            # were keyed by its contents would be traced again for every call.
             if value.size > SHAPE_ELEMENTS or value in self._stand_ins or isinstance(value.op, (Reduce, Scan)):
                 return None
             if value.op is None:

@@ -1,7 +1,8 @@
-"""Decides which calls get a general plan, and which one.
+"""Decides which calls get a symbolic plan, and which plan.
 
-The first call of a form is planned for its exact sizes, since many programs never change them. From the second set of
-sizes on, what has changed is left unknown. Sizes that then keep coming back get an exact plan after all.
+Calls that differ only in the sizes of their axes form a group. A group's first call gets an exact plan, since many
+programs never change their sizes. From the second set of sizes on, the sizes that have changed are traced as symbolic.
+A set of sizes that keeps recurring then gets an exact plan as well.
 """
 
 import logging
@@ -21,95 +22,99 @@ from vkinfer.runtime.plans.symbolic_stage import ResolvedSizes, SymbolicStage
 from vkinfer.runtime.plans.symbolic_tracer import SymbolicTracer
 
 RECENT_CALLS = 32
-"""Sizes are hot if `HOT_RUNS` of so many calls have had them."""
+"""A signature gets an exact plan once `HOT_RUNS` of this many recent calls have had it."""
 REMEMBERED_CALLS = 4
-MAX_WASTED = 3
-"""A form is given up after so many traces in a row that failed, or whose plans served no other call."""
-MAX_FORMS = 256
+"""The number of a group's sets of shapes from which its symbolic sizes are inferred."""
+MAX_WASTED_TRACES = 3
+"""A group gets no more symbolic traces after this many in a row have failed, or made plans that served no other call.
+"""
+MAX_CALL_GROUPS = 256
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class _Form:
-    """The calls that differ only in sizes of two or more."""
+class _CallGroup:
+    """The calls that differ only in sizes of at least `MIN_SYMBOLIC_SIZE`."""
 
     calls: deque[list[Shape]] = field(default_factory=lambda: deque(maxlen=REMEMBERED_CALLS))
-    wasted: int = 0
+    wasted_traces: int = 0
 
 
 class DynamicShapes:
-    """The general plans of one function."""
+    """The symbolic plans of one function."""
 
     def __init__(self, engine: Engine, function: Function) -> None:
         self._engine = engine
         self._function = function
-        self._forms: OrderedDict[Hashable, _Form] = OrderedDict()
+        self._groups: OrderedDict[Hashable, _CallGroup] = OrderedDict()
         self._stages: dict[Hashable, Stage] = {}
-        """By what their calls have in common, their form and a number. The engine's cache evicts them."""
-        self._made = 0
+        """Keyed by the call's options, its group and a serial number. The engine's `PlanCache` evicts entries."""
+        self._plans_made = 0
         self._recent: deque[Hashable] = deque(maxlen=RECENT_CALLS)
         self._signatures = 0
 
     def find(
-        self, operands: Sequence[AnyArray], kinds: Sequence[Hashable], static: Hashable, *, keep: bool
+        self, operands: Sequence[AnyArray], operand_keys: Sequence[Hashable], static: Hashable, *, keep: bool
     ) -> tuple[SymbolicStage, ResolvedSizes] | None:
-        """Return a general plan for a call that has no exact one, or None if it should get that."""
-        common = static, keep, len(operands)
+        """Find or trace a symbolic plan for a call that has no exact plan. Return None to have it traced exactly."""
+        options = static, keep, len(operands)
         matches = []
         for key, stage in reversed(self._stages.items()):
             assert isinstance(key, tuple)
             assert isinstance(stage, SymbolicStage)
-            sized = stage.match(operands) if key[0] == common else None
-            if sized is not None and stage.grows:  # The latest has the most room, and holds the caches so far.
-                key[1].wasted = 0
-                return stage, sized
-            if sized is not None:
-                matches.append((sized.distance, key[1], stage, sized))
+            resolved = stage.match(operands) if key[0] == options else None
+            # Take the newest plan with a KV cache: it has the largest capacity, and the caller's KV cache has its
+            # layout.
+            if resolved is not None and stage.grows:
+                key[1].wasted_traces = 0
+                return stage, resolved
+            if resolved is not None:
+                matches.append((resolved.distance, key[1], stage, resolved))
 
-        signature = (common, *kinds)
+        signature = (options, *operand_keys)
         runs = self._recent.count(signature)
         self._recent.append(signature)
         self._signatures += not runs
         if runs >= HOT_RUNS:
             return None
         if matches:
-            distance, form, stage, sized = min(matches, key=lambda match: match[0])
+            distance, group, stage, resolved = min(matches, key=lambda match: match[0])
             if distance <= NEAR or self._signatures > FIRST_SIGNATURES:
-                form.wasted = 0
-                return stage, sized
-        return self._trace(operands, static, common, keep=keep)
+                group.wasted_traces = 0
+                return stage, resolved
+        return self._trace(operands, static, options, keep=keep)
 
     def expect_shapes(self, operands: Sequence[AnyArray], static: Hashable, shapes: list[Shape], *, keep: bool) -> None:
-        """Count a call with these shapes among the latest of its form."""
-        self._form(operands, shapes, (static, keep, len(operands))).calls.append(shapes)
+        """Record `shapes` as if a recent call of the same group had had them."""
+        self._group(operands, shapes, (static, keep, len(operands))).calls.append(shapes)
 
     def reset_failures(self) -> None:
-        """Say that the engine has dropped all plans, so that none of them counts as wasted."""
-        for form in self._forms.values():
-            form.wasted = 0
+        """Forget the wasted traces. Call this when the engine drops all plans before they could be reused."""
+        for group in self._groups.values():
+            group.wasted_traces = 0
 
-    def _form(self, operands: Sequence[AnyArray], shapes: list[Shape], common: Hashable) -> _Form:
+    def _group(self, operands: Sequence[AnyArray], shapes: list[Shape], options: Hashable) -> _CallGroup:
         pairs = zip(operands, shapes, strict=True)
-        outlines = [
+        patterns = [
             (x.dtype, isinstance(x, DeviceArray), *[min(size, MIN_SYMBOLIC_SIZE) for size in shape])
             for x, shape in pairs
         ]
-        key = (common, *outlines)
-        form = self._forms.setdefault(key, _Form())
-        self._forms.move_to_end(key)
-        if len(self._forms) > MAX_FORMS:
-            self._forms.popitem(last=False)
-        return form
+        key = (options, *patterns)
+        group = self._groups.setdefault(key, _CallGroup())
+        self._groups.move_to_end(key)
+        if len(self._groups) > MAX_CALL_GROUPS:
+            self._groups.popitem(last=False)
+        return group
 
     def _trace(
-        self, operands: Sequence[AnyArray], static: Hashable, common: Hashable, *, keep: bool
+        self, operands: Sequence[AnyArray], static: Hashable, options: Hashable, *, keep: bool
     ) -> tuple[SymbolicStage, ResolvedSizes] | None:
         shapes = [operand.shape for operand in operands]
-        form = self._form(operands, shapes, common)
-        form.calls.append(shapes)
-        symbolic_shapes = infer_symbolic_shapes(form.calls)
-        if not symbolic_shapes.sources or form.wasted >= MAX_WASTED:
+        group = self._group(operands, shapes, options)
+        group.calls.append(shapes)
+        symbolic_shapes = infer_symbolic_shapes(group.calls)
+        if not symbolic_shapes.sources or group.wasted_traces >= MAX_WASTED_TRACES:
             return None
         try:
             with collector_paused():
@@ -119,12 +124,12 @@ class DynamicShapes:
                 error, OutOfMemoryError | LaunchError
             ):
                 raise
-            # Any fault of the model or the call is raised again, with real sizes, by the exact trace.
-            _log.debug("no general plan: %s", error, exc_info=True)
-            form.wasted += not isinstance(error, InputError)
+            # If the model or the call is at fault, the exact trace raises the error again, with real sizes.
+            _log.debug("no symbolic plan: %s", error, exc_info=True)
+            group.wasted_traces += not isinstance(error, InputError)
             return None
-        form.wasted += 1
-        self._made += 1
-        self._engine.plans.add(stage, self._stages, (common, form, self._made))
-        sized = stage.match(operands)
-        return None if sized is None else (stage, sized)
+        group.wasted_traces += 1
+        self._plans_made += 1
+        self._engine.plans.add(stage, self._stages, (options, group, self._plans_made))
+        resolved = stage.match(operands)
+        return None if resolved is None else (stage, resolved)

@@ -1,4 +1,4 @@
-"""What the functions of one session share."""
+"""The engine: the state that the traced functions of one session share."""
 
 import copy
 import dataclasses
@@ -24,15 +24,19 @@ class Engine:
     def __init__(self, device: Device, precision: Precision = "float32", *, fuse: bool = True) -> None:
         self.device = device
         self.winners = TuningCache(device.identity, device.traits)
+        """The tuning cache, which holds the kernel options that autotuning has chosen for this device."""
         self.target = Target(device.traits, half=precision == "float16", fuse=fuse, tuned=self.winners)
         self.weights = Weights(device)
         self.plans = PlanCache()
         self.lock = threading.RLock()
-        """Held for a whole call, since a plan has one arena."""
+        """Held for a whole call, since all runs of a plan use the same arena."""
         self.context = ExecutionContext(device, self.weights)
 
     def widen(self) -> bool:
-        """Allow for the overflows so far in all later plans. Tell whether that changed any. The caller has the lock."""
+        """Make later plans use float32 for the nodes that have overflowed float16. The caller must hold the lock.
+
+        Return whether that changed the target, in which case all cached plans are dropped.
+        """
         found = self.context.overflows[:]
         widened = functools.reduce(operator.or_, found, self.target.widened)
         changed = widened != self.target.widened
@@ -44,7 +48,7 @@ class Engine:
         return changed
 
     def retuned(self, tuned: Tuned) -> "Engine":
-        """Return an engine with the same weights and lock, which makes its own plans with other options."""
+        """Return an engine with the same weights and lock, which compiles its own plans with other kernel options."""
         engine = copy.copy(self)
         engine.target = dataclasses.replace(self.target, tuned=tuned)
         engine.plans = PlanCache()
@@ -52,7 +56,7 @@ class Engine:
         return engine
 
     def close(self) -> None:
-        """Drop every plan, and with them the weights. In a forked child they are the parent's."""
+        """Drop every plan, which frees the weights too. A forked child does nothing, since its parent owns them."""
         if self.device.forked:
             return
         with self.lock:

@@ -19,30 +19,33 @@ from vkinfer.runtime.plans.plan_cache import Stage, contents_key
 from vkinfer.runtime.plans.provisional import KernelChoiceCache
 
 MAX_REPEATS = 6
-"""A call that still overflows after so many rounds of widening gives up float16."""
+"""A call that still overflows after this many rounds of widening switches the whole engine to float32."""
 
 _READ_BACK = Placement()
 
 
-def _pass_on(pending_errors: Sequence[PendingError], operands: Sequence[AnyArray], results: Sequence[AnyArray]) -> None:
-    """Leave a call's doubts on the results that stay on the device. If it has read any back, settle them now."""
-    fresh = still_pending(pending_errors)
-    if not fresh:
+def _propagate_errors(
+    pending_errors: Sequence[PendingError], operands: Sequence[AnyArray], results: Sequence[AnyArray]
+) -> None:
+    """Attach a call's pending errors to the results that stay on the device. If any was read back, raise them now."""
+    remaining = still_pending(pending_errors)
+    if not remaining:
         return
-    in_place = still_pending([pending_error._replace(lasting=False) for pending_error in fresh])
+    in_place = still_pending([error._replace(repeats=False) for error in remaining])
     existing = {operand.allocation for operand in operands if isinstance(operand, DeviceArray)}
     kept = [result.allocation for result in results if isinstance(result, DeviceArray)]
     for allocation in kept:
-        allocation.pending_errors = in_place if allocation in existing else fresh
+        allocation.pending_errors = in_place if allocation in existing else remaining
     if len(kept) < len(results):
-        raise_pending(fresh)
+        raise_pending(remaining)
 
 
 class TracedFunction:
     """Wraps `function(inputs, static) -> (outputs, extra)`, which must depend on nothing but its arguments.
 
-    Without `provisional_plans`, a signature has its final kernels from its first call, so every call rounds alike.
-    With `symbolic`, calls whose sizes keep changing share a plan that takes its sizes as parameters.
+    A call's signature is its `static` argument, the shapes, dtypes and layouts of its operands, and its `Placement`.
+    Without `provisional_plans`, a signature has its final kernels from its first call, so all its calls round in the
+    same way. With both `provisional_plans` and `symbolic`, calls whose sizes keep changing share a symbolic plan.
     """
 
     def __init__(
@@ -64,8 +67,9 @@ class TracedFunction:
     ) -> tuple[list[Any], Any]:
         """Return the outputs, and the function's `extra`.
 
-        The first outputs are written `into` those residents, as if after all reading, and are returned as them. The
-        others are new arrays, or with `keep` new residents. A call that reads nothing back does not wait.
+        The first outputs are written to the device arrays `into`, as if after all operands have been read, and those
+        arrays are returned for them. The other outputs are new NumPy arrays, or with `keep` new device arrays. A call
+        that reads nothing back does not wait for the device.
         """
         # A forked child must neither wait for the lock nor write feeds to memory that it shares with its parent.
         self.engine.device.queue.require_usable()
@@ -80,36 +84,37 @@ class TracedFunction:
                 arrays, static, provisional_plans=self._provisional_plans, placement=placement
             )
             self.engine.context.run_count += 1
-            ending, segment, last = chain[-1].ending, chain[-1].segment, results[-1]
+            output_sources, segment, last = chain[-1].output_sources, chain[-1].segment, results[-1]
             status = None if segment is None else segment.status
-        pending_errors = [
-            pending_error for x in arrays if type(x) is DeviceArray for pending_error in x.allocation.pending_errors
-        ]
+        pending_errors = [error for x in arrays if type(x) is DeviceArray for error in x.allocation.pending_errors]
         if status is not None:
-            pending_errors.append(PendingError(status, lasting=True))
+            pending_errors.append(PendingError(status, repeats=True))
         if pending_errors:
-            _pass_on(pending_errors, arrays, [*into, *last])
-        assert ending is not None
-        outputs = [last[source] if isinstance(source, int) else self._fixed(source, keep) for source in ending.sources]
-        return [*into, *outputs] if into else outputs, ending.extra
+            _propagate_errors(pending_errors, arrays, [*into, *last])
+        assert output_sources is not None
+        outputs = [
+            last[source] if isinstance(source, int) else self._constant_output(source, keep)
+            for source in output_sources.sources
+        ]
+        return [*into, *outputs] if into else outputs, output_sources.extra
 
     def expect_shapes(self, arrays: Sequence[AnyArray], static: Hashable, shapes: list[Shape], *, keep: bool) -> None:
-        """Say that a call like this will come with other shapes, so that the first already gets a general plan."""
+        """Announce that a similar call will have `shapes`, so that even the first call gets a symbolic plan."""
         if self._dynamic_shapes is not None:
             with self.engine.lock:
                 self._dynamic_shapes.expect_shapes(arrays, static, shapes, keep=keep)
 
-    def _fixed(self, array: Array, keep: bool) -> AnyArray:
-        """Return an output that no kernel computes. Of those that are kept, that leaves empty ones and strings."""
+    def _constant_output(self, array: Array, keep: bool) -> AnyArray:
+        """Return an output that no kernel computes. With `keep`, only empty tensors and strings are such outputs."""
         if keep and not array.dtype.hasobject:
             return DeviceArray.empty(self.engine.device, array.dtype, array.shape)
         return np.array(array)
 
-    def _geometry(self, device_array: DeviceArray) -> Hashable:
-        if device_array.allocation.device is not self.engine.device:
-            theirs, ours = (f"device {d.info.index} ({d.info.name})" for d in (device_array.device, self.engine.device))
+    def _geometry(self, array: DeviceArray) -> Hashable:
+        if array.allocation.device is not self.engine.device:
+            theirs, ours = (f"device {d.info.index} ({d.info.name})" for d in (array.device, self.engine.device))
             raise InputError(f"a tensor on {theirs} cannot be used on {ours}: copy it there through the host")
-        return device_array.geometry
+        return array.geometry
 
     def on(self, engine: Engine) -> "TracedFunction":
         """Return the same function, traced for `engine`."""
@@ -123,24 +128,26 @@ class TracedFunction:
         provisional_plans: bool = False,
         placement: Placement = _READ_BACK,
     ) -> tuple[list[Stage], list[list[Array]]]:
-        """Run a call, tracing what no plan covers. Return its stages and their results. The caller holds the lock.
+        """Run a call, tracing whatever no cached plan covers. Return its stages and their results.
 
-        Without `provisional_plans`, every stage has its best kernels, however long their pipelines take.
-        A call that overflows float16 is planned and run again, unless it has written over its own operands.
+        The caller must hold the engine's lock. Without `provisional_plans`, every stage has its best kernels, however
+        long their pipelines take to build. A call that overflows float16 is compiled and run again, unless it has
+        written over its own operands.
         """
-        engine, repeats, held = self.engine, 0, []
+        engine, repeats, weights = self.engine, 0, []
         if engine.context.overflows:
-            held += engine.weights.buffers()  # They would go with the old plans, and be uploaded again for the new.
+            # Holding the weights keeps them on the device while the old plans are replaced.
+            weights += engine.weights.buffers()
             self._widen()
         while True:
             try:
                 return self._run_stages(arrays, static, provisional_plans, placement)
             except PrecisionError:
-                held += engine.weights.buffers()
+                weights += engine.weights.buffers()
                 repeats += 1
                 if repeats == MAX_REPEATS:
                     engine.context.overflows.append(Widened(everything=True))
-                if not self._widen() or any(len(sharers) > 1 for sharers in placement.sharing):
+                if not self._widen() or any(len(aliases) > 1 for aliases in placement.sharing):
                     raise
 
     def _widen(self) -> bool:
@@ -152,25 +159,25 @@ class TracedFunction:
         self, arrays: Sequence[AnyArray], static: Hashable, provisional_plans: bool, placement: Placement
     ) -> tuple[list[Stage], list[list[Array]]]:
         plans = self.engine.plans
-        kinds = [self._geometry(x) if isinstance(x, DeviceArray) else (x.shape, x.dtype) for x in arrays]
-        key = (self._function, static, placement, *kinds)
+        operand_keys = [self._geometry(x) if isinstance(x, DeviceArray) else (x.shape, x.dtype) for x in arrays]
+        key = (self._function, static, placement, *operand_keys)
         chain: list[Stage] = []
         results: list[list[Array]] = []
         stage = plans.roots.get(key)
         try:
             if self._dynamic_shapes is not None and provisional_plans and stage is None and not placement.sharing:
-                found = self._dynamic_shapes.find(arrays, kinds, static, keep=placement.keep)
+                found = self._dynamic_shapes.find(arrays, operand_keys, static, keep=placement.keep)
                 if found is not None:
                     chain.append(found[0])
-                    return chain, [found[0].run_sized(arrays, found[1])]
+                    return chain, [found[0].run_resolved(arrays, found[1])]
             while stage is not None:
                 chain.append(stage)
                 if stage.provisional is not None:
                     self._improve(stage, now=not provisional_plans)
                 results.append(stage.run(arrays))
-                if stage.ending is not None:
+                if stage.output_sources is not None:
                     return chain, results
-                stage = stage.following.get(contents_key(results[-1][0]))
+                stage = stage.children.get(contents_key(results[-1][0]))
             self._choice_cache.signatures += 1
 
             def trace() -> None:
@@ -193,7 +200,8 @@ class TracedFunction:
             except OutOfMemoryError:
                 if len(plans) == len(chain):
                     raise
-            # Outside the handler, since the error's traceback holds the buffers of the failed attempt.
+            # Evict the other plans and try again. This is outside the handler, since the error's traceback holds the
+            # buffers of the failed attempt.
             plans.touch(chain)
             plans.trim(keep=len(chain), max_stages=0)
             trace()
@@ -206,9 +214,9 @@ class TracedFunction:
         provisional, stage.provisional = stage.provisional, None
         assert provisional is not None
         try:
-            segment = provisional.better(self.engine.device, self.engine.target, now=now)
+            segment = provisional.improved_segment(self.engine.device, self.engine.target, now=now)
         except OutOfMemoryError:
-            return  # The draft gives the same results, and has its memory.
+            return  # The provisional plan gives the same results, and already has its memory.
         if segment is not None:
             self.engine.plans.replace_segment(stage, segment)
         if not provisional.is_final:

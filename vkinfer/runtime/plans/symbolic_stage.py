@@ -1,4 +1,4 @@
-"""A recorded plan that serves a range of sizes. A call rewrites its parameters, and traces and records nothing."""
+"""A symbolic plan, which serves a range of sizes. A call only rewrites its parameters, with no tracing."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -22,25 +22,25 @@ from vkinfer.runtime.plans.symbolic_shapes import SymbolicShapes
 
 
 class SymbolicInterface(NamedTuple):
-    """How a call's operands reach a general plan, and how its outputs leave."""
+    """How a call's operands reach a symbolic plan, and how its outputs are returned."""
 
-    pinned: Mapping[int, Hashable]
-    """The contents that some operands must have, by their places."""
+    content_guards: Mapping[int, Hashable]
+    """The `contents_key` that some operands must have, by operand index."""
     copied: Mapping[int, Buffer]
-    """The buffers to which the residents that vary, but for caches, are copied."""
+    """The buffers to which device arrays of symbolic shape are copied, by operand index. KV caches are not copied."""
     outputs: Sequence[Value]
     caches: Mapping[Value, GrowingKVCache]
     buffers: Sequence[Buffer]
-    """Where the other outputs that vary lie."""
+    """The buffers of the outputs of symbolic shape, other than the KV caches."""
     keep: bool
-    passed: Mapping[int, int]
-    """The results that are operands as they came, and not among `outputs`: the place of each, and its operand's."""
+    passed_through: Mapping[int, int]
+    """The results that are unchanged operands, and are not among `outputs`: each one's index, and its operand's."""
     starts: TokenStarts | None
-    """Set if a call may put new tokens where the past of its caches lies."""
+    """Set if a call may write new tokens over the past in its KV caches."""
 
 
 class ResolvedSizes(NamedTuple):
-    """What follows from one call's sizes."""
+    """The values of a plan's symbolic shapes and sizes for one call."""
 
     shapes: list[Shape]
     sizes: Mapping[int, int]
@@ -51,12 +51,12 @@ class ResolvedSizes(NamedTuple):
 class _Output(NamedTuple):
     dtype: DType
     shape: int | None
-    """Its place among the shapes that vary."""
+    """The index of its shape in `ResolvedSizes.shapes`, or None if its shape is not symbolic."""
     cache: GrowingKVCache | None
 
 
 class SymbolicStage(Stage):
-    """The only stage of its calls."""
+    """The stage of a symbolic plan. Such a plan has no graph breaks, so this is the only stage of its calls."""
 
     segment: Segment
 
@@ -64,32 +64,33 @@ class SymbolicStage(Stage):
         self,
         device: Device,
         segment: Segment,
-        ending: OutputSources,
+        output_sources: OutputSources,
         operands: Sequence[AnyArray],
         symbolic_shapes: SymbolicShapes,
         interface: SymbolicInterface,
         sizes: Sequence[int],
     ) -> None:
-        super().__init__(segment=segment, ending=ending)
+        super().__init__(segment=segment, output_sources=output_sources)
         self.runs = 0
         self.grows = bool(interface.caches)
         self._device = device
-        self._pinned, self._copied, self._keep = interface.pinned, interface.copied, interface.keep
-        self._held: Mapping[int, Hashable] = {}
-        self._passed, self._starts = interface.passed, interface.starts
+        self._content_guards, self._copied, self._keep = interface.content_guards, interface.copied, interface.keep
+        self._last_copied: Mapping[int, Hashable] = {}
+        """The version and layout of the array that each buffer in `_copied` holds a copy of."""
+        self._passed_through, self._starts = interface.passed_through, interface.starts
         self._sources = symbolic_shapes.sources
-        self._hints = [operands[place].shape[axis] for place, axis in self._sources]
+        self._hints = [operands[index].shape[axis] for index, axis in self._sources]
 
         shapes: dict[Shape, int] = {}
 
-        def place_of(shape: Shape) -> int | None:
+        def shape_index(shape: Shape) -> int | None:
             return shapes.setdefault(shape, len(shapes)) if any(map(is_symbolic, shape)) else None
 
         self._operands = [
-            (type(operand) is DeviceArray, operand.dtype, place_of(shape), _kind(operand))
+            (type(operand) is DeviceArray, operand.dtype, shape_index(shape), _operand_key(operand))
             for operand, shape in zip(operands, symbolic_shapes.shapes, strict=True)
         ]
-        self._outputs = [_Output(x.dtype, place_of(x.shape), interface.caches.get(x)) for x in interface.outputs]
+        self._outputs = [_Output(x.dtype, shape_index(x.shape), interface.caches.get(x)) for x in interface.outputs]
         self._shapes = list(shapes)
         extents = [size for shape in shapes for size in shape if is_symbolic(size)]
         self._sizes = list(dict.fromkeys([*sizes, *extents, *segment.splitter.symbolic_efforts]))
@@ -103,9 +104,9 @@ class SymbolicStage(Stage):
         segment.nbytes += sum(staging.size for staging in self._readable if staging not in self._buffers)
 
     def match(self, operands: Sequence[Any]) -> ResolvedSizes | None:
-        """Return a call's sizes, if this plan is right for it."""
+        """Return a call's sizes, or None if its operands fail any of the plan's guards."""
         try:
-            variables = [operands[place].shape[axis] for place, axis in self._sources]
+            variables = [operands[index].shape[axis] for index, axis in self._sources]
         except IndexError:
             return None
         numbers = self._evaluate(*variables)
@@ -115,68 +116,67 @@ class SymbolicStage(Stage):
         if self.segment.splitter.symbolic_efforts and not self.segment.splitter.allows(sizes):
             return None
         shapes = [tuple([sizes[size] if is_symbolic(size) else size for size in shape]) for shape in self._shapes]
-        for operand, (device_array, dtype, place, kind) in zip(operands, self._operands, strict=True):
-            if place is None:
-                if _kind(operand) != kind:
+        for operand, (on_device, dtype, index, key) in zip(operands, self._operands, strict=True):
+            if index is None:
+                if _operand_key(operand) != key:
                     return None
                 continue
-            if (
-                operand.shape != shapes[place]
-                or operand.dtype != dtype
-                or (type(operand) is DeviceArray) != device_array
-            ):
+            if operand.shape != shapes[index] or operand.dtype != dtype or (type(operand) is DeviceArray) != on_device:
                 return None
-            if device_array and operand.geometry not in operand.allocation.ends and not can_copy(operand):
+            if on_device and operand.geometry not in operand.allocation.appendable and not can_copy(operand):
                 return None
-        if any(contents_key(on_host(operands[place])) != contents for place, contents in self._pinned.items()):
+        if any(contents_key(on_host(operands[index])) != contents for index, contents in self._content_guards.items()):
             return None
         return ResolvedSizes(shapes, sizes, max(max(a / b, b / a) for a, b in zip(variables, self._hints, strict=True)))
 
-    def run_sized(self, operands: Sequence[Any], sized: ResolvedSizes) -> list[Any]:
+    def run_resolved(self, operands: Sequence[Any], resolved: ResolvedSizes) -> list[Any]:
         """Run a call that `match` has accepted, and return the outputs that the device computes."""
         self.runs += 1
         copies: list[Copy] = []
-        # A decoder reads its encoder's keys and values in every step, and they are copied only for the first.
-        held, self._held = self._held, {}
+        # An operand that has not changed since the last call is not copied again. A decoder passes its encoder's keys
+        # and values in every step.
+        last_copied, self._last_copied = self._last_copied, {}
         given = {p: (operands[p].allocation.version, operands[p].start, operands[p].geometry) for p in self._copied}
-        for place, buffer in self._copied.items():
-            if held.get(place) != given[place]:
-                copies += copies_of(operands[place], buffer, dense_strides(operands[place].shape))
-        appends = self._starts is None or self._starts.all_append(operands, sized.sizes)
+        for index, buffer in self._copied.items():
+            if last_copied.get(index) != given[index]:
+                copies += copies_of(operands[index], buffer, dense_strides(operands[index].shape))
+        appends = self._starts is None or self._starts.all_append(operands, resolved.sizes)
         bound = list(operands)
         grown: dict[int, DeviceArray] = {}
         for _, shape, cache in self._outputs:
-            if cache is not None and shape is not None and cache.place not in grown:
-                claimed = cache.claim(operands[cache.place], sized.shapes[shape], copies, appends=appends)
-                bound[cache.place], grown[cache.place] = claimed
+            if cache is not None and shape is not None and cache.operand not in grown:
+                reserved = cache.reserve(operands[cache.operand], resolved.shapes[shape], copies, appends=appends)
+                bound[cache.operand], grown[cache.operand] = reserved
         if copies:
             self._device.copy(copies)
-        self._held = given
-        fixed = iter(self.segment.run(bound, sized.sizes))
+        self._last_copied = given
+        exact = iter(self.segment.run(bound, resolved.sizes))
         for present in grown.values():
-            present.allocation.ends[present.geometry] = True
-        wanted = [(x.dtype, sized.shapes[x.shape]) for x in self._outputs if x.shape is not None and x.cache is None]
-        varying = iter(() if not wanted else self._kept(wanted) if self._keep else self._read(wanted))
-        unused = dict(grown)  # Two outputs may name one cache.
+            present.allocation.appendable[present.geometry] = True
+        wanted = [(x.dtype, resolved.shapes[x.shape]) for x in self._outputs if x.shape is not None and x.cache is None]
+        symbolic = iter(
+            () if not wanted else self._copy_to_device_arrays(wanted) if self._keep else self._read_back(wanted)
+        )
+        unused = dict(grown)  # Two outputs may be the same KV cache.
         results = [
-            next(fixed)
+            next(exact)
             if shape is None
-            else next(varying)
+            else next(symbolic)
             if cache is None
-            else unused.pop(cache.place, None) or grown[cache.place].lazy_copy()
+            else unused.pop(cache.operand, None) or grown[cache.operand].lazy_copy()
             for _, shape, cache in self._outputs
         ]
-        for number, place in self._passed.items():
-            results.insert(number, operands[place].lazy_copy())
+        for number, index in self._passed_through.items():
+            results.insert(number, operands[index].lazy_copy())
         return results
 
-    def _kept(self, wanted: Sequence[tuple[DType, Shape]]) -> list[DeviceArray]:
-        """Copy to storage of their own size, which the caller may hold for long."""
-        device_arrays = [DeviceArray.empty(self._device, dtype, shape) for dtype, shape in wanted]
-        self._copy_out(wanted, [device_array.allocation.buffer for device_array in device_arrays])
-        return device_arrays
+    def _copy_to_device_arrays(self, wanted: Sequence[tuple[DType, Shape]]) -> list[DeviceArray]:
+        """Copy outputs out of the plan's buffers, which have the maximum size, to arrays that the caller may keep."""
+        arrays = [DeviceArray.empty(self._device, dtype, shape) for dtype, shape in wanted]
+        self._copy_out(wanted, [array.allocation.buffer for array in arrays])
+        return arrays
 
-    def _read(self, wanted: Sequence[tuple[DType, Shape]]) -> list[Array]:
+    def _read_back(self, wanted: Sequence[tuple[DType, Shape]]) -> list[Array]:
         if self._readable != self._buffers:
             self._copy_out(wanted, self._readable, wait=True)
         arrays = [np.empty(shape, dtype) for dtype, shape in wanted]
@@ -186,10 +186,10 @@ class SymbolicStage(Stage):
     def _copy_out(self, wanted: Sequence[tuple[DType, Shape]], targets: Sequence[Buffer], wait: bool = False) -> None:
         lengths = [math.prod(shape) * dtype.itemsize for dtype, shape in wanted]
         pairs = zip(self._buffers, targets, lengths, strict=True)
-        work = self._device.copy([Copy(Span(a, 0, size), Span(b, 0, size)) for a, b, size in pairs if a is not b])
+        submission = self._device.copy([Copy(Span(a, 0, size), Span(b, 0, size)) for a, b, size in pairs if a is not b])
         if wait:
-            work.wait()
+            submission.wait()
 
 
-def _kind(operand: AnyArray) -> Hashable:
+def _operand_key(operand: AnyArray) -> Hashable:
     return operand.geometry if isinstance(operand, DeviceArray) else (operand.shape, operand.dtype)

@@ -1,4 +1,4 @@
-"""The options that tuning chose for a device, kept in the cache directory."""
+"""The kernel options that autotuning chose for a device, kept in the cache directory."""
 
 import functools
 import hashlib
@@ -19,16 +19,16 @@ _DEFAULT = ""
 
 @functools.cache
 def shaders_digest() -> str:
-    """Differs between any two versions of the shaders that can be tuned."""
+    """Return a hash of the shaders that can be tuned. Results are discarded when it changes."""
     names = sorted(name for name in shader_names() if name.partition(".")[0] in {*fitted(), gemv.SHADER})
     return hashlib.sha256(b"".join(load_shader(name).code for name in names)).hexdigest()
 
 
 class TuningCache:
-    """Implements `kernels.task.Tuned`. `identity` tells devices and drivers apart.
+    """Implements the kernels' `Tuned` protocol. `identity` tells devices and drivers apart.
 
-    Problems and options are stored as their `repr`, and an entry counts only if it names an option that fits today.
-    So no file, however old, can make a kernel take an option that it would not have offered.
+    Problems and options are stored as their `repr`, and an entry is used only if it names an option in the problem's
+    current search space. So an outdated file cannot give a kernel an option that it does not support.
     """
 
     def __init__(self, identity: bytes, traits: Traits) -> None:
@@ -38,7 +38,7 @@ class TuningCache:
         self._found: dict[Hashable, Hashable] = {}
 
     def get(self, problem: Hashable, /) -> Hashable:
-        """Return the problem's winner, or None."""
+        """Return the option that beat the problem's default, or None."""
         if problem not in self._found:
             entry = self._entries and self._entries.get(repr(problem))
             if not entry:
@@ -47,16 +47,16 @@ class TuningCache:
             self._found[problem] = next((option for option in fitting if repr(option) == entry), None)
         return self._found[problem]
 
-    def settled(self, problem: Hashable) -> bool:
-        """Tell whether the problem has been tuned, with a result that still holds."""
+    def is_tuned(self, problem: Hashable) -> bool:
+        """Tell whether the problem has been tuned, with a result that is still valid."""
         return self._entries.get(repr(problem)) == _DEFAULT or self.get(problem) is not None
 
     def start_afresh(self) -> None:
-        """Ignore what was read. The file keeps each entry until a new result replaces it."""
+        """Ignore the entries that were read from the file. The file keeps each until a new result replaces it."""
         self._entries, self._found = {}, {}
 
     def remember(self, results: Mapping[Hashable, Hashable]) -> None:
-        """Record each problem's winner, or None, beside whatever other processes have recorded meanwhile."""
+        """Store each problem's best option, or None for the default. Entries that other processes added are kept."""
         new = {repr(problem): _DEFAULT if option is None else repr(option) for problem, option in results.items()}
         self._entries |= new
         self._found.clear()

@@ -1,7 +1,7 @@
-"""Finds faster options for the matrix products and attentions of a call.
+"""Autotunes the matmul and attention kernels of a call.
 
-A kernel takes microseconds, and its time depends on what its neighbours leave in the caches. So candidates are timed
-in place, in plans of the whole graph: round r gives every problem its r-th candidate.
+A kernel takes microseconds, and its time depends on what the kernels before it leave in the GPU's caches. So candidates
+are timed inside plans of the whole graph: round r gives every problem its r-th candidate.
 """
 
 import logging
@@ -25,9 +25,9 @@ Options: TypeAlias = Mapping[Hashable, Hashable]
 
 CANDIDATES = 8
 CLEARLY_FASTER = 0.96
-"""The most of the default's time that a winner may take."""
-FASTER_IN_ALL = 0.995
-"""The same for the whole plan."""
+"""A candidate is kept only if it takes less than this fraction of the default option's time."""
+FASTER_OVERALL = 0.995
+"""The tuned plan is kept only if it takes less than this fraction of the default plan's time."""
 _MAX_SIGNATURES = 1024
 
 _log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class TunedKernel:
 
 @dataclass(frozen=True)
 class Tuning:
-    """What tuning one call came to. `whole` has the seconds of the default plan and the tuned one, if there was one."""
+    """The outcome of autotuning one call."""
 
     problems: int = 0
     timed: int = 0
@@ -53,14 +53,15 @@ class Tuning:
     """Candidates that gave other results than the default, or could not run."""
     winners: Sequence[TunedKernel] = ()
     whole: tuple[float, float] | None = None
+    """The seconds of a whole run of the default plan and of the tuned plan, if there was a tuned plan to time."""
 
 
 def tune(function: TracedFunction, arrays: Sequence[Array], static: Hashable, candidates: int = CANDIDATES) -> Tuning:
-    """Tune those of the call's problems that have no result yet, remember the results, and plan the call with them."""
+    """Autotune the call's problems that have no result yet, store the results, and compile the call with them."""
     engine = function.engine
     with engine.lock:
         default = Trial(function, arrays, static)
-        problems = [problem for problem in default.options if not engine.winners.settled(problem)]
+        problems = [problem for problem in default.options if not engine.winners.is_tuned(problem)]
         if not problems:
             return Tuning()
         search = _Search(default, engine)
@@ -74,10 +75,11 @@ def tune(function: TracedFunction, arrays: Sequence[Array], static: Hashable, ca
                 search.try_round({problem: left[number] for problem, left in others.items() if number < len(left)})
                 show(number + 1)
             winners, whole = search.confirm()
-        engine.winners.remember(dict.fromkeys(problems) | {problem: won.option for problem, won in winners.items()})
+        engine.winners.remember(dict.fromkeys(problems) | {problem: best.option for problem, best in winners.items()})
         if winners:
             engine.plans.trim(keep=0, max_stages=0)
-            function.run_stages(arrays, static)  # Now, while the default plan keeps the weights on the device.
+            # Compile now, while the default trial still keeps the weights on the device.
+            function.run_stages(arrays, static)
         return Tuning(len(problems), search.timed, search.refused, list(winners.values()), whole)
 
 
@@ -87,7 +89,7 @@ class _Search:
             raise UnsupportedError(f"cannot tune: {engine.device.info.name} has no timestamps")
         self._default = default
         self._expected = Expected(default, half=engine.target.half)
-        if not self._expected.is_telling:
+        if not self._expected.can_detect_errors:
             raise UnsupportedError(
                 "cannot tune: candidates are checked by the model's outputs, and on these inputs "
                 "none is a float tensor that is not all zeros and is the same in every run"
@@ -97,7 +99,7 @@ class _Search:
 
     def try_round(self, changes: Options) -> None:
         self.refused += len(changes)
-        for part, trial in self._right_trials(changes):
+        for part, trial in self._correct_trials(changes):
             self.timed += len(part)
             self.refused -= len(part)
             for problem, new in self._faster(part, trial).items():
@@ -106,7 +108,10 @@ class _Search:
                     self._best[problem] = new
 
     def confirm(self) -> tuple[dict[Hashable, TunedKernel], tuple[float, float] | None]:
-        """The best of several noisy times is flattering, so the winners must win again: together, then end to end."""
+        """Time the best candidates again, together and then end to end, since the least of noisy times is too low.
+
+        Return those that are still faster, and the value of `Tuning.whole`.
+        """
         changes = {problem: winner.option for problem, winner in self._best.items()}
         trial = self._checked(changes) if changes else None
         winners = self._faster(changes, trial) if trial else {}
@@ -115,7 +120,7 @@ class _Search:
         if trial is None:
             return {}, None
         before, after = time_whole(self._default, trial)
-        return winners if after < FASTER_IN_ALL * before else {}, (before, after)
+        return winners if after < FASTER_OVERALL * before else {}, (before, after)
 
     def _faster(self, changes: Options, trial: Trial) -> dict[Hashable, TunedKernel]:
         faster = {}
@@ -128,10 +133,12 @@ class _Search:
                     faster[problem] = TunedKernel(self._default.costs[problem].name, changes[problem], before, after)
         return faster
 
-    def _right_trials(self, changes: Options) -> Iterator[tuple[Options, Trial]]:
-        """Halve a set of changes that fails, so that one bad candidate does not cost the others their turn.
+    def _correct_trials(self, changes: Options) -> Iterator[tuple[Options, Trial]]:
+        """Yield trials that give correct outputs, each with the changes that it has.
 
-        Halving stops after about what finding two takes: a model that magnifies rounding fails with any change.
+        A set of changes that fails is bisected, so that one bad candidate does not exclude the others. Bisection stops
+        after about enough trials to find two bad candidates, since a model that magnifies rounding errors fails with
+        any change.
         """
         parts = deque([list(changes.items())])
         for _ in range(1 + 4 * len(changes).bit_length()):
@@ -158,7 +165,7 @@ class _Search:
 
 
 class TuningFunction(TracedFunction):
-    """Tunes before its first call with each signature."""
+    """A traced function that autotunes before its first call with each signature."""
 
     def __init__(self, engine: Engine, function: Function) -> None:
         super().__init__(engine, function)
@@ -177,7 +184,8 @@ class TuningFunction(TracedFunction):
         with self.engine.lock:
             if signature not in self._seen:
                 copies = list(map(on_host, arrays))
-                self._plain.run_stages(copies, static)  # The model's own faults are errors, unlike the tuner's.
+                # Run once first: an error in the model must raise, while the tuner's only warns.
+                self._plain.run_stages(copies, static)
                 try:
                     tune(self._plain, copies, static)
                 except UnsupportedError as error:

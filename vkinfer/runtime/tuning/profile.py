@@ -15,7 +15,7 @@ RUNS = 9
 
 @dataclass(frozen=True)
 class KernelTime:
-    """One dispatch, timed by itself. Dispatches of one `wave` overlap in an ordinary run."""
+    """One dispatch, timed by itself. `wave` numbers its barrier group, whose dispatches overlap in an ordinary run."""
 
     name: str
     nodes: tuple[str, ...]
@@ -26,7 +26,7 @@ class KernelTime:
 
 
 def segments(function: TracedFunction, arrays: Sequence[Array], static: Hashable) -> list[Segment]:
-    """Run a call, and return its segments, which then hold its inputs."""
+    """Run a call, and return its segments. Their buffers then hold the call's inputs."""
     with function.engine.lock:
         chain, _ = function.run_stages(arrays, static)
     return [stage.segment for stage in chain if stage.segment is not None]
@@ -44,7 +44,7 @@ def time_kernels(
 
 
 def time_latest(engine: Engine) -> list[KernelTime]:
-    """Time the dispatches of an engine's latest call, which had one stage. Its plan may be general."""
+    """Time the dispatches of an engine's latest call, which must have had one stage. Its plan may be symbolic."""
     with engine.lock:
         segment = engine.plans.latest.segment
         return [] if segment is None else _timed(segment, 0, RUNS)
@@ -57,7 +57,7 @@ def _timed(segment: Segment, first_wave: int, runs: int) -> list[KernelTime]:
     for _ in range(runs):
         recording.run()
         samples.append(recording.timings())
-    costs = [(number, cost) for number, wave in enumerate(segment.costs, first_wave) for cost in wave]
+    costs = [(number, cost) for number, group in enumerate(segment.costs, first_wave) for cost in group]
     return [
         KernelTime(cost.name, cost.origins, number, statistics.median(seconds), hint(cost.flops), hint(cost.nbytes))
         for (number, cost), seconds in zip(costs, zip(*samples, strict=True), strict=True)

@@ -11,7 +11,7 @@ REDRAWS_PER_SECOND = 10
 
 @contextmanager
 def progress_bar(title: str, total: int, *, shown: bool = True) -> Iterator[Callable[[int], None]]:
-    """Yield a function that takes the number of steps done. The bar is wiped at the end, however that comes."""
+    """Yield a function that takes the number of steps done. The bar is erased at the end, even after an error."""
     stream = sys.stderr
     if not shown or stream is None or not stream.isatty():
         yield lambda done: None
@@ -24,7 +24,7 @@ def progress_bar(title: str, total: int, *, shown: bool = True) -> Iterator[Call
 
     def show(done: int) -> None:
         nonlocal latest
-        # Steps may take microseconds, which is less than a terminal does.
+        # A step may take less time than writing to a terminal, so redraws are limited.
         state = (WIDTH * done // total, int(time.monotonic() * REDRAWS_PER_SECOND))
         if state != latest:
             latest = state

@@ -1,4 +1,4 @@
-"""One call of a function, planned with given options, so that it can be checked and timed against another."""
+"""A trial is one call compiled with given kernel options, so that it can be checked and timed against another."""
 
 import statistics
 import time
@@ -23,17 +23,17 @@ TIMING_SECONDS = 0.15
 
 
 class Trial:
-    """Plans and runs the call. Its plans, and so its weights, stay on the device as long as it lives."""
+    """Compiles and runs the call. Its plans and their weights stay on the device for as long as the trial lives."""
 
     def __init__(self, function: TracedFunction, arrays: Sequence[Array], static: Hashable) -> None:
         self._function, self._arrays, self._static = function, arrays, static
         self._device = function.engine.device
         self._segments = segments(function, arrays, static)
-        self._costs = [[cost for wave in segment.costs for cost in wave] for segment in self._segments]
+        self._costs = [[cost for group in segment.costs for cost in group] for segment in self._segments]
         self.costs: Mapping[Hashable, Cost] = {
             cost.choice.problem: cost for costs in self._costs for cost in reversed(costs) if cost.choice
         }
-        """A dispatch of each problem that can be tuned: the product itself, not the sum of its splits."""
+        """The cost of each tunable problem's first dispatch. With split-K, that is the matmul and not the final sum."""
         self.options = {problem: cost.choice.option for problem, cost in self.costs.items() if cost.choice}
 
     def with_options(self, options: Mapping[Hashable, Hashable]) -> "Trial":
@@ -42,7 +42,11 @@ class Trial:
         return Trial(self._function.on(engine), self._arrays, self._static)
 
     def outputs(self) -> list[Array]:
-        """Run the call, over NaNs: memory may hold another trial's right results, and hide a kernel that skips some."""
+        """Run the call, and return its outputs.
+
+        The tunable kernels' outputs are first filled with NaNs. The memory may hold another trial's correct results,
+        which would hide a kernel that skips some elements.
+        """
         written = set()
         for segment, costs in zip(self._segments, self._costs, strict=True):
             dispatches = [command for command in segment.commands() if isinstance(command, Dispatch)]
@@ -50,13 +54,14 @@ class Trial:
         for span in filter(None, written):
             self._device.upload(span, np.broadcast_to(np.uint8(0xFF), span.size))
         outputs = self._function(self._arrays, self._static)[0]
-        self._function.engine.context.run_count -= 1  # It was not the user's, and seeded numbers must stay as they are.
+        # This run must not change the seeded random numbers of the user's runs.
+        self._function.engine.context.run_count -= 1
         return outputs
 
     def problem_seconds(self) -> dict[Hashable, float]:
         """Run once, one dispatch at a time, and add up the times of each problem's dispatches."""
         seconds: dict[Hashable, float] = defaultdict(float)
-        for recording, costs in zip(self._stamped, self._costs, strict=True):
+        for recording, costs in zip(self._timed_recordings, self._costs, strict=True):
             recording.run()
             for cost, elapsed in zip(costs, recording.timings(), strict=True):
                 if cost.choice:
@@ -65,23 +70,23 @@ class Trial:
 
     def whole_seconds(self) -> float:
         """Run once as usual, but with no transfers."""
-        recordings = self._plain
+        recordings = self._plain_recordings
         start = time.perf_counter()
         for recording in recordings:
             recording.run()
         return time.perf_counter() - start
 
     @cached_property
-    def _stamped(self) -> list[Recording]:
+    def _timed_recordings(self) -> list[Recording]:
         return [self._device.record(segment.commands(), timestamps=True) for segment in self._segments]
 
     @cached_property
-    def _plain(self) -> list[Recording]:
+    def _plain_recordings(self) -> list[Recording]:
         return [self._device.record(segment.commands()) for segment in self._segments]
 
 
-def _in_turns(first: Callable[[], T], second: Callable[[], T]) -> list[tuple[T, T]]:
-    """Alternate the two, so that a change of clock speed or of load falls on both."""
+def _alternate(first: Callable[[], T], second: Callable[[], T]) -> list[tuple[T, T]]:
+    """Call two functions alternately, so that a change of clock speed or of load affects both."""
     first()
     second()
     pairs: list[tuple[T, T]] = []
@@ -93,7 +98,7 @@ def _in_turns(first: Callable[[], T], second: Callable[[], T]) -> list[tuple[T, 
 
 def time_problems(default: Trial, trial: Trial) -> dict[Hashable, tuple[float, float]]:
     """Return each problem's median seconds in both trials."""
-    pairs = _in_turns(default.problem_seconds, trial.problem_seconds)
+    pairs = _alternate(default.problem_seconds, trial.problem_seconds)
     return {
         problem: (statistics.median(a[problem] for a, _ in pairs), statistics.median(b[problem] for _, b in pairs))
         for problem in default.options.keys() & trial.options.keys()
@@ -102,28 +107,28 @@ def time_problems(default: Trial, trial: Trial) -> dict[Hashable, tuple[float, f
 
 def time_whole(default: Trial, trial: Trial) -> tuple[float, float]:
     """Return the median seconds of a whole run of both trials."""
-    before, after = zip(*_in_turns(default.whole_seconds, trial.whole_seconds), strict=True)
+    before, after = zip(*_alternate(default.whole_seconds, trial.whole_seconds), strict=True)
     return statistics.median(before), statistics.median(after)
 
 
 class Expected:
-    """The default plan's outputs, less those that differ from run to run, as random ones do."""
+    """The default plan's outputs, leaving out those that differ from run to run, such as random ones."""
 
     def __init__(self, default: Trial, *, half: bool) -> None:
         self._half = half
         runs = enumerate(zip(default.outputs(), default.outputs(), strict=True))
-        self._outputs = {place: first for place, (first, second) in runs if self._close(second, first)}
+        self._outputs = {index: first for index, (first, second) in runs if self._close(second, first)}
 
     @property
-    def is_telling(self) -> bool:
-        """Whether a wrong kernel would show. Labels alone, or zeros, could come out right by chance."""
+    def can_detect_errors(self) -> bool:
+        """Whether a wrong kernel would change the outputs. Integer labels, or zeros, could be right by chance."""
         floats = [array.astype(np.float64) for array in self._outputs.values() if is_float(array.dtype)]
         return any(np.any(np.isfinite(array) & (array != 0)) for array in floats)
 
     def matches(self, trial: Trial) -> bool:
-        """Tell whether the trial's outputs differ only as far as another order of summing explains."""
+        """Tell whether the trial's outputs differ by no more than a different order of summation explains."""
         outputs = trial.outputs()
-        return all(place < len(outputs) and self._close(outputs[place], want) for place, want in self._outputs.items())
+        return all(index < len(outputs) and self._close(outputs[index], want) for index, want in self._outputs.items())
 
     def _close(self, actual: Array, expected: Array) -> bool:
         if actual.shape != expected.shape or not is_float(expected.dtype):
