@@ -20,7 +20,7 @@ from vkinfer.core.dtypes import FLOAT16, FLOAT32, DType
 from vkinfer.core.graph import Value, placeholder
 from vkinfer.core.traits import Traits
 from vkinfer.gpu import open_device
-from vkinfer.kernels.base.costs import COSTS_FILE, Costs, Workload, estimate, fitted
+from vkinfer.kernels.base.costs import COSTS_FILE, Costs, Workload, estimate, fitted_costs
 from vkinfer.kernels.base.task import Target
 from vkinfer.kernels.matmul.gemv_configs import GemvProblem
 from vkinfer.kernels.search_space import options
@@ -113,7 +113,7 @@ def fit_shader(shader: str, problems: Sequence[Sequence[Timing]], traits: Traits
     """
     from scipy.optimize import least_squares
 
-    start = np.log(fitted()[shader])
+    start = np.log(fitted_costs()[shader])
     groups = []
     for timings in problems:
         if own := [timing for timing in timings if timing.workload.shader == shader]:
@@ -146,8 +146,8 @@ def fit(file: Path) -> None:
     traits = Traits(stored["name"], compute_units=stored["compute_units"])
     problems = [[Timing(Workload(*workload), time) for workload, time in timings] for timings in stored["timings"]]
     timed = {timing.workload.shader for timings in problems for timing in timings}
-    costs = fitted() | {shader: fit_shader(shader, problems, traits) for shader in timed}
-    for name, coefficients in (("before", fitted()), ("after", costs)):
+    costs = fitted_costs() | {shader: fit_shader(shader, problems, traits) for shader in timed}
+    for name, coefficients in (("before", fitted_costs()), ("after", costs)):
         ratios = regrets(problems, traits, coefficients)
         print(f"{name}: chosen over fastest, mean {statistics.geometric_mean(ratios):.3f}, worst {max(ratios):.2f}")
     COSTS_FILE.write_text(

@@ -19,6 +19,7 @@ from vkinfer.core.errors import (
     ShapeError,
     UnsupportedError,
 )
+from vkinfer.core.version import __version__
 
 if TYPE_CHECKING:
     from vkinfer import backend, nn
@@ -47,8 +48,6 @@ if TYPE_CHECKING:
     from vkinfer.onnx.ir.declarations import NodeArg
     from vkinfer.session import InferenceSession
     from vkinfer.tensors import Tensor, arange, from_dlpack, full, grad, jit, memory, ones, tensor, zeros
-
-__version__ = "0.1.0"
 
 __all__ = [
     "DeviceError",

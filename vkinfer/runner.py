@@ -60,7 +60,7 @@ class Runner:
             engine = Engine(device, precision, fuse=fuse)
             if tune:
                 return autotune.TuningFunction(engine, trace)
-            return TracedFunction(engine, trace, symbolic=not deterministic, provisional_plans=not deterministic)
+            return TracedFunction(engine, trace, symbolic=not deterministic, allow_provisional=not deterministic)
 
         self._function_on: Callable[[gpu.Device], TracedFunction] | None = function_on
         self._function: TracedFunction | None = None
@@ -179,7 +179,7 @@ class Runner:
 
     def ignore_tuning_cache(self) -> None:
         """Ignore stored tuning results from now on, so that `autotune` measures every kernel again."""
-        self.engine.winners.start_afresh()
+        self.engine.tuning_cache.start_afresh()
 
     def autotune(self, feeds: Mapping[str, Any], candidates: int | None = None) -> autotune.Tuning:
         """Find the fastest configuration of each kernel that these feeds run, and store it in the tuning cache."""

@@ -27,10 +27,10 @@ layout(binding = 3) readonly buffer Singles { float singles[]; };
 void main() {
     FragmentA a;
     FragmentB b;
-    Sums sums;
-    coopMatLoad(a, halves, 0, UNIT_K, BY_ROWS);
-    coopMatLoad(b, halves, 0, UNIT_K, BY_COLUMNS);
-    coopMatLoad(sums, singles, 0, UNIT_N, BY_ROWS);
+    Accumulator sums;
+    coopMatLoad(a, halves, 0, COOPMAT_K, BY_ROWS);
+    coopMatLoad(b, halves, 0, COOPMAT_K, BY_COLUMNS);
+    coopMatLoad(sums, singles, 0, COOPMAT_N, BY_ROWS);
     REPORT(0, a) REPORT(1, b) REPORT(2, sums)
 }
 

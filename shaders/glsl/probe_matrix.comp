@@ -17,14 +17,14 @@ layout(binding = 1) writeonly buffer Product { float product[]; };
 layout(binding = 2) readonly buffer Left { float16_t left[]; };
 layout(binding = 3) readonly buffer Right { float16_t right[]; };
 
-#define Sums coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>
+#define Accumulator coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>
 
 void main() {
     coopmat<float16_t, gl_ScopeSubgroup, M, K, gl_MatrixUseA> a;
     coopmat<float16_t, gl_ScopeSubgroup, K, N, gl_MatrixUseB> b;
     coopMatLoad(a, left, 0, K, gl_CooperativeMatrixLayoutRowMajor);
     coopMatLoad(b, right, 0, N, gl_CooperativeMatrixLayoutRowMajor);
-    Sums sums = coopMatMulAdd(a, b, Sums(0.0));
+    Accumulator sums = coopMatMulAdd(a, b, Accumulator(0.0));
     coopMatStore(sums, product, 0, N, gl_CooperativeMatrixLayoutRowMajor);
 }
 

@@ -51,7 +51,7 @@ def test_a_step_that_overflows_float16_is_done_again(tmp_path):
     steps = islice(greedy_steps(onnxruntime_session(graph), PROMPT_TOKENS), 12)
     with vkinfer.LanguageModel(write_merged(tmp_path, graph), precision="float16") as model:
         assert finished(model, PROMPT, max_tokens=12).tokens == [int(logits.argmax()) for logits in steps]
-        assert model._decoder.engine.target.widened.stored
+        assert model._decoder.engine.target.fallback.stored
 
 
 def test_a_prompt_may_be_one_token(tmp_path):
@@ -81,7 +81,7 @@ def test_steps_of_a_genai_graph_share_a_plan_and_bring_back_nothing_but_tokens(t
     assert (device.stats.uploads.nbytes, device.stats.downloads.nbytes) == (before[0], before[1] + 16 * 4)
     assert len(decoder.engine.plans) == 2
     kernels = latest_kernels(decoder.engine)
-    assert (kernels["attention"], kernels["settle"]) == (LLAMA.layers, 0)
+    assert (kernels["attention"], kernels["compact_kv"]) == (LLAMA.layers, 0)
     last, wanted = next(choices), next(greedy_steps(reference, tokens))
     np.testing.assert_allclose(last.logits.numpy(), wanted, atol=1e-2 * np.abs(wanted).max())
     assert last.token == last.logits.numpy().argmax()

@@ -11,7 +11,7 @@ from tests.support.kernel_choices import LARGE, always, assert_symbolic, shaders
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT16, FLOAT32
 from vkinfer.core.graph import placeholder
-from vkinfer.gpu.discovery.selfcheck import fragment_places
+from vkinfer.gpu.discovery.selfcheck import fragment_layout
 from vkinfer.kernels.attention.flash_tiling import AttentionProblem, AttentionTiling
 from vkinfer.kernels.base.costs import estimate
 from vkinfer.kernels.base.task import Target
@@ -88,7 +88,7 @@ def test_the_probe_finds_each_element_of_a_fragment_in_some_lane(device):
     if device.traits.matrix_shape is None:
         pytest.skip("the device has no matrix coopmat")
     m, n, k = device.traits.matrix_shape
-    for held, size in zip(fragment_places(device), (m * k, k * n, m * n), strict=True):
+    for held, size in zip(fragment_layout(device), (m * k, k * n, m * n), strict=True):
         assert set(held.ravel()) - {-1} == set(range(size))
 
 

@@ -10,7 +10,7 @@ from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT32
 from vkinfer.core.errors import ShapeError
 from vkinfer.core.graph import placeholder
-from vkinfer.ops.reductions import LONGEST_ROW
+from vkinfer.ops.reductions import MAX_ROW_LENGTH
 
 WINDOW = ops.Window((2, 3), (2, 3), (2, 1), (1, 0), (2, 2))
 
@@ -85,7 +85,7 @@ def test_a_float16_mean_survives_a_sum_that_overflows():
     assert reference(ops.mean, np.full(100, 60_000, np.float16)) == [60_000]
 
 
-@pytest.mark.parametrize("length", [7, LONGEST_ROW + 1])
+@pytest.mark.parametrize("length", [7, MAX_ROW_LENGTH + 1])
 def test_short_and_long_rows_have_one_definition(length):
     x = normal(2, length)
     weights, centred = np.exp(x), x - x.mean(1, keepdims=True)

@@ -137,7 +137,7 @@ def _indexing():
 
         yield (
             f"blend {name}",
-            case(lambda x, w, f=name: ops.blend(x, ops.constant(taps), w, 1, f), twin, (2, 5, 3), (4, 3)),
+            case(lambda x, w, f=name: ops.weighted_gather(x, ops.constant(taps), w, 1, f), twin, (2, 5, 3), (4, 3)),
         )
 
 

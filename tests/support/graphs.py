@@ -88,3 +88,23 @@ def normal(*shape, dtype=np.float32, seed=0):
 def whole(*shape, dtype=np.float32, seed=0, low=-3, high=3):
     """Small whole numbers. Their sums of products are exact in any order and precision, so no tolerance is needed."""
     return np.asarray(np.random.default_rng([seed, *shape]).integers(low, high + 1, shape)).astype(dtype)
+
+
+class Counted:
+    """A traced function that may use symbolic plans, and counts its traces."""
+
+    def __init__(self, engine, function):
+        self.engine, self.function, self.traces = engine, function, 0
+        self._traced = TracedFunction(engine, self._trace, symbolic=True)
+
+    def _trace(self, values, _):
+        self.traces += 1
+        results = self.function(*values)
+        return list(results) if isinstance(results, tuple) else [results], None
+
+    def __call__(self, *operands, keep=False):
+        return self._traced(operands, keep=keep)[0]
+
+    def check(self, *arrays, tolerance=0):
+        for actual, expected in zip(self(*arrays), reference(self.function, *arrays), strict=True):
+            assert_close(actual, expected, tolerance)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
-from tests.runtime.plans.test_symbolic import Counted
+from tests.support.graphs import Counted
 from vkinfer.core.graph import digest
 from vkinfer.core.traits import Traits
 

@@ -38,7 +38,7 @@ def random_bits(dtype, count, seed=0):
     return np.frombuffer(np.random.default_rng(seed).bytes(count * np.dtype(dtype).itemsize), dtype)
 
 
-def all_codes(dtype):
+def all_bit_patterns(dtype):
     """Return every bit pattern of a dtype of at most 16 bits."""
     dtype = np.dtype(dtype)
     width = (ml_dtypes.finfo(dtype) if is_float(dtype) else ml_dtypes.iinfo(dtype)).bits

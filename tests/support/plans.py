@@ -4,7 +4,7 @@ from itertools import combinations
 
 from vkinfer.gpu import Dispatch
 from vkinfer.gpu.shaders.manifest import load_shader
-from vkinfer.gpu.submission.validation import check_kernel
+from vkinfer.gpu.submission.validation import check_shader
 
 
 def names(plan):
@@ -15,7 +15,7 @@ def names(plan):
 def assert_within_limits(plan, traits):
     for launch in plan.launches:
         dispatch = Dispatch(launch.cost.name, launch.shader, launch.constants, launch.params, (), launch.grid)
-        kernel = check_kernel(traits, load_shader(launch.shader), dispatch)
+        kernel = check_shader(traits, load_shader(launch.shader), dispatch)
         assert len(launch.bindings) <= len(kernel.writable)
         assert all(1 <= count <= limit for count, limit in zip(launch.grid, traits.max_groups, strict=True))
         for storage, start, stop in launch.bindings:

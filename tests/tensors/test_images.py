@@ -40,7 +40,7 @@ def test_the_pyramid_is_exact(device, monkeypatch, limits):
     if limits == "minimal":
         limited = private_device(device, map_storage=False)
         limited.traits = Traits(compute_units=1)  # Plans are made for these, and recordings are checked against them.
-        monkeypatch.setattr(execution, "_chosen", {})
+        monkeypatch.setattr(execution, "_devices", {})
         monkeypatch.setattr(execution, "open_device", lambda _: limited)
     example = runpy.run_path(EXAMPLE)
     image = example["made_up_image"]()

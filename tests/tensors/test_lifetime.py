@@ -18,7 +18,7 @@ def own_device(request, device):
     """Tensors go to a device that no other test uses: once as it is, and once treated as a discrete card."""
     own = private_device(device, map_storage=request.param == "native")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(execution, "_chosen", {})
+        patch.setattr(execution, "_devices", {})
         patch.setattr(execution, "open_device", lambda _: own)
         yield own
 

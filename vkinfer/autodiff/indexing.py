@@ -18,7 +18,7 @@ def _scatter_add(table: Value, axis: int, targets: Value, g: Value) -> Value:
 @rule(Take)
 def _take(op: Take, y: Value, g: Value, index: int) -> Value:
     table, indices = y.inputs
-    targets = (ops.locate if op.checked else nearest_positions)(indices, table.shape[op.axis])
+    targets = (ops.check_indices if op.checked else nearest_positions)(indices, table.shape[op.axis])
     return _scatter_add(table, op.axis, targets, g)
 
 

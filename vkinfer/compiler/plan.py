@@ -30,7 +30,7 @@ from vkinfer.core.graph import Value
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.choices import KernelChoices
 from vkinfer.kernels.base.storage import Storage
-from vkinfer.kernels.base.task import Job, Launch, Target, Widened
+from vkinfer.kernels.base.task import Float32Fallback, Job, Launch, Target
 
 
 class GraphPass(NamedTuple):
@@ -83,7 +83,7 @@ class Plan:
     """Whether any of those choices came from another plan."""
     checks: Mapping[Storage, IndexCheck] = field(default_factory=dict)
     """The records to which launches report an index out of range, in the graph's order. They are outside the arena."""
-    widened: Widened = field(default_factory=Widened)
+    fallback: Float32Fallback = field(default_factory=Float32Fallback)
     """The nodes that this plan keeps in float32 because they overflowed float16, as in `Target.widened`."""
 
     @property
@@ -116,7 +116,7 @@ def compile_graph(
     builder, outputs, phases = _generate_jobs(graph, into)
 
     groups = [group for jobs in phases for group in schedule(launches_of(jobs, target.traits))]
-    if target.widened != Widened():
+    if target.fallback != Float32Fallback():
         groups = [list(map(saturating, group)) for group in groups]
     offsets, arena_bytes = assign_offsets(groups, _outside_arena(builder, outputs))
     return Plan(
@@ -128,7 +128,7 @@ def compile_graph(
         builder.choices,
         builder.borrowed,
         builder.checks,
-        target.widened,
+        target.fallback,
     )
 
 
@@ -140,7 +140,7 @@ def _generate_jobs(
     If an output cannot safely be written in place, this starts again with that output staged through a temporary.
     """
     target = graph.target
-    sensitive = sensitive_values(graph.roots, target.widened) if target.half else Sensitive()
+    sensitive = sensitive_values(graph.roots, target.fallback) if target.half else Sensitive()
     first_in_place = graph.output_count - len(into)
     geometries = [*[None] * first_in_place, *[destination.geometry for destination in into]]
     staged: set[int] = set()

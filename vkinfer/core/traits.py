@@ -26,7 +26,7 @@ class Traits:
     matrix_shape: tuple[int, int, int] | None = None
     """M, N and K of a subgroup-scope cooperative matrix multiplication with float16 operands and float32 sums."""
     known_fragments: bool = False
-    """Whether the elements of those matrices map to lanes as shaders/glsl/common/lines.glsl assumes. Vulkan does not
+    """Whether the elements of those matrices map to lanes as shaders/glsl/common/fragment_layout.glsl assumes. Vulkan does not
     report the mapping, so it is probed when the device is opened."""
     float64: bool = False
     integer_dot: bool = False

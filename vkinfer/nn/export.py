@@ -6,9 +6,9 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from vkinfer import __version__
 from vkinfer.core.dtypes import FLOAT32, Array
 from vkinfer.core.errors import UnsupportedError
+from vkinfer.core.version import __version__
 from vkinfer.nn import layers
 from vkinfer.nn.network import Network
 

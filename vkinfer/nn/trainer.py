@@ -34,13 +34,13 @@ class Trainer:
         # A provisional plan can round differently from the plan that replaces it, and the step at which it is replaced
         # depends on timing. That would make training irreproducible.
         self._train = TracedFunction(
-            engine, lambda values, step: (graphs.train(network, values, step), None), provisional_plans=False
+            engine, lambda values, step: (graphs.train(network, values, step), None), allow_provisional=False
         )
         self._predict = TracedFunction(
-            engine, lambda values, _: ([graphs.outputs(network, values)], None), provisional_plans=False
+            engine, lambda values, _: ([graphs.outputs(network, values)], None), allow_provisional=False
         )
         self._evaluate = TracedFunction(
-            engine, lambda values, loss: (graphs.evaluate(network, values, loss), None), provisional_plans=False
+            engine, lambda values, loss: (graphs.evaluate(network, values, loss), None), allow_provisional=False
         )
         self._write = TracedFunction(engine, lambda values, _: (values, None))
 

@@ -15,7 +15,7 @@ from vkinfer.onnx.ir.errors import raise_at
 from vkinfer.onnx.ir.graph import Graph
 from vkinfer.onnx.loading.loader import load
 from vkinfer.onnx.reading.files import Source
-from vkinfer.ops.statistics import HALVES, with_wide_statistics
+from vkinfer.ops.statistics import HALVES, with_float32_statistics
 
 
 class Reference:
@@ -40,7 +40,7 @@ class Reference:
         finally:
             TRACER.reset(token)
         try:
-            results = evaluate(with_wide_statistics(values, walk(values)), self._feeds)
+            results = evaluate(with_float32_statistics(values, walk(values)), self._feeds)
             return regroup(list(map(np.array, results)), structures)
         except Exception as error:  # noqa: BLE001
             raise_at("the reference", error)
@@ -49,7 +49,7 @@ class Reference:
         """Wrap a feed as a constant, or as a placeholder if it is a 16-bit float.
 
         Small results of constants are folded at once, which would round the statistics of a float16 norm before
-        `with_wide_statistics` could widen them.
+        `with_float32_statistics` could widen them.
         """
         if array.dtype not in HALVES or not array.size:
             return constant(array)

@@ -7,10 +7,10 @@ from vkinfer.core.graph import Value, constant, elementwise
 from vkinfer.ops.convolution import Window, conv, conv_transpose, patches, pool
 from vkinfer.ops.creation import concat, full, pad, positions, stack
 from vkinfer.ops.fourier import dft
-from vkinfer.ops.gathering import blend, take_along_axis
-from vkinfer.ops.indexing import locate, take
+from vkinfer.ops.gathering import take_along_axis, weighted_gather
+from vkinfer.ops.indexing import check_indices, take
 from vkinfer.ops.linalg import matmul
-from vkinfer.ops.nms import suppress
+from vkinfer.ops.nms import non_max_suppression
 from vkinfer.ops.pointwise import (
     bitcast,
     cast,
@@ -56,9 +56,9 @@ __all__ = [
     "arg_extreme",
     "argsort",
     "bitcast",
-    "blend",
     "broadcast_to",
     "cast",
+    "check_indices",
     "clip",
     "concat",
     "constant",
@@ -75,13 +75,13 @@ __all__ = [
     "gelu",
     "index_axis",
     "invert",
-    "locate",
     "log",
     "matmul",
     "maximum",
     "mean",
     "minimum",
     "move_axis",
+    "non_max_suppression",
     "normal",
     "normalize",
     "pad",
@@ -101,7 +101,6 @@ __all__ = [
     "sqrt",
     "squeeze",
     "stack",
-    "suppress",
     "take",
     "take_along_axis",
     "tanh",
@@ -109,6 +108,7 @@ __all__ = [
     "true_positions",
     "uniform",
     "unsqueeze",
+    "weighted_gather",
     "where",
     "widen",
     "windows",

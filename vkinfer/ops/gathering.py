@@ -12,13 +12,13 @@ from vkinfer.core.graph import Value, apply
 from vkinfer.core.primitive import Primitive
 from vkinfer.core.shapes import Shape, broadcast_shapes, ceil_div, check_size, dense_strides, normalize_axis
 from vkinfer.ops.creation import pad, positions
-from vkinfer.ops.indexing import locate, take
+from vkinfer.ops.indexing import check_indices, take
 from vkinfer.ops.pointwise import cast, clip, where
 from vkinfer.ops.reductions import identity, reduce
 from vkinfer.ops.views import broadcast_to, reshape
 
 MAX_GATHERED_TAPS = 1024
-"""The most taps of one `WeightedGather`, since one invocation loops over them. `blend` splits up longer lists."""
+"""The most taps of one `WeightedGather`, since one invocation loops over them. `weighted_gather` splits up longer lists."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class WeightedGather(Primitive):
         return np.moveaxis(np.asarray(getattr(np, self.function).reduce(terms, -1)), -1, self.axis)
 
 
-def blend(
+def weighted_gather(
     table: Value, indices: Value, weights: Value, axis: int, function: Literal["add", "maximum"] = "add"
 ) -> Value:
     """Combine `take(table, indices, axis) * weights` over the last axis of the indices.
@@ -63,7 +63,7 @@ def blend(
         widths = [(0, 0)] * len(index_shape) + [(0, parts * MAX_GATHERED_TAPS - taps)]
         split = (*index_shape, parts, MAX_GATHERED_TAPS)
         indices, weights = reshape(pad(indices, widths, -1), split), reshape(pad(weights, widths), split)
-        partial = blend(cast(table, wide), indices, weights, axis, function)
+        partial = weighted_gather(cast(table, wide), indices, weights, axis, function)
         return cast(reduce(function, partial, [axis + len(index_shape)]), table.dtype)
     count = indices.size // taps
     operands = [table, reshape(indices, (count, taps)), reshape(weights, (count, taps))]
@@ -104,5 +104,5 @@ def take_along_axis(x: Value, indices: Value, axis: int, *, checked: bool = Fals
     length = x.shape[axis]
     if x.size == length and indices.size:
         return take(reshape(x, (length,)), indices, checked=checked)
-    inside = (locate if checked else nearest_positions)(indices, length)
+    inside = (check_indices if checked else nearest_positions)(indices, length)
     return take(reshape(x, (x.size,)), flat_indices(x.shape, {axis: inside}, indices.shape))

@@ -54,7 +54,7 @@ class CheckedIndices(Primitive):
         return indices % self.length
 
 
-def locate(indices: Value, length: int, *, wraps: bool = True, name: str = "index") -> Value:
+def check_indices(indices: Value, length: int, *, wraps: bool = True, name: str = "index") -> Value:
     """Check indices that come from a user's data, and return them as int32 from 0 to `length - 1`.
 
     With `wraps`, a negative index counts from the end. Errors call an index by `name`.

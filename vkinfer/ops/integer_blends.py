@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from vkinfer.core.dtypes import FLOAT32, INT32, INT64, UINT64, extremes
 from vkinfer.core.graph import Value, elementwise
 from vkinfer.ops.creation import full, positions
-from vkinfer.ops.gathering import blend
+from vkinfer.ops.gathering import weighted_gather
 from vkinfer.ops.interpolation import Taps
 from vkinfer.ops.long_integers import shift_right
 from vkinfer.ops.pointwise import cast, clip, equal, floor, where
@@ -22,7 +22,7 @@ def blend_integers(x: Value, taps: Mapping[int, Taps], *, truncate: bool) -> Val
     least, greatest = extremes(x.dtype)
     rough = cast(x, FLOAT32)
     for axis, along in taps.items():
-        rough = blend(rough, along.indices, along.weights, axis)
+        rough = weighted_gather(rough, along.indices, along.weights, axis)
     if x.dtype.itemsize < 4:
         rough = rough + elementwise("sign", rough) * _NUDGE if truncate else elementwise("round", rough)
         return cast(clip(rough, least, greatest), x.dtype)
@@ -48,8 +48,8 @@ def _blend_parts(whole: Value, fraction: Value, taps: Taps, axis: int) -> tuple[
     greatest = cast(arg_extreme("maximum", weights, -1, keepdims=True), INT32)
     missing = _ONE - reduce("add", weights, [-1], keepdims=True)
     weights = weights + where(equal(positions(weights.shape, -1), greatest), missing, 0)
-    high = blend(shift_right(whole, _WEIGHT_BITS), taps.indices, weights, axis)
-    low = blend(cast(whole & _ONE - 1, INT64), taps.indices, weights, axis)
-    fraction = blend(fraction, taps.indices, taps.weights, axis) + cast(low & _ONE - 1, FLOAT32) * (1 / _ONE)
+    high = weighted_gather(shift_right(whole, _WEIGHT_BITS), taps.indices, weights, axis)
+    low = weighted_gather(cast(whole & _ONE - 1, INT64), taps.indices, weights, axis)
+    fraction = weighted_gather(fraction, taps.indices, taps.weights, axis) + cast(low & _ONE - 1, FLOAT32) * (1 / _ONE)
     carried = floor(fraction)
     return high + cast(shift_right(low, _WEIGHT_BITS) + cast(carried, INT64), whole.dtype), fraction - carried

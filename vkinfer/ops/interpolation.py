@@ -7,7 +7,7 @@ from typing import Literal
 
 from vkinfer.core.dtypes import INT32
 from vkinfer.core.graph import Value
-from vkinfer.ops.gathering import blend
+from vkinfer.ops.gathering import weighted_gather
 from vkinfer.ops.pointwise import cast, maximum, where
 from vkinfer.ops.views import broadcast_to, move_axis, reshape, unsqueeze
 
@@ -27,7 +27,7 @@ def cubic_weight(distance: Value, a: float = -0.75) -> Value:
 
 @dataclass(frozen=True)
 class Taps:
-    """The int32 indices and the weights for `blend`.
+    """The int32 indices and the weights for `weighted_gather`.
 
     The last axis lists the taps of one sample: the input elements that contribute to it. Index -1 marks an unused tap.
     """
@@ -72,4 +72,4 @@ def pixel_rows(x: Value) -> Value:
 
 def sample(x: Value, taps: Taps, function: Literal["add", "maximum"] = "add") -> Value:
     """Blend pixels of [images, channels, *space] by taps from `cross_taps`. Channels come last in the result."""
-    return blend(pixel_rows(x), taps.indices, taps.weights, 0, function)
+    return weighted_gather(pixel_rows(x), taps.indices, taps.weights, 0, function)

@@ -45,7 +45,7 @@ class NMS(Primitive):
         return result
 
 
-def suppress(low: Value, high: Value, candidates: Value, threshold: Value, limit: int) -> Value:
+def non_max_suppression(low: Value, high: Value, candidates: Value, threshold: Value, limit: int) -> Value:
     """Apply `NMS` to boxes with corners [batches, boxes, 2] and a scalar threshold."""
     # The threshold is stored with the boxes because a kernel may bind only four buffers.
     boxes = concat([low, high, broadcast_to(threshold, (*low.shape[:2], 1))], 2)

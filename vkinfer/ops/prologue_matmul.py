@@ -14,14 +14,14 @@ from vkinfer.ops.views import index_axis
 
 @dataclass(frozen=True)
 class PrologueMatMul(Primitive):
-    """Apply the matmul `product` to x [rows, K], after normalising x if `norm` is set and scaling it if `scaled` is.
+    """Apply the matmul `matmul` to x [rows, K], after normalising x if `norm` is set and scaling it if `scaled` is.
 
     The operands are x, then the factors if `scaled` is set, then the matmul's weights. The factors have the shape
     [1 or rows, 1, K], or [1, 2, K] where the second row is a bias. The compiler creates this primitive where it finds
     that formula.
     """
 
-    product: MatMul | PackedMatMul
+    matmul: MatMul | PackedMatMul
     norm: Normalize | None
     scaled: bool
     dtype: DType
@@ -35,8 +35,8 @@ class PrologueMatMul(Primitive):
             factors = cast(others[0], FLOAT32)
             x = x * index_axis(factors, 1, 0)
             x = x + index_axis(factors, 1, 1) if factors.shape[1] == 2 else x
-        columns = weights[0].shape[isinstance(self.product, MatMul)]
-        return apply(self.product, [cast(x, self.dtype), *weights], self.dtype, (x.shape[0], columns))
+        columns = weights[0].shape[isinstance(self.matmul, MatMul)]
+        return apply(self.matmul, [cast(x, self.dtype), *weights], self.dtype, (x.shape[0], columns))
 
     def reference(self, *arrays: Array) -> Array:
         return evaluate([self.formula(*map(constant, arrays))])[0]

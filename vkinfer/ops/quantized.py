@@ -17,20 +17,20 @@ from vkinfer.ops.pointwise import cast, equal, maximum, minimum, where
 from vkinfer.ops.reductions import reduce
 from vkinfer.ops.views import broadcast_to, move_axis, reshape, unsqueeze
 
-CODES = frozenset({INT8, UINT8})
+QUANTIZED_DTYPES = frozenset({INT8, UINT8})
 """The dtypes of the quantised values that `QuantizedMatMul` takes."""
 
-EXTREMES = 512
+MIN_MAX_PARTIALS = 512
 """The number of partial minima and maxima that `MinMax` returns."""
-SCANNED = 8192
+MAX_SCANNED = 8192
 """A tensor up to this size needs no `MinMax`: scanning it in every workgroup costs less than one more launch."""
 
 Role = Literal["codes", "scale", "zero point"]
 ROLES: tuple[Role, ...] = ("codes", "scale", "zero point")
 
 
-def to_codes(x: Value, scale: Value, zero: Value) -> Value:
-    """Quantise float32 `x` to the dtype of its zero point, one of `CODES`."""
+def quantize_8bit(x: Value, scale: Value, zero: Value) -> Value:
+    """Quantise float32 `x` to the dtype of its zero point, one of `QUANTIZED_DTYPES`."""
     if zero.dtype == INT8:
         return cast(elementwise("quantize", x, scale, cast(zero, FLOAT32)), INT8)
     return cast(elementwise("quantize", x, scale, cast(zero, FLOAT32) - 128) + 128, UINT8)
@@ -38,13 +38,13 @@ def to_codes(x: Value, scale: Value, zero: Value) -> Value:
 
 @dataclass(frozen=True)
 class MinMax(Primitive):
-    """The first stage of finding a tensor's range: `EXTREMES` partial minima and maxima, which the consumer reduces.
+    """The first stage of finding a tensor's range: `MIN_MAX_PARTIALS` partial minima and maxima, which the consumer reduces.
 
     Once zero is included in both, these floats span the same range as the operand.
     """
 
     def reference(self, *arrays: Array) -> Array:
-        return np.repeat([arrays[0].min(), arrays[0].max()], EXTREMES // 2)
+        return np.repeat([arrays[0].min(), arrays[0].max()], MIN_MAX_PARTIALS // 2)
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ class DynamicQuantize(Primitive):
         scale = where(equal(low, high), 1, (high - low) / 255)
         if self.role == "scale":
             return scale
-        zero = to_codes(-low, scale, constant(0, UINT8))
-        return to_codes(x, scale, zero) if self.role == "codes" else zero
+        zero = quantize_8bit(-low, scale, constant(0, UINT8))
+        return quantize_8bit(x, scale, zero) if self.role == "codes" else zero
 
     def reference(self, *arrays: Array) -> Array:
         return evaluate([self.formula(*map(constant, arrays))])[0]
@@ -84,7 +84,7 @@ class QuantizedOperands(NamedTuple):
     scale: Value
 
     @property
-    def notes(self) -> tuple[Value, ...]:
+    def per_filter(self) -> tuple[Value, ...]:
         """`weight_zeros`, `bias` and `scale`, each broadcast to [groups, filters]."""
         return tuple(broadcast_to(parameter, self.weights.shape[:2]) for parameter in self[3:])
 
@@ -130,7 +130,7 @@ class QuantizedMatMul(Primitive):
 
 def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
     """Quantise a float32 tensor to uint8 by its range, which includes zero. Return it, its scale and its zero point."""
-    operands = (x, x if upper_bound(x.size) <= SCANNED else apply(MinMax(), [x], FLOAT32, (EXTREMES,)))
+    operands = (x, x if upper_bound(x.size) <= MAX_SCANNED else apply(MinMax(), [x], FLOAT32, (MIN_MAX_PARTIALS,)))
     return (
         apply(DynamicQuantize("codes"), operands, UINT8, x.shape),
         apply(DynamicQuantize("scale"), operands, FLOAT32, ()),
@@ -159,7 +159,7 @@ def _sums(x: Value, x_zero: Value, weights: Value, weight_zeros: Value, window: 
 def integer_matmul(a: Value, a_zero: Value, b: Value, b_zero: Value) -> Value:
     """Return `(a - a_zero) @ (b - b_zero)` in int32. `b_zero` may differ from column to column."""
     plain = matmul(_centered(a, a_zero), _centered(b, b_zero))
-    if plain.is_constant or not a.size or b.rank < 2 or a_zero.rank or not {a.dtype, b.dtype} <= CODES:
+    if plain.is_constant or not a.size or b.rank < 2 or a_zero.rank or not {a.dtype, b.dtype} <= QUANTIZED_DTYPES:
         return plain
     (a, a_zero), (k, columns) = _before_dynamic_quantize(a, a_zero), b.shape[-2:]
     batch = () if b.rank == 2 else broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -177,7 +177,7 @@ def integer_conv(x: Value, x_zero: Value, weights: Value, weight_zeros: Value, w
     """Convolve `x - x_zero` with `weights - weight_zeros` in int32. `weight_zeros` is scalar or per filter."""
     # A float convolution checks the shapes, because unlike an integer one it is one primitive and keeps sizes symbolic.
     float_conv = conv(_centered(x, x_zero, FLOAT32), _centered(weights, weight_zeros, FLOAT32), window, groups)
-    if float_conv.is_constant or not x.size or len(window.size) > 3 or not {x.dtype, weights.dtype} <= CODES:
+    if float_conv.is_constant or not x.size or len(window.size) > 3 or not {x.dtype, weights.dtype} <= QUANTIZED_DTYPES:
         return conv(_centered(x, x_zero), _centered(weights, weight_zeros), window, groups)
     (x, x_zero), (filters, channels) = _before_dynamic_quantize(x, x_zero), weights.shape[:2]
     pixels = reshape(move_axis(x, 1, -1), (x.shape[0], *x.shape[2:], groups, channels))

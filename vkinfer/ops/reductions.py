@@ -21,7 +21,7 @@ from vkinfer.ops.views import Broadcast, broadcast_to, move_axis, reshape, squee
 
 Combiner = Literal["add", "multiply", "minimum", "maximum"]
 
-LONGEST_ROW = 1 << 16
+MAX_ROW_LENGTH = 1 << 16
 """One workgroup handles a row of `Softmax` or `Normalize`. Longer rows go through `Reduce`, which splits them."""
 
 
@@ -123,7 +123,7 @@ def arg_extreme(function: Combiner, x: Value, axis: int, *, last: bool = False, 
 def softmax(x: Value, axis: int = -1) -> Value:
     """Exponentiate and scale so that `axis` sums to one."""
     rows = move_axis(x, axis, -1)
-    if x.dtype in SINGLE_OR_LESS and rows.shape[-1] <= LONGEST_ROW:
+    if x.dtype in SINGLE_OR_LESS and rows.shape[-1] <= MAX_ROW_LENGTH:
         return move_axis(apply(Softmax(), [rows], x.dtype, rows.shape), -1, axis)
     wide = widen(x)
     weights = exp(wide - reduce("maximum", wide, [axis], keepdims=True))
@@ -134,7 +134,7 @@ def normalize(x: Value, first_axis: int, epsilon: float, *, center: bool = True)
     """Give the axes from `first_axis` on unit variance and, with `center`, zero mean."""
     first_axis = normalize_axis(first_axis, x.rank)
     length = math.prod(x.shape[first_axis:])
-    if x.dtype in SINGLE_OR_LESS and length <= LONGEST_ROW:
+    if x.dtype in SINGLE_OR_LESS and length <= MAX_ROW_LENGTH:
         rows = reshape(x, (*x.shape[:first_axis], length))
         return reshape(apply(Normalize(float(epsilon), center), [rows], x.dtype, rows.shape), x.shape)
     axes = range(first_axis, x.rank)

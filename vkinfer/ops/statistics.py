@@ -33,7 +33,7 @@ def sums_halves(value: Value) -> bool:
     return isinstance(value.op, Reduce) and value.op.function == "add" and value.inputs[0].dtype in HALVES
 
 
-def with_wide_statistics(roots: Sequence[Value], order: Sequence[Value]) -> list[Value]:
+def with_float32_statistics(roots: Sequence[Value], order: Sequence[Value]) -> list[Value]:
     """Rewrite the graph whose values `order` lists in topological order. Return the new roots."""
     new: dict[Value, Value] = {}
     roles: dict[Value, _Role] = {}

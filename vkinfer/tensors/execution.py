@@ -20,7 +20,7 @@ Data: TypeAlias = DeviceArray | Traced
 OperandData: TypeAlias = Data | Array
 """A tensor's data or a NumPy array. An array is uploaded for one call, but a 0-d array is a constant of the plan."""
 
-_chosen: dict[tuple[type, Hashable], Device] = {}
+_devices: dict[tuple[type, Hashable], Device] = {}
 
 
 def device_for(selector: Selector) -> Device:
@@ -29,9 +29,9 @@ def device_for(selector: Selector) -> Device:
         return trace.device
     wanted = requested_device() if selector is None else selector
     key = (type(wanted), str(wanted))
-    if key not in _chosen or _chosen[key].lost:
-        _chosen[key] = open_device(wanted)
-    return _chosen[key]
+    if key not in _devices or _devices[key].lost:
+        _devices[key] = open_device(wanted)
+    return _devices[key]
 
 
 def _apply(inputs: list[Value], call: Any) -> tuple[list[Value], None]:
@@ -47,7 +47,7 @@ def _apply(inputs: list[Value], call: Any) -> tuple[list[Value], None]:
 @functools.cache
 def _eager(device: Device) -> TracedFunction:
     """Return the device's traced function for eager operations, which caches a plan per operation and signature."""
-    return TracedFunction(Engine(device), _apply, provisional_plans=False)
+    return TracedFunction(Engine(device), _apply, allow_provisional=False)
 
 
 def _run(

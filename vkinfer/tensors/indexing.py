@@ -131,9 +131,9 @@ def _positions(item: OperandData, axis: int, sizes: Shape) -> list[OperandData]:
 
 def _rows(x: Value, indices: Sequence[Value]) -> tuple[Value, Value]:
     """Return `x` with its indexed axes merged, and the row that the indices name, or -1 if one is out of range."""
-    rows = ops.locate(indices[0], x.shape[0])
+    rows = ops.check_indices(indices[0], x.shape[0])
     for index, length in zip(indices[1:], x.shape[1:], strict=False):
-        position = ops.locate(index, length)
+        position = ops.check_indices(index, length)
         rows = ops.where(ops.minimum(rows, position) < 0, -1, rows * length + position)
     return ops.reshape(x, (math.prod(x.shape[: len(indices)]), *x.shape[len(indices) :])), rows
 

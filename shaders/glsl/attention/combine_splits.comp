@@ -9,7 +9,7 @@
 layout(binding = 0) uniform Params {
     uvec4 quads;  // a divisor
     uint total, splits, split_pitch;
-    TABLE;
+    COMMON_PARAMS;
 };
 
 #define OWN_INPUTS 1
@@ -21,7 +21,7 @@ void main() {
     uint quad = group_index() * THREADS + THREAD, row = quad;
     if (quad >= total) return;
     uint column = divide(row, quads) * 4, start = address(VIEW0, 0) + row * (quads.x + 1) * 4;
-    Operands operands = fetch_operands(quad * 4, 4);
+    EpilogueOperands operands = fetch_operands(quad * 4, 4);
     float maximum = -INF, sum = 0.0;
     vec4 result = vec4(0);
     for (uint split = 0; split < splits; split++) {
@@ -37,7 +37,7 @@ void main() {
         result = vec4(0);
         for (uint split = 0; split < splits; split++) result += times_zero(quad0(start + split * split_pitch + column));
     }
-    finish(quad * 4, 4, normalize_sum(result, sum), operands);
+    store_with_epilogue(quad * 4, 4, normalize_sum(result, sum), operands);
 }
 
 /* variants

@@ -15,7 +15,7 @@ layout(constant_id = 1) const uint THREADS_PER_WORD = 1;
 layout(binding = 0) uniform Params {
     uvec4 words, heads;  // divisors
     uint total, first, end, batch_pitch, head_pitch, pitch;
-    TABLE;
+    COMMON_PARAMS;
 };
 
 #include "common/buffers.glsl"
@@ -40,6 +40,6 @@ void main() {
 }
 
 /* variants
-[settle]
+[compact_kv]
 defines = { INPUTS = 3 }
 */

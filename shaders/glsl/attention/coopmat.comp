@@ -11,8 +11,8 @@
 #include "attention/tiles.glsl"
 #include "common/fragments.glsl"
 
-const uint SUBGROUPS_M = TILE_Q / UNIT_M, SUBGROUPS_N = THREADS / LANES / SUBGROUPS_M;
-const uint SCORE_FRAGMENTS = TILE_K / SUBGROUPS_N / UNIT_N, RESULT_FRAGMENTS = VALUE_DIM / SUBGROUPS_N / UNIT_N;
+const uint SUBGROUPS_M = TILE_Q / COOPMAT_M, SUBGROUPS_N = THREADS / LANES / SUBGROUPS_M;
+const uint SCORE_FRAGMENTS = TILE_K / SUBGROUPS_N / COOPMAT_N, RESULT_FRAGMENTS = VALUE_DIM / SUBGROUPS_N / COOPMAT_N;
 const uint THREADS_PER_QUERY = THREADS / TILE_Q, ROW_CHUNKS = TILE_K / CHUNK / THREADS_PER_QUERY;
 
 // Shared memory has four regions, counted in 16 bytes. The first holds K, and the weights once K has been used. The
@@ -21,7 +21,7 @@ const uint THREADS_PER_QUERY = THREADS / TILE_Q, ROW_CHUNKS = TILE_K / CHUNK / T
 const uint K_PITCH = K_CHUNKS + 1, V_PITCH = V_CHUNKS + 1, WEIGHT_PITCH = TILE_K / CHUNK + 1;
 const uint WIDEST = TILE_K > VALUE_DIM ? (TILE_K > HEAD_DIM / 2 ? TILE_K : HEAD_DIM / 2)
     : (VALUE_DIM > HEAD_DIM / 2 ? VALUE_DIM : HEAD_DIM / 2);
-const uint SCORE_PITCH = WIDEST / 4 + 1, FACTOR_PITCH = UNIT_N / 4;
+const uint SCORE_PITCH = WIDEST / 4 + 1, FACTOR_PITCH = COOPMAT_N / 4;
 const uint V_BASE = TILE_K * K_PITCH > TILE_Q * WEIGHT_PITCH ? TILE_K * K_PITCH : TILE_Q * WEIGHT_PITCH;
 const uint SCORE_BASE = V_BASE + TILE_K * V_PITCH, FACTOR_BASE = SCORE_BASE + TILE_Q * SCORE_PITCH;
 
@@ -41,17 +41,17 @@ float reduce_row(uint op, vec4 x) {
 void main() {
     if (group_index() >= groups) return;
     start();
-    uint subgroup_row = gl_SubgroupID % SUBGROUPS_M * UNIT_M, subgroup_n = gl_SubgroupID / SUBGROUPS_M % SUBGROUPS_N;
+    uint subgroup_row = gl_SubgroupID % SUBGROUPS_M * COOPMAT_M, subgroup_n = gl_SubgroupID / SUBGROUPS_M % SUBGROUPS_N;
     uint row = THREAD / THREADS_PER_QUERY, thread_in_row = THREAD % THREADS_PER_QUERY;
 
     EACH_CHUNK(Q_LOADS, TILE_Q, K_CHUNKS, tile[SCORE_BASE + line * SCORE_PITCH + chunk] = q_chunks[i])
     barrier();
-    FragmentA q[HEAD_DIM / UNIT_K];
-    [[unroll]] for (uint d = 0; d < HEAD_DIM / UNIT_K; d++) {
-        coopMatLoad(q[d], tile, SCORE_BASE + subgroup_row * SCORE_PITCH + d * UNIT_K / CHUNK, SCORE_PITCH, BY_ROWS);
+    FragmentA q[HEAD_DIM / COOPMAT_K];
+    [[unroll]] for (uint d = 0; d < HEAD_DIM / COOPMAT_K; d++) {
+        coopMatLoad(q[d], tile, SCORE_BASE + subgroup_row * SCORE_PITCH + d * COOPMAT_K / CHUNK, SCORE_PITCH, BY_ROWS);
     }
-    Sums results[RESULT_FRAGMENTS];
-    [[unroll]] for (uint j = 0; j < RESULT_FRAGMENTS; j++) results[j] = Sums(0.0);
+    Accumulator results[RESULT_FRAGMENTS];
+    [[unroll]] for (uint j = 0; j < RESULT_FRAGMENTS; j++) results[j] = Accumulator(0.0);
     float maximum = -INF;
     vec4 total = vec4(0);
 
@@ -74,15 +74,15 @@ void main() {
         if (tile_key + TILE_K < end_key) load_keys(tile_key + TILE_K);
 
         [[unroll]] for (uint j = 0; j < SCORE_FRAGMENTS; j++) {
-            uint key = (subgroup_n * SCORE_FRAGMENTS + j) * UNIT_N;
-            Sums scores = Sums(0.0);
-            [[unroll]] for (uint d = 0; d < HEAD_DIM / UNIT_K; d++) {
+            uint key = (subgroup_n * SCORE_FRAGMENTS + j) * COOPMAT_N;
+            Accumulator scores = Accumulator(0.0);
+            [[unroll]] for (uint d = 0; d < HEAD_DIM / COOPMAT_K; d++) {
                 FragmentB k;
-                coopMatLoad(k, tile, key * K_PITCH + d * (UNIT_K / CHUNK), K_PITCH, BY_COLUMNS);
+                coopMatLoad(k, tile, key * K_PITCH + d * (COOPMAT_K / CHUNK), K_PITCH, BY_COLUMNS);
                 scores = coopMatMulAdd(q[d], k, scores);
             }
             coopMatStore(scores, tile,
-                SCORE_BASE + subgroup_row * SCORE_PITCH + (subgroup_n * SCORE_FRAGMENTS + j) * (UNIT_N / 4),
+                SCORE_BASE + subgroup_row * SCORE_PITCH + (subgroup_n * SCORE_FRAGMENTS + j) * (COOPMAT_N / 4),
                 SCORE_PITCH, BY_ROWS);
         }
         barrier();
@@ -116,15 +116,15 @@ void main() {
         }
         barrier();
 
-        Sums factors;
+        Accumulator factors;
         coopMatLoad(factors, tile, FACTOR_BASE + subgroup_row * FACTOR_PITCH, FACTOR_PITCH, BY_ROWS);
         [[unroll]] for (uint j = 0; j < RESULT_FRAGMENTS; j++) results[j] = results[j] * factors;
-        [[unroll]] for (uint key = 0; key < TILE_K; key += UNIT_K) {
+        [[unroll]] for (uint key = 0; key < TILE_K; key += COOPMAT_K) {
             FragmentA weights;
             coopMatLoad(weights, tile, subgroup_row * WEIGHT_PITCH + key / CHUNK, WEIGHT_PITCH, BY_ROWS);
             [[unroll]] for (uint j = 0; j < RESULT_FRAGMENTS; j++) {
                 FragmentB v;
-                uint chunk = (subgroup_n * RESULT_FRAGMENTS + j) * (UNIT_N / CHUNK);
+                uint chunk = (subgroup_n * RESULT_FRAGMENTS + j) * (COOPMAT_N / CHUNK);
                 coopMatLoad(v, tile, V_BASE + key * V_PITCH + chunk, V_PITCH, BY_ROWS);
                 results[j] = coopMatMulAdd(weights, v, results[j]);
             }
@@ -133,7 +133,7 @@ void main() {
     }
 
     [[unroll]] for (uint j = 0; j < RESULT_FRAGMENTS; j++) {
-        uint column = (subgroup_n * RESULT_FRAGMENTS + j) * UNIT_N;
+        uint column = (subgroup_n * RESULT_FRAGMENTS + j) * COOPMAT_N;
         coopMatStore(results[j], tile, SCORE_BASE + subgroup_row * SCORE_PITCH + column / 4, SCORE_PITCH, BY_ROWS);
     }
     float sum = reduce_row(OP_ADD, total);
@@ -146,6 +146,6 @@ void main() {
 
 /* variants
 [attention_coopmat]
-defines = { MATRIX_UNITS = 1, INPUTS = 7 }
+defines = { COOPMAT = 1, INPUTS = 7 }
 axes.size = { small = { STEPS = 4 }, large = { STEPS = 16 } }
 */

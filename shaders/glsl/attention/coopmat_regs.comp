@@ -1,5 +1,5 @@
 #version 450
-// Flash attention on cooperative matrices (fragments) with the known layout of common/lines.glsl. See tiles.glsl for
+// Flash attention on cooperative matrices (fragments) with the known layout of common/fragment_layout.glsl. See tiles.glsl for
 // the operands' layout.
 //
 // Each subgroup computes its own QUERY_FRAGMENTS x 16 queries, so scores, weights and softmax statistics stay in its
@@ -9,7 +9,7 @@
 
 #define CHUNK 8
 #include "attention/tiles.glsl"
-#include "common/lines.glsl"
+#include "common/fragment_layout.glsl"
 
 const uint QUERY_FRAGMENTS = TILE_Q / 16 / (THREADS / LANES), HEAD_FRAGMENTS = HEAD_DIM / 16,
     KEY_FRAGMENTS = TILE_K / 16, VALUE_FRAGMENTS = VALUE_DIM / 16;
@@ -38,9 +38,9 @@ void main() {
         coopMatLoad(q[i], tile, (own_row + i / HEAD_FRAGMENTS * 16) * K_PITCH + i % HEAD_FRAGMENTS * 2, K_PITCH,
             BY_ROWS);
     }
-    Sums results[QUERY_FRAGMENTS * VALUE_FRAGMENTS];
+    Accumulator results[QUERY_FRAGMENTS * VALUE_FRAGMENTS];
     float maximum[QUERY_FRAGMENTS * 2], total[QUERY_FRAGMENTS * 2];
-    [[unroll]] for (uint i = 0; i < QUERY_FRAGMENTS * VALUE_FRAGMENTS; i++) results[i] = Sums(0.0);
+    [[unroll]] for (uint i = 0; i < QUERY_FRAGMENTS * VALUE_FRAGMENTS; i++) results[i] = Accumulator(0.0);
     [[unroll]] for (uint r = 0; r < QUERY_FRAGMENTS * 2; r++) {
         maximum[r] = -INF;
         total[r] = 0.0;
@@ -68,8 +68,8 @@ void main() {
         if (tile_key + TILE_K < end_key) load_keys(tile_key + TILE_K);
 
         [[unroll]] for (uint j = 0; j < KEY_FRAGMENTS; j++) {
-            Sums scores[QUERY_FRAGMENTS];
-            [[unroll]] for (uint b = 0; b < QUERY_FRAGMENTS; b++) scores[b] = Sums(0.0);
+            Accumulator scores[QUERY_FRAGMENTS];
+            [[unroll]] for (uint b = 0; b < QUERY_FRAGMENTS; b++) scores[b] = Accumulator(0.0);
             [[unroll]] for (uint d = 0; d < HEAD_FRAGMENTS; d++) {
                 FragmentB k;
                 coopMatLoad(k, tile, j * 16 * K_PITCH + d * 2, K_PITCH, BY_COLUMNS);
@@ -106,7 +106,7 @@ void main() {
             factors[r] = factor;
         }
         [[unroll]] for (uint b = 0; b < QUERY_FRAGMENTS; b++) {
-            Sums row_factors = Sums(0.0);
+            Accumulator row_factors = Accumulator(0.0);
             [[unroll]] for (uint e = 0; e < 8; e++) row_factors[e] = factors[2 * b + e / 4];
             [[unroll]] for (uint w = 0; w < VALUE_FRAGMENTS; w++)
                 results[b * VALUE_FRAGMENTS + w] = results[b * VALUE_FRAGMENTS + w] * row_factors;
@@ -118,7 +118,7 @@ void main() {
                 coopMatLoad(v, tile, V_BASE + j * 16 * V_PITCH + w * 2, V_PITCH, BY_ROWS);
                 [[unroll]] for (uint b = 0; b < QUERY_FRAGMENTS; b++) {
                     FragmentA left;
-                    FILL(left, weights[2 * b * KEY_FRAGMENTS + j], weights[(2 * b + 1) * KEY_FRAGMENTS + j])
+                    FILL_FRAGMENT(left, weights[2 * b * KEY_FRAGMENTS + j], weights[(2 * b + 1) * KEY_FRAGMENTS + j])
                     results[b * VALUE_FRAGMENTS + w] = coopMatMulAdd(left, v, results[b * VALUE_FRAGMENTS + w]);
                 }
             }
@@ -144,6 +144,6 @@ void main() {
 
 /* variants
 [attention_coopmat_regs]
-defines = { MATRIX_UNITS = 1, INPUTS = 7 }
+defines = { COOPMAT = 1, INPUTS = 7 }
 axes.size = { small = { STEPS = 4 }, large = { STEPS = 16 } }
 */

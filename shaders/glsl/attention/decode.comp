@@ -24,7 +24,7 @@ layout(binding = 0) uniform Params {
     uint groups, rows, keys, keys_per_split, k_pitch, v_pitch, mask_pitch;
     float scale, fill;
     uint visible_pitch;
-    TABLE;
+    COMMON_PARAMS;
 };
 
 #define OWN_INPUTS (3 + int(MASKED) + int(SELECTS))
@@ -119,7 +119,7 @@ void main() {
             }
         }
         vec4 result = SPLIT ? sums[j] : normalize_sum(sums[j], total);
-        if (owns(j, VALUE_DIM)) finish(index, 4, result, fetch_operands(index, 4));
+        if (owns(j, VALUE_DIM)) store_with_epilogue(index, 4, result, fetch_operands(index, 4));
     }
 }
 

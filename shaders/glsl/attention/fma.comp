@@ -10,7 +10,7 @@
 #define CHUNK 4
 #include "attention/tiles.glsl"
 #include "common/team.glsl"
-#include "common/lanes.glsl"
+#include "common/swizzle.glsl"
 
 layout(constant_id = 10) const uint THREADS_K = 16;
 
@@ -52,8 +52,8 @@ void add_value(uint key) {
 void main() {
     if (group_index() >= groups) return;
     start();
-    thread_q = paired(THREAD, THREADS_K) / THREADS_K;
-    thread_k = paired(THREAD, THREADS_K) % THREADS_K;
+    thread_q = interleave_rows(THREAD, THREADS_K) / THREADS_K;
+    thread_k = interleave_rows(THREAD, THREADS_K) % THREADS_K;
     EACH_CHUNK(Q_LOADS, TILE_Q, K_CHUNKS, q_tile[line * K_PITCH + chunk] = chunk_values(VIEW0, q_chunks[i]) * scale)
 
     [[unroll]] for (uint i = 0; i < ROWS * QUADS; i++) results[i] = vec4(0);

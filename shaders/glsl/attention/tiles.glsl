@@ -28,7 +28,7 @@ layout(binding = 0) uniform Params {
     uint q_pitch, k_pitch, v_pitch, mask_row_pitch, mask_pitch;
     float scale, fill;
     uint visible_row_pitch, visible_pitch;
-    TABLE;
+    COMMON_PARAMS;
 };
 
 #define OWN_INPUTS (3 + int(MASKED) + int(SELECTS))
@@ -54,7 +54,7 @@ uvec4 q_chunks[Q_LOADS], k_chunks[K_LOADS], v_chunks[V_LOADS];
 
 // Rows past the end read the last row, and later get a weight of zero. Starts and pitches count chunks.
 #define LOAD_CHUNK(slot, target, start, pitch, row, rows, width) target = uvec4(0); \
-    if (!PADDED || chunk * CHUNK < width) target = CHUNK_NUMBER(slot, start + min(row, rows - 1) * pitch + chunk)
+    if (!PADDED || chunk * CHUNK < width) target = READ_ALIGNED_CHUNK(slot, start + min(row, rows - 1) * pitch + chunk)
 
 void load_keys(uint tile_key) {
     EACH_CHUNK(K_LOADS, TILE_K, K_CHUNKS, LOAD_CHUNK(1, k_chunks[i], k_start, k_pitch, tile_key + line, keys, head_dim))
@@ -140,7 +140,7 @@ void finish_quad(uint row, uint column, vec4 sum, float total) {
     if (first_query + row >= queries || column >= value_dim) return;
     uint index = (first_row + row) * (value_dim + (SPLIT ? 4 : 0)) + column;
     [[dont_flatten]] if (GUARDED && is_not_finite(total)) sum = sum_with_zero_weights(column);
-    finish(index, 4, SPLIT ? sum : normalize_sum(sum, total), fetch_operands(index, 4));
+    store_with_epilogue(index, 4, SPLIT ? sum : normalize_sum(sum, total), fetch_operands(index, 4));
 }
 
 void store_statistics(uint row, float maximum, float total) {

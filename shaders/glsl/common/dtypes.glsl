@@ -32,7 +32,7 @@ uint bfloat_bits(float x) {
 }
 
 uvec2 pack_halves(vec4 x) {
-#ifdef MATRIX_UNITS
+#ifdef COOPMAT
     return uvec2(packFloat2x16(f16vec2(x.xy)), packFloat2x16(f16vec2(x.zw)));
 #else
     // SwiftShader's packHalf2x16 turns infinities into NaN.

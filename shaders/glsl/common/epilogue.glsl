@@ -1,19 +1,19 @@
 // The epilogue of a float kernel: applies the fused elementwise ops to four results, and stores them.
 //
 // The kernel defines OWN_INPUTS, the number of input slots that it reads itself. The later slots hold the epilogue's
-// operands, such as a bias. For each quad of results, the kernel calls `fetch_operands` and then `finish`.
+// operands, such as a bias. For each quad of results, the kernel calls `fetch_operands` and then `store_with_epilogue`.
 
 #include "common/program.glsl"
 #include "common/float_math.glsl"
 
 #define IS_OPERAND(n) (n >= OWN_INPUTS && view_rank(VIEW##n) > 0)
 
-struct Operands { vec4 slots[INPUTS]; };
+struct EpilogueOperands { vec4 slots[INPUTS]; };
 
-// Loads the epilogue's operands for `count` results from `index` on. This is separate from `finish` so that a kernel
+// Loads the epilogue's operands for `count` results from `index` on. This is separate from `store_with_epilogue` so that a kernel
 // can start the loads before it has computed those results.
-Operands fetch_operands(uint index, uint count) {
-    Operands operands;
+EpilogueOperands fetch_operands(uint index, uint count) {
+    EpilogueOperands operands;
 #define FETCH(n) if (IS_OPERAND(n)) operands.slots[n] = fetch##n(index, count);
     EACH_INPUT(FETCH)
     return operands;
@@ -34,7 +34,7 @@ const bool FAST_MATH = view_is_narrowed(OUTPUT_VIEW);
         else result = apply_float(step_op(step), a, b, r[step_c(step)]); \
     }
 
-vec4 run_program(vec4 result, Operands operands) {
+vec4 run_epilogue(vec4 result, EpilogueOperands operands) {
     [[unroll]] for (uint lane = 0; lane < 4; lane++) {
         float r[REGISTERS];
         r[0] = result[lane];
@@ -49,6 +49,6 @@ vec4 run_program(vec4 result, Operands operands) {
     return result;
 }
 
-void finish(uint index, uint count, vec4 result, Operands operands) {
-    store_floats(index, count, run_program(result, operands));
+void store_with_epilogue(uint index, uint count, vec4 result, EpilogueOperands operands) {
+    store_floats(index, count, run_epilogue(result, operands));
 }

@@ -110,7 +110,7 @@ vec4 combine(uint op, vec4 a, vec4 b) {
 }
 
 // Returns the identity element of a reduction's function.
-vec4 neutral(uint op) {
+vec4 identity_element(uint op) {
     return vec4(op == OP_ADD ? 0.0 : op == OP_MULTIPLY ? 1.0 : op == OP_MINIMUM ? INF : -INF);
 }
 

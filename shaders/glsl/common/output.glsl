@@ -72,7 +72,7 @@ uvec2 thread_range = ZERO_RANGE;
 // Whether float16 results are rounded by the device's own conversion, which saves the 15 instructions of half_bits.
 // That is done in cooperative matrix kernels, and for float32 tensors that are only stored as float16.
 // (glslang makes invalid SPIR-V of `&&` in such a constant, hence `?:`.)
-#ifdef MATRIX_UNITS
+#ifdef COOPMAT
 const bool NATIVE_HALVES = view_mode(OUTPUT_VIEW) == CONTIGUOUS ? OUTPUT_DTYPE == FLOAT16 : false;
 #else
 const bool NATIVE_HALVES = view_mode(OUTPUT_VIEW) == CONTIGUOUS ? view_is_narrowed(OUTPUT_VIEW) : false;

@@ -48,7 +48,7 @@ uint address(uint view, uint index) {
 
 // Always returns false, but the driver cannot prove that. To save registers, drivers wait for one load before they
 // issue the next. Branching on the OR of a word from each of several loads forces them to issue all the loads first.
-bool never(uint loaded) { return (loaded & table[view_start(OUTPUT_VIEW)].y) != 0; }
+bool always_false(uint loaded) { return (loaded & table[view_start(OUTPUT_VIEW)].y) != 0; }
 
 // Returns this workgroup's number in the launch. The grid has two axes, because one may be limited to 65,535, so it may
 // hold a few more workgroups than were asked for. A long launch is dispatched in parts, each from its `first_group`.

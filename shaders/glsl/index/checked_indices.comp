@@ -9,7 +9,7 @@
 
 layout(constant_id = 1) const bool WRAPS = true;  // negative indices count from the end
 
-layout(binding = 0) uniform Params { uint size, total; TABLE; };
+layout(binding = 0) uniform Params { uint size, total; COMMON_PARAMS; };
 
 #define FAULT_SLOT 1
 #include "common/buffers.glsl"
@@ -31,6 +31,6 @@ void main() {
 }
 
 /* variants
-[locate]
+[checked_indices]
 defines = { INPUTS = 3 }
 */

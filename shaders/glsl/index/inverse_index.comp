@@ -6,7 +6,7 @@
 
 #include "common/prelude.glsl"
 
-layout(binding = 0) uniform Params { uint size, total; TABLE; };
+layout(binding = 0) uniform Params { uint size, total; COMMON_PARAMS; };
 
 #include "common/buffers.glsl"
 
@@ -20,6 +20,6 @@ void main() {
 }
 
 /* variants
-[invert]
+[inverse_index]
 defines = { INPUTS = 3 }
 */

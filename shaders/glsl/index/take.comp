@@ -9,7 +9,7 @@
 
 layout(constant_id = 1) const bool WHOLE_QUADS = false;  // `inner` is a multiple of four: a quad has one index
 
-layout(binding = 0) uniform Params { uvec4 inner, taken; uint size, total; TABLE; };
+layout(binding = 0) uniform Params { uvec4 inner, taken; uint size, total; COMMON_PARAMS; };
 
 #ifdef FAULT_SLOT
 #define OWN_INPUTS 3
@@ -61,7 +61,7 @@ void main() {
     } else {
         [[unroll]] for (uint lane = 0; lane < 4; lane++) values[lane] = element0(address(VIEW0, sources[lane]));
     }
-    finish(index, count, values, fetch_operands(index, count));
+    store_with_epilogue(index, count, values, fetch_operands(index, count));
 #endif
 }
 

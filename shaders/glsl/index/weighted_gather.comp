@@ -12,7 +12,7 @@ layout(constant_id = 1) const bool WHOLE_QUADS = false;  // `inner` is a multipl
 layout(constant_id = 2) const uint OP = 0;
 layout(constant_id = 3) const uint FEW_TAPS = 0;  // the number of taps if the loop is to be unrolled, or zero
 
-layout(binding = 0) uniform Params { uvec4 inner, made; uint size, taps, total; TABLE; };
+layout(binding = 0) uniform Params { uvec4 inner, made; uint size, taps, total; COMMON_PARAMS; };
 
 #define OWN_INPUTS 3
 #include "common/buffers.glsl"
@@ -23,7 +23,7 @@ vec4 gather(uint index) {
     uint tap_count = FEW_TAPS > 0 ? FEW_TAPS : taps;
     uint column = divide(index, inner);
     uint first = divide(index, made) * tap_count;
-    vec4 result = neutral(OP);
+    vec4 result = identity_element(OP);
     for (uint tap = 0; tap < tap_count; tap++) {
         uint row = bits1(address(VIEW1, first + tap)).x;
         // Long lists of taps are mostly padding, which is worth a branch. Short ones load from a clamped row
@@ -47,10 +47,10 @@ void main() {
     } else {
         [[unroll]] for (uint lane = 0; lane < 4; lane++) values[lane] = gather(index + min(lane, count - 1)).x;
     }
-    finish(index, count, values, fetch_operands(index, count));
+    store_with_epilogue(index, count, values, fetch_operands(index, count));
 }
 
 /* variants
-[blend]
+[weighted_gather]
 axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
 */

@@ -56,7 +56,7 @@ void main() {
         if (PREFETCH) prefetched[i] = load_tap(row, i / SPAN, i % SPAN, count);
     }
     OutputQuad targets[PIXELS];
-    Operands operands[PIXELS];
+    EpilogueOperands operands[PIXELS];
     ivec4 sums[PIXELS];
     [[unroll]] for (uint p = 0; p < PIXELS; p++) {
         targets[p] = output_quad(0, mix(rows, pixel + p, first + p < widths.x), quad * 4);

@@ -36,7 +36,7 @@ void main() {
     // At the end, member number r of each team stores row r. What it needs for that is loaded now.
     ColumnData column_data = load_column_data(batch, column);
     OutputQuad target = output_quad(batch, first_row + min(member, ROWS - 1), column);
-    Operands operands = operands_at(target);
+    EpilogueOperands operands = operands_at(target);
 
     if (!DYNAMIC) init_quantization();
     RawChunk first = load_a(row_of(batch, first_row), THREAD);

@@ -7,7 +7,7 @@
 
 #include "common/prelude.glsl"
 
-layout(binding = 0) uniform Params { uint total, groups; TABLE; };
+layout(binding = 0) uniform Params { uint total, groups; COMMON_PARAMS; };
 
 #include "common/buffers.glsl"
 #define FETCH_RANGED fetch0
@@ -20,7 +20,7 @@ void main() {
 }
 
 /* variants
-[extremes]
+[min_max]
 defines = { INPUTS = 3 }
 axes.team = { subgroups = { SUBGROUPS = 1 }, shared = {} }
 */

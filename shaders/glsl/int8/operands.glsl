@@ -2,7 +2,7 @@
 // to results.
 //
 // For each batch, A [rows, K] (slot 0) times B [columns, K] (slot 1) gives [rows, batch, columns], where K is the
-// parameter `depth`. A convolution (SPATIAL > 0) is an implicit matmul: a row of A is an output pixel, K runs over the
+// parameter `size_k`. A convolution (SPATIAL > 0) is an implicit matmul: a row of A is an output pixel, K runs over the
 // window and the channels, and the batches are the groups.
 //
 // A holds either floats or quantised values. Floats are quantised as they are loaded (DYNAMIC), by the range of the
@@ -12,9 +12,9 @@
 // The kernels multiply these raw values, and correct for the zero points once at the end, from the sums of A's rows
 // and of B's columns.
 //
-// A packed B has each column padded with zeros to whole chunks. Its `ColumnData` follows, from chunk `notes` on, as
+// A packed B has each column padded with zeros to whole chunks. Its `ColumnData` follows, from chunk `column_data_start` on, as
 // [fields, batches, columns padded to a multiple of four]. int8/tiled.comp also takes an unpacked B with any strides,
-// and then the parameter `note` holds one set of fields for all columns.
+// and then the parameter `shared_column_data` holds one set of fields for all columns.
 
 #ifdef DOT_PRODUCTS
 #extension GL_EXT_integer_dot_product : require
@@ -32,14 +32,14 @@ const uint SUMS = 0, SCALED = 1, SCALED_THEN_BIASED = 2;
 
 layout(binding = 0) uniform Params {
     uvec4 tiles_n, tiles_m;  // divisors
-    uint rows, columns, depth, chunks;
+    uint rows, columns, size_k, chunks;
     uint a_row_pitch, a_pitch, batches, groups;
-    uint notes, extremes, b_column_pitch, b_pitch;  // `extremes` is the number of elements in slot 2
+    uint column_data_start, extremes, b_column_pitch, b_pitch;  // `extremes` is the number of elements in slot 2
     int given_zero;
-    uvec4 note;
+    uvec4 shared_column_data;
     uvec4 widths, heights, depths, channels, window_widths, window_heights;  // divisors
     uvec4 space, pitches, strides, dilations, pads;                          // width, height, depth
-    TABLE;
+    COMMON_PARAMS;
 };
 
 #define OWN_INPUTS OWN_SLOTS
@@ -113,7 +113,7 @@ Row row_of(uint batch, uint number) {
 
 // Sets `at` to the address of element `k` of a row. Returns false if that element is in the padding, or past K.
 bool address_in_row(Row row, uint k, out uint at) {
-    bool within = k < depth;
+    bool within = k < size_k;
     if (SPATIAL == 0) {
         at = row.start + k * a_pitch;
         return within;
@@ -194,8 +194,8 @@ struct ColumnData { ivec4 zeros, sums; uvec4 bias; vec4 scales; };
 
 // Loads the data of the four columns from `column` on, which must be a multiple of four.
 ColumnData load_column_data(uint batch, uint column) {
-    uint quads = (columns + 3) / 4, first = notes + batch * quads + min(column / 4, quads - 1);
-#define FIELD(n) (B_PIECE != 0 ? uvec4(note[n]) : b_chunk(first + n * batches * quads))
+    uint quads = (columns + 3) / 4, first = column_data_start + batch * quads + min(column / 4, quads - 1);
+#define FIELD(n) (B_PIECE != 0 ? uvec4(shared_column_data[n]) : b_chunk(first + n * batches * quads))
     return ColumnData(ASYMMETRIC ? ivec4(FIELD(0)) : ivec4(0), ivec4(FIELD(1)), FIELD(2), uintBitsToFloat(FIELD(3)));
 }
 
@@ -207,7 +207,7 @@ OutputQuad output_quad(uint batch, uint row, uint column) {
     return OutputQuad((row * batches + batch) * columns + column, min(columns - column, 4));
 }
 
-Operands operands_at(OutputQuad target) { return fetch_operands(target.index, max(target.count, 1)); }
+EpilogueOperands operands_at(OutputQuad target) { return fetch_operands(target.index, max(target.count, 1)); }
 
 // Corrects sums of raw values for both zero points. `row_sum` is the sum of the `k_loaded` values of A's row that were
 // loaded. Those past K equal the zero point, so they cancel out.
@@ -216,7 +216,7 @@ ivec4 subtract_zero_points(ivec4 sums, int row_sum, uint k_loaded, ColumnData da
 }
 
 // Applies the bias, the scale and the epilogue to corrected sums, and stores the results.
-void finish_sums(OutputQuad target, ivec4 sums, ColumnData data, Operands operands) {
+void finish_sums(OutputQuad target, ivec4 sums, ColumnData data, EpilogueOperands operands) {
     if (target.count == 0) return;
     if (RESULT != SCALED_THEN_BIASED) sums += ivec4(data.bias);
     if (RESULT == SUMS) {
@@ -225,5 +225,5 @@ void finish_sums(OutputQuad target, ivec4 sums, ColumnData data, Operands operan
     }
     precise vec4 result = vec4(sums) * (a_scale * data.scales);
     if (RESULT == SCALED_THEN_BIASED) result += uintBitsToFloat(data.bias);
-    finish(target.index, target.count, result, operands);
+    store_with_epilogue(target.index, target.count, result, operands);
 }

@@ -8,7 +8,7 @@
 //       K. Their partial sums are added through shared memory.
 
 #include "common/prelude.glsl"
-#ifdef MATRIX_UNITS
+#ifdef COOPMAT
 #extension GL_EXT_shader_explicit_arithmetic_types_int8 : require
 #endif
 #define DEFER_MIN_MAX
@@ -21,35 +21,35 @@ layout(constant_id = 13) const uint TEAMS_M = 1;
 layout(constant_id = 14) const uint TEAMS_N = 1;
 layout(constant_id = 15) const uint TEAMS_K = 1;
 // The shape that a worker multiplies in one operation.
-layout(constant_id = 16) const uint UNIT_M = 1;
-layout(constant_id = 17) const uint UNIT_N = 4;
-layout(constant_id = 18) const uint UNIT_K = 16;
+layout(constant_id = 16) const uint COOPMAT_M = 1;
+layout(constant_id = 17) const uint COOPMAT_N = 4;
+layout(constant_id = 18) const uint COOPMAT_K = 16;
 
 // `tile` holds lines: rows of A, then columns of B. A cooperative matrix must start on an element of `tile`. So if
-// UNIT_K is half a chunk, each chunk is spread over two elements.
-const uint SPREAD = UNIT_K < 16 ? 2 : 1, UNIT_SPAN = UNIT_K * SPREAD / 16, PITCH = TILE_CHUNKS * SPREAD + 1;
+// COOPMAT_K is half a chunk, each chunk is spread over two elements.
+const uint SPREAD = COOPMAT_K < 16 ? 2 : 1, UNIT_SPAN = COOPMAT_K * SPREAD / 16, PITCH = TILE_CHUNKS * SPREAD + 1;
 const uint STEP = THREADS / TILE_CHUNKS, A_LOADS = (TILE_M + STEP - 1) / STEP, B_LOADS = (TILE_N + STEP - 1) / STEP;
 const uint ROW_QUADS = TILE_N / 4, SUM_PITCH = ROW_QUADS + 1, TEAM_SUMS = TILE_M * SUM_PITCH;
 const uint OPERAND_SIZE = (TILE_M + TILE_N) * PITCH, SUM_SIZE = TEAMS_K * TEAM_SUMS;
-const uint DOWN = TILE_M / TEAMS_M / UNIT_M, ACROSS = TILE_N / TEAMS_N / UNIT_N;
+const uint DOWN = TILE_M / TEAMS_M / COOPMAT_M, ACROSS = TILE_N / TEAMS_N / COOPMAT_N;
 
 shared uvec4 tile[OPERAND_SIZE > SUM_SIZE ? OPERAND_SIZE : SUM_SIZE];
 shared int row_sums[TILE_M], column_sums[TILE_N];
 
-#ifdef MATRIX_UNITS
+#ifdef COOPMAT
 #define WORKER gl_SubgroupID
-#define Sums coopmat<int, gl_ScopeSubgroup, UNIT_M, UNIT_N, gl_MatrixUseAccumulator>
-#define LeftOperand coopmat<int8_t, gl_ScopeSubgroup, UNIT_M, UNIT_K, gl_MatrixUseA>
-#define RightOperand coopmat<int8_t, gl_ScopeSubgroup, UNIT_K, UNIT_N, gl_MatrixUseB>
+#define Accumulator coopmat<int, gl_ScopeSubgroup, COOPMAT_M, COOPMAT_N, gl_MatrixUseAccumulator>
+#define LeftOperand coopmat<int8_t, gl_ScopeSubgroup, COOPMAT_M, COOPMAT_K, gl_MatrixUseA>
+#define RightOperand coopmat<int8_t, gl_ScopeSubgroup, COOPMAT_K, COOPMAT_N, gl_MatrixUseB>
 #define READ_A(a, at) coopMatLoad(a, tile, at, PITCH, gl_CooperativeMatrixLayoutRowMajor);
 #define READ_B(b, at) coopMatLoad(b, tile, at, PITCH, gl_CooperativeMatrixLayoutColumnMajor);
 #define MULTIPLY(sum, a, b) sum = coopMatMulAdd(a, b, sum);
 #define WRITE(sum, at) coopMatStore(sum, tile, at, SUM_PITCH, gl_CooperativeMatrixLayoutRowMajor);
 #define b_line(column) (column)
-#define B_WORKER_LINES UNIT_N
+#define B_WORKER_LINES COOPMAT_N
 #else
 #define WORKER THREAD
-#define Sums ivec4
+#define Accumulator ivec4
 #define LeftOperand uvec4
 struct RightOperand { uvec4 lines[4]; };
 #define READ_A(a, at) a = tile[at];
@@ -62,7 +62,7 @@ struct RightOperand { uvec4 lines[4]; };
 #define B_WORKER_LINES 1
 #endif
 
-Sums sums[DOWN * ACROSS];
+Accumulator sums[DOWN * ACROSS];
 Row a_rows[A_LOADS];
 RawChunk a_chunks[A_LOADS];
 int a_sums[A_LOADS], b_sums[B_LOADS];
@@ -85,8 +85,8 @@ uvec4 load_b(uint start, uint chunk) {
     if (B_PIECE == 16) return quads1[start / 16 + chunk];
     uvec4 quantized = uvec4(0);
     [[unroll]] for (uint e = 0; e < 16; e++) {
-        uint k = chunk * 16 + e, value = bits1(start + min(k, depth - 1) * b_pitch).x;
-        quantized[e / 4] |= (k < depth ? value : B_FLIP & 0xffu) << e % 4 * 8;
+        uint k = chunk * 16 + e, value = bits1(start + min(k, size_k - 1) * b_pitch).x;
+        quantized[e / 4] |= (k < size_k ? value : B_FLIP & 0xffu) << e % 4 * 8;
     }
     return quantized;
 }
@@ -128,7 +128,7 @@ void multiply(uint a_at, uint b_at) {
     [[unroll]] for (uint j = 0; j < ACROSS; j++) READ_B(b[j], b_at + j * TEAMS_N * B_WORKER_LINES * PITCH)
     [[unroll]] for (uint i = 0; i < DOWN; i++) {
         LeftOperand a;
-        READ_A(a, a_at + i * TEAMS_M * UNIT_M * PITCH)
+        READ_A(a, a_at + i * TEAMS_M * COOPMAT_M * PITCH)
         [[unroll]] for (uint j = 0; j < ACROSS; j++) MULTIPLY(sums[i * ACROSS + j], a, b[j])
     }
 }
@@ -152,15 +152,15 @@ void main() {
     uint quad = THREAD % ROW_QUADS, row = THREAD / ROW_QUADS;
     ColumnData column_data = load_column_data(batch, first_column + quad * 4);
     OutputQuad target = output_quad(batch, first_row + row, first_column + quad * 4);
-    Operands operands = operands_at(target);
+    EpilogueOperands operands = operands_at(target);
     if (DYNAMIC) init_quantization();
     if (ASYMMETRIC && THREAD < TILE_M) row_sums[THREAD] = 0;
     if (B_PIECE != 0 && THREAD < TILE_N) column_sums[THREAD] = 0;
 
     uint across = WORKER % TEAMS_N, down = WORKER / TEAMS_N % TEAMS_M, team = WORKER / (TEAMS_N * TEAMS_M);
-    uint a_at = down * UNIT_M * PITCH + team * UNIT_SPAN;
+    uint a_at = down * COOPMAT_M * PITCH + team * UNIT_SPAN;
     uint b_at = (TILE_M + across * B_WORKER_LINES) * PITCH + team * UNIT_SPAN;
-    [[unroll]] for (uint i = 0; i < DOWN * ACROSS; i++) sums[i] = Sums(0);
+    [[unroll]] for (uint i = 0; i < DOWN * ACROSS; i++) sums[i] = Accumulator(0);
     uint chunks_done = 0;
     [[dont_unroll]] do {
         store_shared();
@@ -171,9 +171,9 @@ void main() {
         barrier();
     } while (chunks_done < chunks);
 
-    uint sums_at = team * TEAM_SUMS + down * UNIT_M * SUM_PITCH + across * UNIT_N / 4;
+    uint sums_at = team * TEAM_SUMS + down * COOPMAT_M * SUM_PITCH + across * COOPMAT_N / 4;
     [[unroll]] for (uint i = 0; i < DOWN * ACROSS; i++) {
-        WRITE(sums[i], sums_at + i / ACROSS * TEAMS_M * UNIT_M * SUM_PITCH + i % ACROSS * TEAMS_N * UNIT_N / 4)
+        WRITE(sums[i], sums_at + i / ACROSS * TEAMS_M * COOPMAT_M * SUM_PITCH + i % ACROSS * TEAMS_N * COOPMAT_N / 4)
     }
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
         if (ASYMMETRIC && HAS_LINE(i, TILE_M)) atomicAdd(row_sums[own_line(i)], a_sums[i]);
@@ -187,7 +187,7 @@ void main() {
     }
     [[dont_unroll]] for (; row < TILE_M; row += THREADS / ROW_QUADS) {
         OutputQuad done = target;
-        Operands fetched = operands;
+        EpilogueOperands fetched = operands;
         if (row + THREADS / ROW_QUADS < TILE_M) {
             target = output_quad(batch, first_row + row + THREADS / ROW_QUADS, first_column + quad * 4);
             operands = operands_at(target);
@@ -204,7 +204,7 @@ void main() {
 
 /* variants
 [int8_tiled]
-axes.arithmetic.units = { MATRIX_UNITS = 1, SUBGROUPS = 1, DOT_PRODUCTS = 1 }
+axes.arithmetic.units = { COOPMAT = 1, SUBGROUPS = 1, DOT_PRODUCTS = 1 }
 axes.arithmetic.dot = { SUBGROUPS = 1, DOT_PRODUCTS = 1 }
 axes.arithmetic.plain = {}
 axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }

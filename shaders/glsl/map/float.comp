@@ -13,7 +13,7 @@ const uint TILE_LINES = 16, TILE_QUADS = 4;
 layout(binding = 0) uniform Params {
     uint total, lines, line_size;  // `lines` is zero if nothing is transposed
     uvec4 tiles_across, tiles_down;  // divisors
-    TABLE;
+    COMMON_PARAMS;
 };
 
 #define OWN_INPUTS 0
@@ -33,7 +33,7 @@ void main() {
     uint index = lines == 0 ? thread * 4 : index_in_tiles(thread);
     if (index >= total) return;
     uint count = min(total - index, 4);
-    finish(index, count, vec4(0), fetch_operands(index, count));
+    store_with_epilogue(index, count, vec4(0), fetch_operands(index, count));
 }
 
 /* variants

@@ -6,7 +6,7 @@
 
 #include "common/prelude.glsl"
 
-layout(binding = 0) uniform Params { uint total; TABLE; };
+layout(binding = 0) uniform Params { uint total; COMMON_PARAMS; };
 
 #include "common/buffers.glsl"
 #include "common/program.glsl"

@@ -17,12 +17,12 @@ layout(constant_id = 13) const uint SUBGROUPS_M = 1;
 layout(constant_id = 14) const uint SUBGROUPS_N = 1;
 layout(constant_id = 15) const uint ROUND = 1;
 
-const uint FRAGMENTS_M = TILE_M / SUBGROUPS_M / UNIT_M, FRAGMENTS_N = TILE_N / SUBGROUPS_N / UNIT_N;
+const uint FRAGMENTS_M = TILE_M / SUBGROUPS_M / COOPMAT_M, FRAGMENTS_N = TILE_N / SUBGROUPS_N / COOPMAT_N;
 
 // Lines are padded by one chunk, to avoid bank conflicts.
 const uint A_PITCH = A_CHUNKS + 1, B_PITCH = B_CHUNKS + 1, B_BASE = TILE_M * A_PITCH;
 const uint OPERAND_SIZE = B_BASE + B_LINES * B_PITCH;
-const uint ROUND_ROWS = ROUND * SUBGROUPS_M * UNIT_M, ROUNDS = FRAGMENTS_M / ROUND;
+const uint ROUND_ROWS = ROUND * SUBGROUPS_M * COOPMAT_M, ROUNDS = FRAGMENTS_M / ROUND;
 const uint ROW_QUADS = TILE_N / 4, SUM_PITCH = ROW_QUADS + 2, SUM_SIZE = K_SLICES * ROUND_ROWS * SUM_PITCH;
 const uint ROUND_QUADS = (ROUND_ROWS * ROW_QUADS + THREADS - 1) / THREADS;  // for each thread
 // Small tiles are bound by latency and have registers to spare, so they load the epilogue's operands before the main
@@ -32,7 +32,7 @@ const bool EARLY_OPERANDS = ROUNDS == 1 && ROUND_QUADS <= 2;
 shared uvec4 tile[OPERAND_SIZE > SUM_SIZE ? OPERAND_SIZE : SUM_SIZE];
 
 OutputQuad out_quads[ROUND_QUADS];
-Operands operands[ROUND_QUADS];
+EpilogueOperands operands[ROUND_QUADS];
 
 void start_round(uint round) {
     [[unroll]] for (uint i = 0; i < ROUND_QUADS; i++) {
@@ -52,11 +52,11 @@ void finish_round() {
             sum += uintBitsToFloat(tile[k_slice * ROUND_ROWS * SUM_PITCH + at]);
         }
         if (out_quads[i].count > 0)
-            finish(out_quads[i].index, out_quads[i].count, recompute_nans(out_quads[i], sum), operands[i]);
+            store_with_epilogue(out_quads[i].index, out_quads[i].count, recompute_nans(out_quads[i], sum), operands[i]);
     }
 }
 
-Sums sums[FRAGMENTS_M * FRAGMENTS_N];
+Accumulator sums[FRAGMENTS_M * FRAGMENTS_N];
 
 void store_shared() {
     uint a_at = a_line(0) * A_PITCH + THREAD % A_CHUNKS, b_at = B_BASE + b_line(0) * B_PITCH + THREAD % B_CHUNKS;
@@ -70,12 +70,12 @@ void store_shared() {
 }
 
 // The distances between neighbouring fragments in shared memory, in chunks.
-const uint A_ALONG_K = UNIT_K / CHUNK, A_ALONG_M = UNIT_M * A_PITCH;
-const uint B_ALONG_K = B_K_MAJOR ? UNIT_K / CHUNK : UNIT_K * B_PITCH;
-const uint B_ALONG_N = B_K_MAJOR ? UNIT_N * B_PITCH : UNIT_N / CHUNK;
+const uint A_ALONG_K = COOPMAT_K / CHUNK, A_ALONG_M = COOPMAT_M * A_PITCH;
+const uint B_ALONG_K = B_K_MAJOR ? COOPMAT_K / CHUNK : COOPMAT_K * B_PITCH;
+const uint B_ALONG_N = B_K_MAJOR ? COOPMAT_N * B_PITCH : COOPMAT_N / CHUNK;
 
 void multiply(uint a_at, uint b_at) {
-    [[unroll]] for (uint step = 0; step < TILE_K / UNIT_K; step += K_SLICES) {
+    [[unroll]] for (uint step = 0; step < TILE_K / COOPMAT_K; step += K_SLICES) {
         FragmentB b[FRAGMENTS_N];
         [[unroll]] for (uint j = 0; j < FRAGMENTS_N; j++) {
             uint at = b_at + step * B_ALONG_K + j * B_ALONG_N;
@@ -101,7 +101,7 @@ void main() {
     uint k_slice = gl_SubgroupID / (SUBGROUPS_M * SUBGROUPS_N) % K_SLICES;
     uint a_at = subgroup_m * A_ALONG_M + k_slice * A_ALONG_K;
     uint b_at = B_BASE + subgroup_n * FRAGMENTS_N * B_ALONG_N + k_slice * B_ALONG_K;
-    [[unroll]] for (uint i = 0; i < FRAGMENTS_M * FRAGMENTS_N; i++) sums[i] = Sums(0.0);
+    [[unroll]] for (uint i = 0; i < FRAGMENTS_M * FRAGMENTS_N; i++) sums[i] = Accumulator(0.0);
 
     uint k0 = first_k;
     [[dont_unroll]] do {
@@ -118,9 +118,9 @@ void main() {
         if (round > 0) barrier();
         [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++) {
             if (ROUNDS > 1 && i / ROUND != round) continue;
-            uint row = k_slice * ROUND_ROWS + (i % ROUND * SUBGROUPS_M + subgroup_m) * UNIT_M;
+            uint row = k_slice * ROUND_ROWS + (i % ROUND * SUBGROUPS_M + subgroup_m) * COOPMAT_M;
             [[unroll]] for (uint j = 0; j < FRAGMENTS_N; j++) {
-                uint at = row * SUM_PITCH + (subgroup_n * FRAGMENTS_N + j) * (UNIT_N / 4);
+                uint at = row * SUM_PITCH + (subgroup_n * FRAGMENTS_N + j) * (COOPMAT_N / 4);
                 coopMatStore(sums[i * FRAGMENTS_N + j], tile, at, SUM_PITCH, BY_ROWS);
             }
         }
@@ -131,6 +131,6 @@ void main() {
 
 /* variants
 [matmul_coopmat]
-defines = { MATRIX_UNITS = 1 }
+defines = { COOPMAT = 1 }
 axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
 */

@@ -1,6 +1,6 @@
 #version 450
 // Large matmul and implicit GEMM convolution on cooperative matrices (fragments) with the known layout of
-// common/lines.glsl. See tiles.glsl for the operands' layout. B must be K-major with whole chunks, and TILE_K is 64.
+// common/fragment_layout.glsl. See tiles.glsl for the operands' layout. B must be K-major with whole chunks, and TILE_K is 64.
 //
 // coopmat.comp is bound by the bandwidth of shared memory. Here only A passes through shared memory, double-buffered,
 // with one barrier in each iteration. B is loaded straight into registers, and results are stored from registers.
@@ -12,7 +12,7 @@
 
 #define CHUNK 8
 #include "matmul/tiles.glsl"
-#include "common/lines.glsl"
+#include "common/fragment_layout.glsl"
 
 // Set if the output lies in aligned runs of eight elements. In float16, a lane's two quads are then made adjacent, and
 // are written by one store.
@@ -39,7 +39,7 @@ const uint LOAD_PHASE = PACKED ? BY_TILE(1, LAST_PHASE, LAST_PHASE) : BY_TILE(0,
 
 shared uvec4 tile[2 * BUFFER_SIZE];
 
-Sums sums[FRAGMENTS_M * 2];
+Accumulator sums[FRAGMENTS_M * 2];
 FragmentA a_fragments[A_PREFETCH * 2];
 uvec4 b_prefetched[B_PREFETCH * 4];
 uint own_column, b_columns[4], last_k0;
@@ -70,7 +70,7 @@ void load_b_half(uint k0, uint k_half) {
     uint offset = k0 / CHUNK + k_half;
     [[unroll]] for (uint i = 0; i < 4; i++) {
         uvec4 chunk = uvec4(0);
-        if (within_k(k0 + (2 * LANE_PART + k_half) * CHUNK)) chunk = CHUNK_NUMBER(1, b_columns[i] + offset);
+        if (within_k(k0 + (2 * LANE_PART + k_half) * CHUNK)) chunk = READ_ALIGNED_CHUNK(1, b_columns[i] + offset);
         b_prefetched[k_half % B_PREFETCH * 4 + i] = chunk;
     }
 }
@@ -114,8 +114,8 @@ void multiply(uint k0, uint current, uint next) {
             [[unroll]] for (uint j = 0; j < 2; j++) {
                 uvec4 upper = b_float16(k_half, 2 * j), lower = b_float16(k_half, 2 * j + 1);
                 FragmentB first, second;
-                FILL(first, upper.xy, lower.xy)
-                FILL(second, upper.zw, lower.zw)
+                FILL_FRAGMENT(first, upper.xy, lower.xy)
+                FILL_FRAGMENT(second, upper.zw, lower.zw)
                 b[j] = first;
                 b[2 + j] = second;
             }
@@ -138,15 +138,15 @@ void multiply(uint k0, uint current, uint next) {
 // entries and shifts the rest down. `all_inside` says that every quad exists, which saves the bounds checks.
 void finish_rows(uint row, bool all_inside) {
     OutputQuad out_quads[8];
-    Operands operands[8];
+    EpilogueOperands operands[8];
     [[unroll]] for (uint i = 0; i < 8; i++) {
         uint own_row = row + i / 2 * 8 + LANE_LINE, column = own_column + i % 2 * QUAD_PITCH;
         out_quads[i] = all_inside ? locate_inner_quad(own_row, column) : locate_quad(own_row, column);
         operands[i] = operands_at(out_quads[i]);
     }
     [[unroll]] for (uint i = 0; i < 8; i += 2) {
-        vec4 left = run_program(recompute_nans(out_quads[i], LINE_OF(sums[i / 4 * 2], i / 2 % 2)), operands[i]);
-        vec4 right = run_program(recompute_nans(out_quads[i + 1], LINE_OF(sums[i / 4 * 2 + 1], i / 2 % 2)),
+        vec4 left = run_epilogue(recompute_nans(out_quads[i], LINE_OF(sums[i / 4 * 2], i / 2 % 2)), operands[i]);
+        vec4 right = run_epilogue(recompute_nans(out_quads[i + 1], LINE_OF(sums[i / 4 * 2 + 1], i / 2 % 2)),
             operands[i + 1]);
         if (!all_inside && out_quads[i].count == 0) continue;
         if (PAIRED) {
@@ -176,7 +176,7 @@ void main() {
     }
     if (PACKED) prefetch_quantized(first_k);
     else [[unroll]] for (uint k_half = 0; k_half < B_PREFETCH; k_half++) load_b_half(first_k, k_half);
-    [[unroll]] for (uint i = 0; i < FRAGMENTS_M * 2; i++) sums[i] = Sums(0.0);
+    [[unroll]] for (uint i = 0; i < FRAGMENTS_M * 2; i++) sums[i] = Accumulator(0.0);
     store_shared(0);
     load_a(k0_after(first_k, 1));
     barrier();
@@ -198,6 +198,6 @@ void main() {
 
 /* variants
 [matmul_coopmat_regs]
-defines = { MATRIX_UNITS = 1 }
+defines = { COOPMAT = 1 }
 axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
 */

@@ -10,7 +10,7 @@
 
 #define CHUNK 4
 #include "matmul/tiles.glsl"
-#include "common/lanes.glsl"
+#include "common/swizzle.glsl"
 
 layout(constant_id = 10) const uint THREAD_ROWS = 4;
 layout(constant_id = 11) const uint THREAD_QUADS = 1;
@@ -51,7 +51,7 @@ void multiply(uint a_at, uint b_at) {
 const uint MAX_ROUND = SOFTWARE ? 1 : 4, ROUND = MAX_ROUND < THREAD_QUADS ? THREAD_QUADS : MAX_ROUND;
 const uint OWN_QUADS = (TILE_QUADS + THREADS - 1) / THREADS, SLICED_ROUND = OWN_QUADS < ROUND ? OWN_QUADS : ROUND;
 OutputQuad out_quads[ROUND];
-Operands operands[ROUND];
+EpilogueOperands operands[ROUND];
 
 void start_quad(uint i, uint quad) {
     out_quads[i] = locate_quad(quad / ROW_QUADS, quad % ROW_QUADS * 4);
@@ -61,13 +61,13 @@ void start_quad(uint i, uint quad) {
 
 void finish_quad(uint i, vec4 sum) {
     if (out_quads[i].count > 0)
-        finish(out_quads[i].index, out_quads[i].count, recompute_nans(out_quads[i], sum), operands[i]);
+        store_with_epilogue(out_quads[i].index, out_quads[i].count, recompute_nans(out_quads[i], sum), operands[i]);
 }
 
 void main() {
     if (group_index() >= groups) return;
     start();
-    uint thread = THREADS_M % 2 == 0 ? paired(THREAD, THREADS_N) : THREAD;
+    uint thread = THREADS_M % 2 == 0 ? interleave_rows(THREAD, THREADS_N) : THREAD;
     uint thread_n = thread % THREADS_N, thread_m = thread / THREADS_N % THREADS_M,
         k_slice = thread / (THREADS_N * THREADS_M) % K_SLICES;
     uint a_at = thread_m * A_PITCH + k_slice, b_at = B_BASE + k_slice * 4 * ROW_QUADS + thread_n;

@@ -26,7 +26,7 @@ layout(constant_id = 9) const uint FACTORS = 0;  // 1: multiply A by factors; 2:
 layout(binding = 0) uniform Params {
     uint groups, rows, columns, size_k, a_row_pitch, b_pitch, scale_pitch, factor_pitch, shift_offset;
     float epsilon;
-    TABLE;
+    COMMON_PARAMS;
 };
 
 #include "common/buffers.glsl"
@@ -205,7 +205,7 @@ void main() {
     uint own_row = thread_k / QUADS, own_column = column + thread_k % QUADS * 4;
     bool finishes = own_row < rows && own_column < columns;
     uint index = finishes ? own_row * columns + own_column : 0, count = min(columns - (finishes ? own_column : 0), 4);
-    Operands operands = fetch_operands(index, count);
+    EpilogueOperands operands = fetch_operands(index, count);
 
     if (NORM != 0) [[unroll]] for (uint r = 0; r < ROW_QUADS; r++) {
         means[r] = NORM == LAYER_NORM ? moments(4 * r, false, vec4(0)) : vec4(0);
@@ -233,7 +233,7 @@ void main() {
     if (SCALES_SUMS && ZERO_POINTS) {
         [[dont_flatten]] if (finishes && any(isnan(own))) own = mix(own, direct_sum(own_column), isnan(own));
     }
-    if (finishes) finish(index, count, own, operands);
+    if (finishes) store_with_epilogue(index, count, own, operands);
 }
 
 /* variants

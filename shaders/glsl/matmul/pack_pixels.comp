@@ -6,7 +6,7 @@
 
 #include "common/prelude.glsl"
 
-layout(binding = 0) uniform Params { uvec4 quads, packed_width; uint total, width, channels, margin; TABLE; };
+layout(binding = 0) uniform Params { uvec4 quads, packed_width; uint total, width, channels, margin; COMMON_PARAMS; };
 
 #include "common/buffers.glsl"
 #include "common/float_math.glsl"

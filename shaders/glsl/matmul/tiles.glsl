@@ -34,7 +34,7 @@ layout(binding = 0) uniform Params {
     uvec4 widths, heights, depths, channels, window_widths, window_heights;  // divisors
     uvec4 space, pitches, strides, dilations, pads;                          // width, height, depth
     uint group_channels, group_filters, last_channels;  // see ConvTerms in vkinfer/kernels/matmul/tiled.py
-    TABLE;
+    COMMON_PARAMS;
 };
 
 #include "common/buffers.glsl"
@@ -139,7 +139,7 @@ void load_a(uint k0) {
         uint offset = in_chunks(SPATIAL == 0 ? k0 : a_offset(k, tap));
         [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
             uvec4 chunk = uvec4(0);
-            if (all(bvec3(within_k(k), has_a_line(i), a_inside(i, tap)))) chunk = CHUNK_NUMBER(0, a_starts[i] + offset);
+            if (all(bvec3(within_k(k), has_a_line(i), a_inside(i, tap)))) chunk = READ_ALIGNED_CHUNK(0, a_starts[i] + offset);
             a_chunks[i] = chunk;
         }
         return;
@@ -152,7 +152,7 @@ void load_a(uint k0) {
             float value = element0(inside ? a_starts[i] + offset : 0);
             chunk[e] = inside ? value : 0.0;
         }
-        a_chunks[i] = assemble(VIEW0, chunk);
+        a_chunks[i] = pack_chunk(VIEW0, chunk);
     }
 }
 
@@ -175,7 +175,7 @@ void load_b(uint k0) {
         if (PACKED) {
             if (within_k(k) && has_b_line(i)) loaded = load_quantized(min(b_column(i), columns - 1), k);
         } else if (B_VECTORIZED) {
-            if (within_k(k) && has_b_line(i)) loaded = CHUNK_NUMBER(1, b_starts[i] + in_chunks(offset));
+            if (within_k(k) && has_b_line(i)) loaded = READ_ALIGNED_CHUNK(1, b_starts[i] + in_chunks(offset));
         } else {
             float chunk[CHUNK];
             [[unroll]] for (uint e = 0; e < CHUNK; e++) {
@@ -183,7 +183,7 @@ void load_b(uint k0) {
                 float value = element1(inside ? b_starts[i] + offset + e * (B_K_MAJOR ? 1 : b_column_pitch) : 0);
                 chunk[e] = inside ? value : 0.0;
             }
-            loaded = assemble(VIEW1, chunk);
+            loaded = pack_chunk(VIEW1, chunk);
         }
         b_chunks[i] = loaded;
     }
@@ -264,4 +264,4 @@ vec4 recompute_nans(OutputQuad out_quad, vec4 sum) {
 }
 
 // Loads the epilogue's operands for a quad.
-Operands operands_at(OutputQuad out_quad) { return fetch_operands(out_quad.index, max(out_quad.count, 1)); }
+EpilogueOperands operands_at(OutputQuad out_quad) { return fetch_operands(out_quad.index, max(out_quad.count, 1)); }

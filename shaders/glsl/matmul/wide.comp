@@ -10,7 +10,7 @@ layout(binding = 0) uniform Params {
     uvec4 quads, rows, batches;  // divisors
     uint total, columns, size_k, k_per_split;
     uint a_row_pitch, a_k_pitch, b_k_pitch, b_column_pitch;
-    TABLE;
+    COMMON_PARAMS;
 };
 
 #include "common/buffers.glsl"

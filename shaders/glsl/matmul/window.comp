@@ -24,7 +24,7 @@ layout(binding = 0) uniform Params {
     uvec4 space, pitches;                  // of the input; pitches.w is that of a batch
     uvec4 strides, dilations, pads;
     uint total, channels, channel_pitch, column_step, output_width;
-    TABLE;
+    COMMON_PARAMS;
 };
 
 #define OWN_INPUTS (WEIGHTED ? 2 : 1)
@@ -44,10 +44,10 @@ vec4 sums[STRIP];
 // Loads four channels. `at` counts quads if VECTORIZED, and otherwise elements. The values stay encoded, so that all
 // loads can be issued before any is waited for.
 uvec4 load_pixel(uint at) {
-    if (VECTORIZED) return CHUNK_NUMBER(0, at);
+    if (VECTORIZED) return READ_ALIGNED_CHUNK(0, at);
     float values[4];
     [[unroll]] for (uint lane = 0; lane < 4; lane++) values[lane] = element0(at + min(lane, count - 1) * channel_pitch);
-    return assemble(VIEW0, values);
+    return pack_chunk(VIEW0, values);
 }
 
 // Accumulates one row of the window, which starts at index `at` of the input and at index `weight` of the weights.
@@ -65,11 +65,11 @@ void add_line(uint at, uint first_x, bool inside, uint weight) {
     }
     if (WEIGHTED) {
         [[unroll]] for (uint x = 0; x < WIDTH; x++) {
-            weights[x] = CHUNK_NUMBER(1, weight + x * quads.x);
+            weights[x] = READ_ALIGNED_CHUNK(1, weight + x * quads.x);
             loaded |= weights[x].x;
         }
     }
-    if (LINES > 3 && never(loaded)) return;
+    if (LINES > 3 && always_false(loaded)) return;
     [[unroll]] for (uint p = 0; p < STRIP; p++) {
         [[unroll]] for (uint x = 0; x < WIDTH; x++) {
             vec4 value = chunk_values(VIEW0, pixels[p * STRIDE + x]);
@@ -92,8 +92,8 @@ void main() {
     uvec3 corner = position * strides.xyz - pads.xyz;  // negatives wrap, so one unsigned comparison checks both edges
     uint base = address(VIEW0, 0) + rest * pitches.w + channel * channel_pitch + corner.x * pitches.x;
 
-    Operands operands = fetch_operands(index, count);
-    [[unroll]] for (uint p = 0; p < STRIP; p++) sums[p] = neutral(OP);
+    EpilogueOperands operands = fetch_operands(index, count);
+    [[unroll]] for (uint p = 0; p < STRIP; p++) sums[p] = identity_element(OP);
 #define ADD_LINE { \
         uvec2 at = corner.yz + uvec2(line % HEIGHT, line / HEIGHT) * dilations.yz; \
         uint start = base + at.x * pitches.y + (THREE_D ? at.y * pitches.z : 0); \
@@ -108,7 +108,7 @@ void main() {
 
     // Each pass finishes sums[0] and shifts the rest down, so that the code holds one copy of the epilogue.
     for (uint x = position.x;;) {
-        finish(index, count, sums[0], operands);
+        store_with_epilogue(index, count, sums[0], operands);
         if (++x == position.x + STRIP || x == output_width) return;
         [[unroll]] for (uint p = 1; p < STRIP; p++) sums[p - 1] = sums[p];
         index += channels;

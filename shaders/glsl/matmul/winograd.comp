@@ -26,14 +26,14 @@ layout(binding = 0) uniform Params {
     uvec4 space, pitches, pads;                   // of the input, as width and height; pitches.w is that of a batch
     uint width, height, filters, channels;        // the first two are the output's
     uint patches, groups, weight_pitch;
-    TABLE;
+    COMMON_PARAMS;
 };
 
 #define OWN_INPUTS 2
 #include "common/buffers.glsl"
 #include "common/epilogue.glsl"
 #include "common/chunks.glsl"
-#include "common/lanes.glsl"
+#include "common/swizzle.glsl"
 
 const uint K_QUADS = TILE_K / 4, ROW_QUADS = TILE_N / 4, THREADS_M = TILE_M / THREAD_ROWS,
     THREADS_N = ROW_QUADS / THREAD_QUADS;
@@ -80,9 +80,9 @@ void start_loads() {
 void load(uint channel) {
     [[unroll]] for (uint i = 0; i < 16; i++) {
         if ((inside & 1u << i) != 0)
-            loaded[i] = CHUNK_NUMBER(0, start + channel / 4 + i % 4 * pitches.x + i / 4 * pitches.y);
+            loaded[i] = READ_ALIGNED_CHUNK(0, start + channel / 4 + i % 4 * pitches.x + i / 4 * pitches.y);
         if (i < 9 && THREAD >= FIRST_B_THREAD)
-            loaded[i] = CHUNK_NUMBER(1, start + (i * channels + channel) * weight_pitch);
+            loaded[i] = READ_ALIGNED_CHUNK(1, start + (i * channels + channel) * weight_pitch);
     }
 }
 
@@ -143,7 +143,7 @@ void finish_column(uint patch_number, uint quad, uint column) {
     if (patch_number >= patches || filter_number >= filters || corner.x + column >= width) return;
     uint upper = ((corner.z * height + corner.y) * width + corner.x + column) * filters + filter_number;
     uint lower = corner.y + 1 < height ? upper + width * filters : upper;
-    Operands upper_operands = fetch_operands(upper, 4), lower_operands = fetch_operands(lower, 4);
+    EpilogueOperands upper_operands = fetch_operands(upper, 4), lower_operands = fetch_operands(lower, 4);
     float sign = column == 0 ? 1.0 : -1.0;
     [[unroll]] for (uint i = 0; i < 4; i++) {
         uint at = (4 * i + column) * ROUND_QUADS + quad;
@@ -159,8 +159,8 @@ void finish_column(uint patch_number, uint quad, uint column) {
             lower_sum = direct_sum(corner + uvec3(column, y, 0), filter_number);
         }
     }
-    finish(upper, 4, upper_sum, upper_operands);
-    if (lower != upper) finish(lower, 4, lower_sum, lower_operands);
+    store_with_epilogue(upper, 4, upper_sum, upper_operands);
+    if (lower != upper) store_with_epilogue(lower, 4, lower_sum, lower_operands);
 }
 
 void main() {
@@ -171,7 +171,7 @@ void main() {
     start_loads();
     load(0);
 
-    uint thread = paired(THREAD, THREADS_N), thread_n = thread % THREADS_N, thread_m = thread / THREADS_N % THREADS_M,
+    uint thread = interleave_rows(THREAD, THREADS_N), thread_n = thread % THREADS_N, thread_m = thread / THREADS_N % THREADS_M,
         plane = thread / (THREADS_N * THREADS_M);
     uint a_at = plane * A_QUADS + thread_m * K_QUADS, b_at = B_BASE + plane * B_QUADS + thread_n;
     [[unroll]] for (uint i = 0; i < THREAD_ROWS * THREAD_QUADS; i++) sums[i] = vec4(0);

@@ -7,7 +7,7 @@
 
 #include "common/prelude.glsl"
 
-layout(binding = 0) uniform Params { uvec4 size; uint total, sorted, span, keep, kept; TABLE; };
+layout(binding = 0) uniform Params { uvec4 size; uint total, sorted, span, keep, kept; COMMON_PARAMS; };
 
 #include "common/buffers.glsl"
 #include "order/runs.glsl"

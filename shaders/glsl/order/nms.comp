@@ -18,7 +18,7 @@ layout(constant_id = 1) const uint PHASE = 0;
 layout(constant_id = 2) const uint BLOCK = 1024;
 
 // `width` is the number of invocations for each list in SWEEP and EMIT.
-layout(binding = 0) uniform Params { uvec4 classes, width; uint lists, size, limit, first; TABLE; };
+layout(binding = 0) uniform Params { uvec4 classes, width; uint lists, size, limit, first; COMMON_PARAMS; };
 
 #include "common/buffers.glsl"
 #include "common/float_math.glsl"
@@ -117,6 +117,6 @@ void main() {
 }
 
 /* variants
-[suppress]
+[nms]
 defines = { INPUTS = 3 }
 */

@@ -15,7 +15,7 @@ layout(constant_id = 1) const uint OP = 0;  // as for combine_wide; with RARE_FU
 layout(constant_id = 2) const bool TOTALS = false;
 layout(constant_id = 3) const bool LABELLED = false;
 
-layout(binding = 0) uniform Params { uvec4 inner, chunks; uint total, size, chunk, span, label_count; TABLE; };
+layout(binding = 0) uniform Params { uvec4 inner, chunks; uint total, size, chunk, span, label_count; COMMON_PARAMS; };
 
 #include "common/buffers.glsl"
 #include "common/wide.glsl"

@@ -9,7 +9,7 @@
 
 layout(constant_id = 1) const uint BLOCK = 1024;
 
-layout(binding = 0) uniform Params { uvec4 runs; uint spans, size, span, keep, kept; TABLE; };
+layout(binding = 0) uniform Params { uvec4 runs; uint spans, size, span, keep, kept; COMMON_PARAMS; };
 
 #include "common/buffers.glsl"
 #include "order/runs.glsl"

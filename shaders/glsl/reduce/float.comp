@@ -11,7 +11,7 @@ layout(constant_id = 1) const uint OP = 0;
 layout(constant_id = 2) const uint TEAM = 1;
 layout(constant_id = 3) const bool ALONG = false;
 
-layout(binding = 0) uniform Params { uvec4 quads, parts; uint teams, size, inner, chunk; TABLE; };
+layout(binding = 0) uniform Params { uvec4 quads, parts; uint teams, size, inner, chunk; COMMON_PARAMS; };
 
 #define OWN_INPUTS 1
 #include "common/buffers.glsl"
@@ -31,9 +31,9 @@ void main() {
     uint column = divide(outer, quads) * 4;
     uint index = outer * inner + column, count = min(inner - column, 4);
     uint start = divide(outer, parts) * chunk, end = min(start + chunk, size);
-    Operands operands = fetch_operands(index, count);
+    EpilogueOperands operands = fetch_operands(index, count);
 
-    vec4 total = neutral(OP);
+    vec4 total = identity_element(OP);
     for (uint first = start + member * (ALONG ? 4 : 1); first < end; first += BATCH * STEP) {
         vec4 values[BATCH];
         uint loaded = 0;
@@ -43,10 +43,10 @@ void main() {
             values[i] = fetch0((outer * size + row) * inner + column, ALONG ? min(end - row, 4) : count);
             loaded |= floatBitsToUint(values[i].x);
         }
-        if (never(loaded)) break;
+        if (always_false(loaded)) break;
         [[unroll]] for (uint i = 0; i < BATCH; i++) {
             uint left = end - min(first + i * STEP, end);
-            total = combine(OP, total, keep_lanes(values[i], ALONG ? left : left > 0 ? 4 : 0, neutral(OP)));
+            total = combine(OP, total, keep_lanes(values[i], ALONG ? left : left > 0 ? 4 : 0, identity_element(OP)));
         }
     }
     if (ALONG) {
@@ -54,7 +54,7 @@ void main() {
         total = combine(OP, total.xxxx, total.yyyy);
     }
     total = team_reduce(OP, total, TEAM, ALONG ? 1 : TEAMS);
-    if (member == 0 && team < teams) finish(index, count, total, operands);
+    if (member == 0 && team < teams) store_with_epilogue(index, count, total, operands);
 }
 
 /* variants

@@ -12,7 +12,7 @@ layout(constant_id = 1) const uint KIND = 0;
 layout(constant_id = 2) const uint TEAM = 1;
 layout(constant_id = 3) const bool LONG = false;
 
-layout(binding = 0) uniform Params { uint rows, size; float epsilon; TABLE; };
+layout(binding = 0) uniform Params { uint rows, size; float epsilon; COMMON_PARAMS; };
 
 #define OWN_INPUTS 1
 #include "common/buffers.glsl"
@@ -34,15 +34,15 @@ void main() {
     uint base = min(row, rows - 1) * size, first = THREAD % TEAM * 4;
     uint safe = first < size ? first : 0;
     vec4 head = fetch0(base + safe, lanes_at(safe));
-    Operands operands = fetch_operands(base + safe, lanes_at(safe));
+    EpilogueOperands operands = fetch_operands(base + safe, lanes_at(safe));
 #define EACH_LATER_QUAD if (LONG) for (uint column = first + TEAM * 4; column < size; column += TEAM * 4)
 #define LATER_QUAD fetch0(base + column, lanes_at(column))
 
     float shift = 0.0;
     if (KIND != RMS_NORM) {
         uint op = KIND == SOFTMAX ? OP_MAXIMUM : OP_ADD;
-        vec4 partial = keep_lanes(head, lanes_at(first), neutral(op));
-        EACH_LATER_QUAD partial = combine(op, partial, keep_lanes(LATER_QUAD, lanes_at(column), neutral(op)));
+        vec4 partial = keep_lanes(head, lanes_at(first), identity_element(op));
+        EACH_LATER_QUAD partial = combine(op, partial, keep_lanes(LATER_QUAD, lanes_at(column), identity_element(op)));
         shift = KIND == SOFTMAX ? across_row(op, partial) : quotient(across_row(op, partial), float(size));
     }
 
@@ -53,7 +53,7 @@ void main() {
 
     if (row >= rows || first >= size) return;
     for (uint column = first;;) {
-        finish(base + column, lanes_at(column), (KIND == SOFTMAX ? exp(head - shift) : head - shift) * scale, operands);
+        store_with_epilogue(base + column, lanes_at(column), (KIND == SOFTMAX ? exp(head - shift) : head - shift) * scale, operands);
         column += TEAM * 4;
         if (!LONG || column >= size) return;
         head = LATER_QUAD;

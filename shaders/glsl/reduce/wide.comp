@@ -10,7 +10,7 @@
 layout(constant_id = 1) const uint OP = 0;
 layout(constant_id = 2) const uint TEAM = 1;
 
-layout(binding = 0) uniform Params { uvec4 columns, parts; uint teams, size, chunk; TABLE; };
+layout(binding = 0) uniform Params { uvec4 columns, parts; uint teams, size, chunk; COMMON_PARAMS; };
 
 #include "common/buffers.glsl"
 #include "common/wide.glsl"

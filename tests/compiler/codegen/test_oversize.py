@@ -101,7 +101,7 @@ CASES = {
         np.sort(whole(2500, dtype=np.int32)),
     ),
     "weighted gather": (
-        lambda x, taps, factors: ops.blend(x, taps, factors, 0),
+        lambda x, taps, factors: ops.weighted_gather(x, taps, factors, 0),
         whole(2500),
         indices(700, 2, length=2500, dtype=np.int32),
         whole(700, 2),

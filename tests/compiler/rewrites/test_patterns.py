@@ -9,7 +9,7 @@ from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT16, FLOAT32
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.task import Target
-from vkinfer.onnx.lowerings.attention.dot_product import attend, merge_heads, split_heads
+from vkinfer.ops.attention.dot_product import attend, merge_heads, split_heads
 
 ROOMY = Target(Traits(max_storage_buffers=16, max_shared_bytes=1 << 15))
 LOWEST = float(np.finfo(np.float32).min)

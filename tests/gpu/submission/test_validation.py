@@ -8,7 +8,7 @@ from vkinfer.core.traits import Traits
 from vkinfer.gpu import Barrier, Copy, Dispatch, Span, Split
 from vkinfer.gpu.shaders.manifest import load_shader
 from vkinfer.gpu.submission.schedule import arrange
-from vkinfer.gpu.submission.validation import check_copy, check_dispatch, check_kernel
+from vkinfer.gpu.submission.validation import check_copy, check_dispatch, check_shader
 
 BUFFER = SimpleNamespace(size=1 << 28)
 SPAN = Span(BUFFER, 0, 1024)
@@ -18,7 +18,7 @@ MINIMAL = Traits()
 
 def check(traits=MINIMAL, **changes):
     dispatch = GOOD._replace(**changes)
-    kernel = check_kernel(traits, load_shader(dispatch.shader), dispatch)
+    kernel = check_shader(traits, load_shader(dispatch.shader), dispatch)
     check_dispatch(traits, kernel, dispatch)
     return kernel
 

@@ -9,7 +9,7 @@ from tests.support.plans import names
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT16, FLOAT32
 from vkinfer.kernels.attention import decode
-from vkinfer.onnx.lowerings.attention import dot_product
+from vkinfer.ops.attention import dot_product
 
 
 def guarded(q, k, v, mask):

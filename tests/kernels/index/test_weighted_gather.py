@@ -11,7 +11,9 @@ from vkinfer import ops
 )
 @pytest.mark.parametrize("function", ["add", "maximum"])
 def test_weighted_gather_skips_missing_taps(check_with_low_limits, shape, axis, taps, function):
-    def blend(table, indices, weights):
-        return ops.relu(ops.blend(table, indices, weights, axis, function) + 1)
+    def weighted_gather(table, indices, weights):
+        return ops.relu(ops.weighted_gather(table, indices, weights, axis, function) + 1)
 
-    check_with_low_limits(blend, floats(*shape), integers(-2, 11, (11, taps)), floats(11, taps), tolerance=1e-4)
+    check_with_low_limits(
+        weighted_gather, floats(*shape), integers(-2, 11, (11, taps)), floats(11, taps), tolerance=1e-4
+    )

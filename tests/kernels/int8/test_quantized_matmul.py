@@ -13,7 +13,7 @@ from vkinfer.core.graph import placeholder
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.task import Target
 from vkinfer.kernels.int8 import int8_tiling
-from vkinfer.ops.quantized import SCANNED, integer_conv, integer_matmul, quantize_dynamically, to_codes
+from vkinfer.ops.quantized import MAX_SCANNED, integer_conv, integer_matmul, quantize_8bit, quantize_dynamically
 
 i8, u8 = np.int8, np.uint8
 
@@ -199,8 +199,8 @@ def test_a_producer_records_the_range_anew_in_each_run(either_precision, name):
         return dynamic_sums(PRODUCERS[name](x))
 
     x = whole(1, 150, 64)
-    assert x.size > SCANNED
-    assert "extremes" not in names(plan_of(function, x, target=either_precision.target))
+    assert x.size > MAX_SCANNED
+    assert "min_max" not in names(plan_of(function, x, target=either_precision.target))
     run = traced(either_precision, function)
     for feed in (x * 7, x, -abs(x) - 2):
         assert_close(run(feed)[0], reference(function, feed)[0])
@@ -213,8 +213,8 @@ def test_quantising_rounds_half_to_even_and_saturates(either_precision, dtype):
     expected = np.clip(np.rint(x[:-1] * 2) + 11, limits.min, limits.max)
 
     def function(x):
-        quantized = to_codes(x, ops.constant(0.5, FLOAT32), ops.constant(dtype(11)))
-        return quantized, ops.cast(to_codes(-x, ops.constant(0.5, FLOAT32), ops.constant(dtype(11))), INT32) + 1
+        quantized = quantize_8bit(x, ops.constant(0.5, FLOAT32), ops.constant(dtype(11)))
+        return quantized, ops.cast(quantize_8bit(-x, ops.constant(0.5, FLOAT32), ops.constant(dtype(11))), INT32) + 1
 
     found, _ = check(either_precision, function, x)
     np.testing.assert_array_equal(found, [*expected, limits.min])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.numbers import (
-    all_codes,
+    all_bit_patterns,
     assert_identical,
     bits,
     convert,
@@ -53,7 +53,7 @@ def narrowed(x, dtype):
 
 def boundaries(dtype):
     """Every positive value of a small float, and the ties between them and past the largest, as float32."""
-    values = convert(all_codes(dtype), float)
+    values = convert(all_bit_patterns(dtype), float)
     values = np.unique(np.abs(values[np.isfinite(values)]))
     edges = np.append(values, [2 * values[-1] - values[-2], 2 * values[-1]])
     return convert(np.concatenate([edges, (edges[1:] + edges[:-1]) / 2]), FLOAT32)
@@ -61,7 +61,7 @@ def boundaries(dtype):
 
 @pytest.mark.parametrize("dtype", [*SMALL_FLOATS, *NARROW_INTEGERS], ids=str)
 def test_every_bit_pattern_widens_exactly(device, dtype):
-    x = all_codes(dtype)
+    x = all_bit_patterns(dtype)
     assert_identical(cast(device, x, FLOAT32), convert(x, FLOAT32), bits(x))
 
 
@@ -125,7 +125,7 @@ def test_floats_truncate_to_integers(device, source, dtype):
 @pytest.mark.parametrize("dtype", NARROW_INTEGERS, ids=str)
 def test_narrow_integers_wrap(device, source, dtype):
     x = np.arange(-300, 301).astype(source)
-    expected = (x.astype(int) % all_codes(dtype).size).astype(np.uint8).view(dtype)
+    expected = (x.astype(int) % all_bit_patterns(dtype).size).astype(np.uint8).view(dtype)
     assert_identical(cast(device, x, dtype), expected, x)
     assert_identical(ops.cast(ops.constant(x), dtype).numpy(), expected, x)
 
@@ -149,19 +149,19 @@ def test_narrow_integers_wrap(device, source, dtype):
 )
 def test_other_pairs_agree_with_the_reference(device, names):
     source, dtype = map(np.dtype, names.split())
-    x = all_codes(source) if source.itemsize <= 2 else random_bits(source, 1001)
+    x = all_bit_patterns(source) if source.itemsize <= 2 else random_bits(source, 1001)
     assert_identical(cast(device, x, dtype), ops.cast(ops.constant(x), dtype).numpy(), x)
 
 
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16, np.dtype("float8_e5m2"), FLOAT64], ids=str)
 def test_bitcasts_keep_every_bit(device, dtype):
-    x = all_codes(dtype) if dtype.itemsize <= 2 else random_bits(dtype, 20001)
+    x = all_bit_patterns(dtype) if dtype.itemsize <= 2 else random_bits(dtype, 20001)
     np.testing.assert_array_equal(run(device, lambda x: ops.bitcast(x, bits(np.empty(0, dtype)).dtype), x), bits(x))
 
 
 @pytest.mark.parametrize("dtype", [FLOAT64, np.dtype("float8_e4m3fnuz"), np.dtype("int4")], ids=str)
 def test_moving_keeps_every_bit(device, dtype):
-    x = (random_bits(dtype, 35) if dtype == FLOAT64 else np.resize(all_codes(dtype)[::-5], 35)).reshape(5, 7)
+    x = (random_bits(dtype, 35) if dtype == FLOAT64 else np.resize(all_bit_patterns(dtype)[::-5], 35)).reshape(5, 7)
     given = (x, np.array([4, 0, 2], np.int32), np.arange(7) % 3 == 0)
 
     def move(x, rows, mask):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import graphs
 from tests.support.numbers import (
-    all_codes,
+    all_bit_patterns,
     all_pairs,
     assert_identical,
     assert_within_units,
@@ -157,7 +157,7 @@ def test_power_is_exact_where_the_type_holds_the_result(device, dtype):
 @pytest.mark.parametrize("half", [FLOAT16, BFLOAT16], ids=str)
 @pytest.mark.parametrize("function", ["log", "sin", "round"])
 def test_halves_compute_in_float32(device, half, function):
-    x = all_codes(half)
+    x = all_bit_patterns(half)
     expected = convert(reference(function, x, dtype=FLOAT32), half)
     tolerance = 0 if function == "round" else 2.0 ** (-10 if half == FLOAT16 else -7)
     np.testing.assert_allclose(convert(apply(device, function, x), float), convert(expected, float), rtol=tolerance)

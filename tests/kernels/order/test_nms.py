@@ -14,5 +14,5 @@ def test_suppression_carries_across_blocks(check_with_low_limits, count, limit, 
     candidates = np.argsort(floats(2, 3, count)).astype(np.int32)
     candidates[0, 1, count // 2 :] = candidates[1, 2] = -1
     check_with_low_limits(
-        lambda *values: ops.suppress(*values, limit), low, high, candidates, np.array(0.3, np.float32)
+        lambda *values: ops.non_max_suppression(*values, limit), low, high, candidates, np.array(0.3, np.float32)
     )

@@ -16,7 +16,7 @@ from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.task import Target
 from vkinfer.onnx.interpreting.interpreter import interpret
 from vkinfer.onnx.loading.loader import load
-from vkinfer.ops.reductions import LONGEST_ROW, Normalize
+from vkinfer.ops.reductions import MAX_ROW_LENGTH, Normalize
 
 X = np.random.default_rng(0).standard_normal((2, 6, 8)).astype(np.float32)
 
@@ -99,7 +99,7 @@ def test_a_shortcut_leaves_the_plan_as_it_is(name, fuse):
     model, matches = MODELS[name]
     graph = load(model)
     assert any(node.shortcut for node in graph.nodes) == matches
-    for shape in [(2, 6, 8), (1, 1, 5), (3, 4, 1), (1, 2, LONGEST_ROW + 1)]:
+    for shape in [(2, 6, 8), (1, 1, 5), (3, 4, 1), (1, 2, MAX_ROW_LENGTH + 1)]:
         short, full = (described(traced(each, shape, fusing=fuse), fuse=fuse) for each in (graph, in_full(graph)))
         assert short == full
 

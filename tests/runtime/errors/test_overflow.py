@@ -58,7 +58,7 @@ def test_infinities_and_the_largest_float16_are_no_overflow(device):
     x[1, 0], x[2, 0], x[3] = np.inf, np.nan, np.eye(64)[5] * 65504
     ones = ops.constant(np.ones((64, 64), np.float32))
     check(engine, lambda x: ops.matmul(ops.matmul(x, ones), ones), x)
-    assert not engine.target.widened.stored
+    assert not engine.target.fallback.stored
 
 
 def test_a_call_that_keeps_overflowing_gives_up_float16(device, monkeypatch):
@@ -105,13 +105,13 @@ def test_an_overflow_on_a_later_input_is_found_and_remembered_for_all_shapes(blo
     for rows, scale in [(16, 1), (16, 1), (16, 500)]:
         x = normal(rows, 64) * scale
         expect(*session.run(None, {"x": x}), x)
-    widened = session.runner.engine.target.widened
-    assert widened.stored
-    assert not any("hidden" in name or "normal" in name for name in widened.stored | widened.computed)
+    fallback = session.runner.engine.target.fallback
+    assert fallback.stored
+    assert not any("hidden" in name or "normal" in name for name in fallback.stored | fallback.computed)
     for rows in (17, 19, 23):
         x = normal(rows, 64) * 500
         expect(*session.run(None, {"x": x}), x)
-    assert session.runner.engine.target.widened == widened
+    assert session.runner.engine.target.fallback == fallback
     assert session.runner.engine.target.half
 
 

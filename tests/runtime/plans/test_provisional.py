@@ -13,7 +13,7 @@ from vkinfer.core.graph import placeholder, weight
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.task import Target
 from vkinfer.kernels.matmul import tiling
-from vkinfer.onnx.lowerings.attention.dot_product import attend, merge_heads, split_heads
+from vkinfer.ops.attention.dot_product import attend, merge_heads, split_heads
 from vkinfer.runtime import TracedFunction
 from vkinfer.runtime.plans import provisional
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.support.graphs import assert_close, make_engine, reference, whole
+from tests.support.graphs import Counted, assert_close, make_engine, whole
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT16, FLOAT32, INT64
 from vkinfer.core.errors import ShapeError
@@ -16,26 +16,6 @@ from vkinfer.runtime.plans import dynamic_shapes, provisional, symbolic_stage, s
 from vkinfer.runtime.plans.symbolic_shapes import infer_symbolic_shapes
 
 TABLE = whole(300, 8)
-
-
-class Counted:
-    """A traced function that may use symbolic plans, and counts its traces."""
-
-    def __init__(self, engine, function):
-        self.engine, self.function, self.traces = engine, function, 0
-        self._traced = TracedFunction(engine, self._trace, symbolic=True)
-
-    def _trace(self, values, _):
-        self.traces += 1
-        results = self.function(*values)
-        return list(results) if isinstance(results, tuple) else [results], None
-
-    def __call__(self, *operands, keep=False):
-        return self._traced(operands, keep=keep)[0]
-
-    def check(self, *arrays, tolerance=0):
-        for actual, expected in zip(self(*arrays), reference(self.function, *arrays), strict=True):
-            assert_close(actual, expected, tolerance)
 
 
 def causal(x):

@@ -14,8 +14,8 @@ from vkinfer.runtime.plans.tuning_cache import TuningCache
 
 SMALL = Traits(max_storage_buffers=8)
 LARGE = replace(SMALL, max_shared_bytes=1 << 16, max_invocations=1024, max_workgroup_size=(1024, 1024, 64))
-MATMUL = MatMulProblem(1, 200, 300, 400, units=False)
-ATTENTION = AttentionProblem(4, 50, 50, 16, 16, units=False, masked=False)
+MATMUL = MatMulProblem(1, 200, 300, 400, coopmat=False)
+ATTENTION = AttentionProblem(4, 50, 50, 16, 16, coopmat=False, masked=False)
 TILING, ATTENTION_TILING = options(MATMUL, LARGE)[3], options(ATTENTION, LARGE)[1]
 
 

@@ -44,7 +44,7 @@ def changed(defaults):
     """Return the K of each matmul for which a new session uses a tuned option, after checking the session's output."""
     session = vkinfer.InferenceSession(MODEL)
     np.testing.assert_allclose(session.run(None, FEEDS)[0], Y, atol=1e-4)
-    return {problem.depth for problem, option in trial_of(session).options.items() if option != defaults[problem]}
+    return {problem.size_k for problem, option in trial_of(session).options.items() if option != defaults[problem]}
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def script(monkeypatch, defaults):
 
     def apply(shares, whole=0.5):
         def seconds(trial):
-            return {key: 1 if taken == defaults[key] else shares[key.depth] for key, taken in trial.options.items()}
+            return {key: 1 if taken == defaults[key] else shares[key.size_k] for key, taken in trial.options.items()}
 
         monkeypatch.setattr(Trial, "problem_seconds", seconds)
         monkeypatch.setattr(Trial, "whole_seconds", lambda trial: 1 if trial.options == defaults else whole)
@@ -78,7 +78,7 @@ def test_only_clear_winners_are_kept_and_later_sessions_use_them(script, default
 def test_winners_that_do_not_speed_up_the_whole_run_are_dropped(script, defaults):
     script({32: 0.5, 16: 0.5}, whole=1.01)
     tuning = vkinfer.InferenceSession(MODEL).runner.autotune(FEEDS)
-    assert (tuning.whole, tuning.winners, changed(defaults)) == ((1, 1.01), [], set())
+    assert (tuning.run_seconds, tuning.tuned_kernels, changed(defaults)) == ((1, 1.01), [], set())
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_faulty_candidate_loses_and_does_not_take_the_others_along(script, def
     launch = TiledMatMul.launch
 
     def faulty(kernel, job, traits):
-        is_victim = kernel.problem.depth == 16 and kernel.tiles != defaults[kernel.problem]
+        is_victim = kernel.problem.size_k == 16 and kernel.tiles != defaults[kernel.problem]
         return spoil(launch(kernel, job, traits)) if is_victim else launch(kernel, job, traits)
 
     monkeypatch.setattr(TiledMatMul, "launch", faulty)
@@ -112,10 +112,10 @@ def test_outputs_that_cannot_check_a_candidate_give_a_warning_and_a_result(devic
 
 def test_both_dispatches_of_a_split_k_matmul_count_towards_it(device, defaults, monkeypatch):
     default = trial_of(vkinfer.InferenceSession(MODEL))
-    deep = next(problem for problem in defaults if problem.depth == 32)
+    deep = next(problem for problem in defaults if problem.size_k == 32)
     split = default.with_options({deep: next(each for each in options(deep, device.traits) if each.splits > 1)})
     monkeypatch.setattr(vkinfer.gpu.Recording, "timings", lambda recording: [1, 10, 100])
-    assert {problem.depth: seconds for problem, seconds in split.problem_seconds().items()} == {32: 11, 16: 100}
+    assert {problem.size_k: seconds for problem, seconds in split.problem_seconds().items()} == {32: 11, 16: 100}
 
 
 def test_attention_is_timed_and_checked(device):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from vkinfer.kernels.base.encoding import LARGE_INPUTS, LARGE_STEPS, SMALL_INPUTS, SMALL_STEPS
 from vkinfer.kernels.base.storage import Storage, View
 from vkinfer.kernels.base.task import ElementwiseOp, Job, Kernel, Target, Task
-from vkinfer.kernels.map.elementwise import Program, is_float_step
+from vkinfer.kernels.map.elementwise import ElementwiseKernel, fits_float_program
 
 
 @dataclass(eq=False)
@@ -39,7 +39,7 @@ class _Group:
             operands, views = list(dict.fromkeys(views + operands)), []
             length += task.work.function != "copy"
             scalars += len(task.inputs) - len(task.views)
-            wide |= not is_float_step(task.work)
+            wide |= not fits_float_program(task.work)
         elif wide:
             return False
         large = not wide and target.traits.max_storage_buffers > LARGE_INPUTS
@@ -57,7 +57,9 @@ class _Group:
         tasks = [self.anchor, *self.steps] if self.anchor else self.steps
         origins = tuple(dict.fromkeys([task.origin for task in tasks if task.origin]))
         if self.anchor is None:
-            return Job(Program(self.wide), (), None, tuple(self.steps), self.operands, tasks[-1].output, origins)
+            return Job(
+                ElementwiseKernel(self.wide), (), None, tuple(self.steps), self.operands, tasks[-1].output, origins
+            )
         assert isinstance(self.anchor.work, Kernel)
         inputs, result = tuple(self.anchor.views), self.anchor.output.storage
         return Job(self.anchor.work, inputs, result, tuple(self.steps), self.operands, tasks[-1].output, origins)

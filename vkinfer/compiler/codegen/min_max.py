@@ -16,8 +16,8 @@ from vkinfer.kernels.base.storage import Storage, View
 from vkinfer.kernels.base.task import ElementwiseOp, Job, Scalar, Task
 from vkinfer.kernels.int8.min_max import MinMaxKernel, WithMinMax
 from vkinfer.kernels.int8.quantized_matmul import Int8MatMul
-from vkinfer.kernels.map.elementwise import Program
-from vkinfer.ops.quantized import EXTREMES
+from vkinfer.kernels.map.elementwise import ElementwiseKernel
+from vkinfer.ops.quantized import MIN_MAX_PARTIALS
 
 MAX_FUSED_ELEMENTS = 1 << 18
 """Past this many elements, two atomics for every four elements cost more than a launch. `Int8MatMul` is exempt, because
@@ -42,9 +42,9 @@ def fuse_min_max(jobs: Sequence[Job], kept: Collection[Storage], traits: Traits)
             continue
         if storage in kept or reduction.output.storage in kept or reduction.output.storage in elementwise_operands:
             continue
-        if _can_track_range(writers[storage]) and (start + EXTREMES) * 4 <= traits.max_binding_bytes:
-            storage.size = start + EXTREMES
-            tail = View(storage, (EXTREMES,), (1,), start)
+        if _can_track_range(writers[storage]) and (start + MIN_MAX_PARTIALS) * 4 <= traits.max_binding_bytes:
+            storage.size = start + MIN_MAX_PARTIALS
+            tail = View(storage, (MIN_MAX_PARTIALS,), (1,), start)
             tails[reduction.output.storage] = producers[writers[storage][0]] = tail
 
     result = []
@@ -55,7 +55,7 @@ def fuse_min_max(jobs: Sequence[Job], kept: Collection[Storage], traits: Traits)
         if job in producers:
             tail = producers[job]
             clear = Task(ElementwiseOp("copy", FLOAT32, FLOAT32), (Scalar(0),), tail, "")
-            result.append(Job(Program(wide=False), (), None, (clear,), (), tail, job.origins))
+            result.append(Job(ElementwiseKernel(wide=False), (), None, (clear,), (), tail, job.origins))
             moved = replace(moved, kernel=WithMinMax(job.kernel, tail.offset))
         result.append(moved)
     return result
@@ -68,7 +68,11 @@ def _can_track_range(writers: Sequence[Job]) -> bool:
     kernel, output = writers[0].kernel, writers[0].output
     storage = output.storage
     cheap = isinstance(kernel, Int8MatMul) or hint(storage.size) <= MAX_FUSED_ELEMENTS
-    return cheap and always_equal(output.size, storage.size) and (kernel.has_epilogue or kernel == Program(wide=False))
+    return (
+        cheap
+        and always_equal(output.size, storage.size)
+        and (kernel.has_epilogue or kernel == ElementwiseKernel(wide=False))
+    )
 
 
 def _moved(view: View, tail: View | None) -> View:

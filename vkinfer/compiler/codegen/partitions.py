@@ -22,7 +22,7 @@ from vkinfer.kernels.base.partitioning import (
     resized,
 )
 from vkinfer.kernels.base.registry import partition_rule
-from vkinfer.ops import concat, full, invert, locate, matmul, reshape, slice_axis, where
+from vkinfer.ops import check_indices, concat, full, invert, matmul, reshape, slice_axis, where
 from vkinfer.ops.convolution import Conv, Pool
 from vkinfer.ops.gathering import WeightedGather, nearest_positions
 from vkinfer.ops.indexing import CheckedIndices, Take, TakeWeights
@@ -30,7 +30,7 @@ from vkinfer.ops.linalg import Attention, DecodeAttention, MatMul
 from vkinfer.ops.packed import PackedMatMul
 from vkinfer.ops.pointwise import widen
 from vkinfer.ops.prologue_matmul import PrologueMatMul
-from vkinfer.ops.quantized import EXTREMES, MinMax, QuantizedMatMul
+from vkinfer.ops.quantized import MIN_MAX_PARTIALS, MinMax, QuantizedMatMul
 from vkinfer.ops.reductions import Normalize, Reduce, Softmax, identity, reduce
 from vkinfer.ops.scanning import Scan
 from vkinfer.ops.scattering import InverseIndex
@@ -107,7 +107,7 @@ def _quantized_matmul(op: QuantizedMatMul, value: Value) -> Iterator[Partition]:
 @partition_rule(MinMax)
 def _min_max(_: MinMax, value: Value) -> Iterator[Partition]:
     bounds = [reshape(reduce(function, value.inputs[0]), (1, 1)) for function in ("minimum", "maximum")]
-    repeated = reshape(broadcast_to(concat(bounds, 0), (2, EXTREMES // 2)), value.shape)
+    repeated = reshape(broadcast_to(concat(bounds, 0), (2, MIN_MAX_PARTIALS // 2)), value.shape)
     yield decomposed(value, lambda: repeated)
 
 
@@ -181,7 +181,7 @@ def _take(op: Take, value: Value) -> Iterator[Partition]:
     length = table.shape[op.axis]
 
     def from_each_part(parts: Parts) -> Value:
-        rows = (locate if op.checked else nearest_positions)(indices, length)
+        rows = (check_indices if op.checked else nearest_positions)(indices, length)
         chosen = reshape(rows, (*indices.shape, *[1] * (table.rank - op.axis - 1)))
         result, *later = (
             apply(type(op)(op.axis), [slice_axis(table, op.axis, start, stop), rows - start], value.dtype, value.shape)

@@ -19,7 +19,7 @@ from vkinfer.compiler.rewrites.rebuild import runtime_values
 from vkinfer.core.dtypes import is_float
 from vkinfer.core.elementwise import Map
 from vkinfer.core.graph import Value
-from vkinfer.kernels.base.task import Widened
+from vkinfer.kernels.base.task import Float32Fallback
 from vkinfer.ops.convolution import Conv
 from vkinfer.ops.creation import Concat
 from vkinfer.ops.gathering import WeightedGather
@@ -65,12 +65,12 @@ class _Scale(IntEnum):
     SQUARED = 3  # They shrink with the square of the inputs.
 
 
-def sensitive_values(roots: Sequence[Value], widened: Widened) -> Sensitive:
+def sensitive_values(roots: Sequence[Value], fallback: Float32Fallback) -> Sensitive:
     """Apply all the rules to the graph of `roots`."""
     order = runtime_values(roots)
     exact = _upstream([x for value in order for x in _needing_digits(value)], lambda value: not _is_large_matmul(value))
     large_matmuls = set(filter(_is_large_matmul, exact))
-    large, reading_large = _overflowing(order, widened)
+    large, reading_large = _overflowing(order, fallback)
     return Sensitive(
         frozenset(_after_last_matmul(order) | exact | large),
         frozenset(exact - large_matmuls | _magnified(order) | reading_large),
@@ -188,16 +188,16 @@ def _is_negligible(value: Value) -> bool:
     return largest is not None and largest < NEGLIGIBLE
 
 
-def _overflowing(order: Sequence[Value], widened: Widened) -> tuple[set[Value], set[Value]]:
+def _overflowing(order: Sequence[Value], fallback: Float32Fallback) -> tuple[set[Value], set[Value]]:
     """Return the values that overflowed or inherit the magnitude of one that did, and the matmuls that read them."""
     large: set[Value] = set()
     readers: set[Value] = set()
-    for value in order if widened.stored or widened.computed else ():
+    for value in order if fallback.stored or fallback.computed else ():
         bounded = _function(value) in _BOUNDED or isinstance(value.op, Softmax) or _norm(value)
         follows = not (bounded or large.isdisjoint(value.inputs))
         is_matmul = isinstance(value.op, _MATMULS)
-        if value.origin in widened.computed or (follows and is_matmul):
+        if value.origin in fallback.computed or (follows and is_matmul):
             readers.add(value)
-        if is_float(value.dtype) and (value.origin in widened.stored or (follows and not is_matmul)):
+        if is_float(value.dtype) and (value.origin in fallback.stored or (follows and not is_matmul)):
             large.add(value)
     return large, readers

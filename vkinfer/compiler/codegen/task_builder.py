@@ -146,7 +146,7 @@ class TaskBuilder:
         """Return a view of new storage, with its axes in memory in `order`."""
         return View.dense(self._storage(dtype, math.prod(shape)), shape, order)
 
-    def fault_record(self, name: str) -> View:
+    def index_check_record(self, name: str) -> View:
         """Return a record, which the runtime puts in host memory, for reporting an index out of range."""
         record = self.temporary(INT32, (_RECORD_WORDS,))
         self.checks[record.storage] = IndexCheck(self._origin, name)

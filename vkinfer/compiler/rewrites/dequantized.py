@@ -17,7 +17,7 @@ from vkinfer.core.shapes import same_shape
 from vkinfer.ops.convolution import Conv
 from vkinfer.ops.indexing import Take
 from vkinfer.ops.matching import applies, is_map, number, under_views, viewed, with_number
-from vkinfer.ops.quantized import CODES, integer_conv, integer_matmul
+from vkinfer.ops.quantized import QUANTIZED_DTYPES, integer_conv, integer_matmul
 from vkinfer.ops.views import Reshape, Transpose
 
 MAX_K = (1 << 31) // 255**2
@@ -58,7 +58,7 @@ def _dequantized(value: Value) -> Dequantized | None:
     if not (applies(cast, "cast") and zero.is_constant and scale.is_constant and same_shape(cast.shape, inner.shape)):
         return None
     quantized = cast.inputs[0]
-    if quantized.dtype not in CODES or any(x.size > max(x.shape, default=1) for x in (zero, scale)):
+    if quantized.dtype not in QUANTIZED_DTYPES or any(x.size > max(x.shape, default=1) for x in (zero, scale)):
         return None
     if (zero.numpy() != zero.numpy().clip(*extremes(quantized.dtype)).round()).any():
         return None
@@ -111,7 +111,7 @@ def dequantize_after_take(value: Value) -> Value | None:
 
 def _quantization(quantized: Value) -> tuple[Value, float, float] | None:
     """Match quantisation with one constant scale and zero point. Return the input, the scale and the zero point."""
-    if quantized.dtype not in CODES or not is_map(quantized, "cast"):
+    if quantized.dtype not in QUANTIZED_DTYPES or not is_map(quantized, "cast"):
         return None
     signed, shift = with_number(quantized.inputs[0], "add") or (quantized.inputs[0], 0.0)
     if not is_map(signed, "quantize") or shift != (128 if quantized.dtype == UINT8 else 0):

@@ -9,7 +9,7 @@ from vkinfer.core.symbolic import is_symbolic
 from vkinfer.kernels.base.registry import pattern_rewrite
 from vkinfer.kernels.base.task import Target
 from vkinfer.ops.matching import is_map, number, with_number, without_factor
-from vkinfer.ops.reductions import LONGEST_ROW, Reduce
+from vkinfer.ops.reductions import MAX_ROW_LENGTH, Reduce
 
 
 def _mean(value: Value) -> tuple[Value, int] | None:
@@ -50,7 +50,11 @@ def recognise_norm(value: Value, _: Target) -> Value | None:
     if with_epsilon is None or variance is None or deviation.shape != value.shape:
         return None
     squares, axis = variance
-    if not is_map(squares, "multiply") or squares.inputs != (deviation, deviation) or value.shape[axis] > LONGEST_ROW:
+    if (
+        not is_map(squares, "multiply")
+        or squares.inputs != (deviation, deviation)
+        or value.shape[axis] > MAX_ROW_LENGTH
+    ):
         return None
     centred = is_map(deviation, "subtract") and _mean(deviation.inputs[1]) == (deviation.inputs[0], axis)
     rows = ops.move_axis(deviation.inputs[0] if centred else deviation, axis, -1)

@@ -14,7 +14,7 @@ from vkinfer.core.graph import Value, apply, walk
 from vkinfer.core.symbolic import always_equal
 from vkinfer.kernels.base.encoding import SMALL_INPUTS
 from vkinfer.kernels.base.task import Target
-from vkinfer.kernels.matmul.gemv import CHOICE, TILES, suits_gemv
+from vkinfer.kernels.matmul.gemv import GEMV_CHOICE, USE_TILED, suits_gemv
 from vkinfer.ops.linalg import MatMul
 from vkinfer.ops.matching import is_map, without_casts
 from vkinfer.ops.packed import PackedMatMul
@@ -46,7 +46,7 @@ def fuse_prologues(graph: Graph) -> Graph:
     max_operands = min(target.traits.max_storage_buffers - 1, SMALL_INPUTS + 1)
 
     def rule(value: Value, _: Value) -> Value | None:
-        if not _is_gemv(value, target) or like.get((value.origin, CHOICE, 1)) == TILES:
+        if not _is_gemv(value, target) or like.get((value.origin, GEMV_CHOICE, 1)) == USE_TILED:
             return None
         assert isinstance(value.op, (MatMul, PackedMatMul))
         x, *weights = value.inputs

@@ -23,7 +23,7 @@ from vkinfer.ops.convolution import Conv
 from vkinfer.ops.indexing import Take
 from vkinfer.ops.linalg import MatMul
 from vkinfer.ops.matching import is_map, under_views, viewed
-from vkinfer.ops.quantized import CODES, DynamicQuantize, QuantizedMatMul, QuantizedOperands
+from vkinfer.ops.quantized import QUANTIZED_DTYPES, DynamicQuantize, QuantizedMatMul, QuantizedOperands
 from vkinfer.ops.views import Transpose
 
 
@@ -42,7 +42,9 @@ def fold_quantization(graph: Graph) -> Graph:
 def _is_quantized(value: Value) -> bool:
     if isinstance(value.op, Take):
         return dequantize_after_take(value) is not None
-    return isinstance(value.op, QuantizedMatMul) or (is_map(value, "cast") and value.inputs[0].dtype in CODES)
+    return isinstance(value.op, QuantizedMatMul) or (
+        is_map(value, "cast") and value.inputs[0].dtype in QUANTIZED_DTYPES
+    )
 
 
 def _folding_rule(value: Value, _: Value) -> Value | None:
@@ -136,7 +138,7 @@ def _projection_rule(order: Sequence[Value], target: Target) -> RewriteRule:
         assert isinstance(value.op, QuantizedMatMul)
         group = merged_with[old]
         members = [QuantizedOperands(*matmul.inputs) for matmul in group]
-        joined = [ops.concat(parts, 1) for parts in zip(*((m.weights, *m.notes) for m in members), strict=True)]
+        joined = [ops.concat(parts, 1) for parts in zip(*((m.weights, *m.per_filter) for m in members), strict=True)]
         start = sum(matmul.shape[-1] for matmul in group[: group.index(old)])
         return ops.slice_axis(
             value.op.of(QuantizedOperands(*value.inputs[:2], *joined)), -1, start, start + value.shape[-1]

@@ -2,7 +2,7 @@
 
 from vkinfer.compiler.rewrites.graph import Graph
 from vkinfer.compiler.rewrites.rebuild import runtime_values
-from vkinfer.ops.statistics import sums_halves, with_wide_statistics
+from vkinfer.ops.statistics import sums_halves, with_float32_statistics
 
 
 def has_16_bit_sums(graph: Graph) -> bool:
@@ -12,4 +12,4 @@ def has_16_bit_sums(graph: Graph) -> bool:
 
 def widen_statistics(graph: Graph) -> Graph:
     """Keep such sums from overflowing or vanishing, in the spellings of a norm that no pattern has matched."""
-    return graph.with_roots(with_wide_statistics(graph.roots, runtime_values(graph.roots)))
+    return graph.with_roots(with_float32_statistics(graph.roots, runtime_values(graph.roots)))

@@ -22,19 +22,19 @@ def self_check(device: Device) -> list[str]:
 
 
 def has_known_fragments(device: Device) -> bool:
-    """Tell whether cooperative matrices spread their elements over lanes as shaders/glsl/common/lines.glsl assumes."""
+    """Tell whether cooperative matrices spread their elements over lanes as shaders/glsl/common/fragment_layout.glsl assumes."""
     if (device.traits.matrix_shape, device.traits.subgroup_size) != ((16, 16, 16), 32):
         return False
     lane, element = np.ogrid[:32, :8]
     line, along = lane // 4 + element // 4 * 8, lane % 4 * 2 + element // 2 % 2 * 8 + element % 2
     try:
-        positions = fragment_places(device)
+        positions = fragment_layout(device)
     except DeviceError:  # The kernels that need no known layout may still work, and raise their own errors if not.
         return False
     return bool((positions[..., :8] == line * 16 + along).all() and (positions[..., 8:] == -1).all())
 
 
-def fragment_places(device: Device) -> np.ndarray:
+def fragment_layout(device: Device) -> np.ndarray:
     """Probe which elements of a cooperative matrix each lane holds.
 
     The result is indexed by the matrix (left operand, right operand, accumulator), the lane and the lane's element.
@@ -45,7 +45,7 @@ def fragment_places(device: Device) -> np.ndarray:
     (m, n, k), width = device.traits.matrix_shape, device.traits.subgroup_size
     indices = np.arange(max(m * k, k * n, m * n), dtype=np.float32)
     max_elements = 2 * ceil_div(indices.size, width)
-    constants = {"WIDTH": width, "MAX_ELEMENTS": max_elements, "UNIT_M": m, "UNIT_N": n, "UNIT_K": k}
+    constants = {"WIDTH": width, "MAX_ELEMENTS": max_elements, "COOPMAT_M": m, "COOPMAT_N": n, "COOPMAT_K": k}
     dispatch = Dispatch("self-check", "probe_fragments", constants, {}, (), (1, 1, 1))
     return _result(
         device, dispatch, np.full((3, width, max_elements), -1, np.float32), [indices.astype(np.float16), indices]

@@ -13,7 +13,7 @@ from vkinfer.gpu.shaders.disk_cache import CacheFile
 from vkinfer.gpu.shaders.manifest import load_shader
 from vkinfer.gpu.shaders.specialise import specialise
 from vkinfer.gpu.submission.commands import Dispatch
-from vkinfer.gpu.submission.validation import SpecialisedShader, check_kernel
+from vkinfer.gpu.submission.validation import SpecialisedShader, check_shader
 from vkinfer.gpu.vulkan.api import Handle, chain, check, create, struct, vk
 from vkinfer.gpu.vulkan.features import Setup
 
@@ -60,7 +60,7 @@ class Pipelines:
         request = (dispatch.shader, *dispatch.constants.items())
         pipeline = self._by_request.get(request)
         if pipeline is None:
-            specialised = check_kernel(self._setup.traits, load_shader(dispatch.shader), dispatch)
+            specialised = check_shader(self._setup.traits, load_shader(dispatch.shader), dispatch)
             with self._lock:
                 new = Pipeline(specialised, *self._layout(len(specialised.writable)))
                 pipeline = self._by_specialisation.setdefault((dispatch.shader, specialised.specialisation), new)

@@ -74,7 +74,7 @@ def _workgroup_problem(traits: Traits, size: tuple[int, int, int], uses_subgroup
     return None
 
 
-def check_kernel(traits: Traits, shader: Shader, dispatch: Dispatch) -> SpecialisedShader:
+def check_shader(traits: Traits, shader: Shader, dispatch: Dispatch) -> SpecialisedShader:
     """Check what depends only on the dispatch's shader and constants, and so needs checking once per pipeline."""
     missing = shader.capabilities - _capabilities(traits)
     if missing:

@@ -37,7 +37,7 @@ class CompactKVKernel(Kernel):
         encoder.read(job.inputs[0])
         sizes = {"total": total, "first": self.first, "end": tokens, "words": divisor(words), "heads": divisor(heads)}
         return encoder.launch(
-            "settle",
+            "compact_kv",
             threads=threads,
             groups=ceil_div(total, threads),
             constants={"THREADS_PER_WORD": THREADS_PER_WORD},

@@ -13,7 +13,7 @@ from vkinfer.kernels.attention.flash import CombineSplits, masks_by_name, suppor
 from vkinfer.kernels.base.encoding import LARGE_INPUTS, Encoder, divisor, threads_for
 from vkinfer.kernels.base.storage import View
 from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, Target, planner
-from vkinfer.kernels.reduce.axis import team_variant
+from vkinfer.kernels.base.teams import team_variant
 from vkinfer.ops.linalg import DecodeAttention
 
 MAX_UNSPLIT_KEYS = 1024

@@ -14,8 +14,8 @@ from vkinfer.kernels.base.costs import can_reuse_split, hinted
 from vkinfer.kernels.base.encoding import Encoder, divisor, threads_for
 from vkinfer.kernels.base.storage import View, chunk_width
 from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, Target, TuningChoice, planner
+from vkinfer.kernels.base.teams import team_variant
 from vkinfer.kernels.matmul.coopmat import coopmat_constants, uses_coopmat
-from vkinfer.kernels.reduce.axis import team_variant
 from vkinfer.ops.linalg import Attention
 
 MAX_KEYS = 1 << 14

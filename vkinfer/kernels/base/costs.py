@@ -101,7 +101,7 @@ class Costs(NamedTuple):
 
 
 @cache
-def fitted() -> dict[str, Costs]:
+def fitted_costs() -> dict[str, Costs]:
     """Return each shader's coefficients."""
     return {shader: Costs(**terms) for shader, terms in json.loads(COSTS_FILE.read_bytes()).items()}
 
@@ -112,7 +112,7 @@ def estimate(workload: Workload, traits: Traits, costs: Costs | None = None) -> 
     With few workgroups the time is bound by their latency, and with many by a compute unit's throughput. `hypot` serves
     as a smooth maximum of the two, and of memory time and arithmetic time.
     """
-    costs = costs or fitted()[workload.shader]
+    costs = costs or fitted_costs()[workload.shader]
     groups_per_unit = ceil_div(workload.groups, traits.compute_units)
     # Occupancy: a compute unit has 65,536 registers, and a thread may use 255.
     concurrent = max(1, min(65536 // min(workload.registers, 255 * workload.threads), 8))

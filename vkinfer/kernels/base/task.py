@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from vkinfer.kernels.base.storage import Storage, View
 
 
-class Tuned(Protocol):
+class TunedConfigs(Protocol):
     """Autotuned kernel configurations, by problem. A dictionary satisfies this protocol."""
 
     def get(self, problem: Hashable, /) -> Any:
@@ -32,7 +32,7 @@ class Tuned(Protocol):
 
 
 @dataclass(frozen=True)
-class Widened:
+class Float32Fallback:
     """The model's nodes that must use float32, because they have overflowed in float16 precision."""
 
     stored: frozenset[str] = frozenset()
@@ -42,8 +42,10 @@ class Widened:
     everything: bool = False
     """Whether the whole model falls back to float32."""
 
-    def __or__(self, other: Widened) -> Widened:
-        return Widened(self.stored | other.stored, self.computed | other.computed, self.everything or other.everything)
+    def __or__(self, other: Float32Fallback) -> Float32Fallback:
+        return Float32Fallback(
+            self.stored | other.stored, self.computed | other.computed, self.everything or other.everything
+        )
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,9 @@ class Target:
     half: bool = False
     """Whether float32 tensors may be stored, and multiplied, as float16."""
     fuse: bool = True
-    tuned: Tuned = field(default_factory=dict[object, Any])
+    tuned: TunedConfigs = field(default_factory=dict[object, Any])
     """Autotuned configurations, which take precedence over the kernels' heuristics."""
-    widened: Widened = Widened()
+    fallback: Float32Fallback = Float32Fallback()
 
 
 class Scalar(NamedTuple):
@@ -217,7 +219,7 @@ class Builder(Protocol):
     def temporary(self, dtype: DType, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
         """Return a view of new storage. `order` lists the axes from outermost in memory; the default is row-major."""
 
-    def fault_record(self, name: str) -> View:
+    def index_check_record(self, name: str) -> View:
         """Return an input in which one task can report an out-of-range index. The error calls the index `name`."""
 
     def copy(self, source: View | Scalar, target: View) -> None:

@@ -24,7 +24,7 @@ class CheckedIndicesKernel(Kernel):
         for view in job.inputs:
             encoder.read(view)
         return encoder.launch(
-            "locate",
+            "checked_indices",
             threads=threads,
             groups=ceil_div(total, threads),
             constants={"WRAPS": self.wraps},
@@ -35,5 +35,5 @@ class CheckedIndicesKernel(Kernel):
 @planner(CheckedIndices)
 def plan_checked_indices(op: CheckedIndices, value: Value, builder: Builder) -> View:
     """Write the positions in row-major order."""
-    inputs = [builder.view(value.inputs[0]), builder.fault_record(op.name)]
+    inputs = [builder.view(value.inputs[0]), builder.index_check_record(op.name)]
     return builder.emit(CheckedIndicesKernel(op.length, op.wraps), inputs, builder.temporary(value.dtype, value.shape))

@@ -23,7 +23,7 @@ class InverseIndexKernel(Kernel):
         encoder = Encoder(job, traits)
         encoder.read(targets)
         params = {"size": job.output.size, "total": targets.size}
-        return encoder.launch("invert", threads=threads, groups=ceil_div(targets.size, threads), params=params)
+        return encoder.launch("inverse_index", threads=threads, groups=ceil_div(targets.size, threads), params=params)
 
 
 @planner(InverseIndex)

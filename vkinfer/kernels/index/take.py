@@ -62,7 +62,7 @@ def plan_take(op: Take, value: Value, builder: Builder) -> View:
     embedding = table.storage.constant is not None and hint(table.size) >= EMBEDDING_ELEMENTS
     kernel = TakeRows(table.shape[axis], math.prod(table.shape[axis + 1 :]), value.dtype in SINGLE_OR_LESS, embedding)
     output = builder.temporary(value.dtype, value.shape, order)
-    record = [builder.fault_record("index")] if op.checked else []
+    record = [builder.index_check_record("index")] if op.checked else []
     builder.emit(kernel, [table, indices, *record], output if order is None else output.transposed(order))
     return output
 
@@ -76,5 +76,5 @@ def plan_take_weights(op: TakeWeights, value: Value, builder: Builder) -> View:
     table, indices = right_operand(value.inputs[0], builder).transposed([1, 0]), builder.view(value.inputs[1])
     kernel = TakeRows(table.shape[0], table.shape[1], floats=True, embedding=True)
     output = builder.temporary(value.dtype, value.shape[::-1])
-    record = [builder.fault_record("index")] if op.checked else []
+    record = [builder.index_check_record("index")] if op.checked else []
     return builder.emit(kernel, [table, indices, *record], output).transposed([1, 0])

@@ -34,7 +34,7 @@ class WeightedGatherKernel(Kernel):
         for view in job.inputs:
             encoder.read(view)
         return encoder.launch(
-            "blend",
+            "weighted_gather",
             threads=threads,
             groups=ceil_div(total, threads * 4),
             constants={

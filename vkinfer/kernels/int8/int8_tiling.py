@@ -60,7 +60,17 @@ class Int8Tiling:
 
     @property
     def constants(self) -> dict[str, int]:
-        names = ("TILE_M", "TILE_N", "TILE_CHUNKS", "TEAMS_M", "TEAMS_N", "TEAMS_K", "UNIT_M", "UNIT_N", "UNIT_K")
+        names = (
+            "TILE_M",
+            "TILE_N",
+            "TILE_CHUNKS",
+            "TEAMS_M",
+            "TEAMS_N",
+            "TEAMS_K",
+            "COOPMAT_M",
+            "COOPMAT_N",
+            "COOPMAT_K",
+        )
         return dict(zip(names, (self.m, self.n, self.chunks, *self.teams, *self.worker_shape), strict=True))
 
     @property

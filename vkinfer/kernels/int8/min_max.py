@@ -9,8 +9,8 @@ from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.encoding import Encoder, threads_for
 from vkinfer.kernels.base.storage import PADDING, View
 from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, TuningChoice, planner
-from vkinfer.kernels.reduce.axis import team_variant
-from vkinfer.ops.quantized import EXTREMES, DynamicQuantize, MinMax
+from vkinfer.kernels.base.teams import team_variant
+from vkinfer.ops.quantized import MIN_MAX_PARTIALS, DynamicQuantize, MinMax
 
 _RECORDS_RANGE = 1 << 20
 """The flag in the output view's constant that makes a kernel record its results' range. See common/views.glsl."""
@@ -29,15 +29,15 @@ class MinMaxKernel(Kernel):
         return "never"
 
     def launch(self, job: Job, traits: Traits) -> Launch:
-        shader, constants = team_variant("extremes", traits)
+        shader, constants = team_variant("min_max", traits)
         encoder = Encoder(job, traits)
         encoder.read(job.inputs[0])
         return encoder.launch(
             shader,
             threads=threads_for(traits, 32 if traits.software else 256),
-            groups=EXTREMES // 2,
+            groups=MIN_MAX_PARTIALS // 2,
             constants=constants,
-            params={"total": job.inputs[0].size, "groups": EXTREMES // 2},
+            params={"total": job.inputs[0].size, "groups": MIN_MAX_PARTIALS // 2},
         )
 
 
@@ -45,7 +45,7 @@ class MinMaxKernel(Kernel):
 class WithMinMax(Kernel):
     """Wraps a kernel that has an epilogue, so that it also records the range of its results.
 
-    The range goes into `EXTREMES` floats from element `start` of the output's storage, which must be zero beforehand.
+    The range goes into `MIN_MAX_PARTIALS` floats from element `start` of the output's storage, which must be zero beforehand.
     """
 
     kernel: Kernel
@@ -64,7 +64,7 @@ class WithMinMax(Kernel):
             launch,
             constants={**launch.constants, "OUTPUT_VIEW": form | _RECORDS_RANGE},
             params={**launch.params, "table": [*table[:entry], self.start - output.start // 4, *table[entry + 1 :]]},
-            bindings=(output._replace(stop=round_up((self.start + EXTREMES) * 4, PADDING)), *inputs),
+            bindings=(output._replace(stop=round_up((self.start + MIN_MAX_PARTIALS) * 4, PADDING)), *inputs),
         )
 
 

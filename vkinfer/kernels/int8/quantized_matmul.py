@@ -22,7 +22,7 @@ from vkinfer.kernels.int8.int8_tiling import (
     choose_config,
     depthwise_config,
 )
-from vkinfer.kernels.matmul.window import gathering
+from vkinfer.kernels.matmul.window import implicit_gemm_params
 from vkinfer.ops.convolution import MAX_TAPS, Window
 from vkinfer.ops.quantized import QuantizedMatMul, QuantizedOperands
 
@@ -90,23 +90,27 @@ class Int8MatMul(Kernel):
             "batches": batches,
             "rows": rows,
             "columns": columns,
-            "depth": k,
+            "size_k": k,
             "chunks": ceil_div(k, CHUNK),
         }
         params |= {"a_row_pitch": a.strides[1], "a_pitch": a.strides[-1]}
-        params |= {"extremes": zero[0].size if zero else 0, "given_zero": self.given_zero}
+        params |= {"min_max": zero[0].size if zero else 0, "given_zero": self.given_zero}
         if self.column_data:
             constants["B_PIECE"] = CHUNK if _load_width(weights) == CHUNK else 1
-            params |= {"note": self.column_data, "b_column_pitch": weights.strides[1], "b_pitch": weights.strides[2]}
+            params |= {
+                "shared_column_data": self.column_data,
+                "b_column_pitch": weights.strides[1],
+                "b_pitch": weights.strides[2],
+            }
         else:
-            params["notes"] = weights.size // CHUNK - batches * round_up(columns, 4)
+            params["column_data_start"] = weights.size // CHUNK - batches * round_up(columns, 4)
         return encoder.launch(
             config.shader,
             name=f"int8 {kind} {hint(rows)}x{hint(columns)}x{hint(k)}",
             threads=config.threads,
             groups=groups,
             constants=constants,
-            params=params | (gathering(a, self.window, channels) if self.window.size else {}),
+            params=params | (implicit_gemm_params(a, self.window, channels) if self.window.size else {}),
             flops=2 * job.output.size * k,
             program=True,
         )
@@ -130,7 +134,7 @@ def _padded(x: Value, multiple: int) -> Value:
 
 def _packed(operands: QuantizedOperands, *, depthwise: bool) -> Value:
     """Return the weights as int8/operands.glsl reads them: signed, padded to chunks, and followed by column data."""
-    zeros, bias, scale = operands.notes
+    zeros, bias, scale = operands.per_filter
     shape = (1, scale.size) if depthwise else scale.shape
     columns = ops.reshape(_signed(operands.weights), (*shape, operands.weights.size // scale.size))
     words = _column_words(zeros, ops.reduce("add", ops.cast(columns, INT32), [2]), bias, scale)

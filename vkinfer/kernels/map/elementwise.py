@@ -34,7 +34,7 @@ _FLOAT_PROGRAM_WRITES = dtypes.SINGLE_OR_LESS | {dtypes.BOOL, dtypes.INT8, dtype
 _FLOAT_PROGRAM_READS = _FLOAT_PROGRAM_WRITES | {dtypes.UINT16}
 
 
-def is_float_step(op: ElementwiseOp) -> bool:
+def fits_float_program(op: ElementwiseOp) -> bool:
     """Tell whether a float program, and so an epilogue, supports an op. map/wide.comp runs all other ops."""
     if op.function == "cast":
         return op.dtype in _FLOAT_PROGRAM_READS and op.result in _FLOAT_PROGRAM_WRITES
@@ -58,7 +58,7 @@ def _transposed_lines(job: Job) -> tuple[int, int] | None:
 
 
 @dataclass(frozen=True)
-class Program(Kernel):
+class ElementwiseKernel(Kernel):
     """The kernel of a job that consists only of fused elementwise ops."""
 
     wide: bool

@@ -18,4 +18,6 @@ def coopmat_constants(traits: Traits) -> dict[str, int]:
     """Return the specialisation constants for the device's cooperative matrix shape and its subgroup size."""
     assert traits.matrix_shape is not None
     assert traits.subgroup_size is not None
-    return dict(zip(("UNIT_M", "UNIT_N", "UNIT_K"), traits.matrix_shape, strict=True), LANES=traits.subgroup_size)
+    return dict(
+        zip(("COOPMAT_M", "COOPMAT_N", "COOPMAT_K"), traits.matrix_shape, strict=True), LANES=traits.subgroup_size
+    )

@@ -12,10 +12,10 @@ from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.encoding import Encoder
 from vkinfer.kernels.base.storage import View
 from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, Target, TuningChoice
+from vkinfer.kernels.base.teams import team_variant
 from vkinfer.kernels.matmul import gemv_configs
 from vkinfer.kernels.matmul.coopmat import uses_coopmat
 from vkinfer.kernels.matmul.packed_weights import allows_float16_inputs, packing_constants, profile_name
-from vkinfer.kernels.reduce.axis import team_variant
 from vkinfer.ops.packed import PackedMatMul
 from vkinfer.ops.reductions import Normalize
 
@@ -26,9 +26,9 @@ MIN_K, MAX_K = 64, 1 << 15
 """A shorter K would leave most threads idle, and a longer one is better served by split-K."""
 
 _GemvChoice: TypeAlias = tuple[gemv_configs.GemvProblem, gemv_configs.GemvConfig] | tuple[()]
-CHOICE = "gemv"
+GEMV_CHOICE = "gemv"
 """The kind under which `Builder.choose` records whether a matmul runs as a GEMV, and with which config."""
-TILES: _GemvChoice = ()
+USE_TILED: _GemvChoice = ()
 """The recorded choice that leaves a matmul to the tiled kernels. Plans for other sizes may reuse it like any other."""
 
 
@@ -143,10 +143,10 @@ def emit_gemv(
     problem = _problem(a, weights[0], packing, target) if suitable else None
 
     def best() -> _GemvChoice:
-        return TILES if problem is None else (problem, gemv_configs.choose(problem, target.traits))
+        return USE_TILED if problem is None else (problem, gemv_configs.choose(problem, target.traits))
 
     def usable(earlier: _GemvChoice) -> bool:
-        """A config can be reused for the same problem with no more rows, and `TILES` for any problem."""
+        """A config can be reused for the same problem with no more rows, and `USE_TILED` for any problem."""
         if not earlier or problem is None:
             return not earlier
         return earlier[0] == replace(problem, rows=max(problem.rows, earlier[0].rows))
@@ -155,7 +155,7 @@ def emit_gemv(
     chosen = (
         (problem, tuned)
         if problem and isinstance(tuned, gemv_configs.GemvConfig)
-        else builder.choose(CHOICE, best, usable)
+        else builder.choose(GEMV_CHOICE, best, usable)
     )
     if not chosen:
         return None

@@ -98,7 +98,7 @@ def plan_packed(op: PackedMatMul, value: Value, builder: Builder) -> View:
 def plan_prologue_matmul(op: PrologueMatMul, value: Value, builder: Builder) -> View:
     """Use the GEMV kernel. If it cannot take the operands, run the prologue and the matmul separately."""
     x, *factors = map(builder.view, value.inputs[: 1 + op.scaled])
-    packing = op.product if isinstance(op.product, PackedMatMul) else None
+    packing = op.matmul if isinstance(op.matmul, PackedMatMul) else None
     if packing:
         weights = packed_operands(packing, value.inputs[-2], value.inputs[-1], builder)
     else:

@@ -17,7 +17,7 @@ from vkinfer.kernels.matmul import tiling, winograd
 from vkinfer.kernels.matmul.coopmat import coopmat_constants, uses_coopmat
 from vkinfer.kernels.matmul.packed_weights import allows_float16_inputs, packing_constants, profile_name
 from vkinfer.kernels.matmul.problem import MatMulProblem
-from vkinfer.kernels.matmul.window import gathering
+from vkinfer.kernels.matmul.window import implicit_gemm_params
 from vkinfer.kernels.reduce.axis import ReduceAxis
 from vkinfer.ops import move_axis, pad
 from vkinfer.ops.convolution import Window
@@ -95,7 +95,10 @@ class TiledMatMul(Kernel):
         constants |= {"SPATIAL": max(len(self.window.size), 2) if self.window else 0, "B_K_MAJOR": b_k_major}
         # With a symbolic K a split may be empty, so its loads always need their bounds checks.
         constants |= {"EVEN_K": not is_symbolic(problem.size_k) and problem.size_k % tiles.k == 0}
-        params = {**self._matrix_params(a, b), **(gathering(a, self.window, a.shape[-1]) if self.window else {})}
+        params = {
+            **self._matrix_params(a, b),
+            **(implicit_gemm_params(a, self.window, a.shape[-1]) if self.window else {}),
+        }
         if tiles.coopmat_regs:
             constants["OUTPUT_CHUNKS"] = divides(8, problem.columns) and _has_chunks(job.output.merged(), -1, True)
         if self.packing:
@@ -226,5 +229,5 @@ def emit_tiled_matmul(
     if tiles.splits == 1:
         return builder.emit(kernel, operands, output)
     partials = builder.emit(kernel, operands, builder.temporary(FLOAT32, (tiles.splits, output.size)))
-    total = ReduceAxis("add", tiles.splits, output.size, tiles.splits, floats=True, product=kernel.choice)
+    total = ReduceAxis("add", tiles.splits, output.size, tiles.splits, floats=True, matmul=kernel.choice)
     return builder.emit(total, [partials], output)

@@ -33,7 +33,7 @@ def geometry(source: View, window: Window, first_axis: int) -> dict[str, Shape]:
     }
 
 
-def gathering(a: View, window: Window, channels: int) -> dict[str, Shape]:
+def implicit_gemm_params(a: View, window: Window, channels: int) -> dict[str, Shape]:
     """Return the parameters by which an implicit GEMM reads the windows of [group, batch, *space, channels] as rows."""
     names = ("widths", "heights", "depths", "window_widths", "window_heights", "channels")
     sizes = (*innermost_first(window.output(a.shape[2:-1]), 1), *innermost_first(window.size, 1)[:2], channels)

@@ -46,7 +46,7 @@ class NMSKernel(Kernel):
         for view in job.inputs:
             encoder.read(view)
         return encoder.launch(
-            "suppress",
+            "nms",
             threads=threads,
             groups=ceil_div(self.lists * width, threads),
             constants={"PHASE": int(self.phase), "BLOCK": BLOCK},

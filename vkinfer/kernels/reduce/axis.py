@@ -1,4 +1,4 @@
-"""The kernels of `Reduce`, and the choice of team sizes. A team is the threads that cooperate on one result."""
+"""The kernels of `Reduce`."""
 
 import math
 from dataclasses import dataclass
@@ -12,27 +12,11 @@ from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.encoding import OPCODES, Encoder, divisor, threads_for
 from vkinfer.kernels.base.storage import View
 from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, TuningChoice, planner
+from vkinfer.kernels.base.teams import team_size, team_variant
 from vkinfer.ops.reductions import Reduce
 
 MAX_CHUNK = 1 << 15
 """The most elements that one team reduces. This bounds rounding error, and loops, which old drivers end early."""
-
-
-def team_variant(shader: str, traits: Traits) -> tuple[str, dict[str, int]]:
-    """Return a shader's `subgroups` variant if the device allows, or else its `shared` one, and its constants."""
-    if traits.subgroup_size is None:
-        return f"{shader}.shared", {}
-    return f"{shader}.subgroups", {"LANES": traits.subgroup_size}
-
-
-def team_size(loads: int, teams: int, largest: int, traits: Traits, least: int = 1) -> int:
-    """Choose how many threads share the `loads` loads of each of `teams` results.
-
-    The size is a power of two up to `largest`. It is enough to fill the device and is at least `least`, unless there
-    are too few loads to give every thread one.
-    """
-    filling = max(traits.compute_units * 1024 // hint(teams), least, upper_bound(loads) // 256)
-    return min(next_power_of_two(upper_bound(loads)), next_power_of_two(filling), largest)
 
 
 @dataclass(frozen=True)
@@ -45,12 +29,12 @@ class ReduceAxis(Kernel):
     chunk: int
     floats: bool
     """Whether the float shader, which has an epilogue, is used. Otherwise the shader for every dtype is."""
-    product: TuningChoice | None = None
+    matmul: TuningChoice | None = None
     """The split-K matmul whose partial sums this adds, if any. The result is then stored as that matmul's would be."""
 
     @property
     def choice(self) -> TuningChoice | None:
-        return self.product
+        return self.matmul
 
     @property
     def has_epilogue(self) -> bool:
@@ -58,7 +42,7 @@ class ReduceAxis(Kernel):
 
     @property
     def narrow_output(self) -> Literal["always", "never"]:
-        return "always" if self.product else "never"
+        return "always" if self.matmul else "never"
 
     def launch(self, job: Job, traits: Traits) -> Launch:
         along = self.inner == 1
@@ -67,7 +51,7 @@ class ReduceAxis(Kernel):
         threads = threads_for(traits)
         if along:
             team = team_size(ceil_div(self.chunk, 4), teams, threads, traits, least=32)
-        elif self.product:
+        elif self.matmul:
             # Only small matmuls use many splits, so the team size ignores the number of results. Other shapes can
             # then share the pipeline.
             team = team_size(ceil_div(self.chunk, 4), 1, threads // 8, traits)

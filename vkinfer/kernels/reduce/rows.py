@@ -9,7 +9,7 @@ from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.encoding import Encoder, threads_for
 from vkinfer.kernels.base.storage import View
 from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, planner
-from vkinfer.kernels.reduce.axis import team_size, team_variant
+from vkinfer.kernels.base.teams import team_size, team_variant
 from vkinfer.ops.reductions import Normalize, Softmax
 
 KINDS = ("softmax", "layer_norm", "rms_norm")

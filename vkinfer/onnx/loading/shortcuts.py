@@ -17,7 +17,7 @@ from vkinfer.core.shapes import Shape
 from vkinfer.core.tracing import FUSING
 from vkinfer.onnx.interpreting.functions import call_function
 from vkinfer.onnx.ir.graph import Graph, Node, Shortcut
-from vkinfer.ops.reductions import LONGEST_ROW
+from vkinfer.ops.reductions import MAX_ROW_LENGTH
 
 _LAYER_NORM = ("ReduceMean", "Sub", "Pow", "ReduceMean", "Add", "Sqrt", "Div")
 _MAX_GROUP_NODES = 32
@@ -96,7 +96,7 @@ def _float(value: Value | None) -> float | None:
 
 def _normalize(epsilon: float, x: Value) -> Value | None:
     """Return the primitive that the compiler's norm rewrite would make of the nodes, or None if it would make none."""
-    if FUSING.get() and x.dtype == FLOAT32 and not x.is_constant and x.rank and 1 < x.shape[-1] <= LONGEST_ROW:
+    if FUSING.get() and x.dtype == FLOAT32 and not x.is_constant and x.rank and 1 < x.shape[-1] <= MAX_ROW_LENGTH:
         return ops.normalize(x, -1, epsilon)
     return None
 

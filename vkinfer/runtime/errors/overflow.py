@@ -13,7 +13,7 @@ import numpy as np
 from vkinfer.core.errors import PrecisionError
 from vkinfer.gpu import Device
 from vkinfer.kernels.base.storage import PADDING, Storage
-from vkinfer.kernels.base.task import Launch, Widened
+from vkinfer.kernels.base.task import Float32Fallback, Launch
 
 _MAX_NAMED = 3
 
@@ -24,7 +24,7 @@ class OverflowReporter:
     `planned` has the nodes that were already widened when the plan was compiled. Each report is appended to `found`.
     """
 
-    def __init__(self, planned: Widened, found: list[Widened]) -> None:
+    def __init__(self, planned: Float32Fallback, found: list[Float32Fallback]) -> None:
         self._planned = planned
         self._found = found
 
@@ -41,8 +41,8 @@ class OverflowReporter:
         stored, computed = (
             {node for nodes in group for node in nodes} for group in (storing, [*loading, *already_float32])
         )
-        wider = planned | Widened(frozenset(stored), frozenset(computed))
-        self._found.append(Widened(everything=True) if wider == planned else wider)
+        wider = planned | Float32Fallback(frozenset(stored), frozenset(computed))
+        self._found.append(Float32Fallback(everything=True) if wider == planned else wider)
         names = list(dict.fromkeys(nodes[-1] for nodes in (*storing, *loading) if nodes))
         where = ", ".join(names[:_MAX_NAMED]) + (" and others" if len(names) > _MAX_NAMED else "")
         return (

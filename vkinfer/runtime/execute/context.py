@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from vkinfer.gpu import Device
-from vkinfer.kernels.base.task import Widened
+from vkinfer.kernels.base.task import Float32Fallback
 from vkinfer.runtime.memory.weights import Weights
 
 
@@ -15,5 +15,5 @@ class ExecutionContext:
     weights: Weights
     run_count: int = 0
     """The number of calls so far. Seeded random operators mix it in, so calls differ but a session is reproducible."""
-    overflows: list[Widened] = field(default_factory=list)
+    overflows: list[Float32Fallback] = field(default_factory=list)
     """The float16 overflows that runs have found and `Engine.widen` has not handled yet. Any thread may append."""

@@ -53,7 +53,7 @@ class Segment:
     ) -> None:
         device, uploaded = context.device, context.weights.uploaded_bytes
         prepare_pipelines(device, plan)
-        reporter = OverflowReporter(plan.widened, context.overflows)
+        reporter = OverflowReporter(plan.fallback, context.overflows)
         kept, read_back = (results, ()) if keep else ((), results)
         bound = bind_plan(context, plan, reporter, earlier=earlier, feeds=feeds, kept=kept, into=into)
         self._context = context

@@ -9,7 +9,7 @@ import threading
 
 from vkinfer.core.arguments import Precision
 from vkinfer.gpu import Device
-from vkinfer.kernels.base.task import Target, Tuned
+from vkinfer.kernels.base.task import Target, TunedConfigs
 from vkinfer.runtime.execute.context import ExecutionContext
 from vkinfer.runtime.memory.weights import Weights
 from vkinfer.runtime.plans.plan_cache import PlanCache
@@ -23,9 +23,9 @@ class Engine:
 
     def __init__(self, device: Device, precision: Precision = "float32", *, fuse: bool = True) -> None:
         self.device = device
-        self.winners = TuningCache(device.identity, device.traits)
+        self.tuning_cache = TuningCache(device.identity, device.traits)
         """The tuning cache, which holds the kernel options that autotuning has chosen for this device."""
-        self.target = Target(device.traits, half=precision == "float16", fuse=fuse, tuned=self.winners)
+        self.target = Target(device.traits, half=precision == "float16", fuse=fuse, tuned=self.tuning_cache)
         self.weights = Weights(device)
         self.plans = PlanCache()
         self.lock = threading.RLock()
@@ -38,16 +38,16 @@ class Engine:
         Return whether that changed the target, in which case all cached plans are dropped.
         """
         found = self.context.overflows[:]
-        widened = functools.reduce(operator.or_, found, self.target.widened)
-        changed = widened != self.target.widened
+        fallback = functools.reduce(operator.or_, found, self.target.fallback)
+        changed = fallback != self.target.fallback
         if changed:
             self.plans.trim(keep=0, max_stages=0)
-            self.target = dataclasses.replace(self.target, half=not widened.everything, widened=widened)
-            _log.info("float16 overflowed, so these nodes use float32: %s", widened)
+            self.target = dataclasses.replace(self.target, half=not fallback.everything, fallback=fallback)
+            _log.info("float16 overflowed, so these nodes use float32: %s", fallback)
         del self.context.overflows[: len(found)]
         return changed
 
-    def retuned(self, tuned: Tuned) -> "Engine":
+    def retuned(self, tuned: TunedConfigs) -> "Engine":
         """Return an engine with the same weights and lock, which compiles its own plans with other kernel options."""
         engine = copy.copy(self)
         engine.target = dataclasses.replace(self.target, tuned=tuned)

@@ -8,7 +8,7 @@ import numpy as np
 from vkinfer.core.dtypes import Array
 from vkinfer.core.errors import InputError, OutOfMemoryError, PrecisionError
 from vkinfer.core.shapes import Shape
-from vkinfer.kernels.base.task import Widened
+from vkinfer.kernels.base.task import Float32Fallback
 from vkinfer.runtime.errors.pending import PendingError, raise_pending, still_pending
 from vkinfer.runtime.memory.device_array import AnyArray, DeviceArray, Placement
 from vkinfer.runtime.plans.base_tracer import Function, collector_paused
@@ -44,15 +44,15 @@ class TracedFunction:
     """Wraps `function(inputs, static) -> (outputs, extra)`, which must depend on nothing but its arguments.
 
     A call's signature is its `static` argument, the shapes, dtypes and layouts of its operands, and its `Placement`.
-    Without `provisional_plans`, a signature has its final kernels from its first call, so all its calls round in the
-    same way. With both `provisional_plans` and `symbolic`, calls whose sizes keep changing share a symbolic plan.
+    Without `allow_provisional`, a signature has its final kernels from its first call, so all its calls round in the
+    same way. With both `allow_provisional` and `symbolic`, calls whose sizes keep changing share a symbolic plan.
     """
 
     def __init__(
-        self, engine: Engine, function: Function, *, provisional_plans: bool = True, symbolic: bool = False
+        self, engine: Engine, function: Function, *, allow_provisional: bool = True, symbolic: bool = False
     ) -> None:
         self._dynamic_shapes = DynamicShapes(engine, function) if symbolic else None
-        self._provisional_plans = provisional_plans
+        self._provisional_plans = allow_provisional
         self.engine = engine
         self._function = function
         self._choice_cache = KernelChoiceCache()
@@ -81,7 +81,7 @@ class TracedFunction:
             for target in into:
                 target.allocation.prepare_write()
             chain, results = self.run_stages(
-                arrays, static, provisional_plans=self._provisional_plans, placement=placement
+                arrays, static, allow_provisional=self._provisional_plans, placement=placement
             )
             self.engine.context.run_count += 1
             output_sources, segment, last = chain[-1].output_sources, chain[-1].segment, results[-1]
@@ -118,19 +118,19 @@ class TracedFunction:
 
     def on(self, engine: Engine) -> "TracedFunction":
         """Return the same function, traced for `engine`."""
-        return TracedFunction(engine, self._function, provisional_plans=self._provisional_plans)
+        return TracedFunction(engine, self._function, allow_provisional=self._provisional_plans)
 
     def run_stages(
         self,
         arrays: Sequence[AnyArray],
         static: Hashable,
         *,
-        provisional_plans: bool = False,
+        allow_provisional: bool = False,
         placement: Placement = _READ_BACK,
     ) -> tuple[list[Stage], list[list[Array]]]:
         """Run a call, tracing whatever no cached plan covers. Return its stages and their results.
 
-        The caller must hold the engine's lock. Without `provisional_plans`, every stage has its best kernels, however
+        The caller must hold the engine's lock. Without `allow_provisional`, every stage has its best kernels, however
         long their pipelines take to build. A call that overflows float16 is compiled and run again, unless it has
         written over its own operands.
         """
@@ -141,12 +141,12 @@ class TracedFunction:
             self._widen()
         while True:
             try:
-                return self._run_stages(arrays, static, provisional_plans, placement)
+                return self._run_stages(arrays, static, allow_provisional, placement)
             except PrecisionError:
                 weights += engine.weights.buffers()
                 repeats += 1
                 if repeats == MAX_REPEATS:
-                    engine.context.overflows.append(Widened(everything=True))
+                    engine.context.overflows.append(Float32Fallback(everything=True))
                 if not self._widen() or any(len(aliases) > 1 for aliases in placement.sharing):
                     raise
 
@@ -156,7 +156,7 @@ class TracedFunction:
         return self.engine.widen()
 
     def _run_stages(
-        self, arrays: Sequence[AnyArray], static: Hashable, provisional_plans: bool, placement: Placement
+        self, arrays: Sequence[AnyArray], static: Hashable, allow_provisional: bool, placement: Placement
     ) -> tuple[list[Stage], list[list[Array]]]:
         plans = self.engine.plans
         operand_keys = [self._geometry(x) if isinstance(x, DeviceArray) else (x.shape, x.dtype) for x in arrays]
@@ -165,7 +165,7 @@ class TracedFunction:
         results: list[list[Array]] = []
         stage = plans.roots.get(key)
         try:
-            if self._dynamic_shapes is not None and provisional_plans and stage is None and not placement.sharing:
+            if self._dynamic_shapes is not None and allow_provisional and stage is None and not placement.sharing:
                 found = self._dynamic_shapes.find(arrays, operand_keys, static, keep=placement.keep)
                 if found is not None:
                     chain.append(found[0])
@@ -173,7 +173,7 @@ class TracedFunction:
             while stage is not None:
                 chain.append(stage)
                 if stage.provisional is not None:
-                    self._improve(stage, now=not provisional_plans)
+                    self._improve(stage, now=not allow_provisional)
                 results.append(stage.run(arrays))
                 if stage.output_sources is not None:
                     return chain, results
@@ -188,7 +188,7 @@ class TracedFunction:
                     chain,
                     results,
                     choice_cache=self._choice_cache,
-                    borrow=provisional_plans,
+                    borrow=allow_provisional,
                     placement=placement,
                 )
                 with collector_paused():

@@ -12,9 +12,9 @@ from concurrent.futures import Future
 
 from vkinfer.compiler import Plan, compile_graph
 from vkinfer.compiler.codegen.inplace import Destination
-from vkinfer.compiler.codegen.task_builder import KernelChoices
 from vkinfer.core.graph import Value
 from vkinfer.gpu import Device
+from vkinfer.kernels.base.choices import KernelChoices
 from vkinfer.kernels.base.task import Target
 from vkinfer.runtime.execute.binding import prepare_pipelines
 from vkinfer.runtime.execute.segment import Segment

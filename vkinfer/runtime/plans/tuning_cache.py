@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping
 from vkinfer.core.traits import Traits
 from vkinfer.gpu.shaders.disk_cache import CacheFile
 from vkinfer.gpu.shaders.manifest import load_shader, shader_names
-from vkinfer.kernels.base.costs import fitted
+from vkinfer.kernels.base.costs import fitted_costs
 from vkinfer.kernels.matmul import gemv
 from vkinfer.kernels.search_space import options
 
@@ -20,12 +20,12 @@ _DEFAULT = ""
 @functools.cache
 def shaders_digest() -> str:
     """Return a hash of the shaders that can be tuned. Results are discarded when it changes."""
-    names = sorted(name for name in shader_names() if name.partition(".")[0] in {*fitted(), gemv.SHADER})
+    names = sorted(name for name in shader_names() if name.partition(".")[0] in {*fitted_costs(), gemv.SHADER})
     return hashlib.sha256(b"".join(load_shader(name).code for name in names)).hexdigest()
 
 
 class TuningCache:
-    """Implements the kernels' `Tuned` protocol. `identity` tells devices and drivers apart.
+    """Implements the kernels' `TunedConfigs` protocol. `identity` tells devices and drivers apart.
 
     Problems and options are stored as their `repr`, and an entry is used only if it names an option in the problem's
     current search space. So an outdated file cannot give a kernel an option that it does not support.

@@ -51,8 +51,8 @@ class Tuning:
     timed: int = 0
     refused: int = 0
     """Candidates that gave other results than the default, or could not run."""
-    winners: Sequence[TunedKernel] = ()
-    whole: tuple[float, float] | None = None
+    tuned_kernels: Sequence[TunedKernel] = ()
+    run_seconds: tuple[float, float] | None = None
     """The seconds of a whole run of the default plan and of the tuned plan, if there was a tuned plan to time."""
 
 
@@ -61,7 +61,7 @@ def tune(function: TracedFunction, arrays: Sequence[Array], static: Hashable, ca
     engine = function.engine
     with engine.lock:
         default = Trial(function, arrays, static)
-        problems = [problem for problem in default.options if not engine.winners.is_tuned(problem)]
+        problems = [problem for problem in default.options if not engine.tuning_cache.is_tuned(problem)]
         if not problems:
             return Tuning()
         search = _Search(default, engine)
@@ -74,13 +74,15 @@ def tune(function: TracedFunction, arrays: Sequence[Array], static: Hashable, ca
             for number in range(rounds):
                 search.try_round({problem: left[number] for problem, left in others.items() if number < len(left)})
                 show(number + 1)
-            winners, whole = search.confirm()
-        engine.winners.remember(dict.fromkeys(problems) | {problem: best.option for problem, best in winners.items()})
-        if winners:
+            tuned_kernels, run_seconds = search.confirm()
+        engine.tuning_cache.remember(
+            dict.fromkeys(problems) | {problem: best.option for problem, best in tuned_kernels.items()}
+        )
+        if tuned_kernels:
             engine.plans.trim(keep=0, max_stages=0)
             # Compile now, while the default trial still keeps the weights on the device.
             function.run_stages(arrays, static)
-        return Tuning(len(problems), search.timed, search.refused, list(winners.values()), whole)
+        return Tuning(len(problems), search.timed, search.refused, list(tuned_kernels.values()), run_seconds)
 
 
 class _Search:
@@ -114,13 +116,13 @@ class _Search:
         """
         changes = {problem: winner.option for problem, winner in self._best.items()}
         trial = self._checked(changes) if changes else None
-        winners = self._faster(changes, trial) if trial else {}
-        if len(winners) < len(changes):
-            trial = self._checked({problem: changes[problem] for problem in winners}) if winners else None
+        tuned_kernels = self._faster(changes, trial) if trial else {}
+        if len(tuned_kernels) < len(changes):
+            trial = self._checked({problem: changes[problem] for problem in tuned_kernels}) if tuned_kernels else None
         if trial is None:
             return {}, None
         before, after = time_whole(self._default, trial)
-        return winners if after < FASTER_OVERALL * before else {}, (before, after)
+        return tuned_kernels if after < FASTER_OVERALL * before else {}, (before, after)
 
     def _faster(self, changes: Options, trial: Trial) -> dict[Hashable, TunedKernel]:
         faster = {}

@@ -81,7 +81,7 @@ def _lengths(last_positions: Value, capacity: int | None) -> Value:
     lengths = ops.reshape(ops.cast(last_positions, INT32), (last_positions.size, 1, 1, 1)) + 1
     if capacity is None or isinstance(lengths.op, ShapeTensor) or (lengths.is_constant and is_symbolic(capacity)):
         return lengths
-    return ops.locate(lengths, capacity + 1, wraps=False, name="the length (seqlens_k + 1)")
+    return ops.check_indices(lengths, capacity + 1, wraps=False, name="the length (seqlens_k + 1)")
 
 
 def _rms_normalize(x: Value, weight: Value | None, name: str, epsilon: float) -> Value:

@@ -144,7 +144,7 @@ def _gather_beams(cache: Value, indirection: Value, filled: Value) -> Value:
     shape = (rows, heads, capacity)
     own, tokens = ops.positions(shape, 0), ops.positions(shape, 2)
     used = ops.where(ops.positions((capacity,), 0) < filled, ops.reshape(indirection, (rows, 1, capacity)), 0)
-    ancestors = own - own % beams + ops.locate(used, beams, wraps=False, name="beam")
+    ancestors = own - own % beams + ops.check_indices(used, beams, wraps=False, name="beam")
     sources = (ops.where(tokens < filled, ancestors, own) * heads + ops.positions(shape, 1)) * capacity + tokens
     return ops.take(ops.reshape(cache, (rows * heads * capacity, width)), sources)
 

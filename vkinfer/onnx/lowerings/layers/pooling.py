@@ -15,7 +15,7 @@ from vkinfer.onnx.lowerings.layers.convolution import sliding_window
 from vkinfer.onnx.lowerings.operands import check_choice
 from vkinfer.ops import Value, Window
 from vkinfer.ops.checks import check_min_rank
-from vkinfer.ops.quantized import CODES
+from vkinfer.ops.quantized import QUANTIZED_DTYPES
 
 
 def _rounded_up(window: Window, space: Sequence[int]) -> Window:
@@ -70,7 +70,7 @@ def max_pool(
     if ceil_mode:
         window = _rounded_up(window, x.shape[2:])
     # Only floats have the fast pooling kernel, and float32 holds 8-bit integers exactly. The casts are fused.
-    maxima = ops.cast(ops.pool("maximum", ops.cast(x, FLOAT32) if x.dtype in CODES else x, window), x.dtype)
+    maxima = ops.cast(ops.pool("maximum", ops.cast(x, FLOAT32) if x.dtype in QUANTIZED_DTYPES else x, window), x.dtype)
     return (maxima,) if node.outputs == 1 else (maxima, _argmax_indices(x, maxima, window, bool(storage_order)))
 
 

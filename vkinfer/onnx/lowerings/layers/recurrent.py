@@ -133,7 +133,7 @@ def _run(
         _expect("an initial state", part, *((batch, directions) if options.layout else (directions, batch)), hidden)
     if lengths is not None:
         complete = lengths.is_constant and (lengths.numpy() >= x.shape[0]).all()
-        checked = ops.locate(lengths, x.shape[0] + 1, wraps=False, name="sequence length")
+        checked = ops.check_indices(lengths, x.shape[0] + 1, wraps=False, name="sequence length")
         lengths = None if complete else ops.unsqueeze(checked, [1])
     bias = ops.full((directions, 2 * gates * hidden), 0, wide) if bias is None else ops.cast(bias, wide)
     zeros = ops.full((batch, hidden), 0, wide)

@@ -33,7 +33,7 @@ def max_unpool(
     if len(shape) != x.rank or min(shape) < 0:
         raise ShapeError(f"an input of shape {list(x.shape)} cannot be unpooled to {shape}")
     size = math.prod(shape)
-    targets = ops.locate(ops.reshape(indices, (x.size,)), size)
+    targets = ops.check_indices(ops.reshape(indices, (x.size,)), size)
     return ops.reshape(ops.scatter(ops.full((size,), 0, x.dtype), targets, ops.reshape(x, (x.size,))), shape)
 
 
@@ -70,5 +70,5 @@ def col2im(
         start = np.arange(image_shape[axis])[:, None] + window.before[axis] - offset * window.dilations[axis]
         block, remainder = np.divmod(start, window.strides[axis])
         indices = np.where((remainder == 0) & (block >= 0) & (block < count), offset * count + block, -1)
-        image = ops.blend(image, ops.constant(indices, INT32), ops.constant(1, wide), axis + 2)
+        image = ops.weighted_gather(image, ops.constant(indices, INT32), ops.constant(1, wide), axis + 2)
     return ops.cast(image, x.dtype)

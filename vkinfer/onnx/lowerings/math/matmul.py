@@ -75,7 +75,7 @@ def grouped_matmul(x: Value, weights: Value, indices: Value, bias: Value | None 
         result = ops.squeeze(rows, [2])
     else:
         all_groups = ops.matmul(x, swap_last_axes(weights) if transB else weights)
-        rows = ops.locate(indices, groups) * tokens + ops.positions(indices.shape, 0)
+        rows = ops.check_indices(indices, groups) * tokens + ops.positions(indices.shape, 0)
         result = ops.take(ops.reshape(all_groups, (groups * tokens, width)), rows)
     if bias is None:
         return result

@@ -60,7 +60,9 @@ def negative_log_likelihood(
     counted = ops.full(target.shape, True, BOOL)
     if ignore_index is not None:
         counted = ~ops.equal(ops.cast(target, INT64), ignore_index)
-    labels = ops.locate(target if ignore_index is None else ops.where(counted, target, 0), classes, name="target")
+    labels = ops.check_indices(
+        target if ignore_index is None else ops.where(counted, target, 0), classes, name="target"
+    )
     row_starts = ops.reshape(ops.positions([target.size], 0) * classes, target.shape)
     chosen = ops.take(ops.reshape(ops.move_axis(wide, 1, -1), [x.size]), row_starts + labels)
 

@@ -13,7 +13,7 @@ from vkinfer.onnx.lowerings.math.casts import convert
 from vkinfer.onnx.lowerings.operands import per_channel, scalar
 from vkinfer.ops import Value
 from vkinfer.ops.checks import check_broadcasts, check_min_rank, check_shape
-from vkinfer.ops.quantized import CODES, integer_conv, integer_matmul, quantize_dynamically, to_codes
+from vkinfer.ops.quantized import QUANTIZED_DTYPES, integer_conv, integer_matmul, quantize_8bit, quantize_dynamically
 
 
 def _broadcastable(parameter: Value, name: str, x: Value, axis: int, block_size: int = 0) -> Value:
@@ -38,9 +38,9 @@ def _is_zero(zero_point: Value) -> bool:
 
 def quantize_to(x: Value, scale: Value | None, zero_point: Value | None, dtype: DType, saturate: int = 1) -> Value:
     """Divide float32 `x` by the scale, if any, round half to even, add the zero point, and saturate to `dtype`."""
-    if dtype in CODES:
+    if dtype in QUANTIZED_DTYPES:
         zero = ops.constant(0, dtype) if zero_point is None else zero_point
-        return to_codes(x, ops.constant(1, FLOAT32) if scale is None else scale, zero)
+        return quantize_8bit(x, ops.constant(1, FLOAT32) if scale is None else scale, zero)
     unscaled = x if scale is None else x / scale
     if not is_float(dtype):
         unscaled = ops.elementwise("round", unscaled)

@@ -53,7 +53,7 @@ def loop(trip_count: Host | None, condition: Value | None, *initial: Item, body:
 def _keeps_condition(body: Graph) -> bool:
     """Tell whether the body cannot end the loop, which then runs for its whole trip count."""
     given, returned = body.inputs[1], body.outputs[0]
-    copied = [step.inputs[0] for step in body.steps if step.op_type == "Identity" and step.outputs == (returned,)]
+    copied = [node.inputs[0] for node in body.nodes if node.op_type == "Identity" and node.outputs == (returned,)]
     fixed = [body.constants[name] for name in (returned, *copied) if name in body.constants and name not in body.inputs]
     return given in (returned, *copied) or any(condition.numpy().all() for condition in fixed)
 

@@ -31,7 +31,7 @@ def _tuples(data: Value, indices: Value, first_axis: int) -> dict[int, Value]:
     if indices.rank <= first_axis or not 0 <= first_axis <= data.rank - indices.shape[-1]:
         raise ShapeError(f"indices of shape {list(indices.shape)} cannot address data of shape {list(data.shape)}")
     return {
-        axis: ops.locate(ops.index_axis(indices, -1, axis - first_axis), data.shape[axis])
+        axis: ops.check_indices(ops.index_axis(indices, -1, axis - first_axis), data.shape[axis])
         for axis in range(first_axis, first_axis + indices.shape[-1])
     }
 
@@ -90,7 +90,7 @@ def scatter_elements(data: Value, indices: Value, updates: Value, *, axis: int =
     check_along_axis(data.shape, indices.shape, axis)
     if updates.shape != indices.shape:
         raise ShapeError(f"updates have shape {list(updates.shape)}, indices have {list(indices.shape)}")
-    targets = _targets(data.shape, {axis: ops.locate(indices, data.shape[axis])}, indices.shape)
+    targets = _targets(data.shape, {axis: ops.check_indices(indices, data.shape[axis])}, indices.shape)
     result = _scatter(_as_rows(data, data.rank), targets, _as_rows(updates, updates.rank), reduction)
     return ops.reshape(result, data.shape)
 
@@ -140,7 +140,7 @@ def tensor_scatter(
         if mode == "circular":
             source = (source - ops.cast(start % index_shape[axis], INT32)) % index_shape[axis]
         else:
-            source = source - ops.locate(start, index_shape[axis] - length + 1, wraps=False, name="write index")
+            source = source - ops.check_indices(start, index_shape[axis] - length + 1, wraps=False, name="write index")
     written = ops.unsqueeze((source >= 0) & (source < length), range(axis + 1, cache.rank))
     return ops.where(written, _take_rows(update, ops.clip(source, 0, length - 1), axis, index_shape), cache)
 
@@ -151,7 +151,7 @@ def reverse_sequence(x: Value, sequence_lens: Value, *, batch_axis: int = 1, tim
         raise ShapeError(f"batch_axis and time_axis must be the first two axes of an input of shape {list(x.shape)}")
     index_shape = x.shape[:2]
     lengths = _per_batch(sequence_lens, index_shape, batch_axis, "sequence_lens")
-    lengths = ops.locate(lengths, index_shape[time_axis] + 1, wraps=False, name="sequence length")
+    lengths = ops.check_indices(lengths, index_shape[time_axis] + 1, wraps=False, name="sequence length")
     time = ops.positions(index_shape, time_axis)
     return _take_rows(x, ops.where(time < lengths, lengths - 1 - time, time), time_axis, index_shape)
 

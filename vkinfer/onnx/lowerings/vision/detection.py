@@ -25,7 +25,7 @@ def _pool_regions(x: Value, images: Value, rows: Taps, columns: Taps, *, average
         Taps(ops.unsqueeze(taps.indices, [other]), ops.unsqueeze(taps.weights, [other]))
         for taps, other in ((rows, 2), (columns, 1))
     ]
-    images = ops.maximum(ops.locate(images, x.shape[0], wraps=False, name="batch index"), 0)
+    images = ops.maximum(ops.check_indices(images, x.shape[0], wraps=False, name="batch index"), 0)
     taps = cross_taps(ops.reshape(images, (-1, 1, 1)), axes, x.shape[2:])
     return ops.move_axis(sample(x, taps, "add" if average else "maximum"), -1, 1)
 
@@ -192,6 +192,6 @@ def non_max_suppression(
     threshold = (
         ops.constant(0, FLOAT32) if iou_threshold is None else ops.cast(scalar(iou_threshold, "iou_threshold"), FLOAT32)
     )
-    chosen = ops.reshape(ops.suppress(low, high, candidates, threshold, limit), (-1,))
+    chosen = ops.reshape(ops.non_max_suppression(low, high, candidates, threshold, limit), (-1,))
     slots = ops.true_positions(chosen >= 0, keep=[chosen])
     return ops.cast(ops.stack([slots / (limit * classes), slots / limit % classes, ops.take(chosen, slots)], 1), INT64)

@@ -147,7 +147,7 @@ def _interpolate(x: Value, taps: dict[int, Taps], kind: _Filter) -> Value:
         # onnxruntime truncates the results of the plain linear filter, and rounds the others.
         return blend_integers(x, taps, truncate=kind.mode == "linear" and not kind.antialias)
     for axis, along in taps.items():
-        x = ops.blend(x, along.indices, along.weights, axis)
+        x = ops.weighted_gather(x, along.indices, along.weights, axis)
     return x
 
 

@@ -15,7 +15,7 @@
 #define LANE_PART (gl_SubgroupInvocationID % 4)
 
 // Sets this lane's elements of an A or B fragment, from four packed float16 values for each of its two lines.
-#define FILL(fragment, upper, lower) [[unroll]] for (uint word = 0; word < 4; word++) { \
+#define FILL_FRAGMENT(fragment, upper, lower) [[unroll]] for (uint word = 0; word < 4; word++) { \
         f16vec2 pair = unpackFloat2x16(uvec4(upper, lower)[word]); \
         fragment[2 * word] = pair.x; \
         fragment[2 * word + 1] = pair.y; \
