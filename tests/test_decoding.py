@@ -1,5 +1,7 @@
 """A user's own decoding loop: one plan for all lengths, and KV caches that grow in place."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from onnx import helper
@@ -52,10 +54,11 @@ def test_group_query_attention(as_tensors, padding):
             for got, cache in zip(ours, theirs, strict=True):
                 np.testing.assert_allclose(np.asarray(got)[row, :, :length], cache[row, :, :length], atol=1e-5)
         if as_tensors:
-            homes.append(device_array_of(ours[0]).allocation)
+            homes.append(device_array_of(ours[0]).allocation.buffer)
         mask = np.pad(mask, [(0, 0), (0, 1)], constant_values=1)
     assert len(session.runner.engine.plans) == 3  # the prompt, the first step, and all the others
-    assert len(set(homes[2:])) == as_tensors
+    if as_tensors:  # A padded row's new token would overwrite part of the past, so each step needs a copy.
+        assert {before is after for before, after in pairwise(homes[2:])} == {not padding}
 
 
 def test_a_length_past_the_cache_is_reported():
@@ -68,3 +71,15 @@ def test_a_length_past_the_cache_is_reported():
         mask[1, 0] = 3
         with pytest.raises(vkinfer.InputError, match=rf"seqlens_k \+ 1\) {earlier + 3} .* from 0 to {earlier + 1}"):
             session.run(None, feeds | {"mask": mask})
+
+
+def test_a_length_past_a_kv_cache_on_the_device_is_reported_with_its_node():
+    session = vkinfer.InferenceSession(grouped_query_attention())
+    for earlier in (3, 4, 5):
+        caches = {name: vkinfer.tensor(normal(BATCH, HEADS, earlier, WIDTH)) for name in ("past_key", "past_value")}
+        mask = np.ones((BATCH, earlier + 1), np.int64)
+        mask[1, 0] = 3
+        feeds = caches | {"x": normal(BATCH, 1, 4 * HEADS * WIDTH), "mask": mask}
+        y, *_ = session.run(None, feeds, as_tensors=True)
+        with pytest.raises(vkinfer.InputError, match=r"GroupQueryAttention.*seqlens_k"):
+            y.numpy()

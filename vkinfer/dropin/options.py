@@ -212,7 +212,7 @@ def model_overrides(options: SessionOptions) -> ModelOverrides:
 
 def waits_for_device(options: RunOptions | None) -> bool:
     """Tell whether a run whose outputs are bound to the device waits for them."""
-    return not (options and options._entries.get("disable_synchronize_execution_providers") == "1")
+    return not isinstance(options, RunOptions) or options._entries.get("disable_synchronize_execution_providers") != "1"
 
 
 def added_providers(options: SessionOptions) -> list[Any]:

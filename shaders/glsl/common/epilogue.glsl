@@ -29,7 +29,7 @@ const bool FAST_MATH = view_is_narrowed(OUTPUT_VIEW);
         else if (step_op(step) == OP_MAXIMUM) result = max_with_nan(a, b); \
         else if (step_op(step) == OP_CAST) result = decode_float(step_b(step), encode_float(step_b(step), a)); \
         else if (step_op(step) >= OP_QUANTIZE) result = quantize_float(step_op(step), a, b, r[step_c(step)]); \
-        else if (step_op(step) == OP_DIVIDE && FAST_MATH) result = a / b; \
+        else if (step_op(step) == OP_DIVIDE && FAST_MATH) result = a / opaque(b); \
         else if (step_op(step) == OP_ERF && FAST_MATH) result = fast_error_function(a); \
         else result = apply_float(step_op(step), a, b, r[step_c(step)]); \
     }

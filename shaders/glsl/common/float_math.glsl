@@ -70,11 +70,13 @@ float quantize_float(uint op, float x, float scale, float zero) {
     return op == OP_SNAP ? snapped : quantized;
 }
 
-// Mesa simplifies x - x, (a + b) - b and sqrt(x) * sqrt(x) as if no value could be infinite, NaN or rounded. Mixing in
-// these bits prevents that: they come from the parameters, so the compiler cannot know their values.
+// Drivers simplify as if no value could be infinite, NaN or rounded. Mesa folds x - x, (a + b) - b and sqrt(x) * sqrt(x).
+// NVIDIA's folds x / x, and turns a comparison and a selection into a minimum. Bits that come from the parameters hide
+// an operand from them.
 #define OPAQUE_ZERO table[view_start(OUTPUT_VIEW)].y
 #define OPAQUE_SIGN_BIT (0x80000000u + OPAQUE_ZERO)
 
+float opaque(float x) { return uintBitsToFloat(floatBitsToUint(x) ^ OPAQUE_ZERO); }
 float negated(float x) { return uintBitsToFloat(floatBitsToUint(x) ^ OPAQUE_SIGN_BIT); }
 
 // Applies one elementwise function. Booleans are 0.0 and 1.0 here.
@@ -83,12 +85,12 @@ float apply_float(uint op, float a, float b, float c) {
     case OP_ADD: return a + b;
     case OP_SUBTRACT: return a + negated(b);
     case OP_MULTIPLY: case OP_AND: return a * b;
-    case OP_DIVIDE: return quotient(a, b);
+    case OP_DIVIDE: return quotient(a, opaque(b));
     case OP_MINIMUM: return min_with_nan(a, b);
     case OP_MAXIMUM: case OP_OR: return max_with_nan(a, b);
     case OP_NEGATIVE: return negated(a);
     case OP_ABSOLUTE: return abs(a);
-    case OP_SQRT: return uintBitsToFloat(floatBitsToUint(sqrt(a)) ^ OPAQUE_ZERO);
+    case OP_SQRT: return opaque(sqrt(a));
     case OP_EXP: return exponential(a);
     case OP_TANH: return hyperbolic_tangent(a);
     case OP_SIGMOID: return logistic(a);
@@ -96,7 +98,7 @@ float apply_float(uint op, float a, float b, float c) {
     case OP_EQUAL: return float(a == b);
     case OP_LESS: return float(a < b);
     case OP_LESS_EQUAL: return float(a <= b);
-    case OP_WHERE: return a != 0.0 ? b : c;
+    case OP_WHERE: return a != 0.0 ? b : opaque(c);
     case OP_NOT: return 1.0 - a;
     default: return a;
     }

@@ -14,6 +14,7 @@ import numpy as np
 from vkinfer.compiler.rewrites.rebuild import eliminate_duplicates
 from vkinfer.core.dtypes import Array, is_float
 from vkinfer.core.elementwise import FUNCTIONS, Map
+from vkinfer.core.errors import IndexingError
 from vkinfer.core.graph import Value, walk
 from vkinfer.core.shape_tensor import SIZE_DTYPES, ShapeTensor
 from vkinfer.core.symbolic import is_symbolic
@@ -55,9 +56,12 @@ class TokenStarts:
         for value, index in self._feeds.items():
             operand = operands[index]
             arrays[value] = operand.numpy() if isinstance(operand, DeviceArray) else operand
-        with np.errstate(all="ignore"):
-            for value, instruction in self._program:
-                arrays[value] = instruction(arrays, sizes)
+        try:
+            with np.errstate(all="ignore"):
+                for value, instruction in self._program:
+                    arrays[value] = instruction(arrays, sizes)
+        except IndexingError:
+            return False  # The device reports the length that is out of range, with the name of its node.
         return all(min(arrays[starts].tolist()) >= _evaluated(past, sizes) for starts, past in self._checks)
 
 
