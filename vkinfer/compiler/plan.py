@@ -84,7 +84,7 @@ class Plan:
     checks: Mapping[Storage, IndexCheck] = field(default_factory=dict)
     """The records to which launches report an index out of range, in the graph's order. They are outside the arena."""
     fallback: Float32Fallback = field(default_factory=Float32Fallback)
-    """The nodes that this plan keeps in float32 because they overflowed float16, as in `Target.widened`."""
+    """The nodes that this plan keeps in float32 because they overflowed float16, as in `Target.fallback`."""
 
     @property
     def launches(self) -> list[Launch]:

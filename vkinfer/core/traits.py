@@ -26,8 +26,8 @@ class Traits:
     matrix_shape: tuple[int, int, int] | None = None
     """M, N and K of a subgroup-scope cooperative matrix multiplication with float16 operands and float32 sums."""
     known_fragments: bool = False
-    """Whether the elements of those matrices map to lanes as shaders/glsl/common/fragment_layout.glsl assumes. Vulkan does not
-    report the mapping, so it is probed when the device is opened."""
+    """Whether the elements of those matrices map to lanes as shaders/glsl/common/fragment_layout.glsl assumes.
+    Vulkan does not report the mapping, so it is probed when the device is opened."""
     float64: bool = False
     integer_dot: bool = False
     """Whether shaders can take the dot product of two words that each pack four bytes."""

@@ -18,7 +18,7 @@ from vkinfer.ops.reductions import identity, reduce
 from vkinfer.ops.views import broadcast_to, reshape
 
 MAX_GATHERED_TAPS = 1024
-"""The most taps of one `WeightedGather`, since one invocation loops over them. `weighted_gather` splits up longer lists."""
+"""The most taps of one `WeightedGather`, since one invocation loops over them. Longer lists are split."""
 
 
 @dataclass(frozen=True)

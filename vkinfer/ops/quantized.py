@@ -38,7 +38,7 @@ def quantize_8bit(x: Value, scale: Value, zero: Value) -> Value:
 
 @dataclass(frozen=True)
 class MinMax(Primitive):
-    """The first stage of finding a tensor's range: `MIN_MAX_PARTIALS` partial minima and maxima, which the consumer reduces.
+    """The first stage of finding a tensor's range: `MIN_MAX_PARTIALS` partial minima and maxima.
 
     Once zero is included in both, these floats span the same range as the operand.
     """

@@ -3,7 +3,7 @@
 float16 saves time only for values that lead into a matmul. It has too few digits for coordinates and angles, and too
 little range for quantities that may be tiny, such as a quiet sound's spectrum. These rules find such values from the
 graph alone. Values that are too large are found at run time (see runtime/errors/overflow.py), and are listed in
-`Target.widened`.
+`Target.fallback`.
 
 A primitive that is not named here needs no entry: its result is assumed to be about as large as its operands.
 """

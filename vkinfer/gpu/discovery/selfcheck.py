@@ -22,7 +22,7 @@ def self_check(device: Device) -> list[str]:
 
 
 def has_known_fragments(device: Device) -> bool:
-    """Tell whether cooperative matrices spread their elements over lanes as shaders/glsl/common/fragment_layout.glsl assumes."""
+    """Tell whether cooperative matrices have the layout that shaders/glsl/common/fragment_layout.glsl assumes."""
     if (device.traits.matrix_shape, device.traits.subgroup_size) != ((16, 16, 16), 32):
         return False
     lane, element = np.ogrid[:32, :8]

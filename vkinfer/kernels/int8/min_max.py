@@ -45,7 +45,8 @@ class MinMaxKernel(Kernel):
 class WithMinMax(Kernel):
     """Wraps a kernel that has an epilogue, so that it also records the range of its results.
 
-    The range goes into `MIN_MAX_PARTIALS` floats from element `start` of the output's storage, which must be zero beforehand.
+    The range goes into `MIN_MAX_PARTIALS` floats from element `start` of the output's storage, which must be zero
+    beforehand.
     """
 
     kernel: Kernel
