@@ -126,7 +126,7 @@ def test_the_python_in_the_readme_runs(example_folder):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("```python\nprint(1 + 1)\n```\n\n```text\n3\n```\n", "line 2: the page shows\n3\nbut the example printed\n2"),
+        ("```python\nprint(1 + 1)\n```\n\n```text\n3\n```\n", r"line 2: the page shows\s+3\s+but .* printed\s+2"),
         ("```sh\nvkinfer run missing.onnx --top 0\n```\n", "line 2: `vkinfer run missing.onnx --top 0` failed"),
         (
             "<!-- not run: a reason -->\n```python\n1\n```\n\n```text\n1\n```\n",
