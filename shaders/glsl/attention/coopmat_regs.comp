@@ -1,6 +1,6 @@
 #version 450
-// Flash attention on cooperative matrices (fragments) with the known layout of common/fragment_layout.glsl. See tiles.glsl for
-// the operands' layout.
+// Flash attention on cooperative matrices (fragments) with the known layout of common/fragment_layout.glsl. See
+// tiles.glsl for the operands' layout.
 //
 // Each subgroup computes its own QUERY_FRAGMENTS x 16 queries, so scores, weights and softmax statistics stay in its
 // registers. Only Q, K and V pass through shared memory.

@@ -10,8 +10,8 @@
 
 struct EpilogueOperands { vec4 slots[INPUTS]; };
 
-// Loads the epilogue's operands for `count` results from `index` on. This is separate from `store_with_epilogue` so that a kernel
-// can start the loads before it has computed those results.
+// Loads the epilogue's operands for `count` results from `index` on. This is separate from `store_with_epilogue` so
+// that a kernel can start the loads before it has computed those results.
 EpilogueOperands fetch_operands(uint index, uint count) {
     EpilogueOperands operands;
 #define FETCH(n) if (IS_OPERAND(n)) operands.slots[n] = fetch##n(index, count);

@@ -70,9 +70,9 @@ float quantize_float(uint op, float x, float scale, float zero) {
     return op == OP_SNAP ? snapped : quantized;
 }
 
-// Drivers simplify as if no value could be infinite, NaN or rounded. Mesa folds x - x, (a + b) - b and sqrt(x) * sqrt(x).
-// NVIDIA's folds x / x, and turns a comparison and a selection into a minimum. Bits that come from the parameters hide
-// an operand from them.
+// Drivers simplify as if no value could be infinite, NaN or rounded. Mesa folds x - x, (a + b) - b and sqrt(x) *
+// sqrt(x). NVIDIA's folds x / x, and turns a comparison and a selection into a minimum. Bits that come from the
+// parameters hide an operand from them.
 #define OPAQUE_ZERO table[view_start(OUTPUT_VIEW)].y
 #define OPAQUE_SIGN_BIT (0x80000000u + OPAQUE_ZERO)
 

@@ -1,5 +1,6 @@
 // The cooperative matrix types (fragments) of a float16 matmul with float32 accumulation. One multiply-add of a
-// subgroup is COOPMAT_M x COOPMAT_K times COOPMAT_K x COOPMAT_N, and the host sets those to a shape that the device supports.
+// subgroup is COOPMAT_M x COOPMAT_K times COOPMAT_K x COOPMAT_N, and the host sets those to a shape that the device
+// supports.
 
 layout(constant_id = 10) const uint COOPMAT_M = 16;
 layout(constant_id = 11) const uint COOPMAT_N = 16;

@@ -12,9 +12,9 @@
 // The kernels multiply these raw values, and correct for the zero points once at the end, from the sums of A's rows
 // and of B's columns.
 //
-// A packed B has each column padded with zeros to whole chunks. Its `ColumnData` follows, from chunk `column_data_start` on, as
-// [fields, batches, columns padded to a multiple of four]. int8/tiled.comp also takes an unpacked B with any strides,
-// and then the parameter `shared_column_data` holds one set of fields for all columns.
+// A packed B has each column padded with zeros to whole chunks. Its `ColumnData` follows, from chunk
+// `column_data_start` on, as [fields, batches, columns padded to a multiple of four]. int8/tiled.comp also takes an
+// unpacked B with any strides, and then the parameter `shared_column_data` holds one set of fields for all columns.
 
 #ifdef DOT_PRODUCTS
 #extension GL_EXT_integer_dot_product : require
@@ -34,7 +34,7 @@ layout(binding = 0) uniform Params {
     uvec4 tiles_n, tiles_m;  // divisors
     uint rows, columns, size_k, chunks;
     uint a_row_pitch, a_pitch, batches, groups;
-    uint column_data_start, extremes, b_column_pitch, b_pitch;  // `extremes` is the number of elements in slot 2
+    uint column_data_start, min_max_count, b_column_pitch, b_pitch;  // `min_max_count` is the number of elements in slot 2
     int given_zero;
     uvec4 shared_column_data;
     uvec4 widths, heights, depths, channels, window_widths, window_heights;  // divisors
@@ -74,7 +74,7 @@ void init_quantization() {
         if (DTYPE0 == UINT8) a_zero -= 128;
         return;
     }
-    vec2 range = workgroup_min_max(THREAD * 4, THREADS * 4, extremes);
+    vec2 range = workgroup_min_max(THREAD * 4, THREADS * 4, min_max_count);
     a_scale = range.x == range.y ? 1.0 : quotient(range.x - range.y, 255.0);
     a_zero = int(quantize_float(OP_QUANTIZE, -range.y, a_scale, -128.0));
 }

@@ -1,6 +1,7 @@
 #version 450
 // Large matmul and implicit GEMM convolution on cooperative matrices (fragments) with the known layout of
-// common/fragment_layout.glsl. See tiles.glsl for the operands' layout. B must be K-major with whole chunks, and TILE_K is 64.
+// common/fragment_layout.glsl. See tiles.glsl for the operands' layout. B must be K-major with whole chunks, and TILE_K
+// is 64.
 //
 // coopmat.comp is bound by the bandwidth of shared memory. Here only A passes through shared memory, double-buffered,
 // with one barrier in each iteration. B is loaded straight into registers, and results are stored from registers.

@@ -5,10 +5,12 @@ import pytest
 from tests.support.graphs import check, make_engine, plan_of, whole
 from tests.support.plans import assert_within_limits
 from vkinfer import ops
+from vkinfer.compiler.codegen.sensitivity import sensitive_values
 from vkinfer.core.dtypes import FLOAT32, INT32
-from vkinfer.core.graph import elementwise, placeholder
+from vkinfer.core.graph import apply, elementwise, placeholder
+from vkinfer.core.primitive import Primitive
 from vkinfer.core.traits import Traits
-from vkinfer.kernels.base.task import Target
+from vkinfer.kernels.base.task import Float32Fallback, Target
 
 WEIGHTS = ops.constant(whole(64, 64))
 
@@ -84,3 +86,11 @@ def test_kernels_for_any_dtype_read_and_write_tensors_stored_as_float16(device):
         return ops.matmul(chosen, WEIGHTS), ops.argsort(y), ops.cumulative("add", y, 1)
 
     check(make_engine(device, half=True), mixed, whole(64, 64, seed=1))
+
+
+def test_what_may_be_tiny_stays_float32_before_a_primitive_that_the_rules_do_not_know():
+    small = ops.matmul(placeholder(FLOAT32, (64, 64)), WEIGHTS)
+    ordinary = small + 1
+    for operand, expected in [(small, True), (ordinary, False)]:
+        result = layer(apply(Primitive(), [operand], FLOAT32, operand.shape))
+        assert (small in sensitive_values([result], Float32Fallback()).computed) == expected

@@ -20,15 +20,18 @@ from vkinfer.core.dtypes import is_float
 from vkinfer.core.elementwise import Map
 from vkinfer.core.graph import Value
 from vkinfer.kernels.base.task import Float32Fallback
-from vkinfer.ops.convolution import Conv
+from vkinfer.ops.convolution import Conv, Pool
 from vkinfer.ops.creation import Concat
 from vkinfer.ops.gathering import WeightedGather
+from vkinfer.ops.indexing import Take
+from vkinfer.ops.kv_cache import CompactKV
 from vkinfer.ops.linalg import Attention, MatMul
 from vkinfer.ops.nms import NMS
 from vkinfer.ops.packed import PackedMatMul
 from vkinfer.ops.prologue_matmul import PrologueMatMul
 from vkinfer.ops.quantized import QuantizedMatMul
-from vkinfer.ops.reductions import Normalize, Softmax
+from vkinfer.ops.reductions import Normalize, Reduce, Softmax
+from vkinfer.ops.scanning import Scan
 from vkinfer.ops.views import Broadcast, Reshape, Slice, Transpose, Windows
 
 SMALL_K = 32
@@ -43,6 +46,8 @@ _MAX_READ = 1 << 16
 _MATMULS = (MatMul, Conv, Attention, PackedMatMul, PrologueMatMul, QuantizedMatMul)
 """The primitives that are built on a matmul, and so run faster on float16 operands."""
 _VIEWS = (Broadcast, Reshape, Slice, Transpose, Windows)
+_KNOWN = (*_MATMULS, *_VIEWS, CompactKV, Concat, Map, Normalize, Pool, Reduce, Scan, Softmax, Take, WeightedGather)
+"""The primitives that these rules understand. Any other may hide a division or a root, and is treated as one."""
 _NEED_DIGITS = frozenset({"floor", "ceil", "round", "remainder", "fmod", "sin", "cos", "tan"})
 _SUMS = frozenset({"add", "subtract", "minimum", "maximum", "where"})
 _NEAR_ONE_AT_ZERO = frozenset({"log", "cos", "acos", "cosh", "acosh", "sign"})
@@ -146,6 +151,8 @@ def _magnified(order: Sequence[Value]) -> set[Value]:
 def _magnifies(value: Value) -> Sequence[Value]:
     """Return the operands in which a small absolute error causes a large error in the result."""
     function, norm = _function(value), _norm(value)
+    if not isinstance(value.op, _KNOWN):
+        return value.inputs
     if function in ("log", "sqrt", "power", "sign") or (norm and norm.epsilon < TINY_EPSILON):
         return value.inputs[:1]
     if function == "divide":

@@ -94,7 +94,7 @@ class Int8MatMul(Kernel):
             "chunks": ceil_div(k, CHUNK),
         }
         params |= {"a_row_pitch": a.strides[1], "a_pitch": a.strides[-1]}
-        params |= {"min_max": zero[0].size if zero else 0, "given_zero": self.given_zero}
+        params |= {"min_max_count": zero[0].size if zero else 0, "given_zero": self.given_zero}
         if self.column_data:
             constants["B_PIECE"] = CHUNK if _load_width(weights) == CHUNK else 1
             params |= {

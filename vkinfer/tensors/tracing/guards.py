@@ -5,7 +5,6 @@ from __future__ import annotations
 import datetime
 import decimal
 import fractions
-import mmap
 import operator
 import pathlib
 import weakref
@@ -74,19 +73,6 @@ def same_array(value: Any, kind: tuple[Any, ...]) -> bool:
     return type(value) is kind[0] and value.shape == kind[1] and value.dtype == kind[2]
 
 
-def is_read_only(array: Any) -> bool:
-    """Say whether an array is read-only, along with every array or buffer that it is a view of."""
-    while isinstance(array, np.ndarray):
-        if array.flags.writeable:
-            return False
-        array = array.base
-    return array is None or (isinstance(array, bytes | mmap.mmap) and memoryview(array).readonly)
-
-
-def same_read_only(value: Any, reference: Callable[[], Any]) -> bool:
-    return value is not None and value is reference() and not value.flags.writeable
-
-
 def same_function(value: Any, kind: tuple[Any, ...]) -> bool:
     """Compare code and globals, so that a `lambda` that is evaluated again passes. Its closure has its own guards."""
     return type(value) is FunctionType and value.__code__ is kind[0] and value.__globals__ is kind[1]
@@ -137,6 +123,8 @@ class Guards:
     """Pairs of sources that must hold the same object. The second of a pair is the one that was found first."""
     snapshots: Sequence[tuple[int, ArraySnapshot]]
     """The sources of the arrays that are constants of the trace, with their contents at the time."""
+    of_libraries: Guards | None = None
+    """The guards on what the functions of installed packages read. They take no roots."""
 
     def check(self, roots: Sequence[Any]) -> list[Any] | None:
         """Return the current value of each source, or None if a guard fails."""
@@ -157,4 +145,6 @@ class Guards:
         for index, snapshot in self.snapshots:
             if not snapshot.match(values[index]):
                 return None
+        if self.of_libraries is not None and self.of_libraries.check(()) is None:
+            return None
         return values

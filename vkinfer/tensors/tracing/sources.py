@@ -162,7 +162,7 @@ class Reachable:
     input_arrays: list[Source] = field(default_factory=list)
     """The NumPy arrays that are inputs of the trace, and are uploaded in each call."""
     constant_arrays: list[Source] = field(default_factory=list)
-    """The other arrays and buffers, whose contents are guarded. Read-only arrays are guarded by identity instead."""
+    """The other arrays and buffers, whose contents are guarded. Even a read-only array can change."""
     generators: list[Source] = field(default_factory=list)
     """The random number generators."""
     append_only_lists: list[tuple[Source, int]] = field(default_factory=list)
@@ -181,9 +181,12 @@ class Reachable:
     """Whether the code can access attributes without naming them, as with `getattr` or `vars`."""
     namespaces: list[Namespace] = field(default_factory=list)
 
-    def to_guards(self) -> guards.Guards:
-        """Return the guards that hold for a later call if that call would find the same values."""
-        fixed = [None if source.owner or source.index < 3 else source.value for source in self.sources]
+    def to_guards(self, roots: int = 3) -> guards.Guards:
+        """Return the guards that hold for a later call if that call would find the same values.
+
+        The first `roots` sources are given anew to each check.
+        """
+        fixed = [None if source.owner or source.index < roots else source.value for source in self.sources]
         checks = [
             (source.index, source.access.read, source.owner.index, source.key, source.test, source.expected)
             for source in self.sources

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,8 +19,9 @@ from vkinfer.tensors.traced import TRACE, Trace, Traced, TracedStorage
 from vkinfer.tensors.tracing import side_effects
 from vkinfer.tensors.tracing.guards import Guards, is_plain
 from vkinfer.tensors.tracing.libraries import state_of
+from vkinfer.tensors.tracing.library_calls import LibraryCalls, watching_library_calls
 from vkinfer.tensors.tracing.pytree import flatten
-from vkinfer.tensors.tracing.search.traversal import find_reachable
+from vkinfer.tensors.tracing.search.traversal import find_library_state, find_reachable
 from vkinfer.tensors.tracing.sources import Reachable, Route, Source
 
 if TYPE_CHECKING:
@@ -26,6 +29,8 @@ if TYPE_CHECKING:
 
 MAX_COMPARED_BYTES = 1 << 20
 """With eager semantics, calling the function again is cheaper than comparing more bytes of arrays than this."""
+MAX_LIBRARY_ITEMS = 4096
+"""A longer container in an installed package is not guarded, and causes a trace in each call."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,12 @@ def trace_call(roots: Sequence[Any], reachable: Reachable, *, eager_semantics: b
     retrace_reason = _retrace_reason_before_call(reachable, eager_semantics)
     guards = None if retrace_reason else reachable.to_guards()
     states = [] if eager_semantics else [(source, state_of(source.value)) for source in reachable.generators]
-    run = _Run(roots, reachable)
+    calls: LibraryCalls = {}
+    watches = guards is not None and not reachable.pure
+    if watches and sys.getprofile() is not None:
+        watches, retrace_reason = False, "calls library code, which cannot be watched under a profiler"
+    with watching_library_calls(calls) if watches else nullcontext():
+        run = _Run(roots, reachable)
     for source, state in states:
         if state_of(source.value) != state:
             raise _unrepeatable_error(f"draws random numbers (from `{source.name}`)")
@@ -78,6 +88,12 @@ def trace_call(roots: Sequence[Any], reachable: Reachable, *, eager_semantics: b
         retrace_reason = "appends a tensor to a list outside itself"
     elif len(run.values) > len(reachable.sources):
         retrace_reason = "gets a tensor in a way that cannot be followed"
+    elif calls and guards is not None:
+        state = find_library_state(calls, MAX_LIBRARY_ITEMS)
+        if hidden := [*state.unrepeatable, *state.unguarded, *[source.name for source in state.generators]]:
+            retrace_reason = f"calls a package that uses `{hidden[0]}`, which cannot be checked for changes"
+        else:
+            guards = replace(guards, of_libraries=state.to_guards(roots=0))
     return run.finish(stored, None if retrace_reason else guards, retrace_reason)
 
 

@@ -102,6 +102,15 @@ def visit_function(search: SearchState, source: Source) -> None:
         _follow_globals(search, names, namespace, origin)
 
 
+def visit_called_code(search: SearchState, code: types.CodeType, namespace: dict[str, Any]) -> None:
+    """Follow all the globals that a function of an installed package mentions, given that the function has run."""
+    names = names_in(code)
+    _note_names(search, names, Origin.INSTALLED)
+    owner = search.add_root(namespace, Route.OUTSIDE, "")
+    for name in names.globals:
+        search.follow(owner, sources.GLOBAL, name, name, read=name in names.read)
+
+
 def _note_names(search: SearchState, names: CodeNames, origin: Origin) -> None:
     """Add the names that one function mentions to those of the whole search."""
     search.attribute_names |= names.attributes

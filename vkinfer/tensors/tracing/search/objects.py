@@ -31,6 +31,9 @@ from vkinfer.tensors.tracing.search.callables import note_library_call, visit_fu
 from vkinfer.tensors.tracing.search.state import IMMUTABLE_TYPE, SearchState
 from vkinfer.tensors.tracing.sources import Namespace, Route, Source
 
+MAX_GUARDED_BYTES = 64 << 20
+"""A larger constant array is not copied and compared. Tracing each call costs less."""
+
 _WRAPPED_ATTRIBUTES: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     staticmethod: ("__func__",),
@@ -55,10 +58,8 @@ def visit_array(search: SearchState, source: Source) -> None:
         search.found.input_arrays.append(source)
     elif value.dtype.hasobject:
         search.follow(source, sources.DERIVED, np.ndarray.tolist)
-    elif isinstance(value, np.ma.MaskedArray):
+    elif isinstance(value, np.ma.MaskedArray) or value.nbytes > MAX_GUARDED_BYTES:
         search.found.unguarded.append(source.name)
-    elif guards.is_read_only(value):
-        source.guard(guards.same_read_only, weakref.ref(value))
     else:
         search.found.constant_arrays.append(source)
 

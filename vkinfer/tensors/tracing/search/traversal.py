@@ -9,8 +9,9 @@ import numpy as np
 
 from vkinfer.tensors.tracing import guards
 from vkinfer.tensors.tracing.guards import is_plain
+from vkinfer.tensors.tracing.library_calls import LibraryCalls
 from vkinfer.tensors.tracing.search.attributes import follow_mentioned_attributes, guard_attribute_names
-from vkinfer.tensors.tracing.search.callables import visit_builtin, visit_class, visit_module
+from vkinfer.tensors.tracing.search.callables import visit_builtin, visit_called_code, visit_class, visit_module
 from vkinfer.tensors.tracing.search.objects import visit_array, visit_object
 from vkinfer.tensors.tracing.search.state import SearchState
 from vkinfer.tensors.tracing.sources import Reachable, Route, Source
@@ -38,6 +39,16 @@ def find_reachable(
     if search.uses_id:
         for index in search.found.distinct:
             search.guard_derived(search.found.sources[index], id)
+    guard_attribute_names(search)
+    return search.found
+
+
+def find_library_state(calls: LibraryCalls, max_items: float) -> Reachable:
+    """Return everything that these functions of installed packages could have read, apart from their arguments."""
+    search = SearchState(Route.ARGUMENT, False, max_items)
+    for code, namespace in calls.items():
+        visit_called_code(search, code, namespace)
+    _visit_all(search)
     guard_attribute_names(search)
     return search.found
 
