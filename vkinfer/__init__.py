@@ -47,7 +47,9 @@ if TYPE_CHECKING:
     from vkinfer.gpu import devices
     from vkinfer.onnx.ir.declarations import NodeArg
     from vkinfer.session import InferenceSession
-    from vkinfer.tensors import Tensor, arange, from_dlpack, full, grad, jit, memory, ones, tensor, zeros
+    from vkinfer.tensors import Tensor, arange, from_dlpack, full, memory, ones, tensor, zeros
+    from vkinfer.tensors.tracing.differentiation import grad
+    from vkinfer.tensors.tracing.jitting import jit
 
 __all__ = [
     "DeviceError",
@@ -106,8 +108,9 @@ __all__ = [
 _MODULES = {"InferenceSession": "vkinfer.session", "devices": "vkinfer.gpu", "NodeArg": "vkinfer.onnx.ir.declarations"}
 _MODULES |= dict.fromkeys(["LanguageModel", "generate"], "vkinfer.generation.model")
 _MODULES |= dict.fromkeys(
-    ["Tensor", "arange", "from_dlpack", "full", "grad", "jit", "memory", "ones", "tensor", "zeros"], "vkinfer.tensors"
+    ["Tensor", "arange", "from_dlpack", "full", "memory", "ones", "tensor", "zeros"], "vkinfer.tensors"
 )
+_MODULES |= {"grad": "vkinfer.tensors.tracing.differentiation", "jit": "vkinfer.tensors.tracing.jitting"}
 
 if not TYPE_CHECKING:  # Type checkers would accept any misspelt name.
 

@@ -3,8 +3,6 @@
 from vkinfer.tensors import functions  # noqa: F401 (It registers NumPy's functions.)
 from vkinfer.tensors.array import Tensor, device_array_of, tensor
 from vkinfer.tensors.creation import arange, from_dlpack, full, ones, zeros
-from vkinfer.tensors.tracing.differentiation import grad
-from vkinfer.tensors.tracing.jitting import jit
 from vkinfer.tensors.usage import memory
 
 __all__ = [
@@ -13,8 +11,6 @@ __all__ = [
     "device_array_of",
     "from_dlpack",
     "full",
-    "grad",
-    "jit",
     "memory",
     "ones",
     "tensor",

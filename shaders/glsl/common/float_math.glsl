@@ -9,8 +9,12 @@
 // Divides, with one Newton step. GPUs multiply by an approximate reciprocal, so that 6 / 3 can fall short of 2.
 // Software drivers divide exactly.
 float quotient(float a, float b) {
+    if (SOFTWARE) return a / b;
+    // The reciprocal of a divisor past 2^126 is subnormal, and a GPU takes it for zero.
+    float scale = abs(b) > uintBitsToFloat(0x7e800000u) ? 0.25 : 1.0;
+    a *= scale;
+    b *= scale;
     float rough = a / b;
-    if (SOFTWARE) return rough;
     float start = clamp(rough, -LARGEST_FLOAT, LARGEST_FLOAT);  // the error alone may have made `rough` overflow
     precise float residue = fma(-start, b, a);
     precise float refined = fma(residue, 1.0 / b, start);

@@ -172,7 +172,8 @@ def test_a_fused_program_mixes_precisions_and_scalars(device):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_identities_of_real_numbers_are_not_applied_to_floats(device, dtype):
+@pytest.mark.parametrize("profile", ["native", "wide"])
+def test_identities_of_real_numbers_are_not_applied_to_floats(device, profile, dtype):
     if dtype == np.float64 and not device.traits.float64:
         pytest.skip("the device has no float64")
     identities = [
@@ -198,7 +199,7 @@ def test_identities_of_real_numbers_are_not_applied_to_floats(device, dtype):
     wrong = []
     for number, identity in enumerate(identities):
         (actual,), (expected,) = (
-            graphs.traced(graphs.make_engine(device), identity)(x, y),
+            graphs.traced(graphs.make_engine(device, profile), identity)(x, y),
             graphs.reference(identity, x, y),
         )
         if not np.allclose(actual, expected, rtol=1e-6, atol=0, equal_nan=True):
