@@ -37,7 +37,7 @@ _LIFETIMES |= {"vkAllocateMemory": 1, "vkFreeMemory": -1, "vkCreateComputePipeli
 
 
 def model() -> bytes:
-    """`y` gets a plan for many sizes. `chosen` has a size that only the contents tell, so its plans keep changing."""
+    """`y` gets a symbolic plan. `chosen` has a size that only the contents tell, so its plans keep changing."""
     nodes = [
         helper.make_node("Gather", ["table", "ids"], ["rows"]),
         helper.make_node("MatMul", ["rows", "weights"], ["product"]),

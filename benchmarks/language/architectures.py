@@ -82,7 +82,7 @@ class Architecture:
         biased = self.family == "gpt2"
         for name, (inputs, outputs) in self.matrices().items():
             yield name, "float16", (inputs, outputs)
-            yield f"{name}.codes", "uint8", (outputs, inputs // BLOCK, BLOCK // 2)
+            yield f"{name}.quantized", "uint8", (outputs, inputs // BLOCK, BLOCK // 2)
             yield f"{name}.scales", "float16", (outputs, inputs // BLOCK)
             if biased and name != "head":
                 yield f"{name}.bias", "float16", (outputs,)
@@ -111,7 +111,9 @@ def write_weights(model: Architecture, folder: Path) -> None:
     def write(name: str) -> None:
         random = np.random.default_rng(places[name].offset)
         if name in matrices:
-            arrays = dict(zip((name, f"{name}.codes", f"{name}.scales"), _matrix(*matrices[name], random), strict=True))
+            arrays = dict(
+                zip((name, f"{name}.quantized", f"{name}.scales"), _matrix(*matrices[name], random), strict=True)
+            )
         else:
             arrays = {name: _other(name, places[name].shape, random)}
         with partial.open("r+b") as file:
@@ -120,15 +122,15 @@ def write_weights(model: Architecture, folder: Path) -> None:
                 file.write(array.data)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(write, [name for name in places if not name.endswith((".codes", ".scales"))]))
+        list(pool.map(write, [name for name in places if not name.endswith((".quantized", ".scales"))]))
     partial.replace(folder / WEIGHTS)
 
 
 def _matrix(inputs: int, outputs: int, random: np.random.Generator) -> tuple[Array, Array, Array]:
-    """Return a matrix that keeps its operand's variance, with its codes and scales."""
+    """Return a matrix that keeps its operand's variance, with its quantised values and scales."""
     blocks = inputs // BLOCK
-    codes = np.frombuffer(random.bytes(outputs * inputs // 2), np.uint8).reshape(outputs, blocks, BLOCK // 2)
-    # Scales have so few bits that their products with the codes are exact in float16.
+    quantized = np.frombuffer(random.bytes(outputs * inputs // 2), np.uint8).reshape(outputs, blocks, BLOCK // 2)
+    # Scales have so few bits that their products with the quantised values are exact in float16.
     unit = 2.0 ** round(math.log2(1 / (24 * _CODE_DEVIATION * math.sqrt(inputs))))
     levels = unit * np.array([-28, -25, -23, -20, 20, 23, 25, 28])
     chosen = random.integers(len(levels), size=(outputs, blocks), dtype=np.uint16)
@@ -137,8 +139,10 @@ def _matrix(inputs: int, outputs: int, random: np.random.Generator) -> tuple[Arr
     matrix = np.empty((inputs, outputs), np.float16)
     for start in range(0, outputs, _STRIP):
         rows = slice(start, start + _STRIP)
-        matrix[:, rows] = pairs.take(chosen[rows, :, None] * 256 + codes[rows]).view(np.float16).reshape(-1, inputs).T
-    return matrix, codes, levels.astype(np.float16)[chosen]
+        matrix[:, rows] = (
+            pairs.take(chosen[rows, :, None] * 256 + quantized[rows]).view(np.float16).reshape(-1, inputs).T
+        )
+    return matrix, quantized, levels.astype(np.float16)[chosen]
 
 
 def _other(name: str, shape: tuple[int, ...], random: np.random.Generator) -> Array:

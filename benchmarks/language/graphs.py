@@ -66,7 +66,7 @@ class _Writer:
     def _embeddings(self) -> str:
         node, weight = self._node, self._weight
         if self._variant == "int4":
-            table = node("Reshape", weight("head.codes"), self._number([self._model.vocabulary, -1]))
+            table = node("Reshape", weight("head.quantized"), self._number([self._model.vocabulary, -1]))
             layout: dict[str, Any] = {"bits": 4, "block_size": BLOCK, "gather_axis": 0, "quantize_axis": 1}
             x = node("GatherBlockQuantized", table, "input_ids", weight("head.scales"), domain=_MICROSOFT, **layout)
         else:
@@ -107,9 +107,9 @@ class _Writer:
     def _product(self, name: str, x: str) -> str:
         if self._variant == "int4":
             inputs, outputs = self._stored[name].shape
-            codes, scales = self._weight(f"{name}.codes"), self._weight(f"{name}.scales")
+            quantized, scales = self._weight(f"{name}.quantized"), self._weight(f"{name}.scales")
             y = self._node(
-                "MatMulNBits", x, codes, scales, domain=_MICROSOFT, K=inputs, N=outputs, bits=4, block_size=BLOCK
+                "MatMulNBits", x, quantized, scales, domain=_MICROSOFT, K=inputs, N=outputs, bits=4, block_size=BLOCK
             )
         else:
             y = self._node("MatMul", x, self._weight(name))

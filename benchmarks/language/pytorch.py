@@ -25,7 +25,7 @@ class _Network:
         self._weights = {
             name: torch.from_numpy(stored.read(folder)).to(self.device).to(dtype)
             for name, stored in model.stored().items()
-            if not name.endswith((".codes", ".scales"))
+            if not name.endswith((".quantized", ".scales"))
         }
         for name in model.matrices():
             self._weights[name] = self._weights[name].T.contiguous()

@@ -1,4 +1,4 @@
-"""One large matrix product with its operands on the device: launch, wait, and read the host's clock."""
+"""One large matmul with its operands on the device: launch, wait, and read the host's clock."""
 
 import statistics
 from collections.abc import Callable

@@ -18,7 +18,7 @@ from vkinfer.compiler.codegen.oversize import BoundedTaskBuilder
 from vkinfer.compiler.codegen.precision import saturating, store_as_float16
 from vkinfer.compiler.codegen.sensitivity import Sensitive, sensitive_values
 from vkinfer.compiler.codegen.task_builder import IndexCheck, TaskBuilder
-from vkinfer.compiler.rewrites.graph import Graph
+from vkinfer.compiler.rewrites.graph import ValueGraph
 from vkinfer.compiler.rewrites.patterns import rewrite_patterns
 from vkinfer.compiler.rewrites.prologues import fuse_prologues, has_gemv
 from vkinfer.compiler.rewrites.quantized import fold_quantization, has_quantized_values
@@ -36,8 +36,8 @@ from vkinfer.kernels.base.task import Float32Fallback, Job, Launch, Target
 class GraphPass(NamedTuple):
     """A function from a graph to a graph, and the condition under which it runs."""
 
-    run: Callable[[Graph], Graph]
-    when: Callable[[Graph], bool]
+    run: Callable[[ValueGraph], ValueGraph]
+    when: Callable[[ValueGraph], bool]
 
 
 class JobPass(NamedTuple):
@@ -108,7 +108,7 @@ def compile_graph(
     lists KV caches: concatenations that are not outputs, but extend their first operand, an input, in place.
     """
     merged, order = eliminate_duplicates([*roots, *growing], given)
-    graph = Graph(merged, order, len(roots), target, like or {})
+    graph = ValueGraph(merged, order, len(roots), target, like or {})
     for graph_pass in GRAPH_PASSES:
         if graph_pass.when(graph):
             graph = graph_pass.run(graph)
@@ -133,7 +133,7 @@ def compile_graph(
 
 
 def _generate_jobs(
-    graph: Graph, into: Sequence[Destination]
+    graph: ValueGraph, into: Sequence[Destination]
 ) -> tuple[TaskBuilder, tuple[Storage, ...], list[Sequence[Job]]]:
     """Build tasks, fuse them and run the job passes. Return the builder, the outputs, and the jobs of each phase.
 

@@ -25,8 +25,8 @@ MIN_MAX_PARTIALS = 512
 MAX_SCANNED = 8192
 """A tensor up to this size needs no `MinMax`: scanning it in every workgroup costs less than one more launch."""
 
-Role = Literal["codes", "scale", "zero point"]
-ROLES: tuple[Role, ...] = ("codes", "scale", "zero point")
+Role = Literal["quantized", "scale", "zero point"]
+ROLES: tuple[Role, ...] = ("quantized", "scale", "zero point")
 
 
 def quantize_8bit(x: Value, scale: Value, zero: Value) -> Value:
@@ -63,7 +63,7 @@ class DynamicQuantize(Primitive):
         if self.role == "scale":
             return scale
         zero = quantize_8bit(-low, scale, constant(0, UINT8))
-        return quantize_8bit(x, scale, zero) if self.role == "codes" else zero
+        return quantize_8bit(x, scale, zero) if self.role == "quantized" else zero
 
     def reference(self, *arrays: Array) -> Array:
         return evaluate([self.formula(*map(constant, arrays))])[0]
@@ -132,7 +132,7 @@ def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
     """Quantise a float32 tensor to uint8 by its range, which includes zero. Return it, its scale and its zero point."""
     operands = (x, x if upper_bound(x.size) <= MAX_SCANNED else apply(MinMax(), [x], FLOAT32, (MIN_MAX_PARTIALS,)))
     return (
-        apply(DynamicQuantize("codes"), operands, UINT8, x.shape),
+        apply(DynamicQuantize("quantized"), operands, UINT8, x.shape),
         apply(DynamicQuantize("scale"), operands, FLOAT32, ()),
         apply(DynamicQuantize("zero point"), operands, UINT8, ()),
     )
@@ -147,7 +147,10 @@ def _before_dynamic_quantize(x: Value, zero: Value) -> tuple[Value, ...]:
 
     `QuantizedMatMul` then takes the floats, and quantises them itself.
     """
-    dynamic = (x.op, zero.op) == (DynamicQuantize("codes"), DynamicQuantize("zero point")) and x.inputs == zero.inputs
+    dynamic = (x.op, zero.op) == (
+        DynamicQuantize("quantized"),
+        DynamicQuantize("zero point"),
+    ) and x.inputs == zero.inputs
     return x.inputs if dynamic else (x, zero)
 
 

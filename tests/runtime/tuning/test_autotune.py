@@ -66,7 +66,7 @@ def script(monkeypatch, defaults):
     return apply
 
 
-def test_only_clear_winners_are_kept_and_later_sessions_use_them(script, defaults):
+def test_only_clearly_faster_kernels_are_kept_and_later_sessions_use_them(script, defaults):
     script({32: 0.5, 16: 0.98})
     session = vkinfer.InferenceSession(MODEL, tune=True)
     np.testing.assert_allclose(session.run(None, FEEDS)[0], Y, atol=1e-4)
@@ -75,7 +75,7 @@ def test_only_clear_winners_are_kept_and_later_sessions_use_them(script, default
     assert vkinfer.InferenceSession(MODEL).runner.autotune(FEEDS).problems == 0
 
 
-def test_winners_that_do_not_speed_up_the_whole_run_are_dropped(script, defaults):
+def test_faster_kernels_that_do_not_speed_up_the_whole_run_are_dropped(script, defaults):
     script({32: 0.5, 16: 0.5}, whole=1.01)
     tuning = vkinfer.InferenceSession(MODEL).runner.autotune(FEEDS)
     assert (tuning.run_seconds, tuning.tuned_kernels, changed(defaults)) == ((1, 1.01), [], set())
@@ -132,10 +132,10 @@ def test_attention_is_timed_and_checked(device):
 
 def test_the_command_tunes_anew_each_time(script, defaults, tmp_path, capsys):
     (tmp_path / "model.onnx").write_bytes(MODEL.SerializeToString())
-    for shares, winner in [({32: 0.5, 16: 1}, 32), ({32: 1, 16: 0.5}, 16)]:
+    for shares, fastest in [({32: 0.5, 16: 1}, 32), ({32: 1, 16: 0.5}, 16)]:
         script(shares)
         assert main(["tune", str(tmp_path / "model.onnx"), "--shape", "12x32"]) == 0
-        assert changed(defaults) == {winner}
+        assert changed(defaults) == {fastest}
     text, errors = capsys.readouterr()
     assert ("matmul 12x16x32" in text, "matmul 12x24x16" in text, "Tuning" in errors) == (True, True, False)
 

@@ -10,7 +10,7 @@ from vkinfer.kernels.base.task import Target
 
 
 @dataclass(frozen=True)
-class Graph:
+class ValueGraph:
     """A graph that is being compiled, and what it is compiled for."""
 
     roots: Sequence[Value]
@@ -36,11 +36,11 @@ class Graph:
         """The roots that extend an input in place."""
         return self.roots[self.output_count :]
 
-    def with_roots(self, roots: Sequence[Value]) -> "Graph":
+    def with_roots(self, roots: Sequence[Value]) -> "ValueGraph":
         """Return the graph with new roots, and with `order` left as it is."""
         return replace(self, roots=roots)
 
-    def rewritten(self, rule: RewriteRule) -> "Graph":
+    def rewritten(self, rule: RewriteRule) -> "ValueGraph":
         """Apply a rule to every value of `order`, which must be current. Then merge duplicates and update `order`."""
         roots, order = eliminate_duplicates(rewrite(self.roots, self.order, rule))
         return replace(self, roots=roots, order=order)

@@ -4,7 +4,7 @@ To save planning time, the same traversal applies three rules that need to know 
 KV caches that grow in place, tied embeddings and merged projections. They take precedence over registered rewrites.
 """
 
-from vkinfer.compiler.rewrites.graph import Graph
+from vkinfer.compiler.rewrites.graph import ValueGraph
 from vkinfer.compiler.rewrites.projections import projection_rule
 from vkinfer.compiler.rewrites.rebuild import rewrite
 from vkinfer.compiler.rewrites.tied import tied_rule
@@ -15,7 +15,7 @@ from vkinfer.ops.indexing import Take
 from vkinfer.ops.kv_cache import CompactKV
 
 
-def rewrite_patterns(graph: Graph) -> Graph:
+def rewrite_patterns(graph: ValueGraph) -> ValueGraph:
     """Update the KV caches in place and, if fusion is on, replace every pattern that a rule or a rewrite matches."""
     target = graph.target
     merge_projections, share_tied_weights = projection_rule(graph.order, target), tied_rule(graph.order)

@@ -6,7 +6,7 @@ Every workgroup of the GEMV repeats that work. With few rows, that takes less ti
 from typing import NamedTuple
 
 from vkinfer import ops
-from vkinfer.compiler.rewrites.graph import Graph
+from vkinfer.compiler.rewrites.graph import ValueGraph
 from vkinfer.compiler.rewrites.rebuild import rewrite, runtime_values
 from vkinfer.core.dtypes import FLOAT32, SINGLE_OR_LESS, DType
 from vkinfer.core.elementwise import Map
@@ -31,12 +31,12 @@ class _Prologue(NamedTuple):
     factors: Value | None
 
 
-def has_gemv(graph: Graph) -> bool:
+def has_gemv(graph: ValueGraph) -> bool:
     """Tell whether any matmul has few enough rows for the GEMV kernel."""
     return any(_is_gemv(value, graph.target) for value in graph.order)
 
 
-def fuse_prologues(graph: Graph) -> Graph:
+def fuse_prologues(graph: ValueGraph) -> ValueGraph:
     """Replace each GEMV that follows a norm or a gating by a `PrologueMatMul`.
 
     A matmul is left alone if it will reuse a tiled kernel from the choices in `graph.like`.

@@ -11,7 +11,7 @@ from vkinfer.compiler.rewrites.dequantized import (
     dequantize_after_take,
     round_trip_rule,
 )
-from vkinfer.compiler.rewrites.graph import Graph
+from vkinfer.compiler.rewrites.graph import ValueGraph
 from vkinfer.compiler.rewrites.projections import MIN_MERGED
 from vkinfer.compiler.rewrites.rebuild import RewriteRule
 from vkinfer.core.dtypes import FLOAT32, INT32
@@ -27,12 +27,12 @@ from vkinfer.ops.quantized import QUANTIZED_DTYPES, DynamicQuantize, QuantizedMa
 from vkinfer.ops.views import Transpose
 
 
-def has_quantized_values(graph: Graph) -> bool:
+def has_quantized_values(graph: ValueGraph) -> bool:
     """Tell whether the graph dequantises, or multiplies, 8-bit values anywhere."""
     return any(map(_is_quantized, graph.order))
 
 
-def fold_quantization(graph: Graph) -> Graph:
+def fold_quantization(graph: ValueGraph) -> ValueGraph:
     """Move matmuls and convolutions to 8-bit integers, simplify the remaining QDQ pairs, and merge projections."""
     graph = graph.rewritten(_folding_rule)
     graph = graph.rewritten(round_trip_rule(graph.roots, graph.order))

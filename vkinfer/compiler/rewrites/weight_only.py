@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vkinfer import ops
-from vkinfer.compiler.rewrites.graph import Graph
+from vkinfer.compiler.rewrites.graph import ValueGraph
 from vkinfer.core.dtypes import FLOAT32, SINGLE_OR_LESS, extremes
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import ceil_div, round_up
@@ -17,7 +17,7 @@ _LONGEST_LOAD = 32
 """The most quantised values in one load. A column that is a single block is padded to a multiple of this."""
 
 
-def pack_weights(graph: Graph) -> Graph:
+def pack_weights(graph: ValueGraph) -> ValueGraph:
     """Replace each matmul with dequantised constant weights by a `PackedMatMul`."""
     found = {x: packed for x in graph.order if isinstance(x.op, MatMul) and (packed := _packed(*x.inputs))}
     if not found:

@@ -169,7 +169,7 @@ def on_host(operand: AnyArray) -> Array:
     return operand.numpy() if isinstance(operand, DeviceArray) else operand.copy()
 
 
-class Placement(NamedTuple):
+class ResultPlacement(NamedTuple):
     """Where a call's results go. The device arrays that the call writes come after its operands, in one list."""
 
     keep: bool = False
@@ -180,10 +180,10 @@ class Placement(NamedTuple):
     """
 
     @staticmethod
-    def of(operands: Sequence[AnyArray], written: int, *, keep: bool) -> Placement:
+    def of(operands: Sequence[AnyArray], written: int, *, keep: bool) -> ResultPlacement:
         """Describe a call that writes the last `written` of `operands`."""
         if not written:
-            return Placement(keep)
+            return ResultPlacement(keep)
         users: dict[Allocation, list[tuple[int, int]]] = {}
         for index, operand in enumerate(operands):
             if isinstance(operand, DeviceArray):
@@ -193,4 +193,4 @@ class Placement(NamedTuple):
             for target in operands[-written:]
             if isinstance(target, DeviceArray)
         ]
-        return Placement(keep, tuple(sharing))
+        return ResultPlacement(keep, tuple(sharing))

@@ -11,7 +11,7 @@ from vkinfer.core.errors import InputError, ShapeError
 from vkinfer.core.graph import Value, constant, placeholder, walk
 from vkinfer.gpu import Buffer
 from vkinfer.runtime.execute.segment import Segment
-from vkinfer.runtime.memory.device_array import AnyArray, DeviceArray, Placement
+from vkinfer.runtime.memory.device_array import AnyArray, DeviceArray, ResultPlacement
 from vkinfer.runtime.plans.base_tracer import BaseTracer, Function, split_outputs
 from vkinfer.runtime.plans.engine import Engine
 from vkinfer.runtime.plans.plan_cache import OutputSources, Stage, contents_key
@@ -35,7 +35,7 @@ class ExactTracer(BaseTracer):
         *,
         choice_cache: KernelChoiceCache,
         borrow: bool,
-        placement: Placement,
+        placement: ResultPlacement,
     ) -> None:
         super().__init__(engine)
         self._key = key

@@ -10,7 +10,7 @@ from vkinfer.core.errors import InputError, OutOfMemoryError, PrecisionError
 from vkinfer.core.shapes import Shape
 from vkinfer.kernels.base.task import Float32Fallback
 from vkinfer.runtime.errors.pending import PendingError, raise_pending, still_pending
-from vkinfer.runtime.memory.device_array import AnyArray, DeviceArray, Placement
+from vkinfer.runtime.memory.device_array import AnyArray, DeviceArray, ResultPlacement
 from vkinfer.runtime.plans.base_tracer import Function, collector_paused
 from vkinfer.runtime.plans.dynamic_shapes import DynamicShapes
 from vkinfer.runtime.plans.engine import Engine
@@ -21,7 +21,7 @@ from vkinfer.runtime.plans.provisional import KernelChoiceCache
 MAX_REPEATS = 6
 """A call that still overflows after this many rounds of widening switches the whole engine to float32."""
 
-_READ_BACK = Placement()
+_READ_BACK = ResultPlacement()
 
 
 def _propagate_errors(
@@ -43,7 +43,8 @@ def _propagate_errors(
 class TracedFunction:
     """Wraps `function(inputs, static) -> (outputs, extra)`, which must depend on nothing but its arguments.
 
-    A call's signature is its `static` argument, the shapes, dtypes and layouts of its operands, and its `Placement`.
+    A call's signature is its `static` argument, the shapes, dtypes and layouts of its operands, and where its
+    results go.
     Without `allow_provisional`, a signature has its final kernels from its first call, so all its calls round in the
     same way. With both `allow_provisional` and `symbolic`, calls whose sizes keep changing share a symbolic plan.
     """
@@ -76,7 +77,7 @@ class TracedFunction:
         placement = _READ_BACK
         if keep or into:
             arrays = [*arrays, *into]
-            placement = Placement.of(arrays, len(into), keep=keep)
+            placement = ResultPlacement.of(arrays, len(into), keep=keep)
         with self.engine.lock:
             for target in into:
                 target.allocation.prepare_write()
@@ -126,7 +127,7 @@ class TracedFunction:
         static: Hashable,
         *,
         allow_provisional: bool = False,
-        placement: Placement = _READ_BACK,
+        placement: ResultPlacement = _READ_BACK,
     ) -> tuple[list[Stage], list[list[Array]]]:
         """Run a call, tracing whatever no cached plan covers. Return its stages and their results.
 
@@ -156,7 +157,7 @@ class TracedFunction:
         return self.engine.widen()
 
     def _run_stages(
-        self, arrays: Sequence[AnyArray], static: Hashable, allow_provisional: bool, placement: Placement
+        self, arrays: Sequence[AnyArray], static: Hashable, allow_provisional: bool, placement: ResultPlacement
     ) -> tuple[list[Stage], list[list[Array]]]:
         plans = self.engine.plans
         operand_keys = [self._geometry(x) if isinstance(x, DeviceArray) else (x.shape, x.dtype) for x in arrays]

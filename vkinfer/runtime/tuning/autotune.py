@@ -114,7 +114,7 @@ class _Search:
 
         Return those that are still faster, and the value of `Tuning.whole`.
         """
-        changes = {problem: winner.option for problem, winner in self._best.items()}
+        changes = {problem: best.option for problem, best in self._best.items()}
         trial = self._checked(changes) if changes else None
         tuned_kernels = self._faster(changes, trial) if trial else {}
         if len(tuned_kernels) < len(changes):

@@ -126,5 +126,5 @@ def test_bad_operands_are_named():
     refuses("must have [2, 2]", "DequantizeLinear", [quantized(2, 4), scales(2, 3)], block_size=2)
     refuses("the zero point has dtype int8", "DequantizeLinear", [quantized(2), f32(1), np.int8(0)])
     refuses("either bits, or both", "Pack", [quantized(2)], bits=2, radix=3, opset=29)
-    refuses("9 codes take 3 words", "Unpack", [quantized(2), np.int64(9)], bits=2, opset=29)
+    refuses("9 values take 3 words", "Unpack", [quantized(2), np.int64(9)], bits=2, opset=29)
     refuses("takes 18 bytes", "DequantizePacked", [quantized(17)], format="gguf:q4_0", shape=[32], opset=29)

@@ -36,7 +36,7 @@ _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, Tr
 
 
 @dataclass(frozen=True)
-class Options:
+class RecurrentOptions:
     """The attributes that the three operators share."""
 
     activation_alpha: list[float] | None
@@ -112,7 +112,7 @@ def _run(
     default_activations: list[str],
     tensors: Tensors,
     initial: Sequence[Value | None],
-    options: Options,
+    options: RecurrentOptions,
 ) -> State:
     x, weights, recurrence, bias, lengths = tensors
     if options.direction not in _BACKWARDS:
@@ -175,7 +175,7 @@ def rnn(
     hidden_size: int | None = None,
     layout: int = 0,
 ) -> State:
-    options = Options(activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout)
+    options = RecurrentOptions(activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout)
 
     def cell(params: _Direction) -> tuple[Value, TimeStep]:
         def step(projected: Value, state: State) -> State:
@@ -204,7 +204,7 @@ def gru(
     layout: int = 0,
     linear_before_reset: int = 0,
 ) -> State:
-    options = Options(activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout)
+    options = RecurrentOptions(activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout)
 
     def cell(params: _Direction) -> tuple[Value, TimeStep]:
         gate, candidate_activation = params.activations
@@ -250,7 +250,7 @@ def lstm(
     input_forget: int = 0,
     layout: int = 0,
 ) -> State:
-    options = Options(activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout)
+    options = RecurrentOptions(activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout)
     tensors = (x, weights, recurrence, bias, sequence_lens)
     return run_lstm(tensors, [initial_h, initial_c], peepholes, input_forget, options)
 
@@ -260,7 +260,7 @@ def run_lstm(
     initial: Sequence[Value | None],
     peepholes: Value | None,
     input_forget: int,
-    options: Options,
+    options: RecurrentOptions,
     prepare_hidden: Activation = lambda h: h,
 ) -> State:
     """Run an LSTM. `prepare_hidden` is applied to the hidden state before the recurrent matmul, to quantise it."""

@@ -40,7 +40,7 @@ def matmul_n_bits(
         raise UnsupportedError("weights that are prepacked for CUDA are not supported; export without prepacking")
     check_choice("bits", bits, (2, 4, 8))
     if block_size < 1 or block_size * bits % 8:
-        raise ModelError(f"a block of {block_size} codes of {bits} bits does not fill whole bytes")
+        raise ModelError(f"a block of {block_size} values of {bits} bits does not fill whole bytes")
     if g_idx is not None:
         raise UnsupportedError("g_idx is not supported; quantise without reordering")
     blocks, per_byte = ceil_div(K, block_size), 8 // bits

@@ -58,7 +58,7 @@ def unpack(
     words = ops.cast(ops.move_axis(x, axis, -1), UINT32 if width <= 32 else UINT64)
     needed = ceil_div(ceil_div(length, group_size) * width, word_bits)
     if words.shape[-1] != needed:
-        raise ShapeError(f"{length} codes take {needed} words, but the input has {words.shape[-1]}")
+        raise ShapeError(f"{length} values take {needed} words, but the input has {words.shape[-1]}")
     values = regroup_bits(words, word_bits, width)
     if bits is None:
         values = to_digits(values, radix, group_size)
