@@ -123,7 +123,9 @@ def dynamic_quantize_lstm(
     hidden_size: int | None = None,
     input_forget: int = 0,
 ) -> tuple[Value, ...]:
-    options = recurrent.Options(activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout=0)
+    options = recurrent.RecurrentOptions(
+        activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout=0
+    )
     w, r = _lstm_weights("W", w, w_scale, w_zero_point), _lstm_weights("R", r, r_scale, r_zero_point)
     tensors = (_fake_quantize(x), w, r, bias, sequence_lens)
     return recurrent.run_lstm(tensors, [initial_h, initial_c], peepholes, input_forget, options, _fake_quantize)
