@@ -13,7 +13,8 @@ CHECKS = {
     "types": ["mypy"],
     "imports": ["lint-imports"],
     "packages": [sys.executable, "ci/dev.py", "python", "ci/packages.py"],
-    "tests": [sys.executable, "ci/dev.py", "pytest", "--device-tests", "--numprocesses=2", "--durations=10"],
+    "tests": [sys.executable, "ci/dev.py", "pytest", "--device-tests", "-n2", "-m", "not slow"],
+    "slow tests": [sys.executable, "ci/dev.py", "pytest", "--device-tests", "-n2", "-m", "slow"],
 }
 
 

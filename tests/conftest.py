@@ -11,6 +11,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Otherwise importing onnxruntime rep
 
 pytest_plugins = ["pytester"]
 
+SLOW_FOLDERS = [Path(__file__).with_name(name) for name in ("kernels", "models")]
+"""A software driver takes minutes to compile every configuration of the kernels, and to run real models."""
+
 settings.register_profile(
     "vkinfer", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
@@ -32,6 +35,8 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)  # So that `-m device` sees the marks added here.
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if any(map(item.path.is_relative_to, SLOW_FOLDERS)):
+            item.add_marker(pytest.mark.slow)
         if "device" in getattr(item, "fixturenames", ()) and not _is_parameter(item, "device"):
             item.add_marker(pytest.mark.device)
     if not config.getoption("--device-tests"):
