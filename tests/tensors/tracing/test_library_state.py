@@ -1,5 +1,6 @@
 """jit notices changes to state that it cannot see from the function's own code, or that looks constant."""
 
+import gc
 import importlib
 import sys
 
@@ -11,6 +12,8 @@ import vkinfer
 pytestmark = pytest.mark.device
 
 PACKAGE = """
+import time
+
 import numpy as np
 
 from . import settings
@@ -37,6 +40,10 @@ def outer(x):
 
 def draw():
     return np.random.rand()
+
+
+def on_collection(*_):
+    return time.time()
 
 
 def noisy(x):
@@ -71,6 +78,19 @@ def test_state_deep_in_an_installed_package_is_guarded(package):
     assert len(package.calls) == len(changes)
     package.inner = lambda x: -x
     assert jitted(x).item() == -1
+
+
+def test_what_the_garbage_collector_calls_is_not_taken_for_part_of_the_function(package):
+    x, outer, threshold = vkinfer.ones(1), package.outer, gc.get_threshold()
+    jitted = vkinfer.jit(lambda x: outer(x) + 0)
+    gc.callbacks.append(package.on_collection)
+    gc.set_threshold(10)
+    try:
+        assert [jitted(x).item() for _ in range(2)] == [2, 2]
+    finally:
+        gc.set_threshold(*threshold)
+        gc.callbacks.remove(package.on_collection)
+    assert len(package.calls) == 1
 
 
 def test_random_numbers_deep_in_an_installed_package_are_drawn_in_each_call(package):

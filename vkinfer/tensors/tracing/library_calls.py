@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, TypeAlias
 
+from vkinfer.runtime.plans.base_tracer import collector_paused
 from vkinfer.tensors.tracing.libraries import Origin, origin_of
 
 LibraryCalls: TypeAlias = dict[CodeType, dict[str, Any]]
@@ -26,8 +27,9 @@ def watching_library_calls(calls: LibraryCalls) -> Iterator[None]:
             seen[frame.f_code] = frame.f_globals
 
     try:
-        sys.setprofile(note)
-        yield
+        with collector_paused():  # A collection would run other packages' callbacks and finalisers within the block.
+            sys.setprofile(note)
+            yield
     finally:
         sys.setprofile(None)
     # The body of a module runs only once, when it is first imported.
