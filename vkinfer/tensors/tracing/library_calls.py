@@ -26,12 +26,12 @@ def watching_library_calls(calls: LibraryCalls) -> Iterator[None]:
         if event == "call":
             seen[frame.f_code] = frame.f_globals
 
-    try:
-        with collector_paused():  # A collection would run other packages' callbacks and finalisers within the block.
+    with collector_paused():  # A collection would run other packages' callbacks and finalisers within the block.
+        try:
             sys.setprofile(note)
             yield
-    finally:
-        sys.setprofile(None)
+        finally:
+            sys.setprofile(None)
     # The body of a module runs only once, when it is first imported.
     ran = {code: names for code, names in seen.items() if code.co_name != "<module>"}
     calls.update({code: names for code, names in ran.items() if origin_of(names) is Origin.INSTALLED})
