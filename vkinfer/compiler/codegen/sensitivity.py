@@ -5,7 +5,7 @@ little range for quantities that may be tiny, such as a quiet sound's spectrum. 
 graph alone. Values that are too large are found at run time (see runtime/errors/overflow.py), and are listed in
 `Target.fallback`.
 
-A primitive that is not named here needs no entry: its result is assumed to be about as large as its operands.
+A primitive that is not named here needs no entry: its operands stay in float32 whenever they may be tiny.
 """
 
 import math

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from vkinfer.compiler.rewrites.rebuild import eliminate_duplicates
+from vkinfer.compiler.rewrites.rebuild import eliminate_duplicates, runtime_values
 from vkinfer.core.dtypes import Array, is_float
 from vkinfer.core.elementwise import FUNCTIONS, Map
 from vkinfer.core.errors import IndexingError
@@ -28,8 +28,7 @@ _Instruction: TypeAlias = Callable[[Mapping[Value, Array], Mapping[int, int]], A
 
 def is_host_computable(starts: Value, is_operand: Callable[[Value], bool]) -> bool:
     """Tell whether a value is integer arithmetic on a call's operands and sizes."""
-    computed = [value for value in walk([starts], lambda value: value.is_constant) if not value.is_constant]
-    return all(not is_float(value.dtype) and (value.op is not None or is_operand(value)) for value in computed)
+    return all(not is_float(x.dtype) and (x.op is not None or is_operand(x)) for x in runtime_values([starts]))
 
 
 class TokenStarts:
@@ -39,13 +38,12 @@ class TokenStarts:
     """
 
     def __init__(self, compacted: Sequence[Value], feeds: Mapping[Value, int]) -> None:
-        roots, _ = eliminate_duplicates([value.inputs[1] for value in compacted])
+        roots, computed = eliminate_duplicates([value.inputs[1] for value in compacted])
         past_lengths = [value.op.first for value in compacted if isinstance(value.op, CompactKV)]
         self._checks = list(dict.fromkeys(zip(roots, past_lengths, strict=True)))
         order = walk(roots, lambda value: value.is_constant)
         self._constants = {value: value.numpy() for value in order if value.is_constant}
         self._feeds = {value: feeds[value] for value in order if value in feeds}
-        computed = [value for value in order if value.op is not None and not value.is_constant]
         self._program = [(value, _instruction(value)) for value in computed]
         attributes = [attribute for value in computed for attribute in _attributes(value.op)]
         self.sizes = [size for attribute in (*attributes, *past_lengths) for size in _sizes_in(attribute)]

@@ -53,7 +53,7 @@ class TracedFunction:
         self, engine: Engine, function: Function, *, allow_provisional: bool = True, symbolic: bool = False
     ) -> None:
         self._dynamic_shapes = DynamicShapes(engine, function) if symbolic else None
-        self._provisional_plans = allow_provisional
+        self._allow_provisional = allow_provisional
         self.engine = engine
         self._function = function
         self._choice_cache = KernelChoiceCache()
@@ -82,7 +82,7 @@ class TracedFunction:
             for target in into:
                 target.allocation.prepare_write()
             chain, results = self.run_stages(
-                arrays, static, allow_provisional=self._provisional_plans, placement=placement
+                arrays, static, allow_provisional=self._allow_provisional, placement=placement
             )
             self.engine.context.run_count += 1
             output_sources, segment, last = chain[-1].output_sources, chain[-1].segment, results[-1]
@@ -119,7 +119,7 @@ class TracedFunction:
 
     def on(self, engine: Engine) -> "TracedFunction":
         """Return the same function, traced for `engine`."""
-        return TracedFunction(engine, self._function, allow_provisional=self._provisional_plans)
+        return TracedFunction(engine, self._function, allow_provisional=self._allow_provisional)
 
     def run_stages(
         self,

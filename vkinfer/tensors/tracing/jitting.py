@@ -21,7 +21,7 @@ from vkinfer.tensors.traced import TRACE
 from vkinfer.tensors.tracing import side_effects
 from vkinfer.tensors.tracing.programs import Program, ProgramCache, replay
 from vkinfer.tensors.tracing.pytree import unflatten
-from vkinfer.tensors.tracing.search.traversal import find_reachable
+from vkinfer.tensors.tracing.search.traversal import MAX_ITEMS, find_reachable
 from vkinfer.tensors.tracing.sources import Reachable, Route
 from vkinfer.tensors.tracing.traced_call import trace_call
 
@@ -38,8 +38,6 @@ MAX_TRACES = 128
 """The number of traces cached for one function. The least recently used trace is evicted first."""
 MAX_SNAPSHOT_BYTES = 64 << 20
 """The limit on the array snapshots that only a function's older traces use. Beyond it, old traces are evicted."""
-MAX_ITEMS = 4096
-"""The longest list or dictionary that is guarded. Checking a longer one in each call would take as long as tracing."""
 MAX_GRAD_VARIANTS = 4
 """The most traces that `grad` keeps for one signature.
 

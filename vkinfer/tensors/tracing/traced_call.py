@@ -29,8 +29,6 @@ if TYPE_CHECKING:
 
 MAX_COMPARED_BYTES = 1 << 20
 """With eager semantics, calling the function again is cheaper than comparing more bytes of arrays than this."""
-MAX_LIBRARY_ITEMS = 4096
-"""A longer container in an installed package is not guarded, and causes a trace in each call."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,7 @@ def trace_call(roots: Sequence[Any], reachable: Reachable, *, eager_semantics: b
     elif len(run.values) > len(reachable.sources):
         retrace_reason = "gets a tensor in a way that cannot be followed"
     elif calls and guards is not None:
-        state = find_library_state(calls, MAX_LIBRARY_ITEMS)
+        state = find_library_state(calls)
         if hidden := [*state.unrepeatable, *state.unguarded, *[source.name for source in state.generators]]:
             retrace_reason = f"calls a package that uses `{hidden[0]}`, which cannot be checked for changes"
         else:

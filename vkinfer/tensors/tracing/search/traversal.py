@@ -16,6 +16,8 @@ from vkinfer.tensors.tracing.search.objects import visit_array, visit_object
 from vkinfer.tensors.tracing.search.state import SearchState
 from vkinfer.tensors.tracing.sources import Reachable, Route, Source
 
+MAX_ITEMS = 4096
+"""The longest list or dictionary that is guarded. Checking a longer one in each call would take as long as tracing."""
 MAX_SOURCES = 50_000
 """The search gives up beyond this many sources, and the call then counts as unguarded."""
 
@@ -43,9 +45,9 @@ def find_reachable(
     return search.found
 
 
-def find_library_state(calls: LibraryCalls, max_items: float) -> Reachable:
+def find_library_state(calls: LibraryCalls) -> Reachable:
     """Return everything that these functions of installed packages could have read, apart from their arguments."""
-    search = SearchState(Route.ARGUMENT, False, max_items)
+    search = SearchState(Route.ARGUMENT, False, MAX_ITEMS)
     for code, namespace in calls.items():
         visit_called_code(search, code, namespace)
     _visit_all(search)
