@@ -26,6 +26,7 @@ SETTLING = 8
 """Steps before those that are timed."""
 TOLERANCE = 2e-2
 """The logits of a request in a batch may be off by this share of the largest."""
+MEMORY = "MB on the device"
 _LOWEST_TOKENS = 256
 
 
@@ -63,19 +64,32 @@ def batch_error(driver: Driver, length: int, requests: int) -> float:
     return float(np.abs(actual - wanted).max() / np.abs(wanted).max())
 
 
+def rate_names(prompts: Sequence[int], contexts: Sequence[int], requests: int) -> list[str]:
+    names = [*(f"prompt of {length}" for length in prompts), *(f"one request at {context}" for context in contexts)]
+    return [f"tokens/s, {name}" for name in (*names, f"{requests} requests at {contexts[0]}")]
+
+
 def tasks(
     driver: Driver, prompts: Sequence[int], contexts: Sequence[int], steps: int, requests: int
 ) -> Iterator[tuple[str, Callable[[], float]]]:
     """Yield the name of each rate, and a function that measures it once."""
-    for length in prompts:
-        yield f"prompt of {length}", partial(prompt_rate, driver, length)
-    for context in contexts:
-        yield f"one request at {context}", partial(token_rate, driver, context, steps)
-    yield f"{requests} requests at {contexts[0]}", partial(token_rate, driver, contexts[0], steps, requests)
+    measures = [partial(prompt_rate, driver, length) for length in prompts]
+    measures += [partial(token_rate, driver, context, steps) for context in contexts]
+    measures.append(partial(token_rate, driver, contexts[0], steps, requests))
+    return zip(rate_names(prompts, contexts, requests), measures, strict=True)
 
 
 def _prompt(length: int, seed: int) -> list[int]:
     return list(map(int, np.random.default_rng(seed).integers(_LOWEST_TOKENS, size=length)))
+
+
+def add_sizes(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prompts", type=int, nargs="+", default=[512, 8192], help="their lengths (default: %(default)s)")
+    add("--contexts", type=int, nargs="+", default=[128, 16384], help="default: %(default)s")
+    add("--steps", type=int, default=48, help="timed at each context (default: %(default)s)")
+    add("--requests", type=int, default=32, help="at once, at the first context (default: %(default)s)")
+    add("--rounds", type=int, default=3, help="for each median, after a warm-up (default: %(default)s)")
 
 
 def main() -> int:
@@ -87,11 +101,7 @@ def main() -> int:
     add = parser.add_argument
     add("model", help="what `vkinfer generate` takes")
     add("--precision", choices=["float32", "float16"], default="float16")
-    add("--prompts", type=int, nargs="+", default=[512, 8192], help="their lengths (default: %(default)s)")
-    add("--contexts", type=int, nargs="+", default=[128, 16384], help="default: %(default)s")
-    add("--steps", type=int, default=48, help="timed at each context (default: %(default)s)")
-    add("--requests", type=int, default=32, help="at once, at the first context (default: %(default)s)")
-    add("--rounds", type=int, default=3, help="for each median, after a warm-up (default: %(default)s)")
+    add_sizes(parser)
     add("--json", type=Path, metavar="FILE", help="write the results here")
     args = parser.parse_args()
     if min(args.steps, args.requests, args.rounds, *args.prompts, min(args.contexts) - args.steps - SETTLING - 1) < 1:
@@ -108,11 +118,11 @@ def main() -> int:
         results = {"seconds to load and give a token": time.perf_counter() - before}
         for name, measure in tasks(driver, args.prompts, args.contexts, args.steps, args.requests):
             # A prompt's length gets a plan of its own, in the background, once it is hot.
-            for _ in range(HOT_RUNS + 1 if name.startswith("prompt") else 1):
+            for _ in range(HOT_RUNS + 1 if "prompt" in name else 1):
                 measure()
             driver.engine.specialiser.wait()
-            results[f"tokens/s, {name}"] = statistics.median([measure() for _ in range(args.rounds)])
-        results["MB on the device"] = vkinfer.memory().reserved_bytes / 1e6
+            results[name] = statistics.median([measure() for _ in range(args.rounds)])
+        results[MEMORY] = vkinfer.memory().reserved_bytes / 1e6
         error = results["error of logits in a batch"] = batch_error(driver, args.contexts[0], args.requests)
     print("\n".join(f"{figure:12.5g}  {name}" for name, figure in results.items()))
     if args.json:
