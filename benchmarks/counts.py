@@ -34,6 +34,7 @@ HOPPER = Traits(
     matrix_shape=(16, 16, 16),
     known_fragments=True,
     packed_float16=True,
+    bfloat16_matrices=True,
     family=load_family("hopper"),
 )
 PRODUCTS = ("matmul", "conv", "gemv", "winograd", "attention")

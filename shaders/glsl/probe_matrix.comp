@@ -1,14 +1,16 @@
 #version 450
 // The self-check of cooperative matrices: A0 B0 + A1 B1, with operands and results that pass through shared memory as
-// in the kernels, in padded lines of an array of uvec4. The float16 variant then loads the sums again, and squares them.
+// in the kernels, in padded lines of an array of uvec4. The float variants then load the sums again, and square them.
 //
 // Layout: the rows of A0, the columns of B0, the rows of A1 and then B1, in lines of PITCH chunks. B1 is in columns
-//         for int8, and in rows of B_PITCH chunks for float16. -> [COOPMAT_M, COOPMAT_N] float32 or int32.
+//         for int8, and in rows of B_PITCH chunks for floats. -> [COOPMAT_M, COOPMAT_N] float32 or int32.
 // Work: one subgroup.
 
 #include "common/prelude.glsl"
 #ifdef INTEGERS
 #extension GL_EXT_shader_explicit_arithmetic_types_int8 : require
+#elif defined(BFLOAT16)
+#extension GL_EXT_bfloat16 : require
 #endif
 #include "common/fragments.glsl"
 
@@ -25,8 +27,8 @@ layout(binding = 2) readonly buffer Operands { uvec4 operands[]; };
 #define Sums coopmat<int, gl_ScopeSubgroup, COOPMAT_M, COOPMAT_N, gl_MatrixUseAccumulator>
 #define B1_LAYOUT BY_COLUMNS
 #else
-#define Left FragmentA
-#define Right FragmentB
+#define Left coopmat<OPERAND, gl_ScopeSubgroup, COOPMAT_M, COOPMAT_K, gl_MatrixUseA>
+#define Right coopmat<OPERAND, gl_ScopeSubgroup, COOPMAT_K, COOPMAT_N, gl_MatrixUseB>
 #define Sums Accumulator
 #define B1_LAYOUT BY_ROWS
 #endif
@@ -63,5 +65,7 @@ void main() {
 /* variants
 [probe_matrix]
 defines = { COOPMAT = 1 }
-axes.operands = { float16 = {}, int8 = { INTEGERS = 1 } }
+axes.operands.float16 = { OPERAND = "float16_t" }
+axes.operands.bfloat16 = { OPERAND = "bfloat16_t", BFLOAT16 = 1 }
+axes.operands.int8 = { INTEGERS = 1 }
 */

@@ -11,7 +11,7 @@ from vkinfer.core.traits import Traits
 
 LARGE = Traits("large", False, 132, 49152, 1024, (1024, 1024, 64), max_storage_buffers=32, max_binding_bytes=1 << 31)
 LARGE = replace(LARGE, subgroup_size=32, matrix_shape=(16, 16, 16), known_fragments=True, family=HOPPER)
-LARGE = replace(LARGE, packed_float16=True)
+LARGE = replace(LARGE, packed_float16=True, bfloat16_matrices=True)
 """A GPU like NVIDIA's H100, for tests that plan without a device."""
 
 

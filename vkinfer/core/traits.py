@@ -43,6 +43,8 @@ class Traits:
     """The tiles, budgets, cost terms and known faults of this kind of GPU. A calibration may replace it."""
     compute_units_reported: bool = False
     """Whether `compute_units` comes from the driver."""
+    bfloat16_matrices: bool = False
+    """Whether cooperative matrices of `matrix_shape` also take bfloat16 operands."""
 
     def describe(self) -> dict[str, Any]:
         """Return the fields as plain data, with the family's name and faults in place of its tables."""

@@ -9,13 +9,16 @@ from vkinfer.kernels.base.costs import tiled_costs
 from vkinfer.kernels.matmul import gemv, gemv_configs, tiling
 from vkinfer.kernels.matmul.problem import MatMulProblem
 
-_SIZES = frozenset({"batches", "rows", "columns", "size_k", "taps", "patches", "queries", "keys", "window", "splits"})
+_SIZES = frozenset(
+    {"batches", "rows", "columns", "size_k", "taps", "patches", "images", "height", "width"}
+    | {"queries", "keys", "window", "splits"}
+)
 """The fields of problems and options that shaders take as parameters, and that hardly change the compiled code."""
 
 
 def tunable_shaders() -> set[str]:
     """Name the shaders that have options."""
-    return {*tiled_costs(Traits()), gemv.SHADER}
+    return {*tiled_costs(Traits()), gemv.SHADER, gemv.COOPMAT_SHADER}
 
 
 def options(problem: Hashable, traits: Traits) -> Sequence[Hashable]:

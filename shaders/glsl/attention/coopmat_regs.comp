@@ -6,15 +6,18 @@
 // registers. Only Q, K and V pass through shared memory.
 
 #include "common/prelude.glsl"
+#extension GL_KHR_shader_subgroup_vote : require
 
 #define CHUNK 8
 #include "attention/tiles.glsl"
 #include "common/fragment_layout.glsl"
 
+layout(constant_id = 90) const uint X = 0;
 const uint QUERY_FRAGMENTS = TILE_Q / 16 / (THREADS / LANES), HEAD_FRAGMENTS = HEAD_DIM / 16,
     KEY_FRAGMENTS = TILE_K / 16, VALUE_FRAGMENTS = VALUE_DIM / 16;
 const uint K_PITCH = K_CHUNKS + 1, V_PITCH = V_CHUNKS + 1, V_BASE = TILE_K * K_PITCH, SIZE = V_BASE + TILE_K * V_PITCH;
 
+const bool LATE_SCALE = (X & 1) != 0;
 shared uvec4 tile[SIZE > TILE_Q * K_PITCH ? SIZE : TILE_Q * K_PITCH];  // Q at the start, and then K and V
 
 // The row of shared memory that holds a key. Keys are permuted so that a lane's two pairs of scores belong to four
@@ -46,10 +49,11 @@ void main() {
         total[r] = LANE_PART == 0 ? first_weight(sink) : 0.0;
     }
 
+    float to_power = (LATE_SCALE ? scale : 1.0) * 1.44269504;
     uint tile_key = first_key;
     [[dont_unroll]] do {
         vec4 x[QUERY_FRAGMENTS * 2 * KEY_FRAGMENTS];
-        [[unroll]] for (uint i = 0; i < QUERY_FRAGMENTS * 2 * KEY_FRAGMENTS; i++) {
+        if (MASKED) [[unroll]] for (uint i = 0; i < QUERY_FRAGMENTS * 2 * KEY_FRAGMENTS; i++) {
             x[i] = mask_quad(own_row + i / KEY_FRAGMENTS * 8 + LANE_LINE,
                 tile_key + i % KEY_FRAGMENTS * 16 + LANE_PART * 4);
         }
@@ -77,7 +81,7 @@ void main() {
                     scores[b] = coopMatMulAdd(q[b * HEAD_FRAGMENTS + d], k, scores[b]);
             }
             [[unroll]] for (uint r = 0; r < QUERY_FRAGMENTS * 2; r++) {
-                vec4 scaled = LINE_OF(scores[r / 2], r % 2) * scale;
+                vec4 scaled = LINE_OF(scores[r / 2], r % 2) * (LATE_SCALE ? 1.0 : scale);
                 if (CAPPED) scaled = capped(scaled);
                 if (SELECTS) scaled = selected(scaled, visible[r * KEY_FRAGMENTS + j]);
                 x[r * KEY_FRAGMENTS + j] = MASKED ? x[r * KEY_FRAGMENTS + j] + scaled : scaled;
@@ -103,16 +107,18 @@ void main() {
             [[unroll]] for (uint j = 0; j < KEY_FRAGMENTS; j++) highest = max(highest, x[r * KEY_FRAGMENTS + j]);
             float previous = maximum[r];
             maximum[r] = row_maximum(highest);
-            float shift = softmax_shift(vec4(maximum[r])).x, factor = exp(previous - shift);
+            float shift = softmax_shift(vec4(maximum[r])).x, factor = exp2((previous - shift) * to_power);
             [[unroll]] for (uint j = 0; j < KEY_FRAGMENTS; j++) {
-                vec4 powers = exp(x[r * KEY_FRAGMENTS + j] - shift);
+                vec4 powers = (X & 4) != 0 ? exp2(fma(x[r * KEY_FRAGMENTS + j], vec4(to_power), vec4(-shift * to_power))) : exp2((x[r * KEY_FRAGMENTS + j] - shift) * to_power);
                 sum += powers;
                 weights[r * KEY_FRAGMENTS + j] = pack_halves(powers);
             }
             total[r] = total[r] * factor + (sum.x + sum.y) + (sum.z + sum.w);
             factors[r] = factor;
         }
-        [[unroll]] for (uint b = 0; b < QUERY_FRAGMENTS; b++) {
+        bool changed = false;
+        [[unroll]] for (uint r = 0; r < QUERY_FRAGMENTS * 2; r++) changed = any(bvec2(changed, factors[r] != 1.0));
+        [[dont_flatten]] if ((X & 2) == 0 || subgroupAny(changed)) [[unroll]] for (uint b = 0; b < QUERY_FRAGMENTS; b++) {
             Accumulator row_factors = Accumulator(0.0);
             [[unroll]] for (uint e = 0; e < 8; e++) row_factors[e] = factors[2 * b + e / 4];
             [[unroll]] for (uint w = 0; w < VALUE_FRAGMENTS; w++)
@@ -139,7 +145,7 @@ void main() {
         uint row = own_row + r * 8 + LANE_LINE;
         float sum = total[r] + subgroupShuffleXor(total[r], 1);
         sum += subgroupShuffleXor(sum, 2);
-        if (LANE_PART == 0) store_statistics(row, maximum[r], sum);
+        if (LANE_PART == 0) store_statistics(row, maximum[r] * (LATE_SCALE ? scale : 1.0), sum);
         [[unroll]] for (uint w = 0; w < VALUE_FRAGMENTS; w++) {
             vec4 own = LINE_OF(results[r / 2 * VALUE_FRAGMENTS + w], r % 2);
             vec2 other = subgroupShuffleXor(odd ? own.xy : own.zw, 1);

@@ -1,47 +1,19 @@
 #version 450
-// GEMV: a matmul with few rows, as in decoding, whose time goes into reading the weights. Computes A [rows, K] (slot 0)
-// times B [K, columns] (slot 1). An optional prologue normalises A's rows, multiplies them by factors, and adds shifts.
+// GEMV in float32. See gemv.glsl for the operands.
 //
-// Layout: B holds floats, or the quantised values of packed_weights.glsl. It is read in chunks of CHUNK weights, which
-// lie along K if B_K_MAJOR, and otherwise along the columns. The factors are in the slot after B and its scales, and
-// the shifts lie `shift_offset` after them.
+// Layout: B is read in chunks of CHUNK weights, which lie along K if B_K_MAJOR, and otherwise along the columns.
 //
 // Work: a workgroup has THREADS_N sets of THREADS_K threads. Each set computes COLUMNS columns over all of K, so there
 // is no split-K and no second kernel. In each iteration the workgroup copies TILE_K elements of each row of A to shared
-// memory, applying the prologue, and each thread multiplies LOADS runs of RUN consecutive elements of K. With
-// ROW_BLOCKS, neighbouring workgroups compute the same columns for successive blocks of ROWS rows.
+// memory, applying the prologue, and each thread multiplies LOADS runs of RUN consecutive elements of K.
 
 #include "common/prelude.glsl"
 
-const uint RMS_NORM = 1, LAYER_NORM = 2;
-layout(constant_id = 1) const uint ROWS = 1;
-layout(constant_id = 2) const uint COLUMNS = 4;
-layout(constant_id = 3) const uint THREADS_K = 32;
-layout(constant_id = 4) const uint LOADS = 1;
 layout(constant_id = 5) const uint CHUNK = 4;
 layout(constant_id = 6) const bool B_K_MAJOR = false;
 layout(constant_id = 7) const bool MULTIPLE_TILES = false;  // K is longer than TILE_K
-layout(constant_id = 8) const uint NORM = 0;
-layout(constant_id = 9) const uint FACTORS = 0;  // 1: multiply A by factors; 2: also add shifts
-layout(constant_id = 10) const bool ROW_BLOCKS = false;  // there may be more than ROWS rows
 
-layout(binding = 0) uniform Params {
-    uint groups, rows, columns, size_k, a_row_pitch, b_pitch, scale_pitch, factor_pitch, shift_offset;
-    float epsilon;
-    COMMON_PARAMS;
-};
-
-#include "common/buffers.glsl"
-#include "matmul/packed_weights.glsl"
-#define OWN_INPUTS (2 + (PACKED ? 1 : 0) + (FACTORS != 0 ? 1 : 0))
-#include "common/epilogue.glsl"
-#include "common/team.glsl"
-
-#if INPUTS == 3
-#define OF_FACTORS(name, arguments) name##2 arguments
-#else
-#define OF_FACTORS(name, arguments) (PACKED ? name##3 arguments : name##2 arguments)
-#endif
+#include "matmul/gemv.glsl"
 
 const uint THREADS_N = THREADS / THREADS_K, QUADS = COLUMNS / 4, LINES = B_K_MAJOR ? COLUMNS : 4;
 const uint RUN = B_K_MAJOR ? CHUNK : 4, RUN_QUADS = RUN / 4, TILE_K = THREADS_K * LOADS * RUN;
@@ -55,14 +27,10 @@ const bool SCALES_SUMS = PACKED && ROWS == 1;
 
 shared vec4 a_tile[ROWS * RUN_QUADS * PITCH];
 
-uint block_row, thread_k, b_starts[LINES], scale_starts[LINES];
+uint thread_k, b_starts[LINES], scale_starts[LINES];
 uvec4 weights[LOADS * LINES], a_words[ROWS * A_LOADS], factor_words[ROWS * A_LOADS], shift_words[A_LOADS];
 uvec2 scales[LOADS * LINES];
 vec4 sums[ROWS * QUADS], means[ROW_QUADS], inverse_deviations[ROW_QUADS];
-
-// Rows and columns past the end read earlier ones, and their results are dropped.
-uint row_of(uint r) { return ROW_BLOCKS ? min(block_row + r, rows - 1) : r == 0 ? 0 : min(r, rows - 1); }
-uint a_start(uint r) { return address(VIEW0, 0) + row_of(r) * a_row_pitch; }
 
 // B is addressed in chunks, or in words if its values straddle them. Its pitch and its start count elements, which are
 // bytes if it is quantised.
@@ -90,14 +58,6 @@ void load_run(uint k0, uint i) {
         weights[i * LINES + line] = chunk;
         scales[i * LINES + line] = scale;
     }
-}
-
-uint factors_start() {
-#if INPUTS == 3
-    return address(VIEW2, 0);
-#else
-    return address(PACKED ? VIEW3 : VIEW2, 0);
-#endif
 }
 
 void load_a(uint k0) {
@@ -203,10 +163,7 @@ vec4 direct_sum(uint column) {
 void main() {
     if (group_index() >= groups) return;
     thread_k = B_K_MAJOR ? THREAD % THREADS_K : THREAD / THREADS_N;
-    uint blocks = ROW_BLOCKS ? (rows + ROWS - 1) / ROWS : 1;
-    block_row = ROW_BLOCKS ? group_index() % blocks * ROWS : 0;
-    uint column = ((ROW_BLOCKS ? group_index() / blocks : group_index()) * THREADS_N
-        + (B_K_MAJOR ? THREAD / THREADS_K : THREAD % THREADS_N)) * COLUMNS;
+    uint column = (choose_columns() * THREADS_N + (B_K_MAJOR ? THREAD / THREADS_K : THREAD % THREADS_N)) * COLUMNS;
     load_a(0);
     start_b(column);
     [[unroll]] for (uint i = 0; i < LOADS; i++) load_run(0, i);

@@ -71,9 +71,9 @@ vec4 dequantize_quad(uvec4 words, uint quad, vec2 scale) {
 }
 
 #if defined(COOPMAT) || defined(PACKED_HALVES)
-// With float16 or quantised scales, eight values are dequantised two at a time, in pairs that lie 16 bits apart. That
-// permutes them along K.
-const bool HALF_SCALES = DTYPE2 == FLOAT16 || SUPERBLOCK != 0, IN_PAIRS = PACKED && !STRADDLES && HALF_SCALES;
+// With float16 or quantised scales, eight values are dequantised two at a time, in pairs that lie 16 bits apart, or are
+// moved there. That permutes them along K.
+const bool HALF_SCALES = DTYPE2 == FLOAT16 || SUPERBLOCK != 0, IN_PAIRS = PACKED && HALF_SCALES;
 
 // Applies the same permutation to eight float16 of A.
 uvec4 in_pairs_order(uvec4 halves) {
@@ -90,12 +90,18 @@ uvec4 dequantize_halves(uvec2 words, uvec2 scale) {
             pack_halves(dequantize_quad(words.xyxy, 1, wide)));
     }
     if (BITS == 2) words.x = words.x & 0xffu | (words.x & 0xff00u) << 8;
+    if (STRADDLES) {  // Each word gets two values of the first four, and the same two of the last four.
+        uint last = words.x >> 4 * BITS | words.y << 32 - 4 * BITS;
+        words = uvec2(words.x & 0xffffu | last << 16, words.x >> 8 & 0xffffu | last << 8 & 0xffff0000u);
+    }
     f16vec2 own = unpackFloat2x16(ZERO_POINTS ? scale.x : scale.x >> scale.y);
     if (SUPERBLOCK != 0) own = unpackFloat2x16(pack_halves(superblock_scale(scale).xyxy).x);
     uvec4 halves;
     [[unroll]] for (uint pair = 0; pair < 4; pair++) {
-        uint bit = pair * BITS % 16, shift = bit % 8, power = (25 - shift) << 10;
-        uint field = (words[pair * BITS / 16] >> (bit & 8)) & (((1u << BITS) - 1) * 0x10001u << shift);
+        // A value may stay where it is, if that is within the ten bits of a significand.
+        uint word = STRADDLES ? pair / 2 : pair * BITS / 16, bit = STRADDLES ? pair * BITS - word * 8 : pair * BITS % 16;
+        uint shift = bit % 8 + BITS <= 10 ? bit % 8 : 0, power = (25 - shift) << 10;
+        uint field = (words[word] >> bit - shift) & (((1u << BITS) - 1) * 0x10001u << shift);
         uint middle = power | MIDDLE << shift;
         precise f16vec2 centred = unpackFloat2x16(field | in_register(power * 0x10001u))
             - unpackFloat2x16(middle * 0x10001u);

@@ -28,6 +28,8 @@ class MatMulTiles:
     fma: Tiles
     coopmat: Tiles
     coopmat_regs: Tiles
+    direct: Tiles
+    bf16x6: Tiles
     half: Tiles
     winograd: Tiles
     winograd_half: Tiles

@@ -93,6 +93,10 @@ def float16_matrices(traits: Traits) -> Probe:
     return _matrices(traits, traits.matrix_shape, "float16", limit=4)
 
 
+def bfloat16_matrices(traits: Traits) -> Probe:
+    return _matrices(traits, traits.matrix_shape, "bfloat16", limit=4)
+
+
 def int8_matrices(traits: Traits) -> Probe:
     return _matrices(traits, traits.integer_matrix_shape, "int8", limit=128)
 

@@ -18,12 +18,13 @@ _FEATURES: dict[str, tuple[str, Any]] = {
     "subgroup_size": ("subgroups", None),
     "matrix_shape": ("matrix units", None),
     "integer_matrix_shape": ("int8 matrix units", None),
+    "bfloat16_matrices": ("bfloat16 matrix units", False),
     "integer_dot": ("integer dot products", False),
     "packed_float16": ("packed float16 arithmetic", False),
 }
 """The traits that a check may switch off, each with its name in messages and its value when it is off."""
 
-_MATRIX_UNITS = ("matrix_shape", "integer_matrix_shape")
+_MATRIX_UNITS = ("matrix_shape", "integer_matrix_shape", "bfloat16_matrices")
 _FLOAT16 = ("packed_float16", *_MATRIX_UNITS)
 
 
@@ -67,6 +68,7 @@ _TRIALS = (
     _Trial("float16 limits", probes.float16_limits, _FLOAT_CONTROLS, ("packed_float16",)),
     _Trial("matrix units", probes.float16_matrices, features=_MATRIX_UNITS),
     _Trial("int8 matrix units", probes.int8_matrices, features=("integer_matrix_shape",)),
+    _Trial("bfloat16 matrix units", probes.bfloat16_matrices, features=("bfloat16_matrices",)),
     _Trial("float16 rounding", probes.packing, _EXACT_HALVES),
     _Trial("fused multiply-add", probes.division, _SPLIT_PRODUCTS),
 )

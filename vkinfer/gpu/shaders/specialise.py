@@ -14,6 +14,7 @@ import threading
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 
+from vkinfer.gpu.shaders.dead_branches import Branches
 from vkinfer.gpu.shaders.manifest import OPTIONAL_INDEX
 
 _HEADER_WORDS = 5
@@ -94,7 +95,8 @@ class _Module:
             elif opcode in (_TRUE, _FALSE) or (opcode == _CONSTANT and len(words) == 4):
                 self.values[words[2]] = words[3] if opcode == _CONSTANT else int(opcode == _TRUE)
             self.words.extend(self._folded(opcode, words) if _SPEC_TRUE <= opcode <= _SPEC_OP else words)
-        self.rest = code[4 * position :]
+        self.words.extend(source[position:])
+        self.branches = Branches(self.words, _HEADER_WORDS, self.values)
 
     def _folded(self, opcode: int, words: Sequence[int]) -> Sequence[int]:
         first, type_id, result_id, *operands = words
@@ -138,4 +140,6 @@ def specialise(code: bytes, constants: Mapping[int, int], optional_binding: int 
             words[offset] = 3 << 16 | _TRUE
     for offset in module.optional:
         words[offset] = optional_binding or 1
-    return words.tobytes() + module.rest
+    for start, stop, replacement in reversed(module.branches.edits(values)):
+        words[start:stop] = array("I", replacement)
+    return words.tobytes()

@@ -54,6 +54,8 @@ def _capabilities(traits: Traits) -> set[str]:
         capabilities |= {"DotProduct", "DotProductInput4x8BitPacked"}
     if traits.integer_matrix_shape:
         capabilities.add("Int8")
+    if traits.bfloat16_matrices:
+        capabilities |= {"BFloat16TypeKHR", "BFloat16CooperativeMatrixKHR"}
     return capabilities
 
 

@@ -12,6 +12,11 @@ from vkinfer.gpu.vulkan.loader import open_loader
 Handle: TypeAlias = Any
 """A Vulkan object, struct or array, as cffi holds it."""
 
+_NEWER_STRUCTS = {
+    "VkPhysicalDeviceShaderBfloat16FeaturesKHR": ("VkPhysicalDeviceVulkanMemoryModelFeatures", 1000141000),
+}
+"""Structs that the bindings do not know, each with one of the same layout, whose members' names it takes, and its sType."""
+
 _loading = threading.Lock()
 
 
@@ -96,11 +101,12 @@ def _to_c(value: Any, ctype: Any, owned: list[Any]) -> Any:
 
 def struct(name: str, /, **fields: Any) -> Handle:
     """Point to a new struct with its sType set. Strings and lists become C arrays that live as long as it does."""
+    name, own_type = _NEWER_STRUCTS.get(name, (name, None))
     types = _field_types(name)
     owned: list[Any] = []
     values = {field: _to_c(value, types[field], owned) for field, value in fields.items()}
     if "sType" in types:
-        values["sType"] = _structure_types()[name.removeprefix("Vk").upper()]
+        values["sType"] = own_type or _structure_types()[name.removeprefix("Vk").upper()]
     return vk.ffi.gc(vk.ffi.new(f"{name}*", values), lambda _: owned.clear())
 
 

@@ -58,6 +58,14 @@ _INTEGER_DOT = Feature(
     "VK_KHR_shader_integer_dot_product", "ShaderIntegerDotProductFeatures", ("shaderIntegerDotProduct",)
 )
 _INT8 = Feature("VK_KHR_shader_float16_int8", "ShaderFloat16Int8Features", ("shaderFloat16", "shaderInt8"))
+# The members are shaderBFloat16Type and shaderBFloat16CooperativeMatrix; see `_NEWER_STRUCTS` in api.py.
+_BFLOAT16 = Feature(
+    "VK_KHR_shader_bfloat16",
+    "ShaderBfloat16FeaturesKHR",
+    ("vulkanMemoryModel", "vulkanMemoryModelAvailabilityVisibilityChains"),
+)
+_COMPONENT_TYPES = {"float16": 0, "float32": 1, "int8": 3, "int32": 5, "bfloat16": 1000141000}
+"""The values of VkComponentTypeKHR."""
 STATISTICS = Feature(
     "VK_KHR_pipeline_executable_properties", "PipelineExecutablePropertiesFeaturesKHR", ("pipelineExecutableInfo",)
 )
@@ -126,8 +134,8 @@ def _coopmat_shape(physical: PhysicalDevice, operands: str, accumulators: str) -
     shapes = [
         (offer.MSize, offer.NSize, offer.KSize)
         for offer in offers
-        if offer.AType == offer.BType == getattr(vk, f"VK_COMPONENT_TYPE_{operands}_KHR")
-        and offer.CType == offer.ResultType == getattr(vk, f"VK_COMPONENT_TYPE_{accumulators}_KHR")
+        if offer.AType == offer.BType == _COMPONENT_TYPES[operands]
+        and offer.CType == offer.ResultType == _COMPONENT_TYPES[accumulators]
         and offer.scope == vk.VK_SCOPE_SUBGROUP_KHR
         and not offer.saturatingAccumulation
     ]
@@ -154,8 +162,10 @@ def choose_setup(physical: PhysicalDevice) -> Setup:
     subgroup_size = _subgroup_size(physical, control, family)
     requires_size = _chooses_subgroup_size(control)
     has_matrices = subgroup_size and _wants_matrix_units(family)
-    matrix_shape = _coopmat_shape(physical, "FLOAT16", "FLOAT32") if has_matrices else None
-    integer_shape = _coopmat_shape(physical, "SINT8", "SINT32") if matrix_shape and _INT8.is_on(physical) else None
+    matrix_shape = _coopmat_shape(physical, "float16", "float32") if has_matrices else None
+    integer_shape = _coopmat_shape(physical, "int8", "int32") if matrix_shape and _INT8.is_on(physical) else None
+    offers_bfloat16 = bool(matrix_shape and family.matmul.bf16x6) and _BFLOAT16.is_on(physical)
+    bfloat16 = offers_bfloat16 and _coopmat_shape(physical, "bfloat16", "float32") == matrix_shape
     core = struct("VkPhysicalDeviceFeatures")
     vk.vkGetPhysicalDeviceFeatures(physical.handle, core)
 
@@ -171,6 +181,8 @@ def choose_setup(physical: PhysicalDevice) -> Setup:
         features.extend(_INT8 if integer_shape and f.struct == _INT8.struct else f for f in _COOPMAT_FEATURES)
     elif _FLOAT16.is_on(physical):
         features.append(_FLOAT16)
+    if bfloat16:
+        features.append(_BFLOAT16)
 
     traits = Traits(
         name=physical.name,
@@ -189,6 +201,7 @@ def choose_setup(physical: PhysicalDevice) -> Setup:
         float64=bool(core.shaderFloat64),
         integer_dot=_INTEGER_DOT in features,
         integer_matrix_shape=integer_shape,
+        bfloat16_matrices=bfloat16,
         packed_float16=_FLOAT16.is_on(physical) and "slow_float16" not in family.faults,
         family=family,
     )

@@ -53,7 +53,7 @@ LARGE_INPUTS, LARGE_STEPS = 7, 16
 FIRST_INPUT, FIRST_STEP, FIRST_SCALAR = 1, 8, 24
 """The first register of each kind in a fused program. See common/program.glsl."""
 MAX_AXES = 15
-_FLOAT16_SHADERS = ("_coopmat", "_coopmat_regs", "_half")
+_FLOAT16_SHADERS = ("_coopmat", "_coopmat_regs", "_direct", "_half")
 """The endings of the names of the shaders that convert float32 operands to float16 as they load them."""
 
 
@@ -188,11 +188,13 @@ class Encoder:
         name: str | None = None,
         flops: int = 0,
         program: bool = False,
+        narrows: bool = False,
     ) -> Launch:
         """Return the launch of `groups` workgroups of `threads` invocations.
 
         `name` is shown in profiles, and defaults to the shader's. `program` says that the shader includes
-        common/epilogue.glsl; `.small` or `.large` is then appended to `shader`, as the fused ops require.
+        common/epilogue.glsl; `.small` or `.large` is then appended to `shader`, as the fused ops require. `narrows`
+        says that it converts values of its own to float16.
         """
         job = self._job
         for operand in job.operands:
@@ -201,7 +203,7 @@ class Encoder:
         # A launch that converts float32 to float16 reports overflows, in a record that the runtime binds last.
         converts = shader.partition(".")[0].endswith(_FLOAT16_SHADERS)
         loaded = [view.storage.stored_dtype for view in job.inputs[:3]] if converts else []
-        if job.output.storage.narrowed or dtypes.FLOAT32 in loaded:
+        if narrows or job.output.storage.narrowed or dtypes.FLOAT32 in loaded:
             self._constants["OPTIONAL_BINDING"] = len(self._bindings) + 1
         if program:
             small = len(self._bindings) - 1 <= SMALL_INPUTS and max(self._steps, self._scalars) <= SMALL_STEPS

@@ -76,4 +76,4 @@ def plan_conv(op: Conv, value: Value, builder: Builder) -> View:
     pointwise = is_pointwise(replace(op.window, strides=strides))
     rows = a.reshaped((groups, value.size // filters, channels)) if pointwise else None
     terms = _conv_terms(op, value.inputs[1], window, groups, channels)
-    return emit_tiled_matmul(rows or a, b, output, builder, None if rows else window, groups, terms=terms)
+    return emit_tiled_matmul(rows or a, b, output, builder, None if rows else window, groups, None, terms, weights)

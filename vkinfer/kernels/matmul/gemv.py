@@ -21,7 +21,7 @@ from vkinfer.kernels.matmul.packed_weights import allows_float16_inputs, packing
 from vkinfer.ops.packed import PackedMatMul
 from vkinfer.ops.reductions import Normalize
 
-SHADER = "gemv"
+SHADER, COOPMAT_SHADER = "gemv", "gemv_coopmat"
 MAX_ROWS, MAX_ROWS_WITH_COOPMAT = 8, 4
 """With more rows the tiled kernels are faster, even though a norm or a split-K sum then needs a launch of its own."""
 MIN_K, MAX_K = 64, 1 << 15
@@ -47,7 +47,7 @@ class Gemv(Kernel):
     """
 
     problem: gemv_configs.GemvProblem
-    config: gemv_configs.GemvConfig
+    config: gemv_configs.GemvConfig | gemv_configs.CoopmatConfig
     packing: PackedMatMul | None
     norm: Normalize | None
 
@@ -73,18 +73,14 @@ class Gemv(Kernel):
         encoder = Encoder(job, traits, aligned=always_equal(rows, 1) or divides(4, problem.columns))
         for view in job.inputs:
             encoder.read_batches(view, 0, chunks=True)
-        shader, constants = team_variant(SHADER, traits)
-        constants |= {
-            "ROWS": problem.rows,
-            "COLUMNS": config.columns,
-            "THREADS_K": config.threads_k,
-            "LOADS": config.loads,
-        }
-        constants |= {
-            "CHUNK": config.chunk,
-            "B_K_MAJOR": problem.b_k_major,
-            "MULTIPLE_TILES": problem.size_k > config.tile_k(problem),
-        }
+        if isinstance(config, gemv_configs.CoopmatConfig):
+            shader, constants = COOPMAT_SHADER, {"SIZE_K": problem.size_k}
+        else:
+            shader, constants = team_variant(SHADER, traits)
+            constants |= {"CHUNK": config.chunk, "B_K_MAJOR": problem.b_k_major}
+            constants["MULTIPLE_TILES"] = problem.size_k > config.tile_k(problem)
+        constants |= {"ROWS": problem.rows, "COLUMNS": config.columns}
+        constants |= {"THREADS_K": config.threads_k, "LOADS": config.loads}
         groups = config.groups(problem)
         if upper_bound(rows) > problem.rows:
             constants["ROW_BLOCKS"] = True
@@ -107,7 +103,16 @@ class Gemv(Kernel):
             params={**sizes, "epsilon": self.norm.epsilon if self.norm else 0.0},
             flops=2 * rows * problem.columns * problem.size_k,
             program=True,
+            narrows=shader == COOPMAT_SHADER,
         )
+
+
+def _allows_coopmat(a: View, b: View, packing: PackedMatMul, target: Target) -> bool:
+    """Tell whether whole runs of the weights can be read by vector loads, and lie in whole blocks or in one."""
+    run = gemv_configs.RUN
+    in_runs = a.shape[1] % run == 0 and max(run, packing.block) % min(run, packing.block) == 0
+    aligned = b.has_chunks(0, math.gcd(run * packing.bits // 8, 16))
+    return in_runs and aligned and target.half and target.traits.known_fragments and uses_coopmat(FLOAT32, target)
 
 
 def _problem(a: View, b: View, packing: PackedMatMul | None, target: Target) -> gemv_configs.GemvProblem | None:
@@ -116,7 +121,8 @@ def _problem(a: View, b: View, packing: PackedMatMul | None, target: Target) -> 
     sizes = next_power_of_two(_typical(rows)), columns, size_k
     if packing:
         most = 16 if packing.straddles else 128 // packing.bits
-        return gemv_configs.GemvProblem(*sizes, packing.bits, math.gcd(packing.block, most), b_k_major=True)
+        chunk, coopmat = math.gcd(packing.block, most), _allows_coopmat(a, b, packing, target)
+        return gemv_configs.GemvProblem(*sizes, packing.bits, chunk, b_k_major=True, allows_coopmat=coopmat)
     as_float16 = target.half and storage.constant is not None and storage.dtype == FLOAT32
     bits = 16 if as_float16 else 8 * storage.dtype.itemsize
     for chunk in (128 // bits, 4) if min(map(lower_bound, b.strides)) >= 0 else ():
@@ -148,9 +154,8 @@ def emit_gemv(
     if is_symbolic(a.shape[0]):
         guard_against_growth(output.size)
     tuned = target.tuned.get(problem)
-    config = (
-        tuned if isinstance(tuned, gemv_configs.GemvConfig) else gemv_configs.choose(hinted(problem), target.traits)
-    )
+    is_config = isinstance(tuned, (gemv_configs.GemvConfig, gemv_configs.CoopmatConfig))
+    config = tuned if is_config else gemv_configs.choose(hinted(problem), target.traits)
     if config is None:
         return None
     a, *factors = (builder.aligned(view, 4) for view in (a, *factors))

@@ -10,6 +10,9 @@ from typing import NamedTuple
 from vkinfer.core.shapes import ceil_div
 from vkinfer.core.traits import Traits
 
+RUN = 64
+"""The consecutive weights that a lane of `gemv_coopmat` loads."""
+STEP_K = 4 * RUN
 _WORKING_REGISTERS = 32
 """The registers of a thread that hold neither operands nor sums."""
 
@@ -42,6 +45,8 @@ class GemvProblem:
     """The most weights that one vector load can read."""
     b_k_major: bool
     """Whether B is K-major: its elements are consecutive along K, not along its columns."""
+    allows_coopmat: bool = False
+    """Whether B is quantised in a layout that `gemv_coopmat` can read, and may be multiplied in float16."""
 
     @property
     def instructions_per_weight(self) -> float:
@@ -88,17 +93,75 @@ class GemvConfig:
 
     def fits(self, problem: GemvProblem, traits: Traits) -> bool:
         """Tell whether the device and the shader can run this config."""
-        family = traits.family
-        budget = min(family.gemv.max_registers, family.registers.per_unit // self.threads - _WORKING_REGISTERS)
         return (
             problem.rows * self.columns // 4 <= self.threads_k <= self.threads
             and (traits.subgroup_size or 1) <= self.threads <= traits.max_threads
             and self.shared_bytes(problem) <= traits.max_shared_bytes
-            and self.registers(problem) <= budget
+            and self.registers(problem) <= _register_budget(self.threads, traits)
             and problem.chunk % self.chunk == 0
             and self.chunk * problem.bits >= 32
             and (problem.b_k_major or self.columns == self.chunk)
         )
+
+
+@dataclass(frozen=True)
+class CoopmatConfig:
+    """How a workgroup of `gemv_coopmat` divides its part of a GEMV.
+
+    Each set of `threads_k` threads divides K between its subgroups, and computes `columns` columns. A subgroup has the
+    weights of `loads` steps in registers.
+    """
+
+    threads: int
+    threads_k: int
+    columns: int
+    loads: int
+
+    @property
+    def width(self) -> int:
+        """The columns of a workgroup."""
+        return self.threads // self.threads_k * self.columns
+
+    def turns(self, problem: GemvProblem) -> int:
+        """Return the most steps that a subgroup takes."""
+        return ceil_div(problem.size_k, STEP_K * self.threads_k // 32)
+
+    def groups(self, problem: GemvProblem) -> int:
+        """Return the number of workgroups."""
+        return ceil_div(problem.columns, self.width)
+
+    def registers(self, problem: GemvProblem) -> int:
+        """Estimate the registers that a thread needs for operands. It holds its part of A, and of A's factors."""
+        weights = self.loads * self.columns // 8 * (2 * problem.bits + 4)
+        return weights + problem.rows * 12 * ceil_div(problem.size_k, 8 * self.threads)
+
+    def fits(self, problem: GemvProblem, traits: Traits) -> bool:
+        """Tell whether the device and the shader can run this config."""
+        a_bytes = ceil_div(problem.size_k, STEP_K) * 128 * (4 * problem.rows + 1)
+        shared_bytes = a_bytes + self.threads * (16 + problem.rows * self.columns // 8)
+        return (
+            problem.rows * self.width // 4 <= self.threads <= traits.max_threads
+            and shared_bytes <= traits.max_shared_bytes
+            and self.registers(problem) <= _register_budget(self.threads, traits)
+        )
+
+
+def _register_budget(threads: int, traits: Traits) -> int:
+    return min(traits.family.gemv.max_registers, traits.family.registers.per_unit // threads - _WORKING_REGISTERS)
+
+
+def coopmat_candidates(problem: GemvProblem, traits: Traits) -> Iterator[CoopmatConfig]:
+    """List the configs that fit, except those with subgroups or loads that would have no step."""
+    sizes = product(traits.family.gemv.threads, (1, 2, 4, 8, 16), (16, 32), (1, 2, 4))
+    for threads, subgroups_k, columns, loads in sizes if problem.allows_coopmat else ():
+        config = CoopmatConfig(threads, 32 * subgroups_k, columns, loads)
+        busy = config.threads_k <= threads and subgroups_k * loads <= ceil_div(problem.size_k, STEP_K)
+        if busy and config.fits(problem, traits):
+            yield config
+
+
+def coopmat_estimate(config: CoopmatConfig, problem: GemvProblem, traits: Traits) -> float:
+    return 1e-3 * (abs(config.groups(problem) * config.threads - 60000) / 60000 + abs(config.loads - 2) + (config.columns != 16) + abs(config.threads - 256) / 256)
 
 
 def candidates(problem: GemvProblem, traits: Traits) -> Iterator[GemvConfig]:
@@ -138,13 +201,13 @@ def estimate(config: GemvConfig, problem: GemvProblem, traits: Traits) -> float:
     return math.hypot(ceil_div(groups_per_unit, concurrent) * latency, throughput_time)
 
 
-def options(problem: GemvProblem, traits: Traits) -> list[GemvConfig]:
+def options(problem: GemvProblem, traits: Traits) -> list[GemvConfig | CoopmatConfig]:
     """List the configs that can run a problem, in order of estimated time."""
-    return sorted(candidates(problem, traits), key=lambda config: estimate(config, problem, traits))
+    return [*sorted(coopmat_candidates(problem, traits), key=lambda config: coopmat_estimate(config, problem, traits)), *sorted(candidates(problem, traits), key=lambda config: estimate(config, problem, traits))]
 
 
 @lru_cache(maxsize=4096)
-def choose(problem: GemvProblem, traits: Traits) -> GemvConfig | None:
+def choose(problem: GemvProblem, traits: Traits) -> GemvConfig | CoopmatConfig | None:
     """Return the config with the lowest estimated time, or the family's fixed one, or None if none fits."""
     if traits.family.gemv.fixed:
         threads, threads_k = traits.family.gemv.fixed

@@ -29,3 +29,7 @@ class MatMulProblem:
     """The size of one of B's values if B is quantised, and otherwise 0."""
     half: bool = False
     """Whether its FMA instructions work on packed float16. B is then K-major."""
+    images: int = 0
+    height: int = 0
+    width: int = 0
+    """The three above are the sizes of a convolution's result if the direct kernel can run it, and otherwise 0."""

@@ -14,7 +14,7 @@ from vkinfer.kernels.base.encoding import Encoder, divisor
 from vkinfer.kernels.base.splits import guard_against_growth, partial_results, scaled_splits
 from vkinfer.kernels.base.storage import WIDEST_CHUNK, View, chunk_width
 from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, Target, TuningChoice
-from vkinfer.kernels.matmul import tiling, winograd
+from vkinfer.kernels.matmul import direct, tiling, winograd
 from vkinfer.kernels.matmul.coopmat import allows_half, coopmat_constants, uses_coopmat
 from vkinfer.kernels.matmul.packed_weights import allows_float16_inputs, packing_constants, profile_name
 from vkinfer.kernels.matmul.problem import MatMulProblem
@@ -136,7 +136,7 @@ class TiledMatMul(Kernel):
 
     def _shader_constants(self, traits: Traits) -> dict[str, int]:
         tiles = self.tiles
-        if not self.problem.coopmat:
+        if not (self.problem.coopmat or isinstance(tiles, tiling.Bf16x6Tiling)):
             return {"THREAD_ROWS": tiles.m // tiles.workers_m, "THREAD_QUADS": tiles.n // tiles.workers_n // 4}
         if tiles.coopmat_regs:
             return coopmat_constants(traits)
@@ -198,11 +198,12 @@ def emit_tiled_matmul(
     groups: int = 1,
     packed: tuple[PackedMatMul, View] | None = None,
     terms: ConvTerms | None = None,
+    filters: Value | None = None,
 ) -> View:
     """Emit a tiled matmul of views that have the same batch axes, and with split-K the kernel that adds the splits.
 
-    `window`, `groups` and `terms` describe a convolution. If B holds quantised weights, `packed` gives their format and
-    their scales.
+    `window`, `groups` and `terms` describe a convolution, and `filters` are the weights of which B is a view. If B
+    holds quantised weights, `packed` gives their format and their scales.
     """
     target = builder.target
     coopmat = uses_coopmat(output.storage.dtype, target)
@@ -216,6 +217,7 @@ def emit_tiled_matmul(
     scalar_a, b_k_major = not _has_chunks(a, -1, coopmat or half), along_k and (coopmat or half or bool(packed))
     b_has_chunks = packing.block % (2 * chunk_width(coopmat)) == 0 if packing else _has_chunks(b, -2, coopmat)
     chunks_along_k = not scalar_a and b_has_chunks
+    is_direct = coopmat and not scalar_a and terms is None and filters is not None and filters.is_constant
     problem = MatMulProblem(
         batches,
         rows,
@@ -230,18 +232,28 @@ def emit_tiled_matmul(
         patches=winograd.count_patches(a, b, window, half) if window and not (coopmat or scalar_a) else 0,
         bits=packing.bits if packing else 0,
         half=half,
+        **(direct.output_sizes(a, window, target.traits) if window and is_direct else {}),
     )
     tiles = target.tuned.get(problem) or tiling.choose(hinted(problem), target.traits)
     if isinstance(tiles, winograd.WinogradTiling):
         assert window is not None
         skips_padding = terms is not None and terms.skips_padding
         return builder.emit(winograd.Winograd(problem, tiles, window, skips_padding), [a, b], output)
-    if not is_symbolic(size_k):
+    if isinstance(tiles, tiling.Tiling) and not is_symbolic(size_k):
         tiles = tiles.without_empty_splits(size_k)
     if tiles.splits > tiling.least_splits(hint(size_k), target.traits):
         guard_against_growth(output.size)
-    splits, least = _splits(tiles, size_k, output.size, target.traits)
-    kernel = TiledMatMul(problem, tiles, splits, window, groups > 1, packing, terms)
+    kernel: TiledMatMul | direct.DirectConv
+    if isinstance(tiles, direct.DirectTiling):
+        assert window is not None
+        assert filters is not None
+        kernel, splits, least = direct.DirectConv(problem, tiles, window), tiles.splits, tiles.splits
+        operands = [a, builder.dense(builder.view(direct.in_fragments(filters)))]
+    else:
+        splits, least = _splits(tiles, size_k, output.size, target.traits)
+        if isinstance(tiles, tiling.Bf16x6Tiling) and terms is None:
+            terms = ConvTerms(a.shape[-1], columns, a.shape[-1], skips_padding=False)
+        kernel = TiledMatMul(problem, tiles, splits, window, groups > 1, packing, terms)
     if always_equal(splits, 1):
         return builder.emit(kernel, operands, output)
     partials = partial_results(builder, (splits, output.size), tiles.splits, output.size, least)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import TypeAlias
 
 from vkinfer.core.families import Family
 from vkinfer.core.shapes import ceil_div, round_up
@@ -10,7 +11,7 @@ from vkinfer.core.symbolic import unguarded_max
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.costs import Workload, estimate, partials_affordable
 from vkinfer.kernels.base.storage import chunk_width
-from vkinfer.kernels.matmul import winograd
+from vkinfer.kernels.matmul import direct, winograd
 from vkinfer.kernels.matmul.problem import MatMulProblem
 
 MAX_K_PER_SPLIT = 1 << 15
@@ -124,11 +125,45 @@ class Tiling:
         )
 
 
+@dataclass(frozen=True)
+class Bf16x6Tiling(Tiling):
+    """A tiling for `matmul_bf16x6`, which computes a float32 problem on cooperative matrices. Workers are subgroups."""
+
+    def threads(self, coopmat: bool, traits: Traits) -> int:
+        return super().threads(True, traits)
+
+    def shader(self, coopmat: bool) -> str:
+        return "matmul_bf16x6"
+
+    def suits(self, problem: MatMulProblem) -> bool:
+        return not (problem.coopmat or problem.b_k_major)
+
+    def workload(self, problem: MatMulProblem, traits: Traits) -> Workload:
+        plain = super().workload(problem, traits)
+        return plain._replace(registers=plain.registers + 12 * self.n // self.workers_n // 16 * plain.threads)
+
+    def shared_bytes(self, coopmat: bool, traits: Traits) -> int:
+        assert traits.matrix_shape is not None
+        rows = self.k_slices * self.fragment_rows_per_round(traits) * self.workers_m * traits.matrix_shape[0]
+        return max(self.m * (6 * self.k + 16) + self.k * (6 * self.n + 16), 4 * rows * (self.n + 8))
+
+    def fits(self, coopmat: bool, traits: Traits) -> bool:
+        if not (traits.bfloat16_matrices and traits.matrix_shape):
+            return False
+        threads = self.threads(True, traits)
+        return super().fits(True, traits) and threads % (self.k // 4) == threads % (self.n // 4) == 0
+
+
+Option: TypeAlias = Tiling | winograd.WinogradTiling | direct.DirectTiling
+
+
 @lru_cache(maxsize=64)
 def listed_tilings(coopmat: bool, family: Family) -> tuple[Tiling, ...]:
     """Return the tilings in a family's profile."""
     if not coopmat:
-        return (*map(_tiling, family.matmul.fma), *(replace(_tiling(sizes), half=True) for sizes in family.matmul.half))
+        halves = (replace(_tiling(sizes), half=True) for sizes in family.matmul.half)
+        pieces = (Bf16x6Tiling(**vars(_tiling(sizes))) for sizes in family.matmul.bf16x6)
+        return (*map(_tiling, family.matmul.fma), *halves, *pieces)
     in_registers = (replace(_tiling(sizes), coopmat_regs=True) for sizes in family.matmul.coopmat_regs)
     return (*map(_tiling, family.matmul.coopmat), *in_registers)
 
@@ -157,7 +192,7 @@ def _tiling(sizes: Sequence[int]) -> Tiling:
     return Tiling(m, n, k, workers_m, workers_n, k_slices)
 
 
-def candidates(problem: MatMulProblem, traits: Traits) -> Iterator[Tiling]:
+def candidates(problem: MatMulProblem, traits: Traits) -> Iterator[Tiling | direct.DirectTiling]:
     """List the tilings that can run a problem, each with every split-K factor that may help to fill the device."""
     min_splits = ceil_div(problem.size_k, max_k_per_split(traits))
     results = problem.batches * problem.rows * problem.columns
@@ -165,13 +200,18 @@ def candidates(problem: MatMulProblem, traits: Traits) -> Iterator[Tiling]:
     affordable_splits = [
         splits for splits in (2, 3, 4, 6, 8, 12, 16, 32, 64) if partials_affordable(splits * results, activations)
     ]
+
+    def wanted(groups: int) -> list[int]:
+        most = traits.compute_units * 4 // groups
+        return [min_splits, *(splits for splits in affordable_splits if min_splits < splits <= most)]
+
     for tiling in listed_tilings(problem.coopmat, traits.family):
-        if not (tiling.suits(problem) and tiling.fits(problem.coopmat, traits)):
-            continue
-        max_splits = max(min_splits, traits.compute_units * 4 // tiling.groups(problem))
-        wanted = (min_splits, *(splits for splits in affordable_splits if min_splits < splits <= max_splits))
-        for splits in sorted({nonempty_splits(tiling, splits, problem.size_k) for splits in wanted}):
-            yield tiling if splits == 1 else replace(tiling, splits=splits)
+        if tiling.suits(problem) and tiling.fits(problem.coopmat, traits):
+            for splits in sorted({nonempty_splits(tiling, n, problem.size_k) for n in wanted(tiling.groups(problem))}):
+                yield tiling if splits == 1 else replace(tiling, splits=splits)
+    for strips in direct.listed_tilings(traits.family):
+        if strips.suits(problem) and strips.fits(traits):
+            yield from dict.fromkeys(strips.with_splits(n, problem) for n in wanted(strips.groups(problem)))
 
 
 def max_k_per_split(traits: Traits) -> int:
@@ -189,17 +229,14 @@ def nonempty_splits(tiling: Tiling, splits: int, size_k: int) -> int:
     return ceil_div(size_k, round_up(ceil_div(size_k, splits), tiling.k))
 
 
-def options(problem: MatMulProblem, traits: Traits) -> list[Tiling | winograd.WinogradTiling]:
+def options(problem: MatMulProblem, traits: Traits) -> list[Option]:
     """List the tilings that can run a problem, Winograd's included, in order of estimated time."""
-    ranked: list[Tiling | winograd.WinogradTiling] = [
-        *candidates(problem, traits),
-        *winograd.candidates(problem, traits),
-    ]
+    ranked: list[Option] = [*candidates(problem, traits), *winograd.candidates(problem, traits)]
     return sorted(ranked, key=lambda option: estimate(option.workload(problem, traits), traits))
 
 
 @lru_cache(maxsize=4096)
-def choose(problem: MatMulProblem, traits: Traits) -> Tiling | winograd.WinogradTiling:
+def choose(problem: MatMulProblem, traits: Traits) -> Option:
     """Return the tiling with the lowest estimated time, or the family's fixed one."""
     fixed = fixed_tiling(problem.coopmat, traits.family)
     if fixed and fixed.suits(problem) and fixed.fits(problem.coopmat, traits):

@@ -73,7 +73,7 @@ class Calibration:
 
 
 def without_matrix_units(traits: Traits) -> Traits:
-    return replace(traits, matrix_shape=None, integer_matrix_shape=None, known_fragments=False)
+    return replace(traits, matrix_shape=None, integer_matrix_shape=None, known_fragments=False, bfloat16_matrices=False)
 
 
 def _place(shader: str) -> tuple[str, str]:

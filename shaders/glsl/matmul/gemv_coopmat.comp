@@ -1,0 +1,177 @@
+#version 450
+// GEMV of quantised weights on cooperative matrices (fragments) with the known layout of common/fragment_layout.glsl.
+// See gemv.glsl for the operands. gemv.comp is bound by the instructions that decode and multiply such weights. Here
+// they are decoded in pairs, to float16, and are the left operand of the matrix units. A's rows are the right one.
+//
+// Work: all of A goes to shared memory at the start, after its prologue. A workgroup has SUBGROUPS_N sets of THREADS_K
+// threads, and each set computes COLUMNS columns. In a step, a subgroup takes four runs of RUN weights of each column,
+// and each lane one run of two columns in every 16. A set's subgroups take the steps in turns, and have the loads of
+// LOADS steps in flight.
+
+#include "common/prelude.glsl"
+
+layout(constant_id = 5) const uint SIZE_K = 256;  // a multiple of RUN
+layout(constant_id = 90) const uint X = 0;
+
+#define CHUNK 8
+#include "matmul/gemv.glsl"
+#include "common/chunks.glsl"
+#include "common/fragment_layout.glsl"
+
+const uint RUN = 64, RUN_CHUNKS = RUN / CHUNK, STEP_K = 4 * RUN, ALL_STEPS = (SIZE_K + STEP_K - 1) / STEP_K;
+const uint SUBGROUPS_K = THREADS_K / 32, SUBGROUPS_N = THREADS / THREADS_K, LINES = COLUMNS / 8;
+const uint TURNS = (ALL_STEPS + SUBGROUPS_K - 1) / SUBGROUPS_K;
+const uint RUN_WORDS = 2 * (BITS + uint(BITS == 0)), RUN_BLOCKS = BLOCK == 0 ? 1 : (RUN + BLOCK - 1) / (BLOCK + uint(BLOCK == 0));
+const uint A_LOADS = (ALL_STEPS * STEP_K / CHUNK + THREADS - 1) / THREADS;
+
+// A's chunks are ordered by step, by their place in a run, by row and then by run, which is how the lanes read them.
+const uint A_PITCH = 4 * ROWS + 1;
+shared uvec4 a_tile[ALL_STEPS * RUN_CHUNKS * A_PITCH];
+shared float partials[SUBGROUPS_K * ROWS * SUBGROUPS_N * COLUMNS];
+
+uint b_starts[LINES], scale_starts[LINES], weights[LOADS * LINES * RUN_WORDS];
+uvec2 scales[LOADS * LINES * RUN_BLOCKS];
+uvec4 a_words[ROWS * A_LOADS * 2], factor_words[ROWS * A_LOADS * 2], shift_words[A_LOADS * 2];
+Accumulator sums[LINES];
+
+// The start along K of one of this thread's quads of A.
+uint a_k(uint quad) { return (quad / 2 * THREADS + THREAD) * CHUNK + quad % 2 * 4; }
+bool has_quad(uint quad) { return (quad / 2 + 1) * THREADS * CHUNK <= SIZE_K || a_k(quad) < SIZE_K; }
+
+void load_a() {
+    [[unroll]] for (uint i = 0; i < ROWS * A_LOADS * 2; i++) {
+        uint r = i / (A_LOADS * 2), quad = i % (A_LOADS * 2), k = has_quad(quad) ? a_k(quad) : 0;
+        a_words[i] = quad_words0(a_start(r) + k);
+        if (FACTORS != 0) factor_words[i] = OF_FACTORS(quad_words, (factors_start() + row_of(r) * factor_pitch + k));
+        if (FACTORS == 2 && r == 0) shift_words[quad] = OF_FACTORS(quad_words, (factors_start() + shift_offset + k));
+    }
+}
+
+// Returns the means of the rows or, if `second`, the means of their squared distances from `centres`.
+vec4 moments(bool second, vec4 centres) {
+    vec4 totals = vec4(0);
+    [[unroll]] for (uint i = 0; i < ROWS * A_LOADS * 2; i++) {
+        uint r = i / (A_LOADS * 2);
+        vec4 x = decode_quad(DTYPE0, a_words[i]) - centres[r];
+        totals[r] += has_quad(i % (A_LOADS * 2)) ? dot(x, second ? x : vec4(1)) : 0.0;
+    }
+    totals = team_reduce(OP_ADD, totals, THREADS, 1);
+    [[unroll]] for (uint r = 0; r < ROWS; r++) totals[r] = quotient(totals[r], float(SIZE_K));
+    return totals;
+}
+
+// Applies the prologue to A, and stores it in shared memory. Elements past K are zero.
+void store_shared() {
+    vec4 means = NORM == LAYER_NORM ? moments(false, vec4(0)) : vec4(0);
+    vec4 inverse_deviations = NORM != 0 ? inversesqrt(moments(true, means) + epsilon) : vec4(1);
+    [[unroll]] for (uint i = 0; i < ROWS * A_LOADS; i++) {
+        uint r = i / A_LOADS, chunk = i % A_LOADS * THREADS + THREAD;
+        vec4 x[2];
+        [[unroll]] for (uint h = 0; h < 2; h++) {
+            x[h] = decode_quad(DTYPE0, a_words[2 * i + h]);
+            if (NORM != 0) x[h] = (x[h] - means[r]) * inverse_deviations[r];
+            if (FACTORS != 0) x[h] *= decode_quad(OF_FACTORS(DTYPE, ), factor_words[2 * i + h]);
+            if (FACTORS == 2) x[h] += decode_quad(OF_FACTORS(DTYPE, ), shift_words[i % A_LOADS * 2 + h]);
+        }
+        uvec4 halves = has_quad(i % A_LOADS * 2) ? in_pairs_order(float16_chunk(x[0], x[1])) : uvec4(0);
+        uint run = chunk / RUN_CHUNKS;
+        if (run < ALL_STEPS * 4) a_tile[(run / 4 * RUN_CHUNKS + chunk % RUN_CHUNKS) * A_PITCH + r * 4 + run % 4] = halves;
+    }
+}
+
+// Loads this lane's runs of one step. A run past K has weights of zero, from scales of zero.
+void load_step(uint step, uint slot) {
+    uint run = step * 4 + LANE_PART;
+    [[unroll]] for (uint line = 0; line < LINES; line++) {
+        uint own = slot * LINES + line, at = b_starts[line] + run * RUN_WORDS;
+        if (SIZE_K % STEP_K != 0) {
+            [[unroll]] for (uint block = 0; block < RUN_BLOCKS; block++) scales[own * RUN_BLOCKS + block] = uvec2(0);
+            if (run >= SIZE_K / RUN) continue;
+        }
+        [[unroll]] for (uint word = 0; word < RUN_WORDS; word++) {
+            weights[own * RUN_WORDS + word] = RUN_WORDS % 4 == 0 ? quads1[at / 4 + word / 4][word % 4]
+                : pairs1[at / 2 + word / 2][word % 2];
+        }
+        [[unroll]] for (uint block = 0; block < RUN_BLOCKS; block++)
+            scales[own * RUN_BLOCKS + block] = load_scale(scale_starts[line], run * RUN | block * BLOCK);
+    }
+}
+
+// Returns eight weights of a run as float16.
+uvec4 decoded(uint own, uint chunk) {
+    uint bit = chunk * CHUNK * BITS, first = own * RUN_WORDS + bit / 32, last = (own + 1) * RUN_WORDS - 1;
+    uvec3 words = uvec3(weights[first], weights[min(first + 1, last)], weights[min(first + 2, last)]);
+    uvec2 bits = bit % 32 == 0 ? words.xy : shifted_stream(words, bit % 32).xy;
+    return dequantize_halves(bits, scales[own * RUN_BLOCKS + chunk * RUN_BLOCKS / RUN_CHUNKS]);
+}
+
+void multiply_step(uint step, uint slot) {
+    [[unroll]] for (uint chunk = 0; chunk < RUN_CHUNKS; chunk++) {
+        // The lanes of lines that are not rows of A leave this undefined. That reaches only sums that are never read.
+        uvec4 x;
+        if ((X & 1) != 0 || LANE_LINE < ROWS) x = a_tile[(step * RUN_CHUNKS + chunk) * A_PITCH + gl_SubgroupInvocationID % (4 * ROWS)];
+        FragmentB first_rows, second_rows;
+        FILL_FRAGMENT(first_rows, x.xy, x.xy)
+        FILL_FRAGMENT(second_rows, x.zw, x.zw)
+        [[unroll]] for (uint line = 0; line < LINES; line += 2) {
+            uvec4 upper = decoded(slot * LINES + line, chunk), lower = decoded(slot * LINES + line + 1, chunk);
+            FragmentA first, second;
+            FILL_FRAGMENT(first, upper.xy, lower.xy)
+            FILL_FRAGMENT(second, upper.zw, lower.zw)
+            sums[line] = coopMatMulAdd(first, first_rows, sums[line]);
+            sums[line + 1] = coopMatMulAdd(second, second_rows, sums[line + 1]);
+        }
+    }
+}
+
+void main() {
+    if (group_index() >= groups) return;
+    const uint WIDTH = SUBGROUPS_N * COLUMNS;
+    uint first_column = choose_columns() * WIDTH, set = gl_SubgroupID / SUBGROUPS_K, turn = gl_SubgroupID % SUBGROUPS_K;
+    load_a();
+    [[unroll]] for (uint line = 0; line < LINES; line++) {
+        uint column = min(first_column + set * COLUMNS + line * 8 + LANE_LINE, columns - 1);
+        b_starts[line] = (address(VIEW1, 0) + column * b_pitch) / 4;
+        scale_starts[line] = address(VIEW2, 0) + column * scale_pitch;
+    }
+    [[unroll]] for (uint slot = 0; slot < LOADS; slot++) load_step(min(turn + slot * SUBGROUPS_K, ALL_STEPS - 1), slot);
+
+    // The first threads finish one quad each.
+    uint own_row = THREAD / (WIDTH / 4), own_column = THREAD % (WIDTH / 4) * 4;
+    bool finishes = own_row < min(rows - block_row, ROWS) && first_column + own_column < columns;
+    uint index = finishes ? (block_row + own_row) * columns + first_column + own_column : 0;
+    uint count = min(columns - (finishes ? first_column + own_column : 0), 4);
+    EpilogueOperands operands = fetch_operands(index, count);
+
+    store_shared();
+    [[unroll]] for (uint line = 0; line < LINES; line++) sums[line] = Accumulator(0.0);
+    barrier();
+    uint step = turn;
+    [[dont_unroll]] do {
+        [[unroll]] for (uint slot = 0; slot < LOADS; slot++) {
+            if (ALL_STEPS % (LOADS * SUBGROUPS_K) == 0 || step < ALL_STEPS) multiply_step(step, slot);
+            if (LOADS < TURNS && step + LOADS * SUBGROUPS_K < ALL_STEPS) load_step(step + LOADS * SUBGROUPS_K, slot);
+            step += SUBGROUPS_K;
+        }
+    } while (LOADS < TURNS && step < ALL_STEPS);
+
+    [[unroll]] for (uint i = 0; i < LINES * min(ROWS, 2); i++) {
+        uint line = i % LINES, element = line % 2 * 4 + i / LINES, row = 2 * LANE_PART + i / LINES;
+        float sum = sums[line / 2 * 2][element] + sums[line / 2 * 2 + 1][element];
+        if (row < ROWS) partials[(turn * ROWS + row) * WIDTH + set * COLUMNS + line * 8 + LANE_LINE] = sum;
+    }
+    barrier();
+    if (!finishes) return;
+    vec4 total = vec4(0);
+    [[unroll]] for (uint other = 0; other < SUBGROUPS_K; other++) {
+        uint at = (other * ROWS + own_row) * WIDTH + own_column;
+        total += vec4(partials[at], partials[at + 1], partials[at + 2], partials[at + 3]);
+    }
+    store_with_epilogue(index, count, total, operands);
+}
+
+/* variants
+[gemv_coopmat]
+defines = { COOPMAT = 1, SUBGROUPS = 1 }
+axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
+*/

@@ -1,0 +1,74 @@
+"""GEMV of quantised weights on cooperative matrices."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.kernels.matmul.test_k_quants import linear
+from tests.support.graphs import check, make_engine, normal, plan_of, whole
+from tests.support.kernel_choices import LARGE, always, assert_symbolic, shaders
+from vkinfer import ops
+from vkinfer.kernels.base.task import Target
+from vkinfer.kernels.matmul.gemv_configs import CoopmatConfig
+from vkinfer.ops.blocks.gguf_packing import REPACKINGS
+from vkinfer.ops.packed import PackedMatMul
+
+
+def engine_for(device, config=CoopmatConfig(128, 64, 16, 1)):
+    if not device.traits.known_fragments:
+        pytest.skip("the device's fragment layout is not the known one")
+    return make_engine(device, half=True, tuned=always(config))
+
+
+def check_kernel(engine, function, *arrays, tolerance=2e-3):
+    assert shaders(plan_of(function, *arrays, target=engine.target)) == ["gemv_coopmat"]
+    return check(engine, function, *arrays, tolerance=tolerance)[0]
+
+
+@pytest.mark.parametrize(
+    ("target", "shader"),
+    [
+        (Target(LARGE, half=True), "gemv_coopmat"),
+        (Target(LARGE), "gemv"),
+        (Target(replace(LARGE, known_fragments=False), half=True), "gemv"),
+    ],
+)
+def test_it_is_chosen_in_float16_precision(target, shader):
+    assert shaders(plan_of(linear("Q4_K", 4096, 4096), whole(1, 4096), target=target)) == [shader]
+
+
+@pytest.mark.parametrize("kind", REPACKINGS)
+def test_each_format_of_gguf(device, kind):
+    check_kernel(engine_for(device), linear(kind, 54, 1280), whole(3, 1280, low=-1, high=1))
+
+
+@pytest.mark.parametrize(("bits", "block", "fields"), [(4, 16, 2), (4, 128, 1), (8, 64, 2), (2, 32, 1)])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_float_scales_and_zero_points(device, bits, block, fields, dtype):
+    values = ops.constant(whole(37, 384 * bits // 8, dtype=np.uint8, low=0, high=255))
+    scales = ops.constant(whole(37, 384 // block, fields, dtype=dtype) / 4)
+    check_kernel(engine_for(device), lambda x: PackedMatMul(bits, block).of(x, values, scales), whole(1, 384))
+
+
+@pytest.mark.parametrize("sizes", [(128, 32, 16, 2), (256, 128, 32, 1), (512, 256, 16, 1), (128, 64, 16, 4)])
+@pytest.mark.parametrize("rows", [1, 2, 4])
+def test_prologues_and_an_epilogue(device, sizes, rows):
+    engine, matmul, x = engine_for(device, CoopmatConfig(*sizes)), linear("Q4_0", 76, 2368), normal(rows, 2368)
+    gain, shift = ops.constant(normal(2368)), ops.constant(normal(2368, seed=1))
+
+    def normalised(x, residual):
+        return matmul(ops.normalize(x, -1, 1e-5, center=rows > 1) * gain + shift) + residual
+
+    check_kernel(engine, normalised, x + 1, normal(rows, 76), tolerance=3e-3)
+    check_kernel(engine, lambda x, y: matmul(x * y), x, normal(rows, 2368, seed=1), tolerance=3e-3)
+
+
+def test_a_gating_past_the_range_of_float16_is_repeated_in_float32(device):
+    matmul, x = linear("Q4_0", 20, 512), whole(1, 512) * 300
+    assert np.isfinite(check_kernel(engine_for(device), lambda x, y: matmul(x * y) / 1e4, x, x)).all()
+
+
+def test_any_number_of_rows(device):
+    matmul = linear("Q6_K", 20, 512)
+    assert_symbolic(engine_for(device), matmul, lambda n: [whole(n, 512)], 2e-3, lengths=(2, 3, 4, 7, 9))
