@@ -6,6 +6,8 @@
 
 #include "common/prelude.glsl"
 
+layout(constant_id = 1) const uint AT_ONCE = 1;  // the splits whose loads are in flight together; it divides them
+
 layout(binding = 0) uniform Params {
     uvec4 quads;  // a divisor
     uint total, splits, split_pitch;
@@ -25,15 +27,24 @@ void main() {
     float maximum = -INF, sum = 0.0;
     vec4 result = vec4(0);
     bool is_empty = ZERO_EMPTY_ROWS;
-    for (uint split = 0; split < splits; split++) {
-        vec4 split_sum = quad0(start + split * split_pitch + column),
-            statistics = quad0(start + split * split_pitch + quads.x * 4);
-        float highest = max(maximum, statistics.x), shift = softmax_shift(highest);
-        float earlier = exp(maximum - shift), own = exp(statistics.x - shift);
-        result = result * earlier + split_sum * own;
-        sum = sum * earlier + statistics.y * own;
+    for (uint first = 0; first < splits; first += AT_ONCE) {
+        vec4 split_sums[AT_ONCE], statistics[AT_ONCE];
+        float highest = maximum;
+        [[unroll]] for (uint i = 0; i < AT_ONCE; i++) {
+            split_sums[i] = quad0(start + (first + i) * split_pitch + column);
+            statistics[i] = quad0(start + (first + i) * split_pitch + quads.x * 4);
+            highest = max(highest, statistics[i].x);
+        }
+        float shift = softmax_shift(highest), earlier = exp(maximum - shift);
+        result *= earlier;
+        sum *= earlier;
         maximum = highest;
-        is_empty = is_empty && statistics.z != 0.0;
+        [[unroll]] for (uint i = 0; i < AT_ONCE; i++) {
+            float own = exp(statistics[i].x - shift);
+            result += split_sums[i] * own;
+            sum += statistics[i].y * own;
+            is_empty = is_empty && statistics[i].z != 0.0;
+        }
     }
     [[dont_flatten]] if (GUARDED && is_not_finite(sum)) {
         result = vec4(0);

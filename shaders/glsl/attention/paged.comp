@@ -1,38 +1,19 @@
 #version 450
-// Attention from one new token of each sequence to its past in a paged KV cache, and to itself.
+// Attention to a paged KV cache in float32. See paged.glsl for the operands. GROUP is at most 4, so that one vector
+// holds a statistic of each query.
 //
-// Layout: the queries (slot 0), and the new keys (slot 1) and values (slot 2), are [sequences, heads, HEAD_DIM]. The
-// cache (slot 3) is [2, heads, slots, HEAD_DIM]. Each of these views gives the start of a head. Slot 4 gives the start
-// of a sequence's page table, which vkinfer/ops/attention/paged.py describes, and slot 5 has the sinks. With SPLIT, the
-// output is the partial results that tiles.glsl describes, for combine_splits.comp.
-//
-// Work: a workgroup computes GROUP query heads that share a KV head and, if SPLIT, one split of the past. It has
-// THREADS_K sets of THREADS_D threads. In each iteration a set takes 4 * KEY_QUADS consecutive keys, which lie in one
-// page, and each of its threads every THREADS_D-th quad of their rows. Each set keeps its own online softmax for each
-// query, and the sets are merged once, at the end. The first set starts from the new token and the sink.
+// Work: a workgroup has THREADS_K sets of THREADS_D threads. In each iteration a set takes 4 * KEY_QUADS consecutive
+// keys, which lie in one page, and each of its threads every THREADS_D-th quad of their rows. Each set keeps its own
+// online softmax for each query, and the sets are merged once, at the end. The first set starts from the new token and
+// the sink.
 
 #include "common/prelude.glsl"
 
 layout(constant_id = 1) const uint THREADS_D = 16;
 layout(constant_id = 2) const uint KEY_QUADS = 2;
-layout(constant_id = 3) const uint HEAD_DIM = 64;
-layout(constant_id = 4) const uint GROUP = 1;  // at most 4, so that one vector holds a statistic of each query
-layout(constant_id = 6) const bool SPLIT = false;
-layout(constant_id = 7) const uint PAGE = 16;
-layout(constant_id = 16) const bool SINKS = false;
-layout(constant_id = 19) const bool CAPPED = false;
 
-layout(binding = 0) uniform Params {
-    uvec4 splits, heads, sharers;  // divisors; `sharers` query heads have the same KV head
-    uint groups, rows, key_heads;
-    float scale, softcap;
-    COMMON_PARAMS;
-};
-
-#include "common/buffers.glsl"
-#include "common/float_math.glsl"
+#include "attention/paged.glsl"
 #include "common/team.glsl"
-#include "attention/softmax.glsl"
 
 const uint THREADS_K = THREADS / THREADS_D, KEYS = KEY_QUADS * 4, QUADS = (HEAD_DIM / 4 + THREADS_D - 1) / THREADS_D;
 
@@ -46,31 +27,12 @@ bool owns(uint quad) {
 uint column_of(uint quad) { return owns(quad) ? (quad * THREADS_D + THREAD % THREADS_D) * 4 : 0; }
 
 // Adds up a set's partial dot products, and turns them into scores.
-vec4 scores_of(vec4 products) {
-    vec4 x = team_reduce(OP_ADD, products, THREADS_D, 1) * scale;
-    if (CAPPED) EACH(lane, 4) x[lane] = softcap * hyperbolic_tangent(x[lane] / softcap);
-    return x;
-}
+vec4 scores_of(vec4 products) { return scaled_scores(team_reduce(OP_ADD, products, THREADS_D, 1)); }
 
 void main() {
-    uint row = group_index(), thread_k = THREAD / THREADS_D;
-    if (row >= groups) return;
-    uint split = SPLIT ? divide(row, splits) : 0;
-    row *= GROUP;
-    uint sequence = row, head = divide(sequence, heads), key_head = head;
-    divide(key_head, sharers);
-
-    uint table_start = address(VIEW4, sequence), first = words4[table_start], end = words4[table_start + 1];
-    uint first_key = first / KEYS * KEYS, end_key = end;
-    if (SPLIT) {
-        uint share = (end - first_key + KEYS - 1) / KEYS + splits.x - 1;
-        divide(share, splits);
-        first_key += split * share * KEYS;
-        end_key = min(first_key + share * KEYS, end);
-    }
-    uint k_start = address(VIEW3, key_head), v_start = address(VIEW3, key_heads + key_head);
-    uint new_row = sequence * key_heads + key_head, new_k = address(VIEW1, new_row), new_v = address(VIEW2, new_row);
-
+    if (group_index() >= groups) return;
+    start(KEYS);
+    uint thread_k = THREAD / THREADS_D;
     vec4 q[GROUP * QUADS], sums[GROUP * QUADS], own = vec4(0), sink = vec4(-INF);
     EACH(g, GROUP) {
         EACH(j, QUADS) {
@@ -88,14 +50,14 @@ void main() {
 
     [[dont_unroll]] for (uint tile_key = first_key; tile_key < end_key; tile_key += THREADS_K * KEYS) {
         uint set_key = tile_key + thread_k * KEYS, loaded = min(set_key, (end_key - 1) / KEYS * KEYS);
-        uint slot = words4[table_start + 2 + loaded / PAGE] * PAGE + loaded % PAGE;
+        uint slot = page_of(loaded) * PAGE + loaded % PAGE;
         // All loads are issued before any is used.
         uvec4 k[KEYS * QUADS], v[KEYS * QUADS];
         EACH(i, KEYS) EACH(j, QUADS) {
             k[i * QUADS + j] = quad_words3(k_start + (slot + i) * HEAD_DIM + column_of(j));
             v[i * QUADS + j] = quad_words3(v_start + (slot + i) * HEAD_DIM + column_of(j));
         }
-        // The slots before `first` and from `end` on may hold anything, and a weight of zero would not hide NaN.
+        // The slots before `first` and from `end_key` on may hold anything, and a weight of zero would not hide NaN.
         bvec4 counts[KEY_QUADS];
         EACH(i, KEYS) {
             bool is_seen = set_key + i >= first && set_key + i < end_key;
@@ -132,12 +94,8 @@ void main() {
         sums[g * QUADS + j] = team_reduce(OP_ADD, sums[g * QUADS + j] * factor[g], THREADS_K, THREADS_D);
     }
     if (thread_k != 0) return;
-    EACH(g, GROUP) {
-        uint start = (split * rows + row + g) * (HEAD_DIM + (SPLIT ? 4 : 0));
-        if (SPLIT && THREAD == 0) store_floats(start + HEAD_DIM, 4, vec4(highest[g], total[g], 0, 0));
-        EACH(j, QUADS) {
-            if (owns(j)) store_floats(start + column_of(j), 4, sums[g * QUADS + j] / (SPLIT ? 1.0 : total[g]));
-        }
+    EACH(g, GROUP) EACH(j, QUADS) {
+        if (owns(j)) store_result(g, column_of(j), sums[g * QUADS + j], highest[g], total[g]);
     }
 }
 

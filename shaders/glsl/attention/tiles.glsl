@@ -118,18 +118,22 @@ uint mask_at(uint row, uint key) {
 }
 
 float mask_element(uint row, uint key) {
-    if (GRID_WIDTH != 0) return grid_mask(mask_at(row, 0), min(key, keys - 1));
-    return MASKED ? element3(mask_at(row, min(key, keys - 1))) : 0.0;
+    key = min(key, keys - 1);
+    return !MASKED ? 0.0 : GRID_WIDTH != 0 ? grid_mask(mask_at(row, 0), key) : element3(mask_at(row, key));
 }
 
 vec4 mask_quad(uint row, uint key) {
-    if (GRID_WIDTH != 0 && view_mode(VIEW3) == CONTIGUOUS) {  // The four keys lie in one row of the grid.
-        uint first = key < keys ? key : 0;
+    uint first = key < keys ? key : 0;
+    if (!MASKED) {
+        return vec4(0);
+    } else if (view_mode(VIEW3) != CONTIGUOUS) {
+        return vec4(mask_element(row, key), mask_element(row, key + 1), mask_element(row, key + 2),
+            mask_element(row, key + 3));
+    } else if (GRID_WIDTH != 0) {  // The four keys lie in one row of the grid.
         return quad3(mask_at(row, first % GRID_DIVISOR)) + grid_row_term(mask_at(row, 0), first);
+    } else {
+        return quad3(mask_at(row, first));
     }
-    if (MASKED && view_mode(VIEW3) == CONTIGUOUS) return quad3(mask_at(row, key < keys ? key : 0));
-    return vec4(mask_element(row, key), mask_element(row, key + 1), mask_element(row, key + 2),
-        mask_element(row, key + 3));
 }
 
 uint visible_at(uint row, uint key) {

@@ -19,6 +19,24 @@ EpilogueOperands fetch_operands(uint index, uint count) {
     return operands;
 }
 
+// A bit for each slot whose operand is the same in all rows of the result, such as a bias. A kernel that sets this
+// fetches those operands once, at any index in its column, and the others for each row.
+layout(constant_id = 96) const uint COLUMN_OPERANDS = 0;
+#define BY_COLUMN(n) ((COLUMN_OPERANDS >> n & 1) != 0)
+
+EpilogueOperands fetch_column_operands(uint index, uint count) {
+    EpilogueOperands operands;
+#define FETCH_FOR_COLUMN(n) if (BY_COLUMN(n)) operands.slots[n] = fetch##n(index, count);
+    EACH_INPUT(FETCH_FOR_COLUMN)
+    return operands;
+}
+
+EpilogueOperands fetch_row_operands(uint index, uint count, EpilogueOperands operands) {
+#define FETCH_FOR_ROW(n) if (IS_OPERAND(n)) { if (!BY_COLUMN(n)) operands.slots[n] = fetch##n(index, count); }
+    EACH_INPUT(FETCH_FOR_ROW)
+    return operands;
+}
+
 // A result that is stored as float16 keeps 11 bits, so division and erf may use cheaper, less accurate forms.
 const bool FAST_MATH = view_is_narrowed(OUTPUT_VIEW);
 

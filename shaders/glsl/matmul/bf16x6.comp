@@ -1,86 +1,121 @@
 #version 450
-// Tiled matmul and implicit GEMM convolution in float32, on cooperative matrices of bfloat16. See tiles.glsl for the
-// layout, and fragment_tiles.glsl for each subgroup's share of the work. B is not K-major.
+// Tiled matmul and implicit GEMM convolution in float32, on cooperative matrices (fragments) of bfloat16 with the known
+// layout of common/fragment_layout.glsl. See tiles.glsl for the operands' layout, and common/pieces.glsl for the
+// arithmetic. B must have whole chunks along its columns. The pieces of an infinity are NaN, so the host sets
+// RECOMPUTE_NANS.
 //
-// A float32 is the exact sum of three bfloat16 pieces, which have its range. Of the nine products of two numbers'
-// pieces, the three smallest are below float32's rounding, and are left out. Matrix units truncate their sums, so they
-// add only the products of one fragment, smallest first, and float32 arithmetic adds up the fragments. The pieces of an
-// infinity are NaN, so the host sets RECOMPUTE_NANS.
+// A workgroup computes a TILE_M x TILE_N tile. Each subgroup computes all the tile's rows and 32 of its columns. A's
+// pieces pass through shared memory, double-buffered. B is loaded straight into registers: a lane takes four
+// consecutive columns as the lines of its two fragments, and so ends with eight consecutive columns of a row.
 
 #include "common/prelude.glsl"
 #extension GL_EXT_bfloat16 : require
 
+layout(constant_id = 90) const uint X = 0;
 #define CHUNK 4
 #include "matmul/tiles.glsl"
-#include "matmul/fragment_tiles.glsl"
+#include "common/fragment_layout.glsl"
+#include "common/pieces.glsl"
+#include "common/repeat.glsl"
 
-#define PieceA coopmat<bfloat16_t, gl_ScopeSubgroup, COOPMAT_M, COOPMAT_K, gl_MatrixUseA>
-#define PieceB coopmat<bfloat16_t, gl_ScopeSubgroup, COOPMAT_K, COOPMAT_N, gl_MatrixUseB>
+// A row holds its first pieces, then its second and its third, and 16 bytes of padding against bank conflicts.
+const uint FRAGMENTS_M = TILE_M / 16, K_STEPS = TILE_K / 16, A_PITCH = 3 * A_CHUNKS + 2, BUFFER_SIZE = TILE_M * A_PITCH;
 
-// A line holds its first pieces, then its second and its third, and 16 bytes of padding against bank conflicts.
-const uint A_PITCH = 3 * A_CHUNKS + 2, B_PITCH = 3 * B_CHUNKS + 2, B_BASE = TILE_M * A_PITCH;
-const uint OPERAND_SIZE = B_BASE + B_LINES * B_PITCH;
+shared uvec2 tile[2 * BUFFER_SIZE];
 
-shared uvec2 tile[OPERAND_SIZE > 2 * SUM_SIZE ? OPERAND_SIZE : 2 * SUM_SIZE];
+Accumulator sums[FRAGMENTS_M * 2];
+uvec4 b_prefetched[K_STEPS * 4];
+uint b_start, last_k0;
 
-void share_sums(uint at, Accumulator fragment) { coopMatStore(fragment, tile, 2 * at, 2 * SUM_PITCH, BY_ROWS); }
-vec4 shared_sum(uint at) { return uintBitsToFloat(uvec4(tile[2 * at], tile[2 * at + 1])); }
-
-void store_pieces(uint at, uint apart, vec4 rest) {
-    [[unroll]] for (uint piece = 0; piece < 3; piece++) {
-        uvec4 bits = floatBitsToUint(rest), leading = bits & 0xffff0000u;
-        tile[at + piece * apart] = bits.xz >> 16 | leading.yw;
-        rest -= uintBitsToFloat(leading);
-    }
-}
-
-void store_shared() {
-    uint a_at = a_line(0) * A_PITCH + THREAD % A_CHUNKS, b_at = B_BASE + b_line(0) * B_PITCH + THREAD % B_CHUNKS;
-    [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
-        if (has_b_line(i)) store_pieces(b_at + i * B_STEP * B_PITCH, B_CHUNKS, chunk_values(VIEW1, b_chunks[i]));
-    }
+void store_shared(uint buffer_base) {
+    uint at = buffer_base + a_line(0) * A_PITCH + THREAD % A_CHUNKS;
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
-        if (has_a_line(i)) store_pieces(a_at + i * A_STEP * A_PITCH, A_CHUNKS, chunk_values(VIEW0, a_chunks[i]));
-    }
-}
-
-// Accumulates one fragment's worth of K.
-void multiply(uint a_at, uint b_at) {
-    PieceB b[3 * FRAGMENTS_N];
-    [[unroll]] for (uint j = 0; j < 3 * FRAGMENTS_N; j++)
-        coopMatLoad(b[j], tile, b_at + j / 3 * (COOPMAT_N / CHUNK) + j % 3 * B_CHUNKS, B_PITCH, BY_ROWS);
-    [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++) {
-        PieceA a[3];
-        [[unroll]] for (uint piece = 0; piece < 3; piece++)
-            coopMatLoad(a[piece], tile, a_at + i * SUBGROUPS_M * COOPMAT_M * A_PITCH + piece * A_CHUNKS, A_PITCH, BY_ROWS);
-        [[unroll]] for (uint j = 0; j < FRAGMENTS_N; j++) {
-            Accumulator sum = coopMatMulAdd(a[2], b[3 * j], Accumulator(0.0));
-            sum = coopMatMulAdd(a[0], b[3 * j + 2], sum);
-            sum = coopMatMulAdd(a[1], b[3 * j + 1], sum);
-            sum = coopMatMulAdd(a[1], b[3 * j], sum);
-            sum = coopMatMulAdd(a[0], b[3 * j + 1], sum);
-            sums[i * FRAGMENTS_N + j] += coopMatMulAdd(a[0], b[3 * j], sum);
+        uvec2 pieces[3] = packed_pieces(chunk_values(VIEW0, a_chunks[i]));
+        if (has_a_line(i)) {
+            [[unroll]] for (uint piece = 0; piece < 3; piece++) tile[at + i * A_STEP * A_PITCH + piece * A_CHUNKS] = pieces[piece];
         }
     }
 }
 
+// Loads the four rows of B that this lane holds in one step of 16.
+void load_b_step(uint k0, uint step) {
+    [[unroll]] for (uint i = 0; i < 4; i++) {
+        uint k = k0 + step * 16 + i / 2 * 8 + 2 * LANE_PART + i % 2;
+        uvec4 chunk = uvec4(0);
+        if (within_k(k)) chunk = READ_ALIGNED_CHUNK(1, b_start + k * in_chunks(b_k_pitch));
+        b_prefetched[step * 4 + i] = chunk;
+    }
+}
+
+// Past the end it returns the start of the last iteration, because a branch would part the loads from the arithmetic.
+uint k0_after(uint k0, uint iterations) { return min(k0 + iterations * TILE_K, last_k0); }
+
+RightPieces b[2];
+
+void split_b(uint step) {
+    mat4 rows;
+    [[unroll]] for (uint i = 0; i < 4; i++) rows[i] = chunk_values(VIEW1, b_prefetched[step * 4 + i]);
+    mat4 lines = transpose(rows);
+    b[0] = right_pieces(lines[0], lines[1]);
+    b[1] = right_pieces(lines[2], lines[3]);
+}
+
+void multiply_step(uint buffer_base, uint step) {
+    [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++) {
+        LeftPieces a;
+        uint at = buffer_base + i * 16 * A_PITCH + step * 4;
+        coopMatLoad(a.first, tile, at, A_PITCH, BY_ROWS);
+        coopMatLoad(a.second, tile, at + A_CHUNKS, A_PITCH, BY_ROWS);
+        coopMatLoad(a.third, tile, at + 2 * A_CHUNKS, A_PITCH, BY_ROWS);
+        sums[2 * i] += add_product(a, b[0], Accumulator(0.0));
+        sums[2 * i + 1] += add_product(a, b[1], Accumulator(0.0));
+    }
+}
+
+#define QUAD(i) vec4(sums[0][(i) / 2 * 4 + (i) % 2], sums[0][(i) / 2 * 4 + (i) % 2 + 2], \
+    sums[1][(i) / 2 * 4 + (i) % 2], sums[1][(i) / 2 * 4 + (i) % 2 + 2])
+
+// Runs the epilogue on 16 rows, and stores them. A dynamic index would spill `sums` to memory, so it finishes the first
+// entries and shifts the rest down.
+void finish_rows(uint row, uint column) {
+    OutputQuad out_quads[4];
+    EpilogueOperands operands[4];
+    [[unroll]] for (uint i = 0; i < 4; i++) {
+        out_quads[i] = locate_quad(row + i / 2 * 8 + LANE_LINE, column + i % 2 * 4);
+        operands[i] = operands_at(out_quads[i]);
+    }
+#define FINISH(i) { vec4 result = run_epilogue(recompute_nans(out_quads[i], QUAD(i)), operands[i]); \
+        if (out_quads[i].count > 0) store_floats(out_quads[i].index, out_quads[i].count, result); }
+    REPEAT_UP_TO_4(4, FINISH)
+    [[unroll]] for (uint j = 2; j < FRAGMENTS_M * 2; j++) sums[j - 2] = sums[j];
+}
+
 void main() {
     if (group_index() >= groups) return;
-    start_tile();
-    uint a_at = subgroup_m * COOPMAT_M * A_PITCH + k_slice * (COOPMAT_K / CHUNK);
-    uint b_at = B_BASE + subgroup_n * FRAGMENTS_N * (COOPMAT_N / CHUNK) + k_slice * COOPMAT_K * B_PITCH;
+    uint batch = choose_tile(), column = first_column + gl_SubgroupID * 32 + LANE_LINE * 4;
+    last_k0 = first_k + (end_k - first_k - 1) / TILE_K * TILE_K;
+    start_a(batch);
+    load_a(first_k);
+    b_start = in_chunks(address(VIEW1, batch) + (column < columns ? column : 0));
+    [[unroll]] for (uint step = 0; step < K_STEPS; step++) load_b_step(first_k, step);
+    [[unroll]] for (uint i = 0; i < FRAGMENTS_M * 2; i++) sums[i] = Accumulator(0.0);
+    store_shared(0);
+    load_a(k0_after(first_k, 1));
 
-    uint k0 = first_k;
+    uint k0 = first_k, current = 0;
     [[dont_unroll]] do {
-        store_shared();
         barrier();
-        prefetch(k0);
-        [[unroll]] for (uint k = 0; k < TILE_K; k += K_SLICES * COOPMAT_K) multiply(a_at + k / CHUNK, b_at + k * B_PITCH);
-        barrier();
+#define STEP(step) split_b(step); load_b_step(k0_after(k0, 1), step); \
+        if (step == 0 && X == 1) { store_shared(BUFFER_SIZE - current); load_a(k0_after(k0, 2)); } \
+        multiply_step(current, step); \
+        if (step == 0 && X == 0) { store_shared(BUFFER_SIZE - current); load_a(k0_after(k0, 2)); }
+        REPEAT_UP_TO_4(K_STEPS, STEP)
+        current = BUFFER_SIZE - current;
         k0 += TILE_K;
     } while (k0 < end_k);
 
-    finish_tile();
+    uint own_rows = min(rows - first_row, TILE_M);
+    [[dont_unroll]] for (uint row = 0; row < own_rows; row += 16) finish_rows(row, gl_SubgroupID * 32 + LANE_PART * 8);
 }
 
 /* variants

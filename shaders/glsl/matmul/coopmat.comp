@@ -1,21 +1,63 @@
 #version 450
 // Tiled matmul and implicit GEMM convolution on cooperative matrices of any shape, with float16 operands and float32
-// sums. See tiles.glsl for the layout, and fragment_tiles.glsl for each subgroup's share of the work.
+// sums. See tiles.glsl for the layout.
+//
+// A workgroup computes a TILE_M x TILE_N tile with SUBGROUPS_M x SUBGROUPS_N x K_SLICES subgroups. Each accumulates a
+// grid of FRAGMENTS_M x FRAGMENTS_N cooperative matrices (fragments). Vulkan does not say which lane holds which
+// element of a fragment, so the results reach the epilogue through shared memory, in rounds of ROUND rows of fragments
+// for each subgroup. The partial sums of the K_SLICES are added there too.
 
 #include "common/prelude.glsl"
 
 #define CHUNK 8
 #include "matmul/tiles.glsl"
-#include "matmul/fragment_tiles.glsl"
+#include "common/fragments.glsl"
+
+layout(constant_id = 13) const uint SUBGROUPS_M = 1;
+layout(constant_id = 14) const uint SUBGROUPS_N = 1;
+layout(constant_id = 15) const uint ROUND = 1;
+
+const uint FRAGMENTS_M = TILE_M / SUBGROUPS_M / COOPMAT_M, FRAGMENTS_N = TILE_N / SUBGROUPS_N / COOPMAT_N;
 
 // Lines are padded by one chunk, to avoid bank conflicts.
 const uint A_PITCH = A_CHUNKS + 1, B_PITCH = B_CHUNKS + 1, B_BASE = TILE_M * A_PITCH;
 const uint OPERAND_SIZE = B_BASE + B_LINES * B_PITCH;
+const uint ROUND_ROWS = ROUND * SUBGROUPS_M * COOPMAT_M, ROUNDS = FRAGMENTS_M / ROUND;
+const uint ROW_QUADS = TILE_N / 4, SUM_PITCH = ROW_QUADS + 2, SUM_SIZE = K_SLICES * ROUND_ROWS * SUM_PITCH;
+const uint ROUND_QUADS = (ROUND_ROWS * ROW_QUADS + THREADS - 1) / THREADS;  // for each thread
+// Small tiles are bound by latency and have registers to spare, so they load the epilogue's operands before the main
+// loop.
+const uint MAX_EARLY_QUADS = LEAN ? 0 : 2;
+const bool EARLY_OPERANDS = ROUNDS == 1 && ROUND_QUADS <= MAX_EARLY_QUADS;
 
 shared uvec4 tile[OPERAND_SIZE > SUM_SIZE ? OPERAND_SIZE : SUM_SIZE];
 
-void share_sums(uint at, Accumulator fragment) { coopMatStore(fragment, tile, at, SUM_PITCH, BY_ROWS); }
-vec4 shared_sum(uint at) { return uintBitsToFloat(tile[at]); }
+OutputQuad out_quads[ROUND_QUADS];
+EpilogueOperands operands[ROUND_QUADS];
+
+void start_round(uint round) {
+    [[unroll]] for (uint i = 0; i < ROUND_QUADS; i++) {
+        uint quad = THREAD + i * THREADS;
+        out_quads[i] = locate_quad(round * ROUND_ROWS + quad / ROW_QUADS, quad % ROW_QUADS * 4);
+        if (ROUND_ROWS * ROW_QUADS % THREADS != 0 && quad >= ROUND_ROWS * ROW_QUADS) out_quads[i].count = 0;
+        operands[i] = operands_at(out_quads[i]);
+    }
+}
+
+void finish_round() {
+    [[unroll]] for (uint i = 0; i < ROUND_QUADS; i++) {
+        uint quad = THREAD + i * THREADS;
+        uint at = quad / ROW_QUADS % ROUND_ROWS * SUM_PITCH + quad % ROW_QUADS;
+        vec4 sum = uintBitsToFloat(tile[at]);
+        [[unroll]] for (uint k_slice = 1; k_slice < K_SLICES; k_slice++) {
+            sum += uintBitsToFloat(tile[k_slice * ROUND_ROWS * SUM_PITCH + at]);
+        }
+        if (out_quads[i].count > 0)
+            store_with_epilogue(out_quads[i].index, out_quads[i].count, recompute_nans(out_quads[i], sum), operands[i]);
+    }
+}
+
+Accumulator sums[FRAGMENTS_M * FRAGMENTS_N];
 
 void store_shared() {
     uint a_at = a_line(0) * A_PITCH + THREAD % A_CHUNKS, b_at = B_BASE + b_line(0) * B_PITCH + THREAD % B_CHUNKS;
@@ -53,9 +95,14 @@ void multiply(uint a_at, uint b_at) {
 
 void main() {
     if (group_index() >= groups) return;
-    start_tile();
+    start();
+    if (EARLY_OPERANDS) start_round(0);
+
+    uint subgroup_m = gl_SubgroupID % SUBGROUPS_M, subgroup_n = gl_SubgroupID / SUBGROUPS_M % SUBGROUPS_N;
+    uint k_slice = gl_SubgroupID / (SUBGROUPS_M * SUBGROUPS_N) % K_SLICES;
     uint a_at = subgroup_m * A_ALONG_M + k_slice * A_ALONG_K;
     uint b_at = B_BASE + subgroup_n * FRAGMENTS_N * B_ALONG_N + k_slice * B_ALONG_K;
+    [[unroll]] for (uint i = 0; i < FRAGMENTS_M * FRAGMENTS_N; i++) sums[i] = Accumulator(0.0);
 
     uint k0 = first_k;
     [[dont_unroll]] do {
@@ -67,7 +114,20 @@ void main() {
         k0 += TILE_K;
     } while (k0 < end_k);
 
-    finish_tile();
+    for (uint round = 0; round < ROUNDS; round++) {
+        if (!EARLY_OPERANDS) start_round(round);
+        if (round > 0) barrier();
+        [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++) {
+            if (ROUNDS > 1 && i / ROUND != round) continue;
+            uint row = k_slice * ROUND_ROWS + (i % ROUND * SUBGROUPS_M + subgroup_m) * COOPMAT_M;
+            [[unroll]] for (uint j = 0; j < FRAGMENTS_N; j++) {
+                uint at = row * SUM_PITCH + (subgroup_n * FRAGMENTS_N + j) * (COOPMAT_N / 4);
+                coopMatStore(sums[i * FRAGMENTS_N + j], tile, at, SUM_PITCH, BY_ROWS);
+            }
+        }
+        barrier();
+        finish_round();
+    }
 }
 
 /* variants

@@ -18,6 +18,7 @@
 // Set if the output lies in aligned runs of eight elements. In float16, a lane's two quads are then made adjacent, and
 // are written by one store.
 layout(constant_id = 8) const bool OUTPUT_CHUNKS = false;
+layout(constant_id = 90) const uint X = 0;
 const bool PAIRED = OUTPUT_CHUNKS ? NATIVE_HALVES : false;
 const uint LANE_PITCH = PAIRED ? 8 : 4, QUAD_PITCH = PAIRED ? 4 : 16;
 
@@ -68,7 +69,7 @@ void read_a_fragments(uint buffer_base, uint phase) {
 uint k0_after(uint k0, uint iterations) { return min(k0 + iterations * TILE_K, last_k0); }
 
 void load_b_half(uint k0, uint k_half) {
-    uint offset = k0 / CHUNK + k_half;
+    uint offset = X == 1 ? k0 * 4 + k_half * 128 : X == 2 ? k0 / CHUNK + k_half * 4 : k0 / CHUNK + k_half;
     [[unroll]] for (uint i = 0; i < 4; i++) {
         uvec4 chunk = uvec4(0);
         if (within_k(k0 + (2 * LANE_PART + k_half) * CHUNK)) chunk = READ_ALIGNED_CHUNK(1, b_columns[i] + offset);
@@ -139,13 +140,13 @@ void multiply(uint k0, uint current, uint next) {
 
 // Runs the epilogue on 32 rows, and stores them. A dynamic index would spill `sums` to memory, so it finishes the first
 // entries and shifts the rest down. `all_inside` says that every quad exists, which saves the bounds checks.
-void finish_rows(uint row, bool all_inside) {
+void finish_rows(uint row, bool all_inside, EpilogueOperands of_columns[2]) {
     OutputQuad out_quads[8];
     EpilogueOperands operands[8];
     [[unroll]] for (uint i = 0; i < 8; i++) {
         uint own_row = row + i / 2 * 8 + LANE_LINE, column = own_column + i % 2 * QUAD_PITCH;
         out_quads[i] = all_inside ? locate_inner_quad(own_row, column) : locate_quad(own_row, column);
-        operands[i] = operands_at(out_quads[i]);
+        operands[i] = fetch_row_operands(out_quads[i].index, max(out_quads[i].count, 1), of_columns[i % 2]);
     }
     [[unroll]] for (uint i = 0; i < 8; i += 2) {
         vec4 left = run_epilogue(recompute_nans(out_quads[i], LINE_OF(sums[i / 4 * 2], i / 2 % 2)), operands[i]);
@@ -176,6 +177,8 @@ void main() {
         uint start = address(VIEW1, batch) + column * b_column_pitch;
         b_columns[i] = STRADDLES ? start / 4
             : PACKED ? start / max(2 * BITS, 1) + LANE_PART : in_chunks(start) + 2 * LANE_PART;
+        if (X == 1) b_columns[i] = min(first_column + gl_SubgroupID * 32, columns - 32) * b_column_pitch / 8 + i * 32 + gl_SubgroupInvocationID;
+        if (X == 2) b_columns[i] -= LANE_PART;
         if (PACKED) scale_columns[i] = address(VIEW2, 0) + column * scale_pitch;
     }
     if (PACKED) prefetch_quantized(first_k);
@@ -194,10 +197,15 @@ void main() {
     } while (k0 < end_k);
 
     if (first_column + own_column >= columns) return;
+    EpilogueOperands of_columns[2];
+    [[unroll]] for (uint i = 0; i < 2; i++) {
+        OutputQuad top = locate_quad(0, own_column + i * QUAD_PITCH);
+        of_columns[i] = fetch_column_operands(top.index, max(top.count, 1));
+    }
     uint row = 0, own_rows = min(rows - first_row, TILE_M);
     uint inner_rows = PAIRED || first_column + own_column + QUAD_PITCH < columns ? own_rows : 0;
-    [[dont_unroll]] for (; row + 32 <= inner_rows; row += 32) finish_rows(row, true);
-    [[dont_unroll]] for (; row < own_rows; row += 32) finish_rows(row, false);
+    [[dont_unroll]] for (; row + 32 <= inner_rows; row += 32) finish_rows(row, true, of_columns);
+    [[dont_unroll]] for (; row < own_rows; row += 32) finish_rows(row, false, of_columns);
 }
 
 /* variants

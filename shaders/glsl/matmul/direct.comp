@@ -55,12 +55,12 @@ uint pixel_starts[LOADS], own_x, own_y, own_filter, output_base;
 uvec4 pixel_chunks[LOADS], weights[AHEAD * STEP_FRAGMENTS];
 Accumulator sums[2 * ROWS];
 
-void load_patch(uint iteration) {
+void load_patch(uint iteration, uint end) {
     uint chunk = iteration * CHUNKS + THREAD % CHUNKS;
+    bool exists = all(bvec2(iteration < end, chunk * CHUNK < channels));
     [[unroll]] for (uint i = 0; i < LOADS; i++) {
         uvec4 loaded = uvec4(0);
-        if (all(bvec2(pixel_starts[i] != OUTSIDE, chunk * CHUNK < channels)))
-            loaded = READ_ALIGNED_CHUNK(0, pixel_starts[i] + chunk);
+        if (all(bvec2(pixel_starts[i] != OUTSIDE, exists))) loaded = READ_ALIGNED_CHUNK(0, pixel_starts[i] + chunk);
         pixel_chunks[i] = loaded;
     }
 }
@@ -103,32 +103,38 @@ void multiply(uint strip, uint step) {
 #define QUAD(q) vec4(sums[(q) / 4 * 2][(q) % 4], sums[(q) / 4 * 2][4 + (q) % 4], \
     sums[(q) / 4 * 2 + 1][(q) % 4], sums[(q) / 4 * 2 + 1][4 + (q) % 4])
 
+uvec2 pixel_of(uint quad) { return uvec2(own_x + quad % 2, own_y + quad / 4 + quad / 2 % 2 * ROWS); }
+uint inner_index(uint quad) { return output_base + (pixel_of(quad).y * width + pixel_of(quad).x) * filters + own_filter; }
+
 // Returns the index of a quad in the output, or OUTSIDE.
-uint locate(uint quad) {
-    uint x = own_x + quad % 2, y = own_y + quad / 4 + quad / 2 % 2 * ROWS;
-    return all(bvec2(x < width, y < height)) ? output_base + (y * width + x) * filters + own_filter : OUTSIDE;
-}
+uint locate(uint quad) { return all(lessThan(pixel_of(quad), uvec2(width, height))) ? inner_index(quad) : OUTSIDE; }
 
 uint own_count() { return min(filters - own_filter, 4); }
 EpilogueOperands operands_at(uint index) { return fetch_operands(index == OUTSIDE ? own_filter : index, own_count()); }
 
-// Finishes the quads in rounds, to keep the code short. A dynamic index would spill `sums` to memory, so each round
-// takes the first entries and shifts the rest down.
-void finish() {
-    const uint ROUND = ROWS % 2 == 0 ? 8 : 4;
-    [[dont_unroll]] for (uint first = 0; first < QUADS; first += ROUND) {
-        uint indices[ROUND];
-        EpilogueOperands operands[ROUND];
-        [[unroll]] for (uint i = 0; i < ROUND; i++) {
-            indices[i] = locate(first + i);
-            operands[i] = operands_at(indices[i]);
-        }
-        [[unroll]] for (uint i = 0; i < ROUND; i++) {
-            vec4 result = run_epilogue(QUAD(i), operands[i]);
-            if (indices[i] != OUTSIDE) store_floats(indices[i], own_count(), result);
-        }
-        [[unroll]] for (uint j = ROUND / 2; j < 2 * ROWS; j++) sums[j - ROUND / 2] = sums[j];
+const uint ROUND = ROWS % 2 == 0 ? 8 : 4;
+
+// Finishes a round of quads. A dynamic index would spill `sums` to memory, so it takes the first entries and shifts the
+// rest down. `all_inside` says that every quad exists, which saves the bounds checks.
+void finish_round(uint first, bool all_inside, EpilogueOperands of_filters) {
+    uint indices[ROUND];
+    EpilogueOperands operands[ROUND];
+    [[unroll]] for (uint i = 0; i < ROUND; i++) {
+        indices[i] = all_inside ? inner_index(first + i) : locate(first + i);
+        uint index = all_inside || indices[i] != OUTSIDE ? indices[i] : own_filter;
+        operands[i] = fetch_row_operands(index, own_count(), of_filters);
     }
+    [[unroll]] for (uint i = 0; i < ROUND; i++) {
+        vec4 result = run_epilogue(QUAD(i), operands[i]);
+        if (all_inside || indices[i] != OUTSIDE) store_floats(indices[i], own_count(), result);
+    }
+    [[unroll]] for (uint j = ROUND / 2; j < 2 * ROWS; j++) sums[j - ROUND / 2] = sums[j];
+}
+
+void finish(bool all_inside) {
+    EpilogueOperands of_filters = fetch_column_operands(own_filter, own_count());
+    if (all_inside) [[dont_unroll]] for (uint first = 0; first < QUADS / ROUND; first++) finish_round(first * ROUND, true, of_filters);
+    else [[dont_unroll]] for (uint first = 0; first < QUADS / ROUND; first++) finish_round(first * ROUND, false, of_filters);
 }
 
 // Adds up the slices in shared memory. Each slice then finishes its share of the quads.
@@ -177,7 +183,7 @@ void main() {
         bool inside = all(bvec3(lessThan(place, space.xy), pixel < PIXELS));
         pixel_starts[i] = inside ? image + place.x * pitches.x + place.y * pitches.y : OUTSIDE;
     }
-    load_patch(iteration);
+    load_patch(iteration, end);
 
     // Sets of filters past the end read the last one, and their results are dropped.
     const uint SLICE_PITCH = STEPS_EACH * STEP_FRAGMENTS * 32;
@@ -194,7 +200,7 @@ void main() {
         store_patch();
         barrier();
         bool goes_on = ++iteration < end;
-        if (goes_on) load_patch(iteration);
+        load_patch(iteration, end);
         // The last iteration loads its own weights again, since a branch would part the loads from the arithmetic.
         uint next_weights = own_weights + (goes_on ? K_SLICES * SLICE_PITCH : 0);
         [[unroll]] for (uint step = 0; step < STEPS_EACH; step++) {
@@ -209,7 +215,7 @@ void main() {
     own_filter = filter_set * 32 + LANE_LINE * 4;
     output_base = split * split_pitch + batch * height * width * filters;
     if (K_SLICES > 1) finish_slices(slice);
-    else if (own_filter < filters) finish();
+    else if (own_filter < filters) finish(all(lessThanEqual(corner + place + uvec2(8, 2 * ROWS), uvec2(width, height))));
 }
 
 /* variants

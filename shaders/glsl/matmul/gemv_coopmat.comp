@@ -11,17 +11,18 @@
 #include "common/prelude.glsl"
 
 layout(constant_id = 5) const uint SIZE_K = 256;  // a multiple of RUN
-layout(constant_id = 90) const uint X = 0;
 
 #define CHUNK 8
 #include "matmul/gemv.glsl"
 #include "common/chunks.glsl"
 #include "common/fragment_layout.glsl"
+#include "common/repeat.glsl"
 
 const uint RUN = 64, RUN_CHUNKS = RUN / CHUNK, STEP_K = 4 * RUN, ALL_STEPS = (SIZE_K + STEP_K - 1) / STEP_K;
 const uint SUBGROUPS_K = THREADS_K / 32, SUBGROUPS_N = THREADS / THREADS_K, LINES = COLUMNS / 8;
 const uint TURNS = (ALL_STEPS + SUBGROUPS_K - 1) / SUBGROUPS_K;
 const uint RUN_WORDS = 2 * (BITS + uint(BITS == 0)), RUN_BLOCKS = BLOCK == 0 ? 1 : (RUN + BLOCK - 1) / (BLOCK + uint(BLOCK == 0));
+const uint LOAD_WORDS = RUN_WORDS % 4 == 0 ? 4 : 2;
 const uint A_LOADS = (ALL_STEPS * STEP_K / CHUNK + THREADS - 1) / THREADS;
 
 // A's chunks are ordered by step, by their place in a run, by row and then by run, which is how the lanes read them.
@@ -83,14 +84,15 @@ void store_shared() {
 void load_step(uint step, uint slot) {
     uint run = step * 4 + LANE_PART;
     [[unroll]] for (uint line = 0; line < LINES; line++) {
-        uint own = slot * LINES + line, at = b_starts[line] + run * RUN_WORDS;
+        uint own = slot * LINES + line, at = b_starts[line] + run * (RUN_WORDS / LOAD_WORDS);
         if (SIZE_K % STEP_K != 0) {
             [[unroll]] for (uint block = 0; block < RUN_BLOCKS; block++) scales[own * RUN_BLOCKS + block] = uvec2(0);
             if (run >= SIZE_K / RUN) continue;
         }
-        [[unroll]] for (uint word = 0; word < RUN_WORDS; word++) {
-            weights[own * RUN_WORDS + word] = RUN_WORDS % 4 == 0 ? quads1[at / 4 + word / 4][word % 4]
-                : pairs1[at / 2 + word / 2][word % 2];
+        [[unroll]] for (uint i = 0; i < RUN_WORDS / LOAD_WORDS; i++) {
+            uvec4 loaded = LOAD_WORDS == 4 ? quads1[at + i] : pairs1[at + i].xyxy;
+            [[unroll]] for (uint word = 0; word < LOAD_WORDS; word++)
+                weights[own * RUN_WORDS + i * LOAD_WORDS + word] = loaded[word];
         }
         [[unroll]] for (uint block = 0; block < RUN_BLOCKS; block++)
             scales[own * RUN_BLOCKS + block] = load_scale(scale_starts[line], run * RUN | block * BLOCK);
@@ -105,23 +107,25 @@ uvec4 decoded(uint own, uint chunk) {
     return dequantize_halves(bits, scales[own * RUN_BLOCKS + chunk * RUN_BLOCKS / RUN_CHUNKS]);
 }
 
-void multiply_step(uint step, uint slot) {
-    [[unroll]] for (uint chunk = 0; chunk < RUN_CHUNKS; chunk++) {
-        // The lanes of lines that are not rows of A leave this undefined. That reaches only sums that are never read.
-        uvec4 x;
-        if ((X & 1) != 0 || LANE_LINE < ROWS) x = a_tile[(step * RUN_CHUNKS + chunk) * A_PITCH + gl_SubgroupInvocationID % (4 * ROWS)];
-        FragmentB first_rows, second_rows;
-        FILL_FRAGMENT(first_rows, x.xy, x.xy)
-        FILL_FRAGMENT(second_rows, x.zw, x.zw)
-        [[unroll]] for (uint line = 0; line < LINES; line += 2) {
-            uvec4 upper = decoded(slot * LINES + line, chunk), lower = decoded(slot * LINES + line + 1, chunk);
-            FragmentA first, second;
-            FILL_FRAGMENT(first, upper.xy, lower.xy)
-            FILL_FRAGMENT(second, upper.zw, lower.zw)
-            sums[line] = coopMatMulAdd(first, first_rows, sums[line]);
-            sums[line + 1] = coopMatMulAdd(second, second_rows, sums[line + 1]);
-        }
+// The right operand's upper lines are the chunk's first four elements of A's rows, and its lower lines the last four.
+// Each half of the weights has its own sums, of which only the columns for that half count. Lines past ROWS repeat rows.
+void multiply_chunk(uint step, uint slot, uint chunk) {
+    uvec4 x = a_tile[(step * RUN_CHUNKS + chunk) * A_PITCH + gl_SubgroupInvocationID % (4 * ROWS)];
+    FragmentB right;
+    FILL_FRAGMENT(right, x.xy, x.zw)
+    [[unroll]] for (uint line = 0; line < LINES; line += 2) {
+        uvec4 upper = decoded(slot * LINES + line, chunk), lower = decoded(slot * LINES + line + 1, chunk);
+        FragmentA first, second;
+        FILL_FRAGMENT(first, upper.xy, lower.xy)
+        FILL_FRAGMENT(second, upper.zw, lower.zw)
+        sums[line] = coopMatMulAdd(first, right, sums[line]);
+        sums[line + 1] = coopMatMulAdd(second, right, sums[line + 1]);
     }
+}
+
+void multiply_step(uint step, uint slot) {
+#define MULTIPLY_CHUNK(chunk) multiply_chunk(step, slot, chunk)
+    REPEAT_UP_TO_8(RUN_CHUNKS, MULTIPLY_CHUNK)
 }
 
 void main() {
@@ -131,10 +135,11 @@ void main() {
     load_a();
     [[unroll]] for (uint line = 0; line < LINES; line++) {
         uint column = min(first_column + set * COLUMNS + line * 8 + LANE_LINE, columns - 1);
-        b_starts[line] = (address(VIEW1, 0) + column * b_pitch) / 4;
+        b_starts[line] = (address(VIEW1, 0) + column * b_pitch) / (4 * LOAD_WORDS);
         scale_starts[line] = address(VIEW2, 0) + column * scale_pitch;
     }
-    [[unroll]] for (uint slot = 0; slot < LOADS; slot++) load_step(min(turn + slot * SUBGROUPS_K, ALL_STEPS - 1), slot);
+#define LOAD_FIRST(slot) load_step(turn + slot * SUBGROUPS_K, slot)
+    REPEAT_UP_TO_4(LOADS, LOAD_FIRST)
 
     // The first threads finish one quad each.
     uint own_row = THREAD / (WIDTH / 4), own_column = THREAD % (WIDTH / 4) * 4;
@@ -148,17 +153,21 @@ void main() {
     barrier();
     uint step = turn;
     [[dont_unroll]] do {
-        [[unroll]] for (uint slot = 0; slot < LOADS; slot++) {
-            if (ALL_STEPS % (LOADS * SUBGROUPS_K) == 0 || step < ALL_STEPS) multiply_step(step, slot);
-            if (LOADS < TURNS && step + LOADS * SUBGROUPS_K < ALL_STEPS) load_step(step + LOADS * SUBGROUPS_K, slot);
-            step += SUBGROUPS_K;
-        }
+#define TAKE_TURN(slot) if (ALL_STEPS % (LOADS * SUBGROUPS_K) == 0 || step < ALL_STEPS) multiply_step(step, slot); \
+        if (LOADS < TURNS && step + LOADS * SUBGROUPS_K < ALL_STEPS) load_step(step + LOADS * SUBGROUPS_K, slot); \
+        step += SUBGROUPS_K
+        REPEAT_UP_TO_4(LOADS, TAKE_TURN)
     } while (LOADS < TURNS && step < ALL_STEPS);
 
-    [[unroll]] for (uint i = 0; i < LINES * min(ROWS, 2); i++) {
-        uint line = i % LINES, element = line % 2 * 4 + i / LINES, row = 2 * LANE_PART + i / LINES;
-        float sum = sums[line / 2 * 2][element] + sums[line / 2 * 2 + 1][element];
-        if (row < ROWS) partials[(turn * ROWS + row) * WIDTH + set * COLUMNS + line * 8 + LANE_LINE] = sum;
+    [[unroll]] for (uint line = 0; line < LINES; line += 2) {
+        vec2 upper = LINE_OF(sums[line], 0).xy + LINE_OF(sums[line + 1], 0).zw;
+        vec2 lower = LINE_OF(sums[line], 1).xy + LINE_OF(sums[line + 1], 1).zw;
+        [[unroll]] for (uint e = 0; e < 2; e++) {
+            uint row = 2 * LANE_PART + e, at = (turn * ROWS + row) * WIDTH + set * COLUMNS + line * 8 + LANE_LINE;
+            if (row >= ROWS) continue;
+            partials[at] = upper[e];
+            partials[at + 8] = lower[e];
+        }
     }
     barrier();
     if (!finishes) return;

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.support.graphs import assert_close, make_engine, normal, reference, traced
+from tests.support.graphs import assert_close, make_engine, normal, plan_of, reference, traced
+from tests.support.kernel_choices import shaders
 from vkinfer import ops
 from vkinfer.ops.attention.paged import NO_SLOT, PAGE, WriteSlots, attend_to_pages, attend_to_slots
 from vkinfer.runtime import DeviceArray
@@ -34,16 +35,38 @@ def paged_batch(spans, heads, key_heads, width, pages, dtype):
     ],
 )
 def test_each_sequence_attends_to_its_own_pages_and_stores_its_token(device, profile, traits, sizes, options):
-    q, k, v, cache, tables, slots = paged_batch([(0, 1), (0, 0), (5, 37), (0, 16), (7, 7), (15, 200)], *sizes)
+    check_batch(make_engine(device, profile, **traits), sizes, options, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("units", "sizes", "options"),
+    [
+        (128, (8, 2, 64, 32), {}),
+        (1, (8, 1, 128, 32), {"softcap": 2.0, "sinks": True}),
+        (128, (6, 2, 128, 1024), {"sinks": True}),
+        (48, (1, 1, 64, 1024), {"scale": 0.3}),
+    ],
+)
+def test_on_cooperative_matrices(device, units, sizes, options):
+    if not device.traits.known_fragments:
+        pytest.skip("the device's fragment layout is not the known one")
+    plan = check_batch(make_engine(device, half=True, compute_units=units), (*sizes, np.float16), options, 1e-2)
+    assert "attention_paged_coopmat" in shaders(plan)
+
+
+def check_batch(engine, sizes, options, tolerance):
+    spans = [(0, 1), (0, 0), (5, 37), (0, 16), (7, 7), (15, 200 + sizes[3])]
+    q, k, v, cache, tables, slots = paged_batch(spans, *sizes)
     options = options | {"sinks": ops.constant(normal(sizes[0])) if "sinks" in options else None}
 
     def attention(*operands):
         return attend_to_pages(*operands, **options)
 
-    on_device = DeviceArray.upload(device, cache)
-    (actual,) = traced(make_engine(device, profile, **traits), attention)(q, k, v, on_device, tables, slots)
-    assert_close(actual, *reference(attention, q, k, v, cache, tables, slots), 1e-5)
+    on_device = DeviceArray.upload(engine.device, cache)
+    (actual,) = traced(engine, attention)(q, k, v, on_device, tables, slots)
+    assert_close(actual, *reference(attention, q, k, v, cache, tables, slots), tolerance)
     np.testing.assert_array_equal(on_device.numpy(), WriteSlots().reference(cache, k, v, slots))
+    return plan_of(attention, q, k, v, cache, tables, slots, target=engine.target)
 
 
 @pytest.mark.parametrize(("profile", "width", "window"), [("native", 16, None), ("minimal", 6, 9)])

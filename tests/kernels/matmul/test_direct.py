@@ -66,4 +66,4 @@ def test_infinities_stay_in_their_windows_and_sizes_may_change(device, tiles):
     engine, conv = engine_for(device, tiles), convolution(36, channels)
     (result,) = check(engine, conv, with_outliers(whole(1, 20, 19, channels, low=-1, high=1)))
     assert np.isfinite(result[0, 2:-2]).all()
-    assert_symbolic(engine, conv, lambda n: [whole(1, n, n + 1, channels, low=-1, high=1)], lengths=(9, 10, 11, 33, 7))
+    assert_symbolic(engine, conv, lambda n: [whole(1, n, n + 1, channels, low=-1, high=1)], lengths=(9, 10, 11, 17, 7))

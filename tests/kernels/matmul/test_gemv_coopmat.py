@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tests.kernels.matmul.test_k_quants import linear
-from tests.support.graphs import check, make_engine, normal, plan_of, whole
-from tests.support.kernel_choices import LARGE, always, assert_symbolic, shaders
+from tests.support.graphs import Counted, check, make_engine, normal, plan_of, whole
+from tests.support.kernel_choices import LARGE, always, shaders
 from vkinfer import ops
 from vkinfer.kernels.base.task import Target
 from vkinfer.kernels.matmul.gemv_configs import CoopmatConfig
@@ -22,7 +22,7 @@ def engine_for(device, config=CoopmatConfig(128, 64, 16, 1)):
 
 
 def check_kernel(engine, function, *arrays, tolerance=2e-3):
-    assert shaders(plan_of(function, *arrays, target=engine.target)) == ["gemv_coopmat"]
+    assert set(shaders(plan_of(function, *arrays, target=engine.target))) == {"gemv_coopmat"}
     return check(engine, function, *arrays, tolerance=tolerance)[0]
 
 
@@ -51,6 +51,11 @@ def test_float_scales_and_zero_points(device, bits, block, fields, dtype):
     check_kernel(engine_for(device), lambda x: PackedMatMul(bits, block).of(x, values, scales), whole(1, 384))
 
 
+def gated(down, inner, hidden):
+    gate, up = linear("Q4_0", inner, hidden), linear("Q5_0", inner, hidden)
+    return lambda x: down(gate(x) * up(x))
+
+
 @pytest.mark.parametrize("sizes", [(128, 32, 16, 2), (256, 128, 32, 1), (512, 256, 16, 1), (128, 64, 16, 4)])
 @pytest.mark.parametrize("rows", [1, 2, 4])
 def test_prologues_and_an_epilogue(device, sizes, rows):
@@ -61,14 +66,18 @@ def test_prologues_and_an_epilogue(device, sizes, rows):
         return matmul(ops.normalize(x, -1, 1e-5, center=rows > 1) * gain + shift) + residual
 
     check_kernel(engine, normalised, x + 1, normal(rows, 76), tolerance=3e-3)
-    check_kernel(engine, lambda x, y: matmul(x * y), x, normal(rows, 2368, seed=1), tolerance=3e-3)
+    check_kernel(engine, gated(matmul, 2368, 2048), normal(rows, 2048) / 16, tolerance=5e-3)
 
 
 def test_a_gating_past_the_range_of_float16_is_repeated_in_float32(device):
-    matmul, x = linear("Q4_0", 20, 512), whole(1, 512) * 300
-    assert np.isfinite(check_kernel(engine_for(device), lambda x, y: matmul(x * y) / 1e4, x, x)).all()
+    function, x = gated(linear("Q4_0", 20, 512), 512, 512), whole(1, 512) * 30
+    engine = make_engine(engine_for(device).device, half=True)
+    assert np.isfinite(check_kernel(engine, function, x, tolerance=5e-3)).all()
+    assert engine.target.fallback.computed
 
 
 def test_any_number_of_rows(device):
     matmul = linear("Q6_K", 20, 512)
-    assert_symbolic(engine_for(device), matmul, lambda n: [whole(n, 512)], 2e-3, lengths=(2, 3, 4, 7, 9))
+    run = Counted(make_engine(engine_for(device).device, half=True), matmul)
+    for rows in (1, 2, 3, 4, 7, 9):
+        run.check(whole(rows, 512), tolerance=2e-3)

@@ -132,7 +132,7 @@ def constants_of(plan):
 def test_any_rows_read_the_same_packed_weights_with_no_scratch_space():
     matmul, target = linear(1024, 4096), Target(LARGE, half=True)
     one, many = (plan_of(matmul, placeholder(FLOAT32, (rows, 1024)), target=target) for rows in (1, 2048))
-    assert (shaders(one), shaders(many), arena_bytes(many)) == (["gemv"], ["matmul_coopmat_regs"], 0)
+    assert (shaders(one), shaders(many), arena_bytes(many)) == (["gemv_coopmat"], ["matmul_coopmat_regs"], 0)
     assert constants_of(one) == constants_of(many)
     held = sum(nbytes for _, nbytes in constants_of(one))
     assert held == 1024 * 4096 * 4.5 / 8

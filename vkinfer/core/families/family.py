@@ -50,6 +50,7 @@ class AttentionTiles:
     fma: Tiles
     coopmat: Tiles
     coopmat_regs: Tiles
+    bf16x6: Tiles
     half: Tiles
     fixed_fma: Sizes
     fixed_coopmat: Sizes

@@ -7,9 +7,9 @@ from typing import Literal
 from vkinfer.core.dtypes import FLOAT32
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import ceil_div
-from vkinfer.core.symbolic import hint
+from vkinfer.core.symbolic import divides, hint
 from vkinfer.core.traits import Traits
-from vkinfer.kernels.attention.flash_tiling import AttentionProblem, AttentionTiling, choose, fitting_tilings
+from vkinfer.kernels.attention.flash_tiling import AttentionProblem, AttentionTiling, Bf16x6Tiling, choose, fitting_tilings
 from vkinfer.kernels.attention.options import encode_options, extra_views, least_splits, visited_keys
 from vkinfer.kernels.base.costs import hinted
 from vkinfer.kernels.base.encoding import Encoder, divisor, threads_for
@@ -57,7 +57,7 @@ class FlashAttention(Kernel):
         for slot, view in enumerate(job.inputs):
             whole_quads = slot != MASK_SLOT or self.op.grid_width % 4 == 0
             encoder.read_batches(view, batch_axes, chunks=whole_quads and view.has_chunks(-1, 4))
-        if tiling.coopmat:
+        if tiling.coopmat or isinstance(tiling, Bf16x6Tiling):
             shader, constants = tiling.shader, coopmat_constants(traits)
         else:
             shader, constants = team_variant(tiling.shader, traits)
@@ -117,12 +117,13 @@ class CombineSplits(Kernel):
         threads, total = threads_for(traits, 128), job.output.size // 4
         encoder = Encoder(job, traits)
         encoder.read_batches(partials, 0, chunks=True)
+        at_once = max(count for count in (1, 4, 8) if divides(count, partials.shape[0]))
         sizes = {"total": total, "splits": partials.shape[0], "split_pitch": partials.strides[0]}
         return encoder.launch(
             "attention_combine_splits",
             threads=threads,
             groups=ceil_div(total, threads),
-            constants={"GUARDED": self.guarded, "ZERO_EMPTY_ROWS": self.zero_empty_rows},
+            constants={"GUARDED": self.guarded, "ZERO_EMPTY_ROWS": self.zero_empty_rows, "AT_ONCE": at_once},
             params={**sizes, "quads": divisor(partials.shape[-1] // 4 - 1)},
             flops=2 * partials.size,
             program=True,

@@ -13,6 +13,8 @@ from vkinfer.kernels.base.storage import chunk_width
 
 MAX_COOPMAT_REGS_WIDTH = 256
 """What fits in a subgroup's registers: the most `head_dim + value_dim`, summed over its fragments of 16 queries."""
+MAX_BF16X6_WIDTH = 160
+"""The same for float32, whose queries take three times the registers."""
 
 
 @dataclass(frozen=True)
@@ -140,6 +142,39 @@ class AttentionTiling:
         )
 
 
+@dataclass(frozen=True)
+class Bf16x6Tiling(AttentionTiling):
+    """A tiling for `attention_bf16x6`, which computes in float32 on cooperative matrices. Workers are subgroups."""
+
+    @property
+    def shader(self) -> str:
+        return "attention_bf16x6"
+
+    def threads(self, traits: Traits) -> int:
+        return self.workers * (traits.subgroup_size or 1)
+
+    def padded(self, head_dim: int, value_dim: int, traits: Traits) -> tuple[int, int]:
+        return round_up(head_dim, 16), round_up(value_dim, 16)
+
+    def registers(self, width: int) -> int:
+        return 2 * self.queries * self.keys + (5 * self.queries // 4 + self.keys) * width
+
+    def fits(self, head_dim: int, value_dim: int, traits: Traits) -> bool:
+        head_dim, value_dim = self.padded(head_dim, value_dim, traits)
+        shared_bytes = max(self.queries * (2 * head_dim + 16), self.keys * (6 * (head_dim + value_dim) + 32))
+        return (
+            traits.bfloat16_matrices
+            and traits.known_fragments
+            and head_dim + value_dim <= MAX_BF16X6_WIDTH
+            and shared_bytes <= traits.max_shared_bytes
+            and self.threads(traits) <= traits.max_threads
+        )
+
+    def workload(self, problem: AttentionProblem, traits: Traits) -> Workload:
+        plain = super().workload(problem, traits)
+        return plain._replace(reads=plain.loads * self.workers, tile=plain.tile[:3])
+
+
 _SOFTMAX_MULTIPLY_ADDS = {True: 96, False: 16}
 """The approximate cost of the softmax for one score, in multiply-adds, with and without cooperative matrices."""
 
@@ -148,7 +183,8 @@ def listed_tilings(coopmat: bool, family: Family) -> tuple[AttentionTiling, ...]
     """Return the tilings in a family's profile."""
     if not coopmat:
         halves = (replace(_tiling(False, sizes), half=True) for sizes in family.attention.half)
-        return (*(_tiling(False, sizes) for sizes in family.attention.fma), *halves)
+        pieces = (Bf16x6Tiling(False, queries, keys, workers) for queries, keys, workers in family.attention.bf16x6)
+        return (*(_tiling(False, sizes) for sizes in family.attention.fma), *halves, *pieces)
     in_registers = (replace(_tiling(True, sizes), coopmat_regs=True) for sizes in family.attention.coopmat_regs)
     return (*in_registers, *(_tiling(True, sizes) for sizes in family.attention.coopmat))
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from vkinfer.core.dtypes import FLOAT32
+from vkinfer.core.dtypes import FLOAT16, FLOAT32
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import ceil_div, next_power_of_two
 from vkinfer.core.traits import Traits
@@ -11,13 +11,16 @@ from vkinfer.kernels.attention.decode import MAX_HEAD_DIM, MAX_SPLITS, MAX_UNSPL
 from vkinfer.kernels.attention.flash import CombineSplits
 from vkinfer.kernels.attention.options import least_splits
 from vkinfer.kernels.base.encoding import LARGE_INPUTS, Encoder, divisor, threads_for
-from vkinfer.kernels.base.storage import View
-from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, planner
+from vkinfer.kernels.base.storage import View, chunk_width
+from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, Target, planner
 from vkinfer.kernels.base.teams import team_variant
+from vkinfer.kernels.matmul.coopmat import uses_coopmat
 from vkinfer.ops.attention.paged import PAGE, PagedAttention, WriteSlots
 
 MAX_GROUP = 4
 """The most query heads that share the loads of one workgroup. Their statistics fit one vector."""
+MAX_COOPMAT_GROUP = 8
+"""The same on cooperative matrices, where they are the upper lines of a fragment."""
 MAX_GROUPED_SPLITS = 32
 MAX_UNGROUPED_KEYS = 4096
 """Up to this many keys, query heads share a workgroup only if there are enough of them to fill the device anyway."""
@@ -75,6 +78,7 @@ class PagedAttentionKernel(Kernel):
     op: PagedAttention
     threads: int
     threads_d: int
+    """The threads that share a key, or 0 for `attention_paged_coopmat`, where a subgroup takes a page."""
     group: int
     splits: int
 
@@ -97,11 +101,12 @@ class PagedAttentionKernel(Kernel):
         encoder.read_batches(tables, 1, chunks=False)
         for view in sinks:
             encoder.read(view)
-        shader, constants = team_variant("attention_paged", traits)
-        constants |= {
-            "THREADS_D": self.threads_d,
-            "KEY_QUADS": 1 if width > 4 * self.threads_d else traits.family.attention.decode_key_quads,
-        }
+        if self.threads_d:
+            shader, constants = team_variant("attention_paged", traits)
+            key_quads = 1 if width > 4 * self.threads_d else traits.family.attention.decode_key_quads
+            constants |= {"THREADS_D": self.threads_d, "KEY_QUADS": key_quads}
+        else:
+            shader, constants = "attention_paged_coopmat", {}
         constants |= {"HEAD_DIM": width, "GROUP": self.group, "PAGE": PAGE, "SPLIT": self.splits > 1}
         constants |= {"SINKS": bool(sinks), "CAPPED": self.op.softcap > 0}
         groups = rows // self.group * self.splits
@@ -137,12 +142,31 @@ def choose(op: PagedAttention, query: Value, key: Value, keys: int, traits: Trai
     return PagedAttentionKernel(op, threads, threads_d, group, splits)
 
 
+def choose_coopmat(op: PagedAttention, query: Value, key: Value, keys: int, traits: Traits) -> PagedAttentionKernel:
+    """Give each KV head a workgroup, or several if they would leave compute units idle."""
+    (sequences, heads, width), sharers = query.shape, query.shape[1] // key.shape[1]
+    group = max(size for size in range(1, MAX_COOPMAT_GROUP + 1) if sharers % size == 0)
+    spare = min(traits.compute_units // (sequences * heads // group), MAX_GROUPED_SPLITS)
+    # Shared memory holds each subgroup's results. A thread finishes one quad of them.
+    most = traits.max_shared_bytes // (group * (4 * width + 8))
+    subgroups = max(min(12 if spare else 4, most), ceil_div(group * width, 128))
+    return PagedAttentionKernel(op, 32 * subgroups, 0, group, max(spare, 1) if keys > MAX_UNSPLIT_KEYS else 1)
+
+
+def _suits_coopmat(cache: Value, target: Target) -> bool:
+    traits = target.traits
+    roomy = traits.max_threads >= 384 and traits.max_shared_bytes >= 36 << 10
+    known = traits.known_fragments and roomy and uses_coopmat(FLOAT32, target)
+    return known and cache.dtype == FLOAT16 and cache.shape[-1] in (64, 128)
+
+
 @planner(PagedAttention)
 def plan_paged_attention(op: PagedAttention, value: Value, builder: Builder) -> View:
     """Attend first, and store the new tokens afterwards. The write then shares a barrier group with what follows."""
     q, k, v, cache, tables, slots, *sinks = map(builder.view, value.inputs)
-    q, k, v = (builder.aligned(view, 4) for view in (q, k, v))
-    kernel = choose(op, value.inputs[0], value.inputs[1], (tables.shape[1] - 2) * PAGE, builder.target.traits)
+    coopmat, keys = _suits_coopmat(value.inputs[3], builder.target), (tables.shape[1] - 2) * PAGE
+    q, k, v = (builder.aligned(view, chunk_width(coopmat)) for view in (q, k, v))
+    kernel = (choose_coopmat if coopmat else choose)(op, value.inputs[0], value.inputs[1], keys, builder.target.traits)
     views, output = [q, k, v, cache, builder.dense(tables), *sinks], builder.temporary(value.dtype, value.shape)
     if kernel.splits == 1:
         builder.emit(kernel, views, output)

@@ -127,6 +127,15 @@ def quad_mode(flat: View, *, aligned: bool = True, writes: bool = False) -> Mode
     return Mode.CONTIGUOUS if flat.has_chunks(-1, 4) else Mode.SCATTERED
 
 
+def column_operands(job: Job, columns: int) -> int:
+    """Return a bit for the slot of each of the epilogue's operands that is the same in all rows of this length."""
+    bits = 0
+    for slot, operand in enumerate(map(View.merged, job.operands), len(job.inputs)):
+        repeats = len(operand.shape) == 2 and always_equal(operand.strides[0], 0)
+        bits |= (repeats and always_equal(operand.shape[1], columns)) << slot
+    return bits
+
+
 def threads_for(traits: Traits, wanted: int = 256) -> int:
     """Return a workgroup size: a power of two up to `wanted`, but at least one subgroup, within the device's limit."""
     limit = min(max(wanted, traits.subgroup_size or 1), traits.max_threads)

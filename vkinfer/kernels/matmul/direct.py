@@ -13,7 +13,7 @@ from vkinfer.core.shapes import ceil_div, round_up
 from vkinfer.core.symbolic import always_equal, divides
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.costs import Workload
-from vkinfer.kernels.base.encoding import Encoder, divisor
+from vkinfer.kernels.base.encoding import Encoder, column_operands, divisor
 from vkinfer.kernels.base.storage import View
 from vkinfer.kernels.base.task import Job, Kernel, Launch, TuningChoice
 from vkinfer.kernels.matmul.problem import MatMulProblem
@@ -171,6 +171,7 @@ class DirectConv(Kernel):
         constants = {"ROWS": tiles.rows, "SUBGROUPS_X": tiles.across, "SUBGROUPS_Y": tiles.down}
         constants |= {"K_SLICES": tiles.k_slices, "DEPTH": tiles.depth, "AHEAD": tiles.steps_ahead(self.window.size[1])}
         constants |= {"WINDOW_HEIGHT": self.window.size[0], "WINDOW_WIDTH": self.window.size[1]}
+        constants["COLUMN_OPERANDS"] = column_operands(job, problem.columns)
         return encoder.launch(
             SHADER,
             name=f"conv {problem.rows}x{problem.columns}x{problem.size_k}",

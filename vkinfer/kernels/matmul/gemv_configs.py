@@ -133,7 +133,7 @@ class CoopmatConfig:
     def registers(self, problem: GemvProblem) -> int:
         """Estimate the registers that a thread needs for operands. It holds its part of A, and of A's factors."""
         weights = self.loads * self.columns // 8 * (2 * problem.bits + 4)
-        return weights + problem.rows * 12 * ceil_div(problem.size_k, 8 * self.threads)
+        return weights + problem.rows * 8 * ceil_div(problem.size_k, 8 * self.threads)
 
     def fits(self, problem: GemvProblem, traits: Traits) -> bool:
         """Tell whether the device and the shader can run this config."""

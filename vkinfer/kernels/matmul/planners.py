@@ -20,6 +20,8 @@ from vkinfer.ops.linalg import MatMul
 from vkinfer.ops.packed import PackedMatMul
 from vkinfer.ops.prologue_matmul import PrologueMatMul
 
+FEW_ROWS = 128
+"""Batches with fewer rows leave large tiles part empty, so they are stacked even if that takes a copy."""
 WIDE_K_PER_SPLIT = 8192
 """Bounds a thread's loop, because old drivers end long loops early."""
 
@@ -70,7 +72,10 @@ def plan_matmul(_: MatMul, value: Value, builder: Builder) -> View:
     if tiled and not always_equal(a.strides[-1], 1) and divides(4, a.shape[-1]) and hint(b.shape[-1]) >= 64:
         a = builder.dense(a)
     shares_b = always_equal(math.prod(b.shape[:-2]), 1)
-    stacked = a.reshaped((math.prod(a.shape[:-1]), a.shape[-1])) if shares_b else None
+    rows = (math.prod(a.shape[:-1]), a.shape[-1])
+    stacked = a.reshaped(rows) if shares_b else None
+    if shares_b and stacked is None and tiled and hint(a.shape[-2]) < FEW_ROWS <= hint(b.shape[-1]):
+        stacked = builder.dense(a).reshaped(rows)
     if stacked is not None:
         a, b = stacked, b.transposed([right.rank - 2, right.rank - 1])
     else:

@@ -29,6 +29,8 @@ class MatMulProblem:
     """The size of one of B's values if B is quantised, and otherwise 0."""
     half: bool = False
     """Whether its FMA instructions work on packed float16. B is then K-major."""
+    allows_bf16x6: bool = False
+    """Whether it is in float32, has a fixed K, and B allows vector loads along its columns."""
     images: int = 0
     height: int = 0
     width: int = 0

@@ -10,7 +10,7 @@ from vkinfer.core.shapes import Shape, ceil_div
 from vkinfer.core.symbolic import always_equal, divides, hint, is_symbolic, traced_value, unguarded_max, unguarded_min
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.costs import hinted
-from vkinfer.kernels.base.encoding import Encoder, divisor
+from vkinfer.kernels.base.encoding import Encoder, column_operands, divisor
 from vkinfer.kernels.base.splits import guard_against_growth, partial_results, scaled_splits
 from vkinfer.kernels.base.storage import WIDEST_CHUNK, View, chunk_width
 from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, Target, TuningChoice
@@ -115,6 +115,7 @@ class TiledMatMul(Kernel):
         }
         if tiles.coopmat_regs:
             constants["OUTPUT_CHUNKS"] = divides(8, problem.columns) and _has_chunks(job.output.merged(), -1, True)
+            constants["COLUMN_OPERANDS"] = column_operands(job, params["output_row_pitch"])
         if self.packing:
             encoder.read_batches(scales[0], 0, chunks=True)
             constants |= packing_constants(self.packing, scales[0])
@@ -136,10 +137,10 @@ class TiledMatMul(Kernel):
 
     def _shader_constants(self, traits: Traits) -> dict[str, int]:
         tiles = self.tiles
-        if not (self.problem.coopmat or isinstance(tiles, tiling.Bf16x6Tiling)):
-            return {"THREAD_ROWS": tiles.m // tiles.workers_m, "THREAD_QUADS": tiles.n // tiles.workers_n // 4}
-        if tiles.coopmat_regs:
+        if tiles.coopmat_regs or isinstance(tiles, tiling.Bf16x6Tiling):
             return coopmat_constants(traits)
+        if not self.problem.coopmat:
+            return {"THREAD_ROWS": tiles.m // tiles.workers_m, "THREAD_QUADS": tiles.n // tiles.workers_n // 4}
         subgroups = {
             "SUBGROUPS_M": tiles.workers_m,
             "SUBGROUPS_N": tiles.workers_n,
@@ -232,6 +233,7 @@ def emit_tiled_matmul(
         patches=winograd.count_patches(a, b, window, half) if window and not (coopmat or scalar_a) else 0,
         bits=packing.bits if packing else 0,
         half=half,
+        allows_bf16x6=not (coopmat or b_k_major or is_symbolic(size_k)) and b.has_chunks(-1, 4),
         **(direct.output_sizes(a, window, target.traits) if window and is_direct else {}),
     )
     tiles = target.tuned.get(problem) or tiling.choose(hinted(problem), target.traits)

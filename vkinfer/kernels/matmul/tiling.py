@@ -136,22 +136,17 @@ class Bf16x6Tiling(Tiling):
         return "matmul_bf16x6"
 
     def suits(self, problem: MatMulProblem) -> bool:
-        return not (problem.coopmat or problem.b_k_major)
+        return problem.allows_bf16x6
 
     def workload(self, problem: MatMulProblem, traits: Traits) -> Workload:
         plain = super().workload(problem, traits)
-        return plain._replace(registers=plain.registers + 12 * self.n // self.workers_n // 16 * plain.threads)
+        return plain._replace(registers=plain.registers + 16 * plain.threads, reads=self.m * self.workers_n * self.k)
 
     def shared_bytes(self, coopmat: bool, traits: Traits) -> int:
-        assert traits.matrix_shape is not None
-        rows = self.k_slices * self.fragment_rows_per_round(traits) * self.workers_m * traits.matrix_shape[0]
-        return max(self.m * (6 * self.k + 16) + self.k * (6 * self.n + 16), 4 * rows * (self.n + 8))
+        return 2 * self.m * (6 * self.k + 16)
 
     def fits(self, coopmat: bool, traits: Traits) -> bool:
-        if not (traits.bfloat16_matrices and traits.matrix_shape):
-            return False
-        threads = self.threads(True, traits)
-        return super().fits(True, traits) and threads % (self.k // 4) == threads % (self.n // 4) == 0
+        return traits.bfloat16_matrices and traits.known_fragments and super().fits(True, traits)
 
 
 Option: TypeAlias = Tiling | winograd.WinogradTiling | direct.DirectTiling

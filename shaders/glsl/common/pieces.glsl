@@ -1,0 +1,55 @@
+// float32 products on cooperative matrices of bfloat16, with the known layout of fragment_layout.glsl.
+//
+// A float32 is the exact sum of three bfloat16 pieces, which have its range. Of the nine products of two numbers'
+// pieces, the three smallest are below float32's rounding, and are left out. Matrix units truncate their sums. So the
+// smallest products come first, and a kernel adds up long sums in float32 arithmetic.
+
+#define PieceA coopmat<bfloat16_t, gl_ScopeSubgroup, COOPMAT_M, COOPMAT_K, gl_MatrixUseA>
+#define PieceB coopmat<bfloat16_t, gl_ScopeSubgroup, COOPMAT_K, COOPMAT_N, gl_MatrixUseB>
+
+struct LeftPieces { PieceA first, second, third; };
+struct RightPieces { PieceB first, second, third; };
+
+vec4 leading_piece(vec4 x) { return uintBitsToFloat(floatBitsToUint(x) & 0xffff0000u); }
+
+// Returns the pieces of four numbers, as floats.
+mat3x4 pieces_of(vec4 x) {
+    vec4 first = leading_piece(x), rest = x - first, second = leading_piece(rest);
+    return mat3x4(first, second, rest - second);
+}
+
+uvec2 packed_piece(vec4 piece) { return floatBitsToUint(piece.xz) >> 16 | floatBitsToUint(piece.yw) & 0xffff0000u; }
+
+uvec2[3] packed_pieces(vec4 x) {
+    mat3x4 pieces = pieces_of(x);
+    return uvec2[3](packed_piece(pieces[0]), packed_piece(pieces[1]), packed_piece(pieces[2]));
+}
+
+#define FILL_PIECE(fragment, upper, lower) [[unroll]] for (uint e = 0; e < 4; e += 2) { \
+        bf16vec2 upper_pair = bf16vec2(vec2(upper[e], upper[e + 1])), lower_pair = bf16vec2(vec2(lower[e], lower[e + 1])); \
+        fragment[e] = upper_pair.x; \
+        fragment[e + 1] = upper_pair.y; \
+        fragment[4 + e] = lower_pair.x; \
+        fragment[5 + e] = lower_pair.y; \
+    }
+
+// The body of a function that makes a fragment's pieces from this lane's elements of its `upper` and `lower` lines.
+#define RETURN_PIECES(Piece, Pieces) \
+    mat3x4 uppers = pieces_of(upper), lowers = pieces_of(lower); \
+    Piece first, second, third; \
+    FILL_PIECE(first, uppers[0], lowers[0]) \
+    FILL_PIECE(second, uppers[1], lowers[1]) \
+    FILL_PIECE(third, uppers[2], lowers[2]) \
+    return Pieces(first, second, third);
+
+LeftPieces left_pieces(vec4 upper, vec4 lower) { RETURN_PIECES(PieceA, LeftPieces) }
+RightPieces right_pieces(vec4 upper, vec4 lower) { RETURN_PIECES(PieceB, RightPieces) }
+
+Accumulator add_product(LeftPieces a, RightPieces b, Accumulator sum) {
+    sum = coopMatMulAdd(a.third, b.first, sum);
+    sum = coopMatMulAdd(a.first, b.third, sum);
+    sum = coopMatMulAdd(a.second, b.second, sum);
+    sum = coopMatMulAdd(a.second, b.first, sum);
+    sum = coopMatMulAdd(a.first, b.second, sum);
+    return coopMatMulAdd(a.first, b.first, sum);
+}

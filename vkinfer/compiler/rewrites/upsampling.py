@@ -1,0 +1,52 @@
+"""Folds the doubling of an image by nearest neighbours into the 3 x 3 convolution that follows it.
+
+Each window covers only 2 x 2 pixels of the small image, so the taps that fall on the same pixel are added up in advance.
+That gives a transposed convolution with four ninths of the arithmetic.
+"""
+
+from vkinfer import ops
+from vkinfer.core.dtypes import FLOAT32
+from vkinfer.core.graph import Value
+from vkinfer.core.shapes import same_shape
+from vkinfer.kernels.base.registry import pattern_rewrite
+from vkinfer.kernels.base.task import Target
+from vkinfer.ops.convolution import Conv, Window
+from vkinfer.ops.views import Broadcast, Reshape
+
+MIN_CHANNELS = 32
+"""With fewer, the convolution takes less time than the pass that crops the new one's result."""
+_SAME = Conv(Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1)), 1, False)
+
+
+def _before_doubling(image: Value) -> Value | None:
+    """Return the [batch, height, width, channels] of which `image` repeats each pixel 2 x 2 times, as Resize does."""
+    if not (isinstance(image.op, Reshape) and isinstance(image.inputs[0].op, Broadcast)):
+        return None
+    repeated = image.inputs[0]
+    small = repeated.inputs[0]
+    if small.rank != 8:
+        return None
+    batch, height, width, channels = small.shape[::2]
+    matches = (
+        same_shape(small.shape[1::2], (1, 1, 1, 1))
+        and same_shape(repeated.shape, (batch, 1, height, 2, width, 2, channels, 1))
+        and same_shape(image.shape, (batch, 2 * height, 2 * width, channels))
+    )
+    return ops.reshape(small, small.shape[::2]) if matches else None
+
+
+@pattern_rewrite(Conv)
+def fold_upsampling(value: Value, target: Target) -> Value | None:
+    """Apply only in float16 precision: an infinite pixel then gives an infinity where its taps would have given NaN."""
+    image, weights = value.inputs
+    if not (target.half and value.op == _SAME and weights.is_constant and weights.shape[-1] >= MIN_CHANNELS):
+        return None
+    if (small := _before_doubling(image)) is None:
+        return None
+    taps = ops.cast(ops.flip(ops.move_axis(weights, -1, 0), (2, 3)), FLOAT32)
+    for others in ([], [(0, 0)]):
+        before, after = ([*[(0, 0)] * (3 - len(others)), own, *others] for own in ((1, 0), (0, 1)))
+        taps = ops.pad(taps, before) + ops.pad(taps, after)
+    window = Window((4, 4), (2, 2), (1, 1), (1, 1), (1, 1))
+    result = ops.conv_transpose(ops.move_axis(small, -1, 1), ops.cast(taps, value.dtype), window, skips_padding=False)
+    return ops.move_axis(result, 1, -1)
