@@ -41,7 +41,8 @@ class WholeSequence:
         self.tokens, self.positions, self._layers = tokens, ops.positions(tokens.shape, 0), architecture.layers
         self.switches_passed = sum(tokens.size > length for length in architecture.switches)
 
-    def attend(self, layer, query, key, value, **options):
+    def attend(self, layer, query, key, value, rotation, **options):
+        query, key = rotation(query), rotation(key)
         heads = (ops.unsqueeze(ops.move_axis(x, 0, 1), [0]) for x in (query, key, value))
         window = self._layers[layer].window
         attended = ops.attend(*heads, causal=True, window=(window and window - 1, None), **options)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
 from vkinfer.ops import Value
+from vkinfer.ops.attention.rotary import Rotation
 
 
 class AttentionLayer(NamedTuple):
@@ -47,11 +48,13 @@ class Batch(Protocol):
         scale: float | None = None,
         softcap: float = 0.0,
         sinks: Value | None = None,
+        rotation: Rotation | None = None,
     ) -> Value:
         """Add keys and values to a layer's cache, and return the causal attention, as [count, heads * width].
 
-        The operands are [count, heads, width], already rotated. Adjacent query heads may share a key and value head.
-        The options are as for `ops.attend`, and the result has the query's dtype. Call this once for each layer.
+        The operands are [count, heads, width]. Adjacent query heads may share a key and value head. `rotation` applies
+        to the queries and the keys first, and the other options are as for `ops.attend`. The result has the query's
+        dtype. Call this once for each layer.
         """
 
     def last_rows(self, hidden: Value) -> Value:

@@ -4,6 +4,7 @@
 
 #include "common/prelude.glsl"
 #extension GL_EXT_bfloat16 : require
+#extension GL_EXT_shader_explicit_arithmetic_types_int16 : require
 
 #define CHUNK 4
 #include "attention/registers.glsl"

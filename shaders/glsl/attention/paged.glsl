@@ -26,7 +26,7 @@ layout(binding = 0) uniform Params {
 #include "common/float_math.glsl"
 #include "attention/softmax.glsl"
 
-uint row, head, split, table_start, k_start, v_start, new_k, new_v;
+uint row, sequence, head, split, table_start, k_start, v_start, new_k, new_v;
 uint first, first_key, end_key;  // the first key that the token sees, and this workgroup's range of keys
 
 // Finds this workgroup's heads and keys. Its range starts at a multiple of `unit`.
@@ -34,7 +34,7 @@ void start(uint unit) {
     row = group_index();
     split = SPLIT ? divide(row, splits) : 0;
     row *= GROUP;
-    uint sequence = row;
+    sequence = row;
     head = divide(sequence, heads);
     uint key_head = head;
     divide(key_head, sharers);

@@ -13,6 +13,11 @@
 #include "common/chunks.glsl"
 #include "common/fragment_layout.glsl"
 
+// With a ROTATION, the queries and the new key are rotated as they are loaded. Slots 5 and 6 then give the start of each
+// sequence's HEAD_DIM / 2 cosines and sines.
+const uint IN_PAIRS = 1, IN_HALVES = 2;
+layout(constant_id = 1) const uint ROTATION = 0;
+
 const uint SUBGROUPS = THREADS / 32, K_LOADS = HEAD_DIM / 32, V_LOADS = HEAD_DIM / 64, ROW_QUADS = HEAD_DIM / 4;
 
 shared vec4 shared_sums[SUBGROUPS * GROUP * ROW_QUADS];
@@ -24,6 +29,23 @@ vec4 sums[4 * V_LOADS];
 float maximum, total;
 
 uvec4 own_keys() { return 2 * LANE_PART + uvec4(0, 1, 8, 9); }
+
+// A chunk has four pairs, or else shares eight with the chunk that lies half a head away.
+void rotate(inout uvec4 chunks[K_LOADS]) {
+    vec4 x[2 * K_LOADS];
+    [[unroll]] for (uint i = 0; i < 2 * K_LOADS; i++) x[i] = decode_quad(FLOAT16, i % 2 == 0 ? chunks[i / 2] : chunks[i / 2].zwzw);
+    [[unroll]] for (uint i = 0; i < K_LOADS; i++) {
+        uint one = ROTATION == IN_PAIRS ? 2 * i : i, other = ROTATION == IN_PAIRS ? 2 * i + 1 : K_LOADS + i;
+        vec4 a = ROTATION == IN_PAIRS ? vec4(x[one].xz, x[other].xz) : x[one];
+        vec4 b = ROTATION == IN_PAIRS ? vec4(x[one].yw, x[other].yw) : x[other];
+        uint first_pair = ROTATION == IN_PAIRS ? (i * 4 + LANE_PART) * 4 : (i / 2 * 4 + LANE_PART) * 8 + i % 2 * 4;
+        vec4 cosines = quad5(address(VIEW5, sequence) + first_pair), sines = quad6(address(VIEW6, sequence) + first_pair);
+        vec4 new_a = a * cosines - b * sines, new_b = b * cosines + a * sines;
+        x[one] = ROTATION == IN_PAIRS ? vec4(new_a.xy, new_b.xy).xzyw : new_a;
+        x[other] = ROTATION == IN_PAIRS ? vec4(new_a.zw, new_b.zw).xzyw : new_b;
+    }
+    [[unroll]] for (uint i = 0; i < K_LOADS; i++) chunks[i] = float16_chunk(x[2 * i], x[2 * i + 1]);
+}
 
 // The slots that are not `seen` may hold anything, and a weight of zero would not hide NaN.
 void load_page(uint page, bvec4 seen) {
@@ -38,8 +60,10 @@ void load_page(uint page, bvec4 seen) {
 }
 
 void load_new_token() {
-    [[unroll]] for (uint i = 0; i < K_LOADS; i++)
-        k[2 * i] = k[2 * i + 1] = READ_ALIGNED_CHUNK(1, new_k / CHUNK + i * 4 + LANE_PART);
+    uvec4 key[K_LOADS];
+    [[unroll]] for (uint i = 0; i < K_LOADS; i++) key[i] = READ_ALIGNED_CHUNK(1, new_k / CHUNK + i * 4 + LANE_PART);
+    if (ROTATION != 0) rotate(key);
+    [[unroll]] for (uint i = 0; i < K_LOADS; i++) k[2 * i] = k[2 * i + 1] = key[i];
     [[unroll]] for (uint i = 0; i < V_LOADS; i++) {
         uvec4 chunk = READ_ALIGNED_CHUNK(2, new_v / CHUNK + i * 8 + LANE_LINE);
         v[4 * i] = LANE_PART == 0 ? chunk : uvec4(0);
@@ -128,15 +152,19 @@ void main() {
     total = counts_sink && LANE_PART == 0 ? exp(maximum - softmax_shift(maximum)) : 0.0;
 
     uint key = first_key + gl_SubgroupID * PAGE, page = key < end_key ? page_of(key) : 0;
-    [[dont_unroll]] for (; key < end_key; key += SUBGROUPS * PAGE) {
+    if (ROTATION != 0) rotate(q);
+    bool has_new_token = split == (SPLIT ? splits.x - 1 : 0) && gl_SubgroupID == SUBGROUPS - 1;
+    [[dont_unroll]] for (; key < end_key || has_new_token; key += SUBGROUPS * PAGE) {
         bvec4 seen = lessThan(key + own_keys() - first, uvec4(end_key - first));
-        load_page(page, seen);
-        page = page_of(min(key + SUBGROUPS * PAGE, end_key - 1));
+        if (key < end_key) {
+            load_page(page, seen);
+            page = page_of(min(key + SUBGROUPS * PAGE, end_key - 1));
+        } else {
+            load_new_token();
+            seen = equal(own_keys(), uvec4(0));
+            has_new_token = false;
+        }
         add_page(seen);
-    }
-    if (split == (SPLIT ? splits.x - 1 : 0) && gl_SubgroupID == SUBGROUPS - 1) {
-        load_new_token();
-        add_page(equal(own_keys(), uvec4(0)));
     }
     merge_subgroups();
 }

@@ -3,7 +3,7 @@
 //
 // Each subgroup computes its own QUERY_FRAGMENTS x 16 queries, so scores, weights and softmax statistics stay in its
 // registers. Only Q, K and V pass through shared memory. A lane has LINES queries, and for each a quad of scores in
-// each of KEY_FRAGMENTS. That may be at most eight quads.
+// each of KEY_FRAGMENTS. That may be at most 16 quads.
 
 #include "attention/tiles.glsl"
 #include "common/fragment_layout.glsl"
@@ -12,6 +12,12 @@
 const uint QUERY_FRAGMENTS = TILE_Q / 16 / (THREADS / LANES), HEAD_FRAGMENTS = HEAD_DIM / 16,
     KEY_FRAGMENTS = TILE_K / 16, VALUE_FRAGMENTS = VALUE_DIM / 16;
 const uint LINES = 2 * QUERY_FRAGMENTS, SCORE_QUADS = LINES * KEY_FRAGMENTS;
+
+// Scores of float16 operands are far from overflow unless a mask or a fill replaces them. They are then kept as powers
+// of two, which saves a multiplication for each.
+const bool BINARY = uint(CHUNK != 8) + uint(MASKED) + uint(SELECTS) + uint(CAPPED) + uint(SINKS) == 0;
+const float LOG2_E = 1.44269504;
+#define EXP(x) (BINARY ? exp2(x) : exp(x))
 
 uint own_row, visible[SCORE_QUADS];
 vec4 x[SCORE_QUADS];  // the masks, then the scores, and then the weights
@@ -42,14 +48,14 @@ void load_mask(uint tile_key, uint quad) {
 
 void load_masks(uint tile_key) {
 #define LOAD_MASK(quad) load_mask(tile_key, quad)
-    REPEAT_UP_TO_8(SCORE_QUADS, LOAD_MASK)
+    REPEAT_UP_TO_16(SCORE_QUADS, LOAD_MASK)
 }
 
 // Takes the dot products of one fragment of queries with one of keys.
 void set_scores(uint b, uint j, Accumulator products) {
     [[unroll]] for (uint line = 0; line < 2; line++) {
         uint quad = (2 * b + line) * KEY_FRAGMENTS + j;
-        vec4 scaled = LINE_OF(products, line) * scale;
+        vec4 scaled = LINE_OF(products, line) * (BINARY ? scale * LOG2_E : scale);
         if (CAPPED) scaled = capped(scaled);
         if (SELECTS) scaled = selected(scaled, visible[quad]);
         x[quad] = MASKED ? x[quad] + scaled : scaled;
@@ -62,6 +68,20 @@ float row_maximum(vec4 quad) {
     return max(value, subgroupShuffleXor(value, 2));
 }
 
+void weigh_line(uint r) {
+    vec4 highest = x[r * KEY_FRAGMENTS], sum = vec4(0);
+    [[unroll]] for (uint j = 1; j < KEY_FRAGMENTS; j++) highest = max(highest, x[r * KEY_FRAGMENTS + j]);
+    float previous = maximum[r];
+    maximum[r] = max(previous, row_maximum(highest));
+    float shift = softmax_shift(maximum[r]);
+    factors[r] = EXP(previous - shift);
+    [[unroll]] for (uint j = 0; j < KEY_FRAGMENTS; j++) {
+        x[r * KEY_FRAGMENTS + j] = EXP(x[r * KEY_FRAGMENTS + j] - shift);
+        sum += x[r * KEY_FRAGMENTS + j];
+    }
+    total[r] = total[r] * factors[r] + (sum.x + sum.y) + (sum.z + sum.w);
+}
+
 // Turns the scores into weights, and finds the factors by which the earlier results shrink.
 void weigh(uint tile_key) {
     [[dont_flatten]] if (tile_key + TILE_K > KEY_LIMIT) {
@@ -71,19 +91,7 @@ void weigh(uint tile_key) {
     [[dont_flatten]] if (BANDED && crosses_band(tile_key)) {
         [[unroll]] for (uint i = 0; i < SCORE_QUADS; i++) x[i] = within_band(x[i], row_of(i), tile_key + key_of(i));
     }
-    [[unroll]] for (uint r = 0; r < LINES; r++) {
-        vec4 highest = vec4(maximum[r]), sum = vec4(0);
-        [[unroll]] for (uint j = 0; j < KEY_FRAGMENTS; j++) highest = max(highest, x[r * KEY_FRAGMENTS + j]);
-        float previous = maximum[r];
-        maximum[r] = row_maximum(highest);
-        float shift = softmax_shift(maximum[r]);
-        factors[r] = exp(previous - shift);
-        [[unroll]] for (uint j = 0; j < KEY_FRAGMENTS; j++) {
-            x[r * KEY_FRAGMENTS + j] = exp(x[r * KEY_FRAGMENTS + j] - shift);
-            sum += x[r * KEY_FRAGMENTS + j];
-        }
-        total[r] = total[r] * factors[r] + (sum.x + sum.y) + (sum.z + sum.w);
-    }
+    REPEAT_UP_TO_4(LINES, weigh_line)
 }
 
 Accumulator row_factors(uint b) {
@@ -93,18 +101,20 @@ Accumulator row_factors(uint b) {
 }
 
 // Neighbouring lanes exchange one pair each, which leaves both with four consecutive columns.
-void finish_line(uint r) {
+void finish_fragment(uint r, uint w) {
     bool odd = LANE_PART % 2 != 0;
-    uint row = own_row + r * 8 + LANE_LINE;
-    float sum = total[r] + subgroupShuffleXor(total[r], 1);
-    sum += subgroupShuffleXor(sum, 2);
-    if (LANE_PART == 0) store_statistics(row, maximum[r], sum);
-    [[unroll]] for (uint w = 0; w < VALUE_FRAGMENTS; w++) {
-        vec4 own = LINE_OF(results[r / 2 * VALUE_FRAGMENTS + w], r % 2);
-        vec2 other = subgroupShuffleXor(odd ? own.xy : own.zw, 1);
-        uint column = w * 16 + LANE_PART % 2 * 8 + LANE_PART / 2 * 4;
-        finish_quad(row, column, odd ? vec4(other, own.zw) : vec4(own.xy, other), sum);
-    }
+    vec4 own = LINE_OF(results[r / 2 * VALUE_FRAGMENTS + w], r % 2);
+    vec2 other = subgroupShuffleXor(odd ? own.xy : own.zw, 1);
+    uint row = own_row + r * 8 + LANE_LINE, column = w * 16 + LANE_PART % 2 * 8 + LANE_PART / 2 * 4;
+    finish_quad(row, column, odd ? vec4(other, own.zw) : vec4(own.xy, other), total[r]);
+}
+
+void finish_line(uint r) {
+    total[r] += subgroupShuffleXor(total[r], 1);
+    total[r] += subgroupShuffleXor(total[r], 2);
+    if (LANE_PART == 0) store_statistics(own_row + r * 8 + LANE_LINE, BINARY ? maximum[r] / LOG2_E : maximum[r], total[r]);
+#define FINISH_FRAGMENT(w) finish_fragment(r, w)
+    REPEAT_UP_TO_16(VALUE_FRAGMENTS, FINISH_FRAGMENT)
 }
 
 void finish_queries() { REPEAT_UP_TO_4(LINES, finish_line) }

@@ -18,19 +18,20 @@ mat3x4 pieces_of(vec4 x) {
     return mat3x4(first, second, rest - second);
 }
 
-uvec2 packed_piece(vec4 piece) { return floatBitsToUint(piece.xz) >> 16 | floatBitsToUint(piece.yw) & 0xffff0000u; }
+uvec2 packed_piece(vec4 piece) {
+    uvec4 bits = floatBitsToUint(piece);
+    return uvec2(pack32(u16vec2(unpack16(bits.x).y, unpack16(bits.y).y)), pack32(u16vec2(unpack16(bits.z).y, unpack16(bits.w).y)));
+}
 
 uvec2[3] packed_pieces(vec4 x) {
     mat3x4 pieces = pieces_of(x);
     return uvec2[3](packed_piece(pieces[0]), packed_piece(pieces[1]), packed_piece(pieces[2]));
 }
 
-#define FILL_PIECE(fragment, upper, lower) [[unroll]] for (uint e = 0; e < 4; e += 2) { \
-        bf16vec2 upper_pair = bf16vec2(vec2(upper[e], upper[e + 1])), lower_pair = bf16vec2(vec2(lower[e], lower[e + 1])); \
-        fragment[e] = upper_pair.x; \
-        fragment[e + 1] = upper_pair.y; \
-        fragment[4 + e] = lower_pair.x; \
-        fragment[5 + e] = lower_pair.y; \
+#define FILL_PIECE(fragment, upper, lower) [[unroll]] for (uint word = 0; word < 4; word++) { \
+        bf16vec2 pair = uintBitsToBFloat16EXT(unpack16(uvec4(packed_piece(upper), packed_piece(lower))[word])); \
+        fragment[2 * word] = pair.x; \
+        fragment[2 * word + 1] = pair.y; \
     }
 
 // The body of a function that makes a fragment's pieces from this lane's elements of its `upper` and `lower` lines.
@@ -45,11 +46,13 @@ uvec2[3] packed_pieces(vec4 x) {
 LeftPieces left_pieces(vec4 upper, vec4 lower) { RETURN_PIECES(PieceA, LeftPieces) }
 RightPieces right_pieces(vec4 upper, vec4 lower) { RETURN_PIECES(PieceB, RightPieces) }
 
-Accumulator add_product(LeftPieces a, RightPieces b, Accumulator sum) {
+Accumulator add_small_products(LeftPieces a, RightPieces b, Accumulator sum) {
     sum = coopMatMulAdd(a.third, b.first, sum);
     sum = coopMatMulAdd(a.first, b.third, sum);
     sum = coopMatMulAdd(a.second, b.second, sum);
     sum = coopMatMulAdd(a.second, b.first, sum);
-    sum = coopMatMulAdd(a.first, b.second, sum);
-    return coopMatMulAdd(a.first, b.first, sum);
+    return coopMatMulAdd(a.first, b.second, sum);
 }
+
+Accumulator add_large_product(LeftPieces a, RightPieces b, Accumulator sum) { return coopMatMulAdd(a.first, b.first, sum); }
+Accumulator add_product(LeftPieces a, RightPieces b, Accumulator sum) { return add_large_product(a, b, add_small_products(a, b, sum)); }

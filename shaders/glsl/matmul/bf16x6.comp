@@ -10,8 +10,8 @@
 
 #include "common/prelude.glsl"
 #extension GL_EXT_bfloat16 : require
+#extension GL_EXT_shader_explicit_arithmetic_types_int16 : require
 
-layout(constant_id = 90) const uint X = 0;
 #define CHUNK 4
 #include "matmul/tiles.glsl"
 #include "common/fragment_layout.glsl"
@@ -50,25 +50,32 @@ void load_b_step(uint k0, uint step) {
 // Past the end it returns the start of the last iteration, because a branch would part the loads from the arithmetic.
 uint k0_after(uint k0, uint iterations) { return min(k0 + iterations * TILE_K, last_k0); }
 
-RightPieces b[2];
+RightPieces b[2 * K_STEPS];
 
-void split_b(uint step) {
-    mat4 rows;
-    [[unroll]] for (uint i = 0; i < 4; i++) rows[i] = chunk_values(VIEW1, b_prefetched[step * 4 + i]);
-    mat4 lines = transpose(rows);
-    b[0] = right_pieces(lines[0], lines[1]);
-    b[1] = right_pieces(lines[2], lines[3]);
+void split_b() {
+    [[unroll]] for (uint step = 0; step < K_STEPS; step++) {
+        mat4 rows;
+        [[unroll]] for (uint i = 0; i < 4; i++) rows[i] = chunk_values(VIEW1, b_prefetched[step * 4 + i]);
+        mat4 lines = transpose(rows);
+        b[2 * step] = right_pieces(lines[0], lines[1]);
+        b[2 * step + 1] = right_pieces(lines[2], lines[3]);
+    }
 }
 
-void multiply_step(uint buffer_base, uint step) {
-    [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++) {
-        LeftPieces a;
+// Multiplies one row of fragments.
+void multiply(uint buffer_base, uint i) {
+    LeftPieces a[K_STEPS];
+    [[unroll]] for (uint step = 0; step < K_STEPS; step++) {
         uint at = buffer_base + i * 16 * A_PITCH + step * 4;
-        coopMatLoad(a.first, tile, at, A_PITCH, BY_ROWS);
-        coopMatLoad(a.second, tile, at + A_CHUNKS, A_PITCH, BY_ROWS);
-        coopMatLoad(a.third, tile, at + 2 * A_CHUNKS, A_PITCH, BY_ROWS);
-        sums[2 * i] += add_product(a, b[0], Accumulator(0.0));
-        sums[2 * i + 1] += add_product(a, b[1], Accumulator(0.0));
+        coopMatLoad(a[step].first, tile, at, A_PITCH, BY_ROWS);
+        coopMatLoad(a[step].second, tile, at + A_CHUNKS, A_PITCH, BY_ROWS);
+        coopMatLoad(a[step].third, tile, at + 2 * A_CHUNKS, A_PITCH, BY_ROWS);
+    }
+    [[unroll]] for (uint j = 0; j < 2; j++) {
+        Accumulator sum = Accumulator(0.0);
+        [[unroll]] for (uint step = 0; step < K_STEPS; step++) sum = add_small_products(a[step], b[2 * step + j], sum);
+        [[unroll]] for (uint step = 0; step < K_STEPS; step++) sum = add_large_product(a[step], b[2 * step + j], sum);
+        sums[2 * i + j] += sum;
     }
 }
 
@@ -105,11 +112,12 @@ void main() {
     uint k0 = first_k, current = 0;
     [[dont_unroll]] do {
         barrier();
-#define STEP(step) split_b(step); load_b_step(k0_after(k0, 1), step); \
-        if (step == 0 && X == 1) { store_shared(BUFFER_SIZE - current); load_a(k0_after(k0, 2)); } \
-        multiply_step(current, step); \
-        if (step == 0 && X == 0) { store_shared(BUFFER_SIZE - current); load_a(k0_after(k0, 2)); }
-        REPEAT_UP_TO_4(K_STEPS, STEP)
+        split_b();
+        [[unroll]] for (uint step = 0; step < K_STEPS; step++) load_b_step(k0_after(k0, 1), step);
+        store_shared(BUFFER_SIZE - current);
+        load_a(k0_after(k0, 2));
+#define MULTIPLY(i) multiply(current, i)
+        REPEAT_UP_TO_8(FRAGMENTS_M, MULTIPLY)
         current = BUFFER_SIZE - current;
         k0 += TILE_K;
     } while (k0 < end_k);

@@ -18,7 +18,6 @@
 // Set if the output lies in aligned runs of eight elements. In float16, a lane's two quads are then made adjacent, and
 // are written by one store.
 layout(constant_id = 8) const bool OUTPUT_CHUNKS = false;
-layout(constant_id = 90) const uint X = 0;
 const bool PAIRED = OUTPUT_CHUNKS ? NATIVE_HALVES : false;
 const uint LANE_PITCH = PAIRED ? 8 : 4, QUAD_PITCH = PAIRED ? 4 : 16;
 
@@ -69,7 +68,7 @@ void read_a_fragments(uint buffer_base, uint phase) {
 uint k0_after(uint k0, uint iterations) { return min(k0 + iterations * TILE_K, last_k0); }
 
 void load_b_half(uint k0, uint k_half) {
-    uint offset = X == 1 ? k0 * 4 + k_half * 128 : X == 2 ? k0 / CHUNK + k_half * 4 : k0 / CHUNK + k_half;
+    uint offset = k0 / CHUNK + k_half;
     [[unroll]] for (uint i = 0; i < 4; i++) {
         uvec4 chunk = uvec4(0);
         if (within_k(k0 + (2 * LANE_PART + k_half) * CHUNK)) chunk = READ_ALIGNED_CHUNK(1, b_columns[i] + offset);
@@ -177,8 +176,6 @@ void main() {
         uint start = address(VIEW1, batch) + column * b_column_pitch;
         b_columns[i] = STRADDLES ? start / 4
             : PACKED ? start / max(2 * BITS, 1) + LANE_PART : in_chunks(start) + 2 * LANE_PART;
-        if (X == 1) b_columns[i] = min(first_column + gl_SubgroupID * 32, columns - 32) * b_column_pitch / 8 + i * 32 + gl_SubgroupInvocationID;
-        if (X == 2) b_columns[i] -= LANE_PART;
         if (PACKED) scale_columns[i] = address(VIEW2, 0) + column * scale_pitch;
     }
     if (PACKED) prefetch_quantized(first_k);

@@ -150,11 +150,8 @@ vec4 direct_sum(uint column) {
         if (FACTORS != 0) x *= OF_FACTORS(quad, (factors_start() + row_of(0) * factor_pitch + k));
         if (FACTORS == 2) x += OF_FACTORS(quad, (factors_start() + k + shift_offset));
         [[unroll]] for (uint lane = 0; lane < 4; lane++) {
-            uint own = min(column + lane, columns - 1), at = address(VIEW1, 0) + own * b_pitch + k * BITS / 8;
-            vec2 scale = scale_and_offset(load_scale(address(VIEW2, 0) + own * scale_pitch, k));
-            uvec4 values = STRADDLES ? load_stream((address(VIEW1, 0) + own * b_pitch) / 4, k, 4)
-                : uvec4(words1[at / 4] >> at % 4 * 8);
-            sum[lane] += dot(x, dequantize_quad(values, 0, scale));
+            uint own = min(column + lane, columns - 1);
+            sum[lane] += dot(x, load_weight_quad(address(VIEW1, 0) + own * b_pitch, address(VIEW2, 0) + own * scale_pitch, k));
         }
     }
     return sum;

@@ -22,6 +22,9 @@ const uint RUN = 64, RUN_CHUNKS = RUN / CHUNK, STEP_K = 4 * RUN, ALL_STEPS = (SI
 const uint SUBGROUPS_K = THREADS_K / 32, SUBGROUPS_N = THREADS / THREADS_K, LINES = COLUMNS / 8;
 const uint TURNS = (ALL_STEPS + SUBGROUPS_K - 1) / SUBGROUPS_K;
 const uint RUN_WORDS = 2 * (BITS + uint(BITS == 0)), RUN_BLOCKS = BLOCK == 0 ? 1 : (RUN + BLOCK - 1) / (BLOCK + uint(BLOCK == 0));
+// One load serves all the blocks of a run if their scales lie in one word. Each block's are SCALE_BITS further up.
+const uint SCALE_BITS = SUPERBLOCK == 0 ? 8 * BYTES2 * (1 + uint(ZERO_POINTS)) : SUPERBLOCK < RUN ? 32 : MINIMA ? 16 : 8;
+const uint SCALE_LOADS = RUN_BLOCKS * SCALE_BITS <= 32 ? 1 : RUN_BLOCKS;
 const uint LOAD_WORDS = RUN_WORDS % 4 == 0 ? 4 : 2;
 const uint A_LOADS = (ALL_STEPS * STEP_K / CHUNK + THREADS - 1) / THREADS;
 
@@ -31,7 +34,7 @@ shared uvec4 a_tile[ALL_STEPS * RUN_CHUNKS * A_PITCH];
 shared float partials[SUBGROUPS_K * ROWS * SUBGROUPS_N * COLUMNS];
 
 uint b_starts[LINES], scale_starts[LINES], weights[LOADS * LINES * RUN_WORDS];
-uvec2 scales[LOADS * LINES * RUN_BLOCKS];
+uvec2 scales[LOADS * LINES * SCALE_LOADS];
 uvec4 a_words[ROWS * A_LOADS * 2], factor_words[ROWS * A_LOADS * 2], shift_words[A_LOADS * 2];
 Accumulator sums[LINES];
 
@@ -86,7 +89,7 @@ void load_step(uint step, uint slot) {
     [[unroll]] for (uint line = 0; line < LINES; line++) {
         uint own = slot * LINES + line, at = b_starts[line] + run * (RUN_WORDS / LOAD_WORDS);
         if (SIZE_K % STEP_K != 0) {
-            [[unroll]] for (uint block = 0; block < RUN_BLOCKS; block++) scales[own * RUN_BLOCKS + block] = uvec2(0);
+            [[unroll]] for (uint block = 0; block < SCALE_LOADS; block++) scales[own * SCALE_LOADS + block] = uvec2(0);
             if (run >= SIZE_K / RUN) continue;
         }
         [[unroll]] for (uint i = 0; i < RUN_WORDS / LOAD_WORDS; i++) {
@@ -94,8 +97,8 @@ void load_step(uint step, uint slot) {
             [[unroll]] for (uint word = 0; word < LOAD_WORDS; word++)
                 weights[own * RUN_WORDS + i * LOAD_WORDS + word] = loaded[word];
         }
-        [[unroll]] for (uint block = 0; block < RUN_BLOCKS; block++)
-            scales[own * RUN_BLOCKS + block] = load_scale(scale_starts[line], run * RUN | block * BLOCK);
+        [[unroll]] for (uint block = 0; block < SCALE_LOADS; block++)
+            scales[own * SCALE_LOADS + block] = load_scale(scale_starts[line], run * RUN | block * BLOCK);
     }
 }
 
@@ -104,7 +107,10 @@ uvec4 decoded(uint own, uint chunk) {
     uint bit = chunk * CHUNK * BITS, first = own * RUN_WORDS + bit / 32, last = (own + 1) * RUN_WORDS - 1;
     uvec3 words = uvec3(weights[first], weights[min(first + 1, last)], weights[min(first + 2, last)]);
     uvec2 bits = bit % 32 == 0 ? words.xy : shifted_stream(words, bit % 32).xy;
-    return dequantize_halves(bits, scales[own * RUN_BLOCKS + chunk * RUN_BLOCKS / RUN_CHUNKS]);
+    uint block = chunk * RUN_BLOCKS / RUN_CHUNKS;
+    uvec2 scale = scales[own * SCALE_LOADS + block % SCALE_LOADS];
+    if (SCALE_LOADS < RUN_BLOCKS) scale.y = SUPERBLOCK != 0 ? scale.y >> block * SCALE_BITS : block * SCALE_BITS;
+    return dequantize_halves(bits, scale);
 }
 
 // The right operand's upper lines are the chunk's first four elements of A's rows, and its lower lines the last four.

@@ -70,6 +70,13 @@ vec4 dequantize_quad(uvec4 words, uint quad, vec2 scale) {
     return (ZERO_POINTS ? centred - scale.y : centred) * scale.x;
 }
 
+// Loads and dequantises the four weights from element `k` on, of the column whose bytes and scales begin at these.
+vec4 load_weight_quad(uint start, uint scale_start, uint k) {
+    uint at = start + k * BITS / 8;
+    uvec4 values = STRADDLES ? load_stream(start / 4, k, 4) : uvec4(words1[at / 4] >> at % 4 * 8);
+    return dequantize_quad(values, 0, scale_and_offset(load_scale(scale_start, k)));
+}
+
 #if defined(COOPMAT) || defined(PACKED_HALVES)
 // With float16 or quantised scales, eight values are dequantised two at a time, in pairs that lie 16 bits apart, or are
 // moved there. That permutes them along K.

@@ -7,6 +7,7 @@ from tests.support.graphs import assert_close, make_engine, normal, plan_of, ref
 from tests.support.kernel_choices import shaders
 from vkinfer import ops
 from vkinfer.ops.attention.paged import NO_SLOT, PAGE, WriteSlots, attend_to_pages, attend_to_slots
+from vkinfer.ops.attention.rotary import Rotation
 from vkinfer.runtime import DeviceArray
 
 
@@ -30,7 +31,7 @@ def paged_batch(spans, heads, key_heads, width, pages, dtype):
     [
         ("native", {}, (8, 2, 64, 16, np.float16), {}),
         ("native", {"subgroup_size": None}, (6, 2, 20, 16, np.float32), {"softcap": 2.0, "sinks": True}),
-        ("wide", {}, (2, 2, 32, 16, np.float32), {"scale": 0.3}),
+        ("wide", {}, (2, 2, 32, 16, np.float32), {"scale": 0.3, "rotation": (12, True)}),
         ("wide", {}, (4, 1, 128, 1024, np.float16), {"sinks": True}),
     ],
 )
@@ -44,7 +45,10 @@ def test_each_sequence_attends_to_its_own_pages_and_stores_its_token(device, pro
         (128, (8, 2, 64, 32), {}),
         (1, (8, 1, 128, 32), {"softcap": 2.0, "sinks": True}),
         (128, (6, 2, 128, 1024), {"sinks": True}),
-        (48, (1, 1, 64, 1024), {"scale": 0.3}),
+        (48, (1, 1, 64, 1024), {"scale": 0.3, "rotation": (32, False)}),
+        (128, (4, 2, 128, 32), {"rotation": (64, False)}),
+        (128, (4, 2, 128, 32), {"rotation": (64, True)}),
+        (128, (4, 2, 64, 32), {"rotation": (8, True)}),
     ],
 )
 def test_on_cooperative_matrices(device, units, sizes, options):
@@ -58,6 +62,12 @@ def check_batch(engine, sizes, options, tolerance):
     spans = [(0, 1), (0, 0), (5, 37), (0, 16), (7, 7), (15, 200 + sizes[3])]
     q, k, v, cache, tables, slots = paged_batch(spans, *sizes)
     options = options | {"sinks": ops.constant(normal(sizes[0])) if "sinks" in options else None}
+    stored = k
+    if "rotation" in options:
+        pairs, interleaved = options["rotation"]
+        angles = 3 * normal(len(spans), 1, pairs)
+        options["rotation"] = Rotation(ops.constant(np.cos(angles)), ops.constant(np.sin(angles)), interleaved)
+        (stored,) = reference(options["rotation"], k)
 
     def attention(*operands):
         return attend_to_pages(*operands, **options)
@@ -65,7 +75,7 @@ def check_batch(engine, sizes, options, tolerance):
     on_device = DeviceArray.upload(engine.device, cache)
     (actual,) = traced(engine, attention)(q, k, v, on_device, tables, slots)
     assert_close(actual, *reference(attention, q, k, v, cache, tables, slots), tolerance)
-    np.testing.assert_array_equal(on_device.numpy(), WriteSlots().reference(cache, k, v, slots))
+    assert_close(on_device.numpy(), WriteSlots().reference(cache, stored, v, slots), 0 if stored is k else tolerance)
     return plan_of(attention, q, k, v, cache, tables, slots, target=engine.target)
 
 

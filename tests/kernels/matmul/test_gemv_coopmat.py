@@ -9,7 +9,7 @@ from tests.kernels.matmul.test_k_quants import linear
 from tests.support.graphs import Counted, check, make_engine, normal, plan_of, whole
 from tests.support.kernel_choices import LARGE, always, shaders
 from vkinfer import ops
-from vkinfer.kernels.base.task import Target
+from vkinfer.kernels.base.task import Float32Fallback, Target
 from vkinfer.kernels.matmul.gemv_configs import CoopmatConfig
 from vkinfer.ops.blocks.gguf_packing import REPACKINGS
 from vkinfer.ops.packed import PackedMatMul
@@ -73,7 +73,7 @@ def test_a_gating_past_the_range_of_float16_is_repeated_in_float32(device):
     function, x = gated(linear("Q4_0", 20, 512), 512, 512), whole(1, 512) * 30
     engine = make_engine(engine_for(device).device, half=True)
     assert np.isfinite(check_kernel(engine, function, x, tolerance=5e-3)).all()
-    assert engine.target.fallback.computed
+    assert engine.target.fallback != Float32Fallback()
 
 
 def test_any_number_of_rows(device):

@@ -10,7 +10,7 @@ from vkinfer.generation.architecture import AttentionLayer, Batch
 from vkinfer.generation.families.spec import Routing, Spec
 from vkinfer.generation.families.weights import Weights
 from vkinfer.ops import Value
-from vkinfer.ops.attention.rotary import rotate
+from vkinfer.ops.attention.rotary import Rotation
 from vkinfer.ops.experts import Project, mix_experts
 
 
@@ -46,10 +46,8 @@ class _Attention:
         query, key, value = (ops.reshape(y, (x.shape[0], y.shape[1] // width, width)) for y in self._inputs(x))
         if self._norms:
             query, key = self._norms[0](query), self._norms[1](key)
-        query, key = (
-            ops.squeeze(rotate(ops.unsqueeze(y, [2]), *tables, interleaved=spec.interleaved), [2]) for y in (query, key)
-        )
-        return self._output(batch.attend(self._layer, query, key, value, scale=spec.attention_scale))
+        rotation = Rotation(*tables, spec.interleaved)
+        return self._output(batch.attend(self._layer, query, key, value, scale=spec.attention_scale, rotation=rotation))
 
 
 class _Mlp:

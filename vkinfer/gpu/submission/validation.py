@@ -55,7 +55,7 @@ def _capabilities(traits: Traits) -> set[str]:
     if traits.integer_matrix_shape:
         capabilities.add("Int8")
     if traits.bfloat16_matrices:
-        capabilities |= {"BFloat16TypeKHR", "BFloat16CooperativeMatrixKHR"}
+        capabilities |= {"BFloat16TypeKHR", "BFloat16CooperativeMatrixKHR", "Int16"}
     return capabilities
 
 

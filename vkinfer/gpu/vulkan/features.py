@@ -161,13 +161,13 @@ def choose_setup(physical: PhysicalDevice) -> Setup:
     family = device_family(physical)
     subgroup_size = _subgroup_size(physical, control, family)
     requires_size = _chooses_subgroup_size(control)
+    core = struct("VkPhysicalDeviceFeatures")
+    vk.vkGetPhysicalDeviceFeatures(physical.handle, core)
     has_matrices = subgroup_size and _wants_matrix_units(family)
     matrix_shape = _coopmat_shape(physical, "float16", "float32") if has_matrices else None
     integer_shape = _coopmat_shape(physical, "int8", "int32") if matrix_shape and _INT8.is_on(physical) else None
-    offers_bfloat16 = bool(matrix_shape and family.matmul.bf16x6) and _BFLOAT16.is_on(physical)
+    offers_bfloat16 = bool(matrix_shape and family.matmul.bf16x6 and core.shaderInt16) and _BFLOAT16.is_on(physical)
     bfloat16 = offers_bfloat16 and _coopmat_shape(physical, "bfloat16", "float32") == matrix_shape
-    core = struct("VkPhysicalDeviceFeatures")
-    vk.vkGetPhysicalDeviceFeatures(physical.handle, core)
 
     features = [feature for feature in _WHERE_PRESENT if feature.is_on(physical)]
     if reports_spills(physical) and STATISTICS.is_on(physical):
@@ -222,7 +222,7 @@ def create_device(physical: PhysicalDevice, setup: Setup, family: int, extra: tu
         pQueueCreateInfos=queue,
         enabledExtensionCount=len(extensions),
         ppEnabledExtensionNames=extensions,
-        pEnabledFeatures=struct("VkPhysicalDeviceFeatures", shaderFloat64=setup.traits.float64),
+        pEnabledFeatures=struct("VkPhysicalDeviceFeatures", shaderFloat64=setup.traits.float64, shaderInt16=setup.traits.bfloat16_matrices),
     )
     device = vk.ffi.new("VkDevice*")
     check(vk.vkCreateDevice(physical.handle, info, vk.ffi.NULL, device), f"open {physical.name}")

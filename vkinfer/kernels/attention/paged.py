@@ -24,6 +24,8 @@ MAX_COOPMAT_GROUP = 8
 MAX_GROUPED_SPLITS = 32
 MAX_UNGROUPED_KEYS = 4096
 """Up to this many keys, query heads share a workgroup only if there are enough of them to fill the device anyway."""
+_ROTATIONS = {None: 0, True: 1, False: 2}
+"""The shader's constant for each value of `PagedAttention.interleaved`."""
 
 
 def suits_paged_attention(width: int, traits: Traits) -> bool:
@@ -91,7 +93,8 @@ class PagedAttentionKernel(Kernel):
         return "always" if self.splits == 1 else "never"
 
     def launch(self, job: Job, traits: Traits) -> Launch:
-        q, k, v, cache, tables, *sinks = job.inputs
+        q, k, v, cache, tables, *extras = job.inputs
+        rotates = self.op.interleaved is not None
         (sequences, heads, width), key_heads, keys = q.shape, k.shape[1], (tables.shape[1] - 2) * PAGE
         rows = sequences * heads
         encoder = Encoder(job, traits)
@@ -99,16 +102,16 @@ class PagedAttentionKernel(Kernel):
             encoder.read_batches(view, 2, chunks=True)
         encoder.read_batches(cache, 2, chunks=True)
         encoder.read_batches(tables, 1, chunks=False)
-        for view in sinks:
-            encoder.read(view)
+        for view in extras:
+            encoder.read_batches(view, 1, chunks=rotates)
         if self.threads_d:
             shader, constants = team_variant("attention_paged", traits)
             key_quads = 1 if width > 4 * self.threads_d else traits.family.attention.decode_key_quads
             constants |= {"THREADS_D": self.threads_d, "KEY_QUADS": key_quads}
         else:
-            shader, constants = "attention_paged_coopmat", {}
+            shader, constants = "attention_paged_coopmat", {"ROTATION": _ROTATIONS[self.op.interleaved]}
         constants |= {"HEAD_DIM": width, "GROUP": self.group, "PAGE": PAGE, "SPLIT": self.splits > 1}
-        constants |= {"SINKS": bool(sinks), "CAPPED": self.op.softcap > 0}
+        constants |= {"SINKS": len(extras) == 1, "CAPPED": self.op.softcap > 0}
         groups = rows // self.group * self.splits
         divisors = {"splits": divisor(self.splits), "heads": divisor(heads), "sharers": divisor(heads // key_heads)}
         sizes = {"groups": groups, "rows": rows, "key_heads": key_heads}
@@ -120,6 +123,7 @@ class PagedAttentionKernel(Kernel):
             constants=constants,
             params={**sizes, **divisors, "scale": self.op.scale, "softcap": self.op.softcap},
             flops=4 * rows * keys * width,
+            narrows=rotates,
         )
 
 
@@ -162,12 +166,20 @@ def _suits_coopmat(cache: Value, target: Target) -> bool:
 
 @planner(PagedAttention)
 def plan_paged_attention(op: PagedAttention, value: Value, builder: Builder) -> View:
-    """Attend first, and store the new tokens afterwards. The write then shares a barrier group with what follows."""
-    q, k, v, cache, tables, slots, *sinks = map(builder.view, value.inputs)
-    coopmat, keys = _suits_coopmat(value.inputs[3], builder.target), (tables.shape[1] - 2) * PAGE
+    """Attend first, and store the new tokens afterwards. The write then shares a barrier group with what follows.
+
+    A kernel that rotates whole heads itself saves the barrier group before it.
+    """
+    coopmat, (rotated_op, rotated) = _suits_coopmat(value.inputs[3], builder.target), op.without_rotation(value.inputs)
+    has_sinks, operands = len(rotated) > 6, value.inputs
+    if op.interleaved is None or not coopmat or has_sinks or 2 * operands[-1].shape[-1] != value.shape[-1]:
+        op, operands = rotated_op, tuple(rotated)
+    q, k, v, cache, tables, slots, *extras = map(builder.view, operands)
     q, k, v = (builder.aligned(view, chunk_width(coopmat)) for view in (q, k, v))
+    extras = extras if has_sinks else [builder.aligned(view, 4) for view in extras]
+    keys = (tables.shape[1] - 2) * PAGE
     kernel = (choose_coopmat if coopmat else choose)(op, value.inputs[0], value.inputs[1], keys, builder.target.traits)
-    views, output = [q, k, v, cache, builder.dense(tables), *sinks], builder.temporary(value.dtype, value.shape)
+    views, output = [q, k, v, cache, builder.dense(tables), *extras], builder.temporary(value.dtype, value.shape)
     if kernel.splits == 1:
         builder.emit(kernel, views, output)
     else:
@@ -176,5 +188,5 @@ def plan_paged_attention(op: PagedAttention, value: Value, builder: Builder) -> 
         builder.emit(
             CombineSplits(guarded=False, zero_empty_rows=False), [builder.emit(kernel, views, partials)], output
         )
-    builder.emit(WriteSlotsKernel(), [k, v, slots], cache)
+    builder.emit(WriteSlotsKernel(), [builder.view(rotated[1]), v, slots], cache)
     return output

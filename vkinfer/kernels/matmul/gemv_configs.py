@@ -132,7 +132,7 @@ class CoopmatConfig:
 
     def registers(self, problem: GemvProblem) -> int:
         """Estimate the registers that a thread needs for operands. It holds its part of A, and of A's factors."""
-        weights = self.loads * self.columns // 8 * (2 * problem.bits + 4)
+        weights = self.loads * self.columns // 8 * (2 * problem.bits + 2)
         return weights + problem.rows * 8 * ceil_div(problem.size_k, 8 * self.threads)
 
     def fits(self, problem: GemvProblem, traits: Traits) -> bool:
@@ -161,7 +161,18 @@ def coopmat_candidates(problem: GemvProblem, traits: Traits) -> Iterator[Coopmat
 
 
 def coopmat_estimate(config: CoopmatConfig, problem: GemvProblem, traits: Traits) -> float:
-    return 1e-3 * (abs(config.groups(problem) * config.threads - 60000) / 60000 + abs(config.loads - 2) + (config.columns != 16) + abs(config.threads - 256) / 256)
+    """Estimate the time as `estimate` does. Every workgroup also prepares all of A."""
+    costs = GemvCosts(**traits.family.costs["gemv_coopmat"])
+    groups_per_unit = ceil_div(config.groups(problem), traits.compute_units)
+    registers = config.threads * (config.registers(problem) + _WORKING_REGISTERS)
+    concurrent = max(1, min(traits.family.registers.per_unit // registers, 2048 // config.threads))
+    weights = config.turns(problem) * config.threads * config.columns * STEP_K // 32
+    memory = problem.size_k * (config.width * problem.bits / 8 + 4 * problem.rows) * costs.byte
+    arithmetic = (weights * problem.bits * 0.75 + 10 * problem.rows * problem.size_k) * costs.instruction
+    rounds = ceil_div(config.turns(problem), config.loads)
+    latency = costs.start + costs.iteration * rounds + arithmetic * costs.serial / config.threads
+    throughput_time = groups_per_unit * math.hypot(memory, arithmetic) * (1 + config.threads * costs.thread)
+    return math.hypot(ceil_div(groups_per_unit, concurrent) * latency, throughput_time)
 
 
 def candidates(problem: GemvProblem, traits: Traits) -> Iterator[GemvConfig]:
@@ -202,8 +213,9 @@ def estimate(config: GemvConfig, problem: GemvProblem, traits: Traits) -> float:
 
 
 def options(problem: GemvProblem, traits: Traits) -> list[GemvConfig | CoopmatConfig]:
-    """List the configs that can run a problem, in order of estimated time."""
-    return [*sorted(coopmat_candidates(problem, traits), key=lambda config: coopmat_estimate(config, problem, traits)), *sorted(candidates(problem, traits), key=lambda config: estimate(config, problem, traits))]
+    """List the configs that can run a problem: first those on matrix units, and each kind in order of estimated time."""
+    coopmat = sorted(coopmat_candidates(problem, traits), key=lambda config: coopmat_estimate(config, problem, traits))
+    return [*coopmat, *sorted(candidates(problem, traits), key=lambda config: estimate(config, problem, traits))]
 
 
 @lru_cache(maxsize=4096)

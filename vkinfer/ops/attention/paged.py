@@ -5,15 +5,17 @@ primitives write to the cache in place, so it must be an input that lies on the 
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from vkinfer.core.dtypes import Array
-from vkinfer.core.graph import Value, apply
+from vkinfer.core.graph import Value, apply, constant, evaluate
 from vkinfer.core.primitive import Primitive
 from vkinfer.ops.attention.dot_product import attend, merge_heads
 from vkinfer.ops.attention.primitive import Attention
+from vkinfer.ops.attention.rotary import Rotation
 from vkinfer.ops.checks import check_rank, check_shape
 from vkinfer.ops.indexing import take
 from vkinfer.ops.views import move_axis, reshape, split, unsqueeze
@@ -47,13 +49,24 @@ class PagedAttention(Primitive):
       the slots from `first` to `end`, counted along those pages.
     - the slots for the new tokens, as for `WriteSlots`
     - optionally, the sinks [query heads]
+    - if `interleaved` is not None, the tables of the `Rotation` that the queries and the new keys still need
     """
 
     scale: float
     softcap: float
+    interleaved: bool | None = None
+
+    def without_rotation(self, operands: Sequence[Value]) -> tuple["PagedAttention", list[Value]]:
+        """Return the same attention on operands that are already rotated."""
+        if self.interleaved is None:
+            return self, list(operands)
+        query, key, *others, cos, sin = operands
+        rotation = Rotation(cos, sin, self.interleaved)
+        return replace(self, interleaved=None), [rotation(query), rotation(key), *others]
 
     def reference(self, *arrays: Array) -> Array:
-        queries, keys, values, cache, tables, _, *sinks = arrays
+        _, operands = self.without_rotation(list(map(constant, arrays)))
+        queries, keys, values, cache, tables, _, *sinks = evaluate(operands)
         op, heads = Attention(self.scale, softcap=self.softcap, has_sinks=bool(sinks)), keys.shape[1]
         results = []
         for query, key, value, (first, end, *pages) in zip(queries, keys, values, tables.tolist(), strict=True):
@@ -75,11 +88,14 @@ def attend_to_pages(
     scale: float | None = None,
     softcap: float = 0.0,
     sinks: Value | None = None,
+    rotation: Rotation | None = None,
 ) -> Value:
     """Apply `PagedAttention`, and return [sequences, query heads * width]. The options are as for `attend`."""
     count, heads, width = _checked(query, key, value, cache)
     op = PagedAttention(1 / math.sqrt(width) if scale is None else scale, max(softcap, 0.0))
     operands = [query, key, value, cache, tables, slots, *([] if sinks is None else [sinks])]
+    if rotation:
+        op, operands = replace(op, interleaved=rotation.interleaved), [*operands, rotation.cos, rotation.sin]
     return reshape(apply(op, operands, query.dtype, query.shape), (count, heads * width))
 
 
@@ -95,6 +111,7 @@ def attend_to_slots(
     scale: float | None = None,
     softcap: float = 0.0,
     sinks: Value | None = None,
+    rotation: Rotation | None = None,
 ) -> Value:
     """Store a run of one sequence's tokens in `slots`, and return their causal attention, [tokens, heads * width].
 
@@ -102,6 +119,8 @@ def attend_to_slots(
     gathered for flash attention, which takes little time beside the attention itself.
     """
     count, heads, width = _checked(query, key, value, cache)
+    if rotation:
+        query, key = rotation(query), rotation(key)
     written = apply(WriteSlots(), [cache, key, value, slots], cache.dtype, cache.shape)
     keys, values = split(take(written, context, 2), [1, 1], 0)
     output = attend(

@@ -1,5 +1,7 @@
 """Rotary position embeddings (RoPE)."""
 
+from typing import NamedTuple
+
 from vkinfer import ops
 from vkinfer.core.errors import ShapeError
 from vkinfer.ops import Value
@@ -37,3 +39,15 @@ def rotate(x: Value, cos: Value, sin: Value, *, interleaved: bool) -> Value:
     signs = ops.constant([-1, 1] if interleaved else [[-1], [1]], members.dtype)
     rotated = members * cos + partners * sin * signs
     return ops.concat([ops.reshape(ops.cast(rotated, x.dtype), rotating.shape), *unchanged], 3)
+
+
+class Rotation(NamedTuple):
+    """The arguments of `rotate` for a flat batch of tokens. The tables are [tokens, 1, pairs]."""
+
+    cos: Value
+    sin: Value
+    interleaved: bool
+
+    def __call__(self, x: Value) -> Value:
+        """Rotate [tokens, heads, width]."""
+        return ops.squeeze(rotate(ops.unsqueeze(x, [2]), self.cos, self.sin, interleaved=self.interleaved), [2])
