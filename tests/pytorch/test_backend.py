@@ -195,6 +195,19 @@ def test_a_graph_break_is_reported():
     check(function, fast, torch.full([2], -5.0))
 
 
+def test_code_of_which_nothing_is_captured_is_reported():
+    lstm, x = nn.LSTM(2, 2), torch.ones(3, 2)
+    disabled = torch.compiler.disable(torch.sin)
+    for function, cause in [(lambda x: lstm(x)[0], "LSTM"), (lambda x: disabled(x), "disable")]:
+        with pytest.warns(vkinfer.PerformanceWarning, match=f"on the CPU.*{cause}"):
+            check(function, compiled(function, fullgraph=False), x)
+    with pytest.raises(vkinfer.UnsupportedError, match=r"cannot capture this module.*LSTM"):
+        compiled(lstm, fullgraph=False)(x)
+    with pytest.raises(vkinfer.InputError, match="no option"):
+        compiled(nn.ReLU(), fullgraph=False, options={"still": "reaches the backend"})(x)
+    assert torch.equal(torch.compile(lstm, backend="eager")(x)[0], lstm(x)[0])
+
+
 @pytest.mark.slow
 def test_sizes_from_data(traces):
     def function(x):

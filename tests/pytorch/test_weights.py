@@ -3,11 +3,13 @@
 import copy
 import gc
 import io
+import warnings
 import weakref
 
 import numpy as np
 import pytest
 
+import vkinfer
 from tests.support.compiling import check, compiled, torch
 
 pytestmark = pytest.mark.device
@@ -121,11 +123,43 @@ def test_weights_in_memory_that_pytorch_does_not_own(x):
     for change in (
         lambda: None,
         lambda: np.negative(array, out=array),
+        lambda: array[9, 3:4].fill(50),
+        lambda: model.weight.data[6, 2].add_(9),
         lambda: model.weight[5, 7].add_(9),
         lambda: model.bias.data[77].add_(9),
     ):
         change()
         check(model, fast, x)
+
+
+def test_one_element_of_a_buffer_or_of_an_array_that_was_kept(x, monkeypatch):
+    monkeypatch.setattr("vkinfer.pytorch.weights._COPIED_BYTES", 4 * WIDTH * WIDTH - 1)
+    model = torch.nn.Sequential(layer(), layer())
+    del model[1].weight
+    model[1].register_buffer("weight", torch.randn(WIDTH, WIDTH))
+    array, fast = model[0].weight.detach().numpy(), compiled(model)
+    check(model, fast, x)
+    for target in (array, array, model[1].weight.data):
+        target[9, 3] += 5
+        check(model, fast, x)
+    array[8, 3] += 5
+    del array
+    check(model, fast, x)
+
+
+@pytest.mark.parametrize("keeps_array", [False, True])
+def test_weights_from_a_mapped_file_are_read_in_every_call_only_if_shared(x, tmp_path, monkeypatch, keeps_array):
+    monkeypatch.setattr("vkinfer.pytorch.weights.SLOW_BYTES", 4 * WIDTH)
+    model = layer()
+    torch.save(layer().state_dict(), tmp_path / "weights.pt")
+    model.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
+    array, fast = model.weight.detach().numpy() if keeps_array else None, compiled(model)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", vkinfer.PerformanceWarning)
+        check(model, fast, x)
+        (array if keeps_array else model.weight.data)[9, 3] += 5
+        check(model, fast, x)
+    assert any("every call reads" in str(warning.message) for warning in caught) == keeps_array
 
 
 def test_a_model_made_in_inference_mode(x):

@@ -1,6 +1,5 @@
 """The function that `torch.compile` calls with each graph that it has captured."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -10,9 +9,10 @@ from torch._guards import TracingContext
 
 from vkinfer import gpu
 from vkinfer.core.arguments import Precision, chosen_precision
-from vkinfer.core.errors import Error, InputError, PerformanceWarning, UnsupportedError
+from vkinfer.core.errors import Error, InputError, UnsupportedError
 from vkinfer.pytorch.decompositions import decompositions, interpolate
 from vkinfer.pytorch.execution import CompiledGraph
+from vkinfer.pytorch.graph_breaks import watch_frames_of
 from vkinfer.pytorch.results import Results
 from vkinfer.pytorch.translation import example, translate
 
@@ -34,7 +34,6 @@ def compile_graph(
         precision = chosen_precision(options.get("precision"))
         _check_gradients(module, inputs)
         device = gpu.open_device(options.get("device"))
-        _warn_of_graph_break(module)
         for node in module.graph.find_nodes(op="call_function", target=torch.nn.functional.interpolate):
             node.target = interpolate
         module.recompile()
@@ -72,18 +71,6 @@ def _refuse_gradients(module: Any, inputs: Sequence[Any]) -> NoReturn:
     )
 
 
-def _warn_of_graph_break(module: Any) -> None:
-    reason = getattr(module, "compile_subgraph_reason", None)
-    if reason is not None and reason.graph_break:
-        place = f" at {reason.user_stack[-1].filename}:{reason.user_stack[-1].lineno}" if reason.user_stack else ""
-        warnings.warn(
-            f"torch.compile broke the graph{place}, and PyTorch runs what it could not capture on the CPU. "
-            f"fullgraph=True makes that an error. The cause: {reason.reason.strip().splitlines()[0]}",
-            PerformanceWarning,
-            stacklevel=2,
-        )
-
-
 def _compile_aten(module: Any, device: gpu.Device, precision: Precision) -> CompiledGraph:
     """Compile a functional graph. AOTAutograd writes back what the model changes in its inputs and buffers."""
     results = Results(module.graph)
@@ -96,3 +83,6 @@ def _compile_aten(module: Any, device: gpu.Device, precision: Precision) -> Comp
 
 def _has_fixed_layout(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and all(type(size) is int for size in (*x.shape, *x.stride()))
+
+
+watch_frames_of(compile_graph)

@@ -14,7 +14,8 @@ from vkinfer.core.dtypes import Array
 from vkinfer.core.graph import Value
 from vkinfer.pytorch.arrays import array_of
 from vkinfer.pytorch.program import Program
-from vkinfer.pytorch.weights import Watch, address_of
+from vkinfer.pytorch.storages import address_of
+from vkinfer.pytorch.weights import Watch
 from vkinfer.runtime import Engine, TracedFunction
 from vkinfer.runtime.memory.weights import Weights
 

@@ -2,8 +2,8 @@
 
 A tensor's version counts most writes, but not those through `.data`. So a large parameter's storage is also marked
 copy-on-write, with no second owner. That copies nothing, and PyTorch clears the mark whenever it hands out a pointer to
-write through. For any other weight, and for one that NumPy has seen, a sample of the elements is compared instead. Any
-sign of a write leads to a checksum, so a false alarm costs no upload.
+write through. Any sign of a write leads to a checksum, so a false alarm costs no upload. A weight that is not marked,
+or that a NumPy array may still share, is read whole in every call.
 
 Buffers are not marked, because models resize them, and PyTorch 2.13 cannot write to a storage that was resized while
 it was marked.
@@ -12,6 +12,7 @@ it was marked.
 import itertools
 import operator
 import threading
+import warnings
 import weakref
 import zlib
 from collections.abc import Hashable, Sequence
@@ -22,20 +23,27 @@ import numpy as np
 import torch
 
 from vkinfer.core.dtypes import Array, is_float
-from vkinfer.core.errors import StateError
+from vkinfer.core.errors import PerformanceWarning, StateError
 from vkinfer.core.graph import Value, weight
 from vkinfer.core.stored import stored
 from vkinfer.pytorch.arrays import array_of
+from vkinfer.pytorch.storages import (
+    address_of,
+    copy_out_of_files,
+    has_aliases,
+    is_marked,
+    is_worth_marking,
+    may_change_unseen,
+    start_of,
+)
 
-WHOLE_BYTES, SAMPLES = 8192, 16
-"""A sample is all of a weight of up to that many bytes, and otherwise about this many elements."""
-_MARKED_BYTES = 1024
-"""A parameter up to this size is as quick to compare as to ask for its mark."""
+_COPIED_BYTES = 1 << 20
+"""A weight that is read in every call is compared with a copy up to this size, and beyond it with its checksum."""
+SLOW_BYTES = 16 << 20
+"""Reading more than this in every call gives a warning."""
 _STORED_BYTES = 1 << 16
 """The host keeps no copy of a weight this large once the device has it."""
 
-address_of = torch.Tensor.const_data_ptr
-_is_marked = torch._C._is_cow_tensor
 _version_of = operator.attrgetter("_version")
 
 
@@ -65,14 +73,8 @@ def _checksum(array: Array) -> int:
     return zlib.crc32(np.ravel(_in_memory_order(array)).view(np.uint8).data)
 
 
-def _sample(array: Array) -> Array:
-    """Return a view of elements from all over an array."""
-    array = _in_memory_order(array).view(f"u{array.itemsize}")
-    if array.nbytes <= WHOLE_BYTES:
-        return array
-    if array.flags.c_contiguous:
-        return array.reshape(-1)[:: array.size // SAMPLES - 1]  # The step is uneven, so as to meet many columns.
-    return array[tuple(slice(None, None, max(size // 4, 1)) for size in array.shape)]
+def _fingerprint(array: Array) -> bytes | int:
+    return array.tobytes("A") if array.nbytes <= _COPIED_BYTES else _checksum(array)
 
 
 class _Weight:
@@ -94,12 +96,10 @@ class _Weight:
 
     def _read(self) -> Array:
         storage = self._storage()
-        if storage is not None:
-            start = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-            if address_of(start) + self._offset == self.address:
-                copy = self.memory.copy(order="K")
-                if _checksum(copy) == self.checksum:
-                    return copy
+        if storage is not None and start_of(storage) + self._offset == self.address:
+            copy = self.memory.copy(order="K")
+            if _checksum(copy) == self.checksum:
+                return copy
         self.signs = None
         _Epoch.advance()
         raise StateError("a weight changed while it was in use, or in a way that PyTorch does not record: call again")
@@ -115,26 +115,21 @@ class _Storage:
 
     def renew_mark(self, tensor: Any) -> None:
         """Mark the storage through one of its tensors. If an earlier mark is gone, all its weights are in doubt."""
-        if not _is_marked(tensor):
+        if not is_marked(tensor):
             if self.was_marked:
                 for known in self.weights.values():
                     known.signs = None
                 _Epoch.advance()
-            if self.can_be_marked and isinstance(tensor, torch.nn.Parameter) and tensor.nbytes > _MARKED_BYTES:
+            if self.can_be_marked and is_worth_marking(tensor):
                 try:
                     torch._lazy_clone(tensor.detach())
-                except RuntimeError:  # The memory is a file's, NumPy's or another process's too.
+                except RuntimeError:  # The memory is NumPy's or another process's too.
                     self.can_be_marked = False
-        self.was_marked = _is_marked(tensor)
+        self.was_marked = is_marked(tensor)
 
 
 _STORAGES: "weakref.WeakKeyDictionary[Any, _Storage]" = weakref.WeakKeyDictionary()
 _LOCK = threading.Lock()
-
-
-def _needs_sample(tensor: Any) -> bool:
-    """PyTorch stops a storage from being resized once NumPy has seen it."""
-    return not (_is_marked(tensor) and tensor.untyped_storage().resizable())
 
 
 def _current_weight(tensor: Any) -> _Weight:
@@ -147,8 +142,8 @@ def _current_weight(tensor: Any) -> _Weight:
     record.renew_mark(tensor)
     layout = tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride()
     known, contents = record.weights.get(layout), array_of(tensor)
-    signs = address_of(tensor), *_versions([tensor]), _sample(contents).tobytes()
-    if known is None or known.signs != signs:
+    signs = None if may_change_unseen(tensor) else (address_of(tensor), *_versions([tensor]))
+    if known is None or signs is None or known.signs != signs:
         checksum = _checksum(contents)
         if known is None or (known.checksum, known.address) != (checksum, address_of(tensor)):
             known = record.weights[layout] = _Weight(tensor, checksum)
@@ -162,22 +157,32 @@ class Watch:
 
     def __init__(self, tensors: Sequence[Any]) -> None:
         with _LOCK:
+            copy_out_of_files([tensor for tensor in tensors if tensor.untyped_storage() not in _STORAGES])
             weights = [_current_weight(tensor) for tensor in tensors]
             self._epoch = _Epoch.current
         self.values = [weight.value for weight in weights]
-        sampled = [weight for weight, tensor in zip(weights, tensors, strict=True) if _needs_sample(tensor)]
-        self._samples = [_sample(weight.memory) for weight in sampled]
-        self._signs, self._contents = self._signs_of(tensors), list(map(np.ndarray.tobytes, self._samples))
+        self._read = [weight.memory for weight in weights if weight.signs is None]
+        self._signs, self._contents = self._signs_of(tensors), list(map(_fingerprint, self._read))
+        self._aliased = [n for n, weight in enumerate(weights) if weight.signs is None and is_marked(tensors[n])]
+        if (nbytes := sum(array.nbytes for array in self._read)) > SLOW_BYTES:
+            warnings.warn(
+                f"every call reads {nbytes >> 20} MiB of weights, which are buffers or share their memory with NumPy, "
+                "a state dict or another process, to see whether they have changed. A parameter is spared that once "
+                "its memory is its own: parameter.data = parameter.data.clone()",
+                PerformanceWarning,
+                stacklevel=2,
+            )
 
     def is_quiet(self, tensors: Sequence[Any]) -> bool:
         """Tell whether these are still those tensors, with no sign of a write. If not, a new `Watch` finds out more."""
-        # The samples do not hold their memory, so they are read only once the addresses have matched.
+        # The arrays do not hold their memory, so they are read only once the addresses have matched.
         return (
             self._epoch == _Epoch.current
             and self._signs == self._signs_of(tensors)
-            and self._contents == list(map(np.ndarray.tobytes, self._samples))
+            and all(has_aliases(tensors[n]) for n in self._aliased)
+            and self._contents == list(map(_fingerprint, self._read))
         )
 
     @staticmethod
     def _signs_of(tensors: Sequence[Any]) -> object:
-        return list(map(address_of, tensors)), _versions(tensors), list(map(_is_marked, tensors))
+        return list(map(address_of, tensors)), _versions(tensors), list(map(is_marked, tensors))
