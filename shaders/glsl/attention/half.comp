@@ -11,7 +11,7 @@
 #define RESULT_SCALE RUN_SCALE
 #include "attention/thread_tiles.glsl"
 
-const uint RUN_CHUNKS = K_CHUNKS % 4 == 0 ? 4 : K_CHUNKS % 3 == 0 ? 3 : K_CHUNKS % 2 == 0 ? 2 : 1;
+const uint RUN_CHUNKS = K_CHUNKS % 2 == 0 ? 2 : 1;  // The softmax magnifies a score's error, so its runs are short.
 const uint RUN_KEYS = TILE_K % 16 == 0 ? 16 : 8;
 
 shared uvec4 q_tile[TILE_Q * K_PITCH];
