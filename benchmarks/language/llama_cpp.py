@@ -122,9 +122,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         ]
         for written in [pool.submit(random_gguf.write, *each) for each in missing]:
             written.result()
-    print(
-        f"{describe_machine()}\n\n| File | Figure | vkinfer | llama.cpp | Ratio | Target | |\n|---|---|--:|--:|--:|---|---|"
-    )
+    print(describe_machine(), end="\n\n")
+    print("| File | Figure | vkinfer | llama.cpp | Ratio | Target | |\n|---|---|--:|--:|--:|---|---|")
     for pair, file in files.items():
         print("\n".join(rows(" ".join(pair), ours(file, args), theirs(file, args))), flush=True)
 

@@ -1,4 +1,4 @@
-"""Finds or fetches a GLSL compiler that knows cooperative matrices, and runs it."""
+"""Finds or fetches a GLSL compiler that knows cooperative matrices of bfloat16, and runs it."""
 
 import os
 import shutil
@@ -11,8 +11,9 @@ from pathlib import Path
 from shaders.builder import BuildError, tools
 from shaders.builder.variants import Variant
 
-_SHADERC = "shaderc>=2025.1"
+_SHADERC = "shaderc>=2025.2"
 _PROBE = """#version 450
+#extension GL_EXT_bfloat16 : require
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 layout(binding = 0) buffer Values { float values[]; };
@@ -60,7 +61,7 @@ def installed_compiler() -> Compiler | None:
     if chosen := os.environ.get("VKINFER_GLSLC"):
         compiler = probe(chosen)
         if compiler is None:
-            raise BuildError(f"VKINFER_GLSLC={chosen} does not run, or cannot compile GL_KHR_cooperative_matrix")
+            raise BuildError(f"VKINFER_GLSLC={chosen} does not run, or cannot compile GL_EXT_bfloat16")
         return compiler
     path = shutil.which("glslc")
     return probe(path) if path else None
@@ -70,7 +71,7 @@ def find_compiler() -> Compiler:
     """An installed compiler, or else conda-forge's."""
     if compiler := installed_compiler():
         return compiler
-    advice = "Put a glslc that supports GL_KHR_cooperative_matrix on PATH; the Vulkan SDK has one."
+    advice = "Put a glslc that supports GL_EXT_bfloat16 on PATH; the Vulkan SDK has one."
     try:
         prefix = tools.conda_packages("shaderc", [_SHADERC])
     except BuildError as error:

@@ -50,7 +50,8 @@ void main() {
             FragmentA weights[QUERY_FRAGMENTS];
             [[unroll]] for (uint b = 0; b < QUERY_FRAGMENTS; b++) {
                 FragmentA left;
-                uvec2 upper = pack_halves(x[2 * b * KEY_FRAGMENTS + j]), lower = pack_halves(x[(2 * b + 1) * KEY_FRAGMENTS + j]);
+                uvec2 upper = pack_halves(x[2 * b * KEY_FRAGMENTS + j]);
+                uvec2 lower = pack_halves(x[(2 * b + 1) * KEY_FRAGMENTS + j]);
                 FILL_FRAGMENT(left, upper, lower)
                 weights[b] = left;
             }

@@ -59,7 +59,7 @@ uint page_of(uint key) { return words4[table_start + 2 + key / PAGE]; }
 
 vec4 scaled_scores(vec4 products) {
     vec4 x = products * scale;
-    if (CAPPED) [[unroll]] for (uint lane = 0; lane < 4; lane++) x[lane] = softcap * hyperbolic_tangent(x[lane] / softcap);
+    if (CAPPED) [[unroll]] for (uint i = 0; i < 4; i++) x[i] = softcap * hyperbolic_tangent(x[i] / softcap);
     return x;
 }
 

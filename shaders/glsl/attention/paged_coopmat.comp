@@ -13,8 +13,8 @@
 #include "common/chunks.glsl"
 #include "common/fragment_layout.glsl"
 
-// With a ROTATION, the queries and the new key are rotated as they are loaded. Slots 5 and 6 then give the start of each
-// sequence's HEAD_DIM / 2 cosines and sines.
+// With a ROTATION, the queries and the new key are rotated as they are loaded. Slots 5 and 6 then give the start of
+// each sequence's HEAD_DIM / 2 cosines and sines.
 const uint IN_PAIRS = 1, IN_HALVES = 2;
 layout(constant_id = 1) const uint ROTATION = 0;
 
@@ -33,13 +33,15 @@ uvec4 own_keys() { return 2 * LANE_PART + uvec4(0, 1, 8, 9); }
 // A chunk has four pairs, or else shares eight with the chunk that lies half a head away.
 void rotate(inout uvec4 chunks[K_LOADS]) {
     vec4 x[2 * K_LOADS];
-    [[unroll]] for (uint i = 0; i < 2 * K_LOADS; i++) x[i] = decode_quad(FLOAT16, i % 2 == 0 ? chunks[i / 2] : chunks[i / 2].zwzw);
+    [[unroll]] for (uint i = 0; i < 2 * K_LOADS; i++)
+        x[i] = decode_quad(FLOAT16, i % 2 == 0 ? chunks[i / 2] : chunks[i / 2].zwzw);
     [[unroll]] for (uint i = 0; i < K_LOADS; i++) {
         uint one = ROTATION == IN_PAIRS ? 2 * i : i, other = ROTATION == IN_PAIRS ? 2 * i + 1 : K_LOADS + i;
         vec4 a = ROTATION == IN_PAIRS ? vec4(x[one].xz, x[other].xz) : x[one];
         vec4 b = ROTATION == IN_PAIRS ? vec4(x[one].yw, x[other].yw) : x[other];
         uint first_pair = ROTATION == IN_PAIRS ? (i * 4 + LANE_PART) * 4 : (i / 2 * 4 + LANE_PART) * 8 + i % 2 * 4;
-        vec4 cosines = quad5(address(VIEW5, sequence) + first_pair), sines = quad6(address(VIEW6, sequence) + first_pair);
+        vec4 cosines = quad5(address(VIEW5, sequence) + first_pair);
+        vec4 sines = quad6(address(VIEW6, sequence) + first_pair);
         vec4 new_a = a * cosines - b * sines, new_b = b * cosines + a * sines;
         x[one] = ROTATION == IN_PAIRS ? vec4(new_a.xy, new_b.xy).xzyw : new_a;
         x[other] = ROTATION == IN_PAIRS ? vec4(new_a.zw, new_b.zw).xzyw : new_b;
@@ -89,7 +91,8 @@ vec4 page_scores() {
 
 // Word `word` of this lane's chunks holds two columns of V, which become the two lines of a right operand.
 FragmentB values_of(uint load, uint word) {
-    uvec2 even = uvec2(v[4 * load][word], v[4 * load + 2][word]), odd = uvec2(v[4 * load + 1][word], v[4 * load + 3][word]);
+    uvec2 even = uvec2(v[4 * load][word], v[4 * load + 2][word]);
+    uvec2 odd = uvec2(v[4 * load + 1][word], v[4 * load + 3][word]);
     uvec2 upper = even & 0xffffu | odd << 16, lower = even >> 16 | odd & 0xffff0000u;
     FragmentB values;
     FILL_FRAGMENT(values, upper, lower)

@@ -1,5 +1,5 @@
-// Shared by coopmat_regs.comp and bf16x6.comp: the online softmax of flash attention on cooperative matrices (fragments)
-// with the known layout of common/fragment_layout.glsl. See tiles.glsl for the operands' layout.
+// Shared by coopmat_regs.comp and bf16x6.comp: the online softmax of flash attention on cooperative matrices
+// (fragments) with the known layout of common/fragment_layout.glsl. See tiles.glsl for the operands' layout.
 //
 // Each subgroup computes its own QUERY_FRAGMENTS x 16 queries, so scores, weights and softmax statistics stay in its
 // registers. Only Q, K and V pass through shared memory. A lane has LINES queries, and for each a quad of scores in
@@ -112,7 +112,8 @@ void finish_fragment(uint r, uint w) {
 void finish_line(uint r) {
     total[r] += subgroupShuffleXor(total[r], 1);
     total[r] += subgroupShuffleXor(total[r], 2);
-    if (LANE_PART == 0) store_statistics(own_row + r * 8 + LANE_LINE, BINARY ? maximum[r] / LOG2_E : maximum[r], total[r]);
+    if (LANE_PART == 0)
+        store_statistics(own_row + r * 8 + LANE_LINE, BINARY ? maximum[r] / LOG2_E : maximum[r], total[r]);
 #define FINISH_FRAGMENT(w) finish_fragment(r, w)
     REPEAT_UP_TO_16(VALUE_FRAGMENTS, FINISH_FRAGMENT)
 }

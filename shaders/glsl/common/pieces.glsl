@@ -18,9 +18,11 @@ mat3x4 pieces_of(vec4 x) {
     return mat3x4(first, second, rest - second);
 }
 
+uint upper_halves(uvec2 words) { return pack32(u16vec2(unpack16(words.x).y, unpack16(words.y).y)); }
+
 uvec2 packed_piece(vec4 piece) {
     uvec4 bits = floatBitsToUint(piece);
-    return uvec2(pack32(u16vec2(unpack16(bits.x).y, unpack16(bits.y).y)), pack32(u16vec2(unpack16(bits.z).y, unpack16(bits.w).y)));
+    return uvec2(upper_halves(bits.xy), upper_halves(bits.zw));
 }
 
 uvec2[3] packed_pieces(vec4 x) {
@@ -54,5 +56,10 @@ Accumulator add_small_products(LeftPieces a, RightPieces b, Accumulator sum) {
     return coopMatMulAdd(a.first, b.second, sum);
 }
 
-Accumulator add_large_product(LeftPieces a, RightPieces b, Accumulator sum) { return coopMatMulAdd(a.first, b.first, sum); }
-Accumulator add_product(LeftPieces a, RightPieces b, Accumulator sum) { return add_large_product(a, b, add_small_products(a, b, sum)); }
+Accumulator add_large_product(LeftPieces a, RightPieces b, Accumulator sum) {
+    return coopMatMulAdd(a.first, b.first, sum);
+}
+
+Accumulator add_product(LeftPieces a, RightPieces b, Accumulator sum) {
+    return add_large_product(a, b, add_small_products(a, b, sum));
+}

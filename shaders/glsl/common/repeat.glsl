@@ -5,4 +5,5 @@
     if (first + 2 < count) { DO((first + 2)); } if (first + 3 < count) { DO((first + 3)); }
 #define REPEAT_UP_TO_4(count, DO) REPEAT_4_FROM(0, (count), DO)
 #define REPEAT_UP_TO_8(count, DO) REPEAT_UP_TO_4(count, DO) REPEAT_4_FROM(4, (count), DO)
-#define REPEAT_UP_TO_16(count, DO) REPEAT_UP_TO_8(count, DO) REPEAT_4_FROM(8, (count), DO) REPEAT_4_FROM(12, (count), DO)
+#define REPEAT_UP_TO_16(count, DO) \
+    REPEAT_UP_TO_8(count, DO) REPEAT_4_FROM(8, (count), DO) REPEAT_4_FROM(12, (count), DO)

@@ -32,7 +32,8 @@ void store_shared(uint buffer_base) {
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
         uvec2 pieces[3] = packed_pieces(chunk_values(VIEW0, a_chunks[i]));
         if (has_a_line(i)) {
-            [[unroll]] for (uint piece = 0; piece < 3; piece++) tile[at + i * A_STEP * A_PITCH + piece * A_CHUNKS] = pieces[piece];
+            [[unroll]] for (uint piece = 0; piece < 3; piece++)
+                tile[at + i * A_STEP * A_PITCH + piece * A_CHUNKS] = pieces[piece];
         }
     }
 }

@@ -25,7 +25,7 @@ layout(constant_id = 8) const uint AHEAD = 2;  // the steps whose weights are in
 
 layout(binding = 0) uniform Params {
     uvec4 tiles_n, tiles_x, tiles_y, splits;  // divisors
-    uvec4 space, pitches, pads;               // the image's width and height; pitches count chunks, and w is the batch's
+    uvec4 space, pitches, pads;               // the image's sizes; pitches count chunks, and w is the batch's
     uint groups, width, height, filters, channels, iterations, iterations_per_split, split_pitch;
     COMMON_PARAMS;
 };
@@ -104,7 +104,9 @@ void multiply(uint strip, uint step) {
     sums[(q) / 4 * 2 + 1][(q) % 4], sums[(q) / 4 * 2 + 1][4 + (q) % 4])
 
 uvec2 pixel_of(uint quad) { return uvec2(own_x + quad % 2, own_y + quad / 4 + quad / 2 % 2 * ROWS); }
-uint inner_index(uint quad) { return output_base + (pixel_of(quad).y * width + pixel_of(quad).x) * filters + own_filter; }
+uint inner_index(uint quad) {
+    return output_base + (pixel_of(quad).y * width + pixel_of(quad).x) * filters + own_filter;
+}
 
 // Returns the index of a quad in the output, or OUTSIDE.
 uint locate(uint quad) { return all(lessThan(pixel_of(quad), uvec2(width, height))) ? inner_index(quad) : OUTSIDE; }
@@ -133,8 +135,10 @@ void finish_round(uint first, bool all_inside, EpilogueOperands of_filters) {
 
 void finish(bool all_inside) {
     EpilogueOperands of_filters = fetch_column_operands(own_filter, own_count());
-    if (all_inside) [[dont_unroll]] for (uint first = 0; first < QUADS / ROUND; first++) finish_round(first * ROUND, true, of_filters);
-    else [[dont_unroll]] for (uint first = 0; first < QUADS / ROUND; first++) finish_round(first * ROUND, false, of_filters);
+    if (all_inside) [[dont_unroll]] for (uint first = 0; first < QUADS / ROUND; first++)
+        finish_round(first * ROUND, true, of_filters);
+    else [[dont_unroll]] for (uint first = 0; first < QUADS / ROUND; first++)
+        finish_round(first * ROUND, false, of_filters);
 }
 
 // Adds up the slices in shared memory. Each slice then finishes its share of the quads.
@@ -188,7 +192,8 @@ void main() {
     // Sets of filters past the end read the last one, and their results are dropped.
     const uint SLICE_PITCH = STEPS_EACH * STEP_FRAGMENTS * 32;
     uint set_start = min(filter_set, (filters - 1) / 32) * iterations + iteration;
-    uint own_weights = address(VIEW1, 0) / CHUNK + (set_start * K_SLICES + slice) * SLICE_PITCH + gl_SubgroupInvocationID;
+    uint own_weights = address(VIEW1, 0) / CHUNK + (set_start * K_SLICES + slice) * SLICE_PITCH
+        + gl_SubgroupInvocationID;
     [[unroll]] for (uint step = 0; step < AHEAD; step++) load_weights(own_weights, step);
     [[unroll]] for (uint i = 0; i < 2 * ROWS; i++) sums[i] = Accumulator(0.0);
 
@@ -215,7 +220,8 @@ void main() {
     own_filter = filter_set * 32 + LANE_LINE * 4;
     output_base = split * split_pitch + batch * height * width * filters;
     if (K_SLICES > 1) finish_slices(slice);
-    else if (own_filter < filters) finish(all(lessThanEqual(corner + place + uvec2(8, 2 * ROWS), uvec2(width, height))));
+    else if (own_filter < filters)
+        finish(all(lessThanEqual(corner + place + uvec2(8, 2 * ROWS), uvec2(width, height))));
 }
 
 /* variants

@@ -151,7 +151,8 @@ vec4 direct_sum(uint column) {
         if (FACTORS == 2) x += OF_FACTORS(quad, (factors_start() + k + shift_offset));
         [[unroll]] for (uint lane = 0; lane < 4; lane++) {
             uint own = min(column + lane, columns - 1);
-            sum[lane] += dot(x, load_weight_quad(address(VIEW1, 0) + own * b_pitch, address(VIEW2, 0) + own * scale_pitch, k));
+            sum[lane] += dot(x,
+                load_weight_quad(address(VIEW1, 0) + own * b_pitch, address(VIEW2, 0) + own * scale_pitch, k));
         }
     }
     return sum;

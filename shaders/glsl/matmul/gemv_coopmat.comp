@@ -21,9 +21,11 @@ layout(constant_id = 5) const uint SIZE_K = 256;  // a multiple of RUN
 const uint RUN = 64, RUN_CHUNKS = RUN / CHUNK, STEP_K = 4 * RUN, ALL_STEPS = (SIZE_K + STEP_K - 1) / STEP_K;
 const uint SUBGROUPS_K = THREADS_K / 32, SUBGROUPS_N = THREADS / THREADS_K, LINES = COLUMNS / 8;
 const uint TURNS = (ALL_STEPS + SUBGROUPS_K - 1) / SUBGROUPS_K;
-const uint RUN_WORDS = 2 * (BITS + uint(BITS == 0)), RUN_BLOCKS = BLOCK == 0 ? 1 : (RUN + BLOCK - 1) / (BLOCK + uint(BLOCK == 0));
+const uint RUN_WORDS = 2 * (BITS + uint(BITS == 0));
+const uint RUN_BLOCKS = BLOCK == 0 ? 1 : (RUN + BLOCK - 1) / (BLOCK + uint(BLOCK == 0));
 // One load serves all the blocks of a run if their scales lie in one word. Each block's are SCALE_BITS further up.
-const uint SCALE_BITS = SUPERBLOCK == 0 ? 8 * BYTES2 * (1 + uint(ZERO_POINTS)) : SUPERBLOCK < RUN ? 32 : MINIMA ? 16 : 8;
+const uint SCALE_BITS = SUPERBLOCK == 0 ? 8 * BYTES2 * (1 + uint(ZERO_POINTS))
+    : SUPERBLOCK < RUN ? 32 : MINIMA ? 16 : 8;
 const uint SCALE_LOADS = RUN_BLOCKS * SCALE_BITS <= 32 ? 1 : RUN_BLOCKS;
 const uint LOAD_WORDS = RUN_WORDS % 4 == 0 ? 4 : 2;
 const uint A_LOADS = (ALL_STEPS * STEP_K / CHUNK + THREADS - 1) / THREADS;
@@ -79,7 +81,8 @@ void store_shared() {
         }
         uvec4 halves = has_quad(i % A_LOADS * 2) ? in_pairs_order(float16_chunk(x[0], x[1])) : uvec4(0);
         uint run = chunk / RUN_CHUNKS;
-        if (run < ALL_STEPS * 4) a_tile[(run / 4 * RUN_CHUNKS + chunk % RUN_CHUNKS) * A_PITCH + r * 4 + run % 4] = halves;
+        if (run < ALL_STEPS * 4)
+            a_tile[(run / 4 * RUN_CHUNKS + chunk % RUN_CHUNKS) * A_PITCH + r * 4 + run % 4] = halves;
     }
 }
 
@@ -114,7 +117,7 @@ uvec4 decoded(uint own, uint chunk) {
 }
 
 // The right operand's upper lines are the chunk's first four elements of A's rows, and its lower lines the last four.
-// Each half of the weights has its own sums, of which only the columns for that half count. Lines past ROWS repeat rows.
+// Each half of the weights has its own sums, of which only the columns for that half count. Later lines repeat rows.
 void multiply_chunk(uint step, uint slot, uint chunk) {
     uvec4 x = a_tile[(step * RUN_CHUNKS + chunk) * A_PITCH + gl_SubgroupInvocationID % (4 * ROWS)];
     FragmentB right;

@@ -106,7 +106,8 @@ uvec4 dequantize_halves(uvec2 words, uvec2 scale) {
     uvec4 halves;
     [[unroll]] for (uint pair = 0; pair < 4; pair++) {
         // A value may stay where it is, if that is within the ten bits of a significand.
-        uint word = STRADDLES ? pair / 2 : pair * BITS / 16, bit = STRADDLES ? pair * BITS - word * 8 : pair * BITS % 16;
+        uint word = STRADDLES ? pair / 2 : pair * BITS / 16;
+        uint bit = STRADDLES ? pair * BITS - word * 8 : pair * BITS % 16;
         uint shift = bit % 8 + BITS <= 10 ? bit % 8 : 0, power = (25 - shift) << 10;
         uint field = (words[word] >> bit - shift) & (((1u << BITS) - 1) * 0x10001u << shift);
         uint middle = power | MIDDLE << shift;

@@ -21,7 +21,11 @@ def test_heads_that_are_merged_with_the_batch_and_split_again_are_not_copied(dev
 
 @pytest.mark.parametrize("shape", [(3, 2, 4, 1, 5), (1, 6, 2, 2, 5), (2, 12, 5, 1), (6, 4, 5, 1), (3, 2, 2, 10)])
 def test_any_reshape_of_a_transpose_keeps_its_meaning(device, shape):
-    check(make_engine(device), lambda x: ops.reshape(ops.transpose(ops.reshape(x, (4, 5, 6)), (2, 0, 1)), shape), whole(120))
+    check(
+        make_engine(device),
+        lambda x: ops.reshape(ops.transpose(ops.reshape(x, (4, 5, 6)), (2, 0, 1)), shape),
+        whole(120),
+    )
 
 
 def test_short_batches_that_share_their_weights_become_rows(device):

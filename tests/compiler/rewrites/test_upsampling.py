@@ -47,10 +47,20 @@ def test_other_layers_stay_as_they_are(half, function):
 
 def test_it_is_found_after_the_operator_resize():
     nodes = [
-        helper.make_node("Resize", ["x", "", "scales"], ["large"], mode="nearest", nearest_mode="floor", coordinate_transformation_mode="asymmetric"),
+        helper.make_node(
+            "Resize",
+            ["x", "", "scales"],
+            ["large"],
+            mode="nearest",
+            nearest_mode="floor",
+            coordinate_transformation_mode="asymmetric",
+        ),
         helper.make_node("Conv", ["large", "w"], ["y"], pads=[1] * 4),
     ]
-    constants = [numpy_helper.from_array(np.float32([1, 1, 2, 2]), "scales"), numpy_helper.from_array(whole(8, 32, 3, 3), "w")]
+    constants = [
+        numpy_helper.from_array(np.float32([1, 1, 2, 2]), "scales"),
+        numpy_helper.from_array(whole(8, 32, 3, 3), "w"),
+    ]
     given, result = ([helper.make_tensor_value_info(name, 1, None)] for name in "xy")
     model = helper.make_model(helper.make_graph(nodes, "", given, result, constants))
     assert depths(model_plan(model, {"x": whole(1, 32, 8, 8)}, Target(LARGE, half=True))) == {4 * 32}

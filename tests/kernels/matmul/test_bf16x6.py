@@ -23,7 +23,11 @@ def engine_for(device, tiles=TILINGS[0]):
 
 @pytest.mark.parametrize(
     ("changes", "shader"),
-    [({}, "matmul_bf16x6"), ({"bfloat16_matrices": False}, "matmul_fma"), ({"family": load_family("nvidia")}, "matmul_fma")],
+    [
+        ({}, "matmul_bf16x6"),
+        ({"bfloat16_matrices": False}, "matmul_fma"),
+        ({"family": load_family("nvidia")}, "matmul_fma"),
+    ],
 )
 def test_it_is_chosen_only_where_it_is_faster(changes, shader):
     square = np.zeros((2048, 2048), np.float32)
@@ -53,7 +57,9 @@ def test_long_sums_are_as_close_as_those_of_plain_arithmetic(device, signs, spre
     a, b = normal(64, 8192) * scales, normal(8192, 64) / scales[:, None]
     a, b = (a, b) if signs == "mixed" else (abs(a), abs(b))
     exact, plain = a.astype(np.float64) @ b, make_engine(device, tuned=always(tiling.listed_tilings(False, HOPPER)[0]))
-    ours, theirs = (np.linalg.norm(traced(engine, ops.matmul)(a, b)[0] - exact) for engine in (engine_for(device), plain))
+    ours, theirs = (
+        np.linalg.norm(traced(engine, ops.matmul)(a, b)[0] - exact) for engine in (engine_for(device), plain)
+    )
     assert ours <= theirs
 
 

@@ -37,7 +37,9 @@ def test_each_lane_finds_its_weights_in_one_load():
 
 
 @pytest.mark.parametrize(
-    ("stride", "known", "wanted"), [(1, True, True), (2, True, False), (1, False, False)], ids=["plain", "strided", "other"]
+    ("stride", "known", "wanted"),
+    [(1, True, True), (2, True, False), (1, False, False)],
+    ids=["plain", "strided", "other"],
 )
 def test_it_is_chosen_for_few_filters_on_a_large_image(stride, known, wanted):
     target, image = Target(replace(LARGE, known_fragments=known), half=True), np.zeros((1, 256, 256, 64), np.float16)

@@ -14,8 +14,10 @@ from vkinfer.kernels.matmul.gemv_configs import CoopmatConfig
 from vkinfer.ops.blocks.gguf_packing import REPACKINGS
 from vkinfer.ops.packed import PackedMatMul
 
+SMALL = CoopmatConfig(128, 64, 16, 1)
 
-def engine_for(device, config=CoopmatConfig(128, 64, 16, 1)):
+
+def engine_for(device, config=SMALL):
     if not device.traits.known_fragments:
         pytest.skip("the device's fragment layout is not the known one")
     return make_engine(device, half=True, tuned=always(config))

@@ -17,7 +17,7 @@ from vkinfer.ops.views import Reshape, Transpose
 
 
 def _parts(coarse: Shape, fine: Shape) -> list[range] | None:
-    """Return the axes of `fine` into which each axis of `coarse` is split, or None if the reshape does more than that."""
+    """Return the axes of `fine` into which each axis of `coarse` is split, or None if the reshape does more."""
     parts, start = [], 0
     for size in coarse:
         ends = (end for end in range(start + 1, len(fine) + 1) if always_equal(math.prod(fine[start:end]), size))

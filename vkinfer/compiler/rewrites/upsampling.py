@@ -1,6 +1,6 @@
 """Folds the doubling of an image by nearest neighbours into the 3 x 3 convolution that follows it.
 
-Each window covers only 2 x 2 pixels of the small image, so the taps that fall on the same pixel are added up in advance.
+Each window covers only 2 x 2 pixels of the small image, so the taps that fall on one pixel are added up in advance.
 That gives a transposed convolution with four ninths of the arithmetic.
 """
 

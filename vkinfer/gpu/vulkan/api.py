@@ -15,7 +15,7 @@ Handle: TypeAlias = Any
 _NEWER_STRUCTS = {
     "VkPhysicalDeviceShaderBfloat16FeaturesKHR": ("VkPhysicalDeviceVulkanMemoryModelFeatures", 1000141000),
 }
-"""Structs that the bindings do not know, each with one of the same layout, whose members' names it takes, and its sType."""
+"""Structs that the bindings do not know. Each takes the members of one with the same layout, and has its own sType."""
 
 _loading = threading.Lock()
 

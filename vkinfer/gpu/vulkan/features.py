@@ -222,7 +222,9 @@ def create_device(physical: PhysicalDevice, setup: Setup, family: int, extra: tu
         pQueueCreateInfos=queue,
         enabledExtensionCount=len(extensions),
         ppEnabledExtensionNames=extensions,
-        pEnabledFeatures=struct("VkPhysicalDeviceFeatures", shaderFloat64=setup.traits.float64, shaderInt16=setup.traits.bfloat16_matrices),
+        pEnabledFeatures=struct(
+            "VkPhysicalDeviceFeatures", shaderFloat64=setup.traits.float64, shaderInt16=setup.traits.bfloat16_matrices
+        ),
     )
     device = vk.ffi.new("VkDevice*")
     check(vk.vkCreateDevice(physical.handle, info, vk.ffi.NULL, device), f"open {physical.name}")

@@ -9,7 +9,13 @@ from vkinfer.core.graph import Value
 from vkinfer.core.shapes import ceil_div
 from vkinfer.core.symbolic import divides, hint
 from vkinfer.core.traits import Traits
-from vkinfer.kernels.attention.flash_tiling import AttentionProblem, AttentionTiling, Bf16x6Tiling, choose, fitting_tilings
+from vkinfer.kernels.attention.flash_tiling import (
+    AttentionProblem,
+    AttentionTiling,
+    Bf16x6Tiling,
+    choose,
+    fitting_tilings,
+)
 from vkinfer.kernels.attention.options import encode_options, extra_views, least_splits, visited_keys
 from vkinfer.kernels.base.costs import hinted
 from vkinfer.kernels.base.encoding import Encoder, divisor, threads_for

@@ -213,7 +213,7 @@ def estimate(config: GemvConfig, problem: GemvProblem, traits: Traits) -> float:
 
 
 def options(problem: GemvProblem, traits: Traits) -> list[GemvConfig | CoopmatConfig]:
-    """List the configs that can run a problem: first those on matrix units, and each kind in order of estimated time."""
+    """List the configs that can run a problem: those on matrix units first, each kind in order of estimated time."""
     coopmat = sorted(coopmat_candidates(problem, traits), key=lambda config: coopmat_estimate(config, problem, traits))
     return [*coopmat, *sorted(candidates(problem, traits), key=lambda config: estimate(config, problem, traits))]
 

@@ -49,7 +49,9 @@ class UnpackRowsKernel(Kernel):
 @planner(UnpackRows)
 def plan_unpack_rows(op: UnpackRows, value: Value, builder: Builder) -> View:
     values, scales = (builder.dense(builder.view(operand)) for operand in value.inputs)
-    return builder.emit(UnpackRowsKernel(op.packing), [values, values, scales], builder.temporary(value.dtype, value.shape))
+    return builder.emit(
+        UnpackRowsKernel(op.packing), [values, values, scales], builder.temporary(value.dtype, value.shape)
+    )
 
 
 @partition_rule(UnpackRows)

@@ -16,6 +16,7 @@ from vkinfer.core.graph import Value, placeholder
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.costs import Workload, tiled_costs
 from vkinfer.kernels.base.task import Target
+from vkinfer.kernels.matmul.direct import DirectTiling
 from vkinfer.kernels.search_space import options
 from vkinfer.runtime.calibration.result import tiles_of, with_tiles, without_matrix_units
 
@@ -141,10 +142,12 @@ class _Always(NamedTuple):
 
 
 def _probe(problem: Problem, target: Target, option: Any) -> list[Probe]:
-    """Return the probe in a list, which is empty if the problem takes several launches."""
+    """Return the probe in a list, which is empty if the problem takes several launches or does not suit the option."""
     plan = compile_graph([problem.root], replace(target, tuned=_Always(option)))
     choice = plan.launches[0].cost.choice
     if len(plan.launches) != 1 or choice is None:
+        return []
+    if isinstance(option, DirectTiling) and not option.suits(choice.problem):
         return []
     return [Probe(problem, plan, option.workload(choice.problem, target.traits))]
 
