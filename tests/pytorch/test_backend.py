@@ -198,7 +198,7 @@ def test_a_graph_break_is_reported():
 def test_code_of_which_nothing_is_captured_is_reported():
     lstm, x = nn.LSTM(2, 2), torch.ones(3, 2)
     disabled = torch.compiler.disable(torch.sin)
-    for function, cause in [(lambda x: lstm(x)[0], "LSTM"), (lambda x: disabled(x), "disable")]:
+    for function, cause in [(lambda x: lstm(x)[0], "LSTM"), (lambda x: disabled(x) + 1, "disable")]:
         with pytest.warns(vkinfer.PerformanceWarning, match=f"on the CPU.*{cause}"):
             check(function, compiled(function, fullgraph=False), x)
     with pytest.raises(vkinfer.UnsupportedError, match=r"cannot capture this module.*LSTM"):

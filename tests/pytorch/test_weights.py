@@ -66,7 +66,7 @@ def test_every_kind_of_change_is_seen(x):
         *(add_through_data, write_one_element, assign_data, assign_data, write_through_numpy, replace_parameter),
         *(step_optimiser, transpose_data),
     ):
-        fast(x)
+        fast(x), fast(x)
         change(model)
         after = check(model, fast, x)
         assert not torch.allclose(before, after)
@@ -160,6 +160,22 @@ def test_weights_from_a_mapped_file_are_read_in_every_call_only_if_shared(x, tmp
         (array if keeps_array else model.weight.data)[9, 3] += 5
         check(model, fast, x)
     assert any("every call reads" in str(warning.message) for warning in caught) == keeps_array
+
+
+def test_an_error_that_only_the_earlier_weights_cause_is_not_raised():
+    class Lookup(torch.nn.Embedding):
+        def forward(self, x):
+            return super().forward(x + self.shift)
+
+    model, indices = Lookup(4, 2), torch.tensor([0, 1])
+    model.register_buffer("shift", torch.tensor([2, 2]))
+    fast = compiled(model)
+    for _ in range(3):
+        check(model, fast, indices)
+    with pytest.raises(vkinfer.InputError):
+        fast(indices + 2)
+    model.shift.data.zero_()
+    check(model, fast, indices + 2)
 
 
 def test_a_model_made_in_inference_mode(x):

@@ -27,7 +27,10 @@ def compute_with_references(monkeypatch):
     from vkinfer.pytorch import backend, execution
 
     def traced_function(engine, trace, **_):
-        return lambda arrays: ([np.array(x.numpy()) for x in trace(list(map(constant, arrays)), None)[0]], None)
+        def run(arrays):
+            return [np.array(x.numpy()) for x in trace(list(map(constant, arrays)), None)[0]], None
+
+        return mock.MagicMock(side_effect=run)
 
     monkeypatch.setattr(backend.gpu, "open_device", lambda selector: None)
     monkeypatch.setattr(execution, "Engine", mock.Mock())

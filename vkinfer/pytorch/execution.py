@@ -11,6 +11,7 @@ import torch
 from vkinfer import gpu
 from vkinfer.core.arguments import Precision
 from vkinfer.core.dtypes import Array
+from vkinfer.core.errors import Error
 from vkinfer.core.graph import Value
 from vkinfer.pytorch.arrays import array_of
 from vkinfer.pytorch.program import Program
@@ -42,6 +43,31 @@ class _Instance:
     def is_current(self, arguments: Sequence[Any]) -> bool:
         return self.watch.is_quiet([arguments[n] for n in self.held])
 
+    def run(self, arguments: Sequence[Any]) -> list[Array]:
+        fed = [arguments[n] for n in self.fed]
+        return self.function([array_of(x) if isinstance(x, torch.Tensor) else np.asarray(x) for x in fed])[0]
+
+    def run_if_current(self, arguments: Sequence[Any]) -> list[Array] | None:
+        """Check the weights while the device computes. If they have changed, drop the results, or the error."""
+        engine, verdict = self.function.engine, []
+
+        def is_current() -> bool:
+            if not verdict:
+                verdict.append(self.is_current(arguments))
+            return verdict[0]
+
+        with engine.lock:
+            engine.context.meanwhile = is_current
+            try:
+                results = self.run(arguments)
+            except Error:
+                if is_current():
+                    raise
+                return None
+            finally:
+                engine.context.meanwhile = None
+        return results if is_current() else None
+
 
 class CompiledGraph:
     """The function that AOTAutograd calls. `weights` are the positions of the arguments that belong to a module.
@@ -64,12 +90,17 @@ class CompiledGraph:
         self._parameters: list[int] | None = None
         self._instances: dict[tuple[int, ...], _Instance] = {}
         self._latest: tuple[int, ...] = ()
+        self._is_steady = False
+        """Whether the latest call had the weights of the one before it, as the next one then probably has."""
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         if not self._program.outputs:
             return self._assemble(arguments, ())
         instance = self._instances.get(self._latest)
-        if instance is None or not instance.is_current(arguments):
+        if instance and self._is_steady and (results := instance.run_if_current(arguments)) is not None:
+            return self._assemble(arguments, results)
+        self._is_steady = instance is not None and instance.is_current(arguments)
+        if instance is None or not self._is_steady:
             if self._parameters is None:
                 self._parameters = [n for n in self._weights if isinstance(arguments[n], torch.nn.Parameter)]
             key = self._latest = tuple([address_of(arguments[n]) for n in self._parameters])
@@ -77,9 +108,7 @@ class CompiledGraph:
             if instance is None or not instance.is_current(arguments):
                 # `previous` keeps the weights that have not changed on the device, until the new plan holds them.
                 instance = self._instances[key] = self._renewed(previous, key, arguments)
-        fed = [arguments[n] for n in instance.fed]
-        arrays = [array_of(x) if isinstance(x, torch.Tensor) else np.asarray(x) for x in fed]
-        return self._assemble(arguments, instance.function(arrays)[0])
+        return self._assemble(arguments, instance.run(arguments))
 
     def _renewed(self, previous: _Instance | None, key: tuple[int, ...], arguments: Sequence[Any]) -> _Instance:
         assert self._parameters is not None

@@ -2,7 +2,7 @@
 
 import random
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
@@ -50,6 +50,8 @@ class ExecutionContext:
     """The number of calls so far. Seeded random operators mix it in, so calls differ but a session is reproducible."""
     overflows: list[Float32Fallback] = field(default_factory=list)
     """The float16 overflows that runs have found and `Engine.widen` has not handled yet. Any thread may append."""
+    meanwhile: Callable[[], object] | None = None
+    """Work for the host, which each run does before it waits for the device. Set it only with the engine's lock."""
 
 
 class CallState:

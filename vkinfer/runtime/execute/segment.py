@@ -119,6 +119,8 @@ class Segment:
         status = None if buffers.faults is None else buffers.faults.watch(submission)
         recording.submit(submission)
         if self._waits:
+            if self._context.meanwhile:
+                self._context.meanwhile()
             results = memory.results.collect(submission, sizes)
             if call.pending_errors:
                 raise_pending(call.pending_errors)
