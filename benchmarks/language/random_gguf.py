@@ -62,8 +62,9 @@ def matrices(shape: Shape, quantization: str) -> Iterator[tuple[str, str, int, i
 def _blocks(kind: str, inputs: int) -> Array:
     """Return blocks, as bytes, whose weights have a mean of zero and keep the variance of what they multiply."""
     random = np.random.default_rng(inputs)
-    blocks = random.integers(256, size=(_DISTINCT_BLOCKS, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]))
-    blocks, signs = blocks.astype(np.uint8), random.choice([-1, 1], (_DISTINCT_BLOCKS, 1))
+    _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    blocks: Array = random.integers(256, size=(_DISTINCT_BLOCKS, block_bytes)).astype(np.uint8)
+    signs = random.choice([-1, 1], (_DISTINCT_BLOCKS, 1))
 
     def steps(deviation: float, times: float = 1) -> Array:
         return (signs * times / (deviation * math.sqrt(inputs))).astype(np.float16).view(np.uint8)

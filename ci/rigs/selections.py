@@ -27,4 +27,4 @@ REPEATS = ("family-nvidia", "family-software")
 
 def quick_models(gpu: str) -> list[str]:
     """A decoder needs twice as many pipelines as ViT does, so only the quickest compiler gets one."""
-    return ["vit:float32:1", "vit:float16:1", *(["gpt2:int4:1"] if gpu == "battlemage" else [])]
+    return ["vit:float32:1", "vit:float16:1", *(["gpt2:int4:1", "llama-8b:Q4_K_M:1"] if gpu == "battlemage" else [])]

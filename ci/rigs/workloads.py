@@ -11,9 +11,11 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.cases import TUNED_MODELS
+from benchmarks.language import random_gguf
 from benchmarks.language.architectures import ARCHITECTURES, WEIGHTS
 from benchmarks.language.graphs import Variant, write_model
 from ci.rigs import networks
+from vkinfer import LanguageModel
 from vkinfer.compiler import Plan, compile_graph
 from vkinfer.core.arguments import PRECISIONS, Precision
 from vkinfer.generation.driver import Driver
@@ -54,6 +56,18 @@ def _decoder(name: str, variant: Variant, device: Device) -> list[Plan]:
     return [call.args[1] for call in prepare.call_args_list]
 
 
+def _checkpoint(shape: str, quantization: str, device: Device) -> list[Plan]:
+    """Generate from a GGUF file over the paged KV cache, for one request and for several."""
+    model = random_gguf.SHAPES[shape]._replace(layers=2, vocabulary=4096)
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(segment, "prepare_pipelines") as prepare:
+        random_gguf.write(file := Path(folder, "model.gguf"), model, quantization)
+        with LanguageModel(file, device=device.info.index, precision="float16") as opened:
+            for requests, length in zip((_STEPS, 1), _PROMPTS, strict=True):
+                for continuation in [opened._driver.continuation([n] * length, _STEPS) for n in range(requests)]:
+                    list(continuation)
+    return [call.args[1] for call in prepare.call_args_list]
+
+
 def _all() -> Iterator[tuple[str, Workload]]:
     for batch in _BATCHES:
         for name in (*TUNED_MODELS, "recurrent", "wide_heads", "group_norms", "grid_attention"):
@@ -64,6 +78,8 @@ def _all() -> Iterator[tuple[str, Workload]]:
     for name in ("gpt2", "llama-1b"):
         yield f"{name}:float16:1", partial(_decoder, name, "float16")
         yield f"{name}:int4:1", partial(_decoder, name, "int4")
+    yield "llama-1b:Q4_0:1", partial(_checkpoint, "1B", "Q4_0")
+    yield "llama-8b:Q4_K_M:1", partial(_checkpoint, "8B", "Q4_K_M")
 
 
 WORKLOADS = dict(_all())

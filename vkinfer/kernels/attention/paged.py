@@ -19,6 +19,8 @@ from vkinfer.ops.attention.paged import PAGE, PagedAttention, WriteSlots
 
 MAX_GROUP = 4
 """The most query heads that share the loads of one workgroup. Their statistics fit one vector."""
+MAX_LEAN_GROUP = 2
+"""The same for GPUs with few registers, whose threads also hold only two quads of a row, for four keys."""
 MAX_COOPMAT_GROUP = 8
 """The same on cooperative matrices, where they are the upper lines of a fragment."""
 MAX_GROUPED_SPLITS = 32
@@ -106,7 +108,8 @@ class PagedAttentionKernel(Kernel):
             encoder.read_batches(view, 1, chunks=rotates)
         if self.threads_d:
             shader, constants = team_variant("attention_paged", traits)
-            key_quads = 1 if width > 4 * self.threads_d else traits.family.attention.decode_key_quads
+            few = width > 4 * self.threads_d or traits.family.lean_code
+            key_quads = 1 if few else traits.family.attention.decode_key_quads
             constants |= {"THREADS_D": self.threads_d, "KEY_QUADS": key_quads}
         else:
             shader, constants = "attention_paged_coopmat", {"ROTATION": _ROTATIONS[self.op.interleaved]}
@@ -130,7 +133,8 @@ class PagedAttentionKernel(Kernel):
 def choose(op: PagedAttention, query: Value, key: Value, keys: int, traits: Traits) -> PagedAttentionKernel:
     """Share the loads of a KV head among its query heads, and split the keys if the device would then be idle."""
     (sequences, heads, width), sharers = query.shape, query.shape[1] // key.shape[1]
-    group = max(size for size in range(1, MAX_GROUP + 1) if sharers % size == 0)
+    lean = traits.family.lean_code
+    group = max(size for size in range(1, (MAX_LEAN_GROUP if lean else MAX_GROUP) + 1) if sharers % size == 0)
     if keys <= MAX_UNGROUPED_KEYS and sequences * heads // group < traits.compute_units:
         group = 1
     spare = min(
@@ -142,7 +146,8 @@ def choose(op: PagedAttention, query: Value, key: Value, keys: int, traits: Trai
     # Threads that share a key need no barrier if they are in one subgroup. Each query of a group has its own sum
     # across them, so it gains from half as many.
     quads = next_power_of_two(width // 4)
-    threads_d = min(ceil_div(quads, min(group, 2)), max(traits.subgroup_size or quads, quads // 4), threads)
+    least = quads // (2 if lean else 4)
+    threads_d = min(ceil_div(quads, min(group, 2)), max(traits.subgroup_size or quads, least), threads)
     return PagedAttentionKernel(op, threads, threads_d, group, splits)
 
 
