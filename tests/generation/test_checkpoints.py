@@ -56,6 +56,7 @@ def rounded(tensors, kind, tables):
 def test_shards_that_are_read_in_small_pieces_give_the_same(folder, tmp_path, monkeypatch):
     expected = logits_of(folder)
     monkeypatch.setattr(file_tensors, "_ELEMENTS_AT_ONCE", 500)
+    monkeypatch.setattr(file_tensors, "_RUNS_AT_ONCE", 3)
     np.testing.assert_array_equal(logits_of(write_safetensors(tmp_path, shards=3)), expected)
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -65,7 +65,7 @@ def matrix(tensor: FileTensor, precision: Precision, quantize: Quantization | No
     dtype = FLOAT32 if narrowed else dtype
 
     def read() -> Array:
-        return _gathered(([tensor.decoded(chunk)] for chunk in tensor.chunks()), [(dtype, tensor.shape)])[0]
+        return _gathered(tensor.chunks(lambda chunk: [tensor.decoded(chunk)]), [(dtype, tensor.shape)])[0]
 
     value = _lazy(read, dtype, tensor.shape)
     return Matrix((value,), None, value.size * (2 if narrowed and value.rank == 2 else dtype.itemsize))
@@ -118,20 +118,17 @@ class _Repacker:
 
     def _read_values(self) -> Array:
         with self._lock:
-            values, self._scales = _gathered(self._parts(), self._likes)
+            values, self._scales = _gathered(self._tensor.chunks(self._repacked), self._likes)
         return values
 
     def _read_scales(self) -> Array:
         with self._lock:
             scales, self._scales = self._scales, None
-        return _gathered(self._parts(), self._likes)[1] if scales is None else scales
+        return _gathered(self._tensor.chunks(self._repacked), self._likes)[1] if scales is None else scales
 
-    def _parts(self) -> Iterator[tuple[Array, Array]]:
-        tensor = self._tensor
-        for chunk in tensor.chunks():
-            yield self._repacking.apply(
-                chunk if tensor.kind == self._kind else self._quantized(chunk), tensor.shape[-1]
-            )
+    def _repacked(self, chunk: Array) -> tuple[Array, Array]:
+        blocks = chunk if self._tensor.kind == self._kind else self._quantized(chunk)
+        return self._repacking.apply(blocks, self._tensor.shape[-1])
 
     def _quantized(self, chunk: Array) -> Array:
         import gguf

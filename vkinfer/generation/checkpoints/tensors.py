@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from vkinfer.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array
 from vkinfer.core.errors import ModelError, UnsupportedError
+from vkinfer.core.workers import Workers
 from vkinfer.onnx.reading.datafile import DataFile
 from vkinfer.onnx.reading.files import LFS_POINTER, LFS_SIGNATURE
 
 FLOATS = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
-_ELEMENTS_AT_ONCE = 1 << 21
+_ELEMENTS_AT_ONCE = 1 << 20
 """Fewer would have the loading threads wait for the interpreter, and more would leave the CPU's caches."""
+_RUNS_AT_ONCE, _THREADS = 64, min(os.cpu_count() or 1, 6)
+"""A tensor of more runs, such as a table of embeddings, gets threads of its own, or all others would wait for it."""
+
+T = TypeVar("T")
 
 
 def open_data(path: Path) -> DataFile:
@@ -60,14 +66,25 @@ class FileTensor(NamedTuple):
             yield self._replace(shape=(rows, self.shape[-1]), extents=(Extent(file, offset, length),))
             offset += length
 
-    def chunks(self) -> Iterator[Array]:
-        """Read the tensor in runs of rows, each as uint8 [rows, bytes]."""
+    def chunks(self, convert: Callable[[Array], T]) -> Iterator[T]:
+        """Read the tensor in runs of rows, each as uint8 [rows, bytes], and yield what `convert` makes of them."""
         row_bytes = sum(extent.size for extent in self.extents) // self.rows
         step = max(_ELEMENTS_AT_ONCE // self.shape[-1], 1) * row_bytes
-        for file, offset, size in self.extents:
-            for start in range(0, size, step):
-                data = file.read(offset + start, min(step, size - start))
-                yield np.frombuffer(data, np.uint8).reshape(-1, row_bytes)
+        runs = [
+            Extent(file, offset + start, min(step, size - start))
+            for file, offset, size in self.extents
+            for start in range(0, size, step)
+        ]
+
+        def read(run: Extent) -> T:
+            return convert(np.frombuffer(run.file.read(run.offset, run.size), np.uint8).reshape(-1, row_bytes))
+
+        if len(runs) <= _RUNS_AT_ONCE:
+            yield from map(read, runs)
+            return
+        with Workers(_THREADS, "vkinfer-rows") as pool:
+            for start in range(0, len(runs), _RUNS_AT_ONCE):
+                yield from pool.map(read, runs[start : start + _RUNS_AT_ONCE])
 
     def decoded(self, chunk: Array) -> Array:
         """Return the floats that one of the `chunks` stands for."""
@@ -82,7 +99,7 @@ class FileTensor(NamedTuple):
 
     def float32(self) -> Array:
         """Read the whole of a small tensor."""
-        return np.concatenate([self.decoded(chunk) for chunk in self.chunks()]).astype(FLOAT32).reshape(self.shape)
+        return np.concatenate(list(self.chunks(self.decoded))).astype(FLOAT32).reshape(self.shape)
 
 
 def joined(tensors: Sequence[FileTensor], shape: tuple[int, ...]) -> FileTensor:
