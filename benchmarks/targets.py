@@ -38,7 +38,8 @@ def outcomes(results: Results) -> Iterator[Outcome]:
     yield _speed_up("f16, batch 32: 5x ORT WebGPU on each model", many, "vkinfer-f16", RUNNER_GROUPS["webgpu"], 5)
     yield _mean_time("f16, batch 32: at most 1.5x torch.compile's time", many, "vkinfer-f16", compiled, 1.5)
     yield _speed_up(f"f16, no matrix units: 2x {peer} on each model", one, "plain-f16", VULKAN, 2)
-    yield _all_models(one)
+    yield _all_models(one, "f16", 0.9, 1.3)
+    yield _all_models(one, "f32", 0.7, 0.7)
     yield _gemm(results, "f16", 0.60)
     yield _gemm(results, "f32", 0.75)
     yield _one_op(results)
@@ -46,7 +47,7 @@ def outcomes(results: Results) -> Iterator[Outcome]:
     yield _training(results)
     yield from (_int8(results, name, network.title) for name, network in int8.NETWORKS.items())
     yield _forest(results)
-    yield from (_first_result(results, state) for state in ("cold", "warm"))
+    yield from (_first_result(results, state, model) for model in ("", "sd-unet") for state in ("cold", "warm"))
     yield from (_new_length(results, precision) for precision in PRECISIONS)
     yield _loading(results)
     yield from _memory(results)
@@ -93,14 +94,14 @@ def _mean_time(target: str, table: Table, ours: str, peers: Sequence[str], most:
     return _over_models(target, figure, mean <= most, len(ratios), len(TUNED_MODELS), faults)
 
 
-def _all_models(table: Table) -> Outcome:
+def _all_models(table: Table, precision: str, most_mean: float, most: float) -> Outcome:
     """The other targets cover only the models for which the kernels were tuned."""
-    target = f"All {len(TITLES)} models, f16, on the device: at most 0.9x torch.compile's time, and 1.3x on each"
-    ratios, faults = _ratios(table, "vkinfer-f16", ["torch-compile-f16"], list(TITLES), on_device=True)
+    target = f"All models, {precision}, on the device: at most {most_mean}x PyTorch's time, and {most}x on each"
+    ratios, faults = _ratios(table, f"vkinfer-{precision}", [PRECISIONS[precision]], list(TITLES), on_device=True)
     mean = 1 / geometric_mean(ratios.values()) if ratios else 0
-    slow = [f"{TITLES[model]} {number(1 / ratio)}x" for model, ratio in ratios.items() if 1 / ratio > 1.3]
+    slow = [f"{TITLES[model]} {number(1 / ratio)}x" for model, ratio in ratios.items() if 1 / ratio > most]
     figure = (f"geometric mean {number(mean)}x" if ratios else "") + (f"; slow on {', '.join(slow)}" if slow else "")
-    return _over_models(target, figure, mean <= 0.9 and not slow, len(ratios), len(TITLES), faults)
+    return _over_models(target, figure, mean <= most_mean and not slow, len(ratios), len(TITLES), faults)
 
 
 def _values(results: Results, probe: str) -> dict[str, float]:
@@ -177,10 +178,11 @@ def _forest(results: Results) -> Outcome:
     return judged(target, figure, reached >= 5)
 
 
-def _first_result(results: Results, state: str) -> Outcome:
-    target = f"First result, ResNet-50 f32, imports included, caches {state}: no later than ORT WebGPU"
-    probe = "first-result/vkinfer-f32"
-    ours, theirs = (_values(results, name).get(f"{state}_s") for name in (probe, "first-result/webgpu-f32"))
+def _first_result(results: Results, state: str, model: str) -> Outcome:
+    title = TITLES[model or "resnet50"]
+    target = f"First result, {title} f32, imports included, caches {state}: no later than ORT WebGPU"
+    probe, peer = (f"first-result/{runner}/{model}".rstrip("/") for runner in ("vkinfer-f32", "webgpu-f32"))
+    ours, theirs = (_values(results, name).get(f"{state}_s") for name in (probe, peer))
     figure = f"{number(ours)} s" if ours else ""
     if not ours or not theirs:
         return _unjudged(target, results, probe, figure)

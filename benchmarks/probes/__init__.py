@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from benchmarks.cases import Case
@@ -65,9 +66,10 @@ def list_probes(cache: Path, exporter: str, models: Collection[str], seconds: fl
     yield Probe("forest", "vkinfer-f32", partial(forest.against_onnxruntime, seconds))
 
     resnet = Case("resnet50", 1, cache, exporter)
-    for runner in ("vkinfer-f32", "webgpu-f32"):
-        function = partial(latency.first_result, RUNNERS[runner], resnet)
-        yield Probe("first-result", runner, function, tuple(products(resnet)), caches=("cold", "warm"))
+    for runner, model in product(("vkinfer-f32", "webgpu-f32"), ["", *({"sd-unet"} & set(models))]):
+        case = replace(resnet, model=model or resnet.model)
+        function = partial(latency.first_result, RUNNERS[runner], case)
+        yield Probe("first-result", runner, function, tuple(products(case)), model, ("cold", "warm"))
 
     published, exported = latency.published_minilm(), cache / "minilm.onnx"
     needs = () if published else (Product(exported, partial(export_minilm, exported), "export-minilm"),)

@@ -106,11 +106,11 @@ def test_models_without_figures_are_gaps_in_the_report():
     for model in TUNED_MODELS:
         table.put("vkinfer-f16", model, Cell("ok", median_ms=2, on_device_ms=0.8))
         table.put("torch-compile-f16", model, Cell("ok", median_ms=2, on_device_ms=1))
-    assert outcome(results, "All 16") == ("geometric mean 0.800x", "met (9 of 16 models compared)")
+    assert outcome(results, "All models, f16") == ("geometric mean 0.800x", "met (9 of 16 models compared)")
     assert "0.800x |  |  |  |  |  |  |  | 0.800x (9 of 16)" in markdown(results)
     table.put("vkinfer-f16", "swin", Cell("ok", median_ms=2, on_device_ms=1.4))
     table.put("torch-compile-f16", "swin", Cell("ok", median_ms=2, on_device_ms=1))
-    figure, result = outcome(results, "All 16")
+    figure, result = outcome(results, "All models, f16")
     assert figure.endswith("slow on Swin-T 1.40x") and result.startswith("missed")
 
 
