@@ -35,7 +35,7 @@ STEP = 1e-6
 WITHOUT_A_RULE = {
     "takes no floats": "ArgSort CheckedIndices InverseIndex Iota RandomBits ShapeTensor Stored _Read",
     "gives integers": "NMS",
-    "is not made from a model": "PagedAttention WriteSlots",
+    "is not made from a model": "PagedAttention UnpackRows WriteSlots",
     "is made after gradients are taken": (
         "Append DecodeAttention Moments NormalizeGroups PrologueMatMul RowMajorConcat TakeWeights WriteRow "
         "_PartialRoiAlign"

@@ -1,6 +1,6 @@
 """The profiles of GPU families, and which device gets which."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import pytest
 
@@ -78,7 +78,9 @@ def test_a_profile_names_only_facts_faults_and_cost_terms_that_exist(name):
 def test_other_nvidia_cards_take_hoppers_choices_but_are_calibrated():
     hopper, nvidia = load_family("hopper"), load_family("nvidia")
     differing = {field.name for field in fields(hopper) if getattr(hopper, field.name) != getattr(nvidia, field.name)}
-    assert differing == {"name", "measured", "float64_slowdown"}
+    assert differing == {"name", "measured", "float64_slowdown", "matmul", "attention"}
+    assert nvidia.matmul == replace(hopper.matmul, bf16x6=())
+    assert nvidia.attention == replace(hopper.attention, bf16x6=())
 
 
 @pytest.mark.parametrize(("offered", "size"), [((8, 32), 8), ((16, 32), 16), ((4, 4), 4)])

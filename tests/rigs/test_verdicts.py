@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +17,8 @@ from vkinfer.gpu import PipelineStatistics, debug
 
 def gpu(report):
     """A device whose compiler says `report(shader)` of each pipeline."""
-    return SimpleNamespace(traits=LARGE, statistics=lambda dispatches: [report(each.shader) for each in dispatches])
+    traits = replace(LARGE, bfloat16_matrices=False)
+    return SimpleNamespace(traits=traits, statistics=lambda dispatches: [report(each.shader) for each in dispatches])
 
 
 def verdict(report):

@@ -46,6 +46,45 @@ def test_an_unknown_operation_and_what_follows_from_it_are_left_to_the_driver():
     assert list(instructions(specialise(module(*rows), {})))[-3:-1] == rows
 
 
+LABEL, BRANCH, PHI, AND, NEGATE, RETURN = 248, 249, 245, 167, 127, 253
+IS_LARGE, UNKNOWN, FIRST, SECOND = 12, 13, 30, 31
+
+
+def results_left(constant, *, condition=IS_LARGE, before=(), after=()):
+    """Specialise `if (condition) FIRST else SECOND`, and return which of the two are still computed, and decorated."""
+    rows = [(DECORATE, FIRST, 42), (SPEC_OP, BOOL, IS_LARGE, 176, 11, 10)]
+    body = [(LABEL, 20), *before, (247, 23, 0), (250, condition, 21, 22)]
+    body += [
+        (LABEL, 21),
+        (NEGATE, UINT, FIRST, 11),
+        (BRANCH, 23),
+        (LABEL, 22),
+        (NEGATE, UINT, SECOND, 11),
+        (BRANCH, 23),
+    ]
+    body += [(LABEL, 23), *after, (RETURN,), (56,)]
+    words = array("I", [word for row in body for word in (len(row) << 16 | row[0], *row[1:])])
+    result = list(instructions(specialise(module(*rows) + words.tobytes(), {7: constant})))
+    assert result.count((BRANCH, 23)) == 2
+    computed = [row[2] for row in result if row[0] == NEGATE]
+    assert ((DECORATE, FIRST, 42) in result) == (FIRST in computed)
+    return computed
+
+
+def test_a_branch_that_the_constants_rule_out_is_emptied():
+    assert (results_left(9), results_left(1)) == ([FIRST], [SECOND])
+    assert results_left(1, condition=UNKNOWN) == [FIRST, SECOND]
+
+
+def test_one_false_constant_decides_a_conjunction():
+    both = {"condition": 14, "before": [(AND, BOOL, 14, IS_LARGE, UNKNOWN)]}
+    assert (results_left(9, **both), results_left(1, **both)) == ([FIRST, SECOND], [SECOND])
+
+
+def test_branches_whose_results_a_phi_names_are_kept():
+    assert results_left(1, after=[(PHI, UINT, 15, FIRST, 21, SECOND, 22)]) == [FIRST, SECOND]
+
+
 def test_nothing_is_left_to_fold_in_any_shader():
     for name in shader_names():
         opcodes = {row[0] for row in instructions(specialise(load_shader(name).code, {}))}

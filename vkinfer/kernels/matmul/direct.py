@@ -97,7 +97,7 @@ class DirectTiling:
             SHADER,
             self.groups(problem),
             self.threads,
-            registers=patch * 5 // 8 + (16 * self.rows + 8 * side * self.steps_ahead(side) + 32) * self.threads,
+            registers=patch * 5 // 8 + (16 * self.rows + 8 * side * self.steps_ahead(side) + 100) * self.threads,
             iterations=ceil_div(self.iterations(problem), self.splits),
             loads=patch + weights,
             reads=strips * (weights + self.sets * side * (self.rows + side - 1) * 16 * channels),

@@ -115,7 +115,7 @@ class TiledMatMul(Kernel):
         }
         if tiles.coopmat_regs:
             constants["OUTPUT_CHUNKS"] = divides(8, problem.columns) and _has_chunks(job.output.merged(), -1, True)
-            constants["COLUMN_OPERANDS"] = column_operands(job, params["output_row_pitch"])
+            constants["COLUMN_OPERANDS"] = column_operands(job, self._output_row_pitch)
         if self.packing:
             encoder.read_batches(scales[0], 0, chunks=True)
             constants |= packing_constants(self.packing, scales[0])
@@ -134,6 +134,10 @@ class TiledMatMul(Kernel):
             flops=2 * problem.batches * problem.rows * problem.columns * problem.size_k,
             program=True,
         )
+
+    @property
+    def _output_row_pitch(self) -> int:
+        return self.problem.columns * (self.problem.batches if self.interleaved else 1)
 
     def _shader_constants(self, traits: Traits) -> dict[str, int]:
         tiles = self.tiles
@@ -163,7 +167,7 @@ class TiledMatMul(Kernel):
             "b_k_pitch": b.strides[-2],
             "b_column_pitch": b.strides[-1],
             "output_batch_pitch": problem.columns * (1 if self.interleaved else problem.rows),
-            "output_row_pitch": problem.columns * (problem.batches if self.interleaved else 1),
+            "output_row_pitch": self._output_row_pitch,
             "split_pitch": problem.batches * problem.rows * problem.columns,
             "groups": tiles.groups(problem),
         }

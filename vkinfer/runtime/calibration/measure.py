@@ -58,6 +58,7 @@ class Measurement:
         wrong = {_tile(ladder.probes[0]): None for ladder in self._ladders if not self._is_right(ladder)}
         ladders = [ladder for ladder in self._ladders if _tile(ladder.probes[0]) not in wrong]
         plain = [ladder for ladder in ladders if (ladder.kind, ladder.arithmetic) == ("matmul", PLAIN_FLOAT32)]
+        plain = [ladder for ladder in plain if ladder.probes[0].workload.shader == "matmul_fma"]
         if not plain:
             raise UnsupportedError(f"Cannot calibrate: no float32 matmul gives right results on {self._traits.name}.")
         heaviest = max(plain, key=lambda x: (x.probes[0].workload.threads, math.prod(x.probes[0].workload.tile[:2])))

@@ -147,7 +147,7 @@ def _probe(problem: Problem, target: Target, option: Any) -> list[Probe]:
     choice = plan.launches[0].cost.choice
     if len(plan.launches) != 1 or choice is None:
         return []
-    if isinstance(option, DirectTiling) and not option.suits(choice.problem):
+    if isinstance(option, DirectTiling) and option not in options(choice.problem, target.traits):
         return []
     return [Probe(problem, plan, option.workload(choice.problem, target.traits))]
 
