@@ -12,13 +12,14 @@ from vkinfer.core.errors import DeviceLostError, DeviceTimeoutError
 from vkinfer.gpu.memory.allocator import Buffer
 from vkinfer.gpu.vulkan.api import Handle, check, create, refuse_forked_child, struct, vk
 
-_POLL_SECONDS, _LEAD_SECONDS = 0.0008, 0.0002
-"""Waking up from a blocking wait takes tens of microseconds, and polling keeps a core busy. So a wait polls for at most
+_POLL_SECONDS, _LEAD_SECONDS = 0.0008, 0.0015
+"""Waking up from a blocking wait can take 0.2 ms, and polling keeps a core busy. So a wait polls for at most
 `_POLL_SECONDS`, and then blocks. If the same commands took longer than that last time, it blocks at once: until
-`_LEAD_SECONDS` before they are due if their time is steady, and otherwise until they have finished.
+`_LEAD_SECONDS` before they are due if their time is steady, and otherwise until they have finished. The lead allows for
+a driver that rounds a timeout up to whole milliseconds.
 """
-_STEADY = 0.03
-"""The time is steady if the last two differ by less than this part."""
+_STEADY, _WAKING_SECONDS = 0.03, 0.0003
+"""The time is steady if the last two differ by less than this part, plus what waking up may have added to one."""
 _MAX_IN_FLIGHT = 32
 """How many asynchronous runs the host may be ahead of the device."""
 _RECENT_SECONDS = 2.0
@@ -171,12 +172,12 @@ class Submission:
                 timed, start = self._origin or self, clock()
                 (latest, before), deadline = timed._durations, start + queue.timeout
                 polls = queue.poll  # On a software device, polling would take a core from the work itself.
-                if polls and self._started + latest - start > _POLL_SECONDS:
-                    due = min(self._started + latest - _LEAD_SECONDS, deadline)
-                    polls = abs(latest - before) < _STEADY * latest and self._block(due) == vk.VK_TIMEOUT
-                    start = clock()
+                due = self._started + latest
+                if polls and due - start > _POLL_SECONDS:
+                    is_steady = abs(latest - before) < _STEADY * latest + _WAKING_SECONDS
+                    polls = is_steady and self._block(min(due - _LEAD_SECONDS, deadline)) == vk.VK_TIMEOUT
                 if polls:
-                    stop = min(start + _POLL_SECONDS, deadline)
+                    stop = min(max(start, due) + _POLL_SECONDS, deadline)
                     while (result := status(device, fence)) == not_ready and clock() < stop:
                         pass
                 if result == not_ready and (result := self._block(deadline)) == vk.VK_TIMEOUT:
