@@ -225,7 +225,11 @@ def options(problem: AttentionProblem, traits: Traits) -> list[AttentionTiling]:
     for unsplit in listed_tilings(problem.coopmat, traits.family):
         if unsplit.half != problem.half or not unsplit.fits(problem.head_dim, problem.value_dim, traits):
             continue
-        max_splits = max(traits.compute_units * 8 // unsplit.workload(problem, traits).groups, 1)
+        work = unsplit.workload(problem, traits)
+        is_full = work.registers > traits.family.registers.per_thread * work.threads
+        if unsplit.coopmat_regs and problem.masked and is_full:
+            continue  # The mask would be spilled.
+        max_splits = max(traits.compute_units * 8 // work.groups, 1)
         wanted = [
             replace(unsplit, splits=splits) for splits in (1, 2, 3, 4, 5, 6, 8, 12, 16, 32) if splits <= max_splits
         ]

@@ -152,7 +152,7 @@ def _register_budget(threads: int, traits: Traits) -> int:
 
 def coopmat_candidates(problem: GemvProblem, traits: Traits) -> Iterator[CoopmatConfig]:
     """List the configs that fit, except those with subgroups or loads that would have no step."""
-    sizes = product(traits.family.gemv.threads, (1, 2, 4, 8, 16), (16, 32), (1, 2, 4))
+    sizes = product(traits.family.gemv.threads, (1, 2, 4, 8, 16), (16, 32), (1, 2))
     for threads, subgroups_k, columns, loads in sizes if problem.allows_coopmat else ():
         config = CoopmatConfig(threads, 32 * subgroups_k, columns, loads)
         busy = config.threads_k <= threads and subgroups_k * loads <= ceil_div(problem.size_k, STEP_K)
