@@ -33,7 +33,7 @@ MAX_ELEMENTS = 20_000
 STEP = 1e-6
 
 WITHOUT_A_RULE = {
-    "takes no floats": "ArgSort CheckedIndices InverseIndex Iota RandomBits ShapeTensor Stored _Read",
+    "takes no floats": "ArgSort CheckedIndices InverseIndex Iota RandomBits Repacked ShapeTensor Stored _Read",
     "gives integers": "NMS",
     "is not made from a model": "PagedAttention UnpackRows WriteSlots",
     "is made after gradients are taken": (

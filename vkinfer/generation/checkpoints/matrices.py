@@ -3,7 +3,7 @@
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -18,6 +18,7 @@ from vkinfer.generation.checkpoints.tensors import FLOATS, FileTensor
 from vkinfer.ops import Value
 from vkinfer.ops.blocks.gguf_packing import REPACKINGS
 from vkinfer.ops.blocks.lookup import take_packed_rows
+from vkinfer.ops.blocks.source import Repacked
 from vkinfer.ops.linalg import MatMul
 from vkinfer.ops.packed import PackedMatMul
 
@@ -67,7 +68,7 @@ def matrix(tensor: FileTensor, precision: Precision, quantize: Quantization | No
     def read() -> Array:
         return _gathered(tensor.chunks(lambda chunk: [tensor.decoded(chunk)]), [(dtype, tensor.shape)])[0]
 
-    value = _lazy(read, dtype, tensor.shape)
+    value = _lazy(_Read(read), dtype, tensor.shape)
     return Matrix((value,), None, value.size * (2 if narrowed and value.rank == 2 else dtype.itemsize))
 
 
@@ -81,8 +82,8 @@ class _Read(Primitive):
         return self._read()
 
 
-def _lazy(read: Callable[[], Array], dtype: DType, shape: tuple[int, ...]) -> Value:
-    value = Value(dtype, shape, _Read(read))
+def _lazy(op: Primitive, dtype: DType, shape: tuple[int, ...]) -> Value:
+    value = Value(dtype, shape, op)
     value.is_constant, value.digest = True, os.urandom(16)
     return value
 
@@ -99,41 +100,44 @@ def _gathered(chunks: Iterable[Iterable[Array]], likes: Iterable[tuple[DType, tu
 
 
 class _Repacker:
-    """Makes a matrix's quantised values and its scales in one pass.
+    """The `BlockSource` of a tensor. It makes the quantised values and the scales in one pass.
 
     The values are larger, and so are uploaded first. The scales are kept until they are asked for.
     """
 
     def __init__(self, tensor: FileTensor, kind: str) -> None:
-        self._tensor, self._kind, self._repacking = tensor, kind, REPACKINGS[kind]
+        self._tensor, self.kind, self._repacking = tensor, kind, REPACKINGS[kind]
         values, scales = ((*tensor.shape[:-1], *shape[1:]) for shape in self._repacking.shapes(1, tensor.shape[-1]))
         self._likes = (UINT8, values), (self._repacking.scales_dtype, scales)
+        self.packing = self._repacking.op
         self._lock = threading.Lock()
         self._scales: Array | None = None
 
     def matrix(self) -> Matrix:
-        operands = _lazy(self._read_values, *self._likes[0]), _lazy(self._read_scales, *self._likes[1])
+        operands = _lazy(Repacked(self, False), *self._likes[0]), _lazy(Repacked(self, True), *self._likes[1])
         nbytes = sum(dtype.itemsize * math.prod(shape) for dtype, shape in self._likes)
-        return Matrix(operands, self._repacking.op, nbytes)
+        return Matrix(operands, self.packing, nbytes)
 
-    def _read_values(self) -> Array:
+    def blocks(self) -> Iterator[Array]:
+        return self._tensor.chunks(self._as_blocks)
+
+    def repacked(self, *, scales: bool) -> Array:
         with self._lock:
-            values, self._scales = _gathered(self._tensor.chunks(self._repacked), self._likes)
-        return values
+            if not scales or self._scales is None:
+                size_k, repack = self._tensor.shape[-1], self._repacking.apply
+                parts = self._tensor.chunks(lambda chunk: repack(self._as_blocks(chunk), size_k))
+                values, self._scales = _gathered(parts, self._likes)
+                if not scales:
+                    return values
+            kept, self._scales = self._scales, None
+            return kept
 
-    def _read_scales(self) -> Array:
-        with self._lock:
-            scales, self._scales = self._scales, None
-        return _gathered(self._tensor.chunks(self._repacked), self._likes)[1] if scales is None else scales
-
-    def _repacked(self, chunk: Array) -> tuple[Array, Array]:
-        blocks = chunk if self._tensor.kind == self._kind else self._quantized(chunk)
-        return self._repacking.apply(blocks, self._tensor.shape[-1])
-
-    def _quantized(self, chunk: Array) -> Array:
+    def _as_blocks(self, chunk: Array) -> Array:
+        if self._tensor.kind == self.kind:
+            return chunk
         import gguf
 
         floats = self._tensor.decoded(chunk).astype(FLOAT32)
         if not np.isfinite(floats).all():
             raise ModelError(f'"{self._tensor.name}" holds an infinity or a NaN, so it cannot be quantised')
-        return np.asarray(gguf.quantize(floats, gguf.GGMLQuantizationType[self._kind]))
+        return np.asarray(gguf.quantize(floats, gguf.GGMLQuantizationType[self.kind]))

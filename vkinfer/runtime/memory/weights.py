@@ -2,8 +2,9 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -15,6 +16,11 @@ from vkinfer.core.stored import release
 from vkinfer.core.workers import Workers
 from vkinfer.gpu import Buffer, Device, Span
 from vkinfer.kernels.base.storage import Storage
+from vkinfer.ops.blocks.source import BlockSource
+from vkinfer.runtime.memory.repacking import repack, whole_matrices
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _WORKERS = min(os.cpu_count() or 1, 16)
 _MIN_ELEMENTS_FOR_THREAD = 1 << 15
@@ -51,23 +57,31 @@ def _contents(storage: Storage) -> Array | None:
         raise OutOfMemoryError(f"the host is out of memory: {error}") from error
 
 
-def _all_contents(storages: Sequence[Storage]) -> Iterator[tuple[Storage, Array | None]]:
-    """Compute constants. Large ones are repacked in threads, a few at a time."""
-    if sum(storage.size for storage in storages) < _MIN_ELEMENTS_FOR_POOL:
-        yield from ((storage, _contents(storage)) for storage in storages)
+def _blocks(source: BlockSource) -> list[Array]:
+    try:
+        return list(source.blocks())
+    except MemoryError as error:
+        raise OutOfMemoryError(f"the host is out of memory: {error}") from error
+
+
+def _computed(compute: Callable[[T], R], sizes: Mapping[T, int]) -> Iterator[tuple[T, R]]:
+    """Compute something for each item, given its number of elements. Large ones go to threads, a few at a time."""
+    if sum(sizes.values()) < _MIN_ELEMENTS_FOR_POOL:
+        yield from ((item, compute(item)) for item in sizes)
         return
-    pending: deque[tuple[Storage, Future[Array | None]]] = deque()
+    pending: deque[tuple[T, Future[R]]] = deque()
     with Workers(_WORKERS, "vkinfer-weights") as pool:
-        for storage in sorted(storages, key=lambda storage: -storage.size):
-            if storage.size < _MIN_ELEMENTS_FOR_THREAD:
-                yield storage, _contents(storage)
+        for item in sorted(sizes, key=lambda item: -sizes[item]):
+            if sizes[item] < _MIN_ELEMENTS_FOR_THREAD:
+                yield item, compute(item)
             else:
-                pending.append((storage, pool.submit(_contents, storage)))
+                pending.append((item, pool.submit(compute, item)))
             if len(pending) > 2 * _WORKERS:
-                oldest, contents = pending.popleft()
-                yield oldest, contents.result()
-        for storage, contents in pending:
-            yield storage, contents.result()
+                oldest, result = pending.popleft()
+                yield oldest, result.result()
+        while pending:
+            oldest, result = pending.popleft()
+            yield oldest, result.result()
 
 
 class Weights:
@@ -91,9 +105,16 @@ class Weights:
                 missing.append(storage)
             else:
                 found[storage] = buffer
-        for storage, contents in _all_contents(missing):
+        matrices = whole_matrices(missing)
+        for source, runs in _computed(_blocks, {source: values.size for source, (values, _) in matrices.items()}):
+            buffers = {storage: self._device.allocate(storage.nbytes) for storage in matrices[source]}
+            repack(self._device, source.kind, source.packing, runs, *buffers.values())
+            found |= {storage: self._keep(storage, buffer, storage.nbytes) for storage, buffer in buffers.items()}
+        for storage, contents in _computed(_contents, {x: x.size for x in missing if x not in found}):
             if contents is not None:
-                found[storage] = self._upload(storage, contents)
+                buffer = self._device.allocate(storage.nbytes)
+                self._device.upload(Span(buffer, 0, buffer.size), contents)
+                found[storage] = self._keep(storage, buffer, contents.nbytes)
         release(storage.constant for storage in missing if storage.constant is not None)
         return found
 
@@ -107,10 +128,8 @@ class Weights:
         assert storage.constant is not None
         return digest(storage.constant), storage.narrowed
 
-    def _upload(self, storage: Storage, contents: Array) -> Buffer:
-        buffer = self._device.allocate(storage.nbytes)
-        self._device.upload(Span(buffer, 0, buffer.size), contents)
+    def _keep(self, storage: Storage, buffer: Buffer, nbytes: int) -> Buffer:
         self._buffers[self._key(storage)] = buffer
         self.uploaded_bytes += buffer.size
-        self._device.stats.uploads.add(contents.nbytes)
+        self._device.stats.uploads.add(nbytes)
         return buffer
