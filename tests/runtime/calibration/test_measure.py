@@ -1,6 +1,7 @@
 """Calibrations of simulated GPUs, whose true times are known, and of the kernels that they then choose."""
 
 import json
+import math
 import statistics
 from dataclasses import asdict, replace
 
@@ -32,6 +33,9 @@ def problems(coopmat):
         yield MatMulProblem(
             1, rows, 192, 9 * 96, coopmat, implicit_gemm=True, taps=9, patches=rows // 4 * (not coopmat)
         )
+        side = math.isqrt(rows)
+        image = {"images": 1, "height": side, "width": side} if coopmat else {"allows_bf16x6": True}
+        yield MatMulProblem(1, side * side, 128, 9 * 192, coopmat, implicit_gemm=True, taps=9, **image)
         yield AttentionProblem(6, min(rows, 2000), min(rows, 2000), 64, 64, coopmat, masked=False)
 
 

@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import dataclass
 
-from vkinfer.core.families import Family
+from vkinfer.core.families import UNKNOWN, Family
 from vkinfer.core.shapes import ceil_div, next_power_of_two
 from vkinfer.core.traits import Traits
 from vkinfer.gpu.vulkan.api import Handle, chain, check, instance_function, query_list, struct, vk
@@ -166,7 +166,8 @@ def choose_setup(physical: PhysicalDevice) -> Setup:
     has_matrices = subgroup_size and _wants_matrix_units(family)
     matrix_shape = _coopmat_shape(physical, "float16", "float32") if has_matrices else None
     integer_shape = _coopmat_shape(physical, "int8", "int32") if matrix_shape and _INT8.is_on(physical) else None
-    offers_bfloat16 = bool(matrix_shape and family.matmul.bf16x6 and core.shaderInt16) and _BFLOAT16.is_on(physical)
+    wants_bfloat16 = family.matmul.bf16x6 or family.name == UNKNOWN  # Its calibration tries Hopper's tiles.
+    offers_bfloat16 = bool(matrix_shape and wants_bfloat16 and core.shaderInt16) and _BFLOAT16.is_on(physical)
     bfloat16 = offers_bfloat16 and _coopmat_shape(physical, "bfloat16", "float32") == matrix_shape
 
     features = [feature for feature in _WHERE_PRESENT if feature.is_on(physical)]
