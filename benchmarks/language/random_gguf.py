@@ -67,7 +67,7 @@ def _blocks(kind: str, inputs: int) -> Array:
     signs = random.choice([-1, 1], (_DISTINCT_BLOCKS, 1))
 
     def steps(deviation: float, times: float = 1) -> Array:
-        return (signs * times / (deviation * math.sqrt(inputs))).astype(np.float16).view(np.uint8)
+        return np.asarray(signs * times / (deviation * math.sqrt(inputs)), np.float16).view(np.uint8)
 
     if kind == "Q4_0":
         blocks[:, :2] = steps(4.6)

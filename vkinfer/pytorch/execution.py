@@ -49,7 +49,8 @@ class _Instance:
 
     def run_if_current(self, arguments: Sequence[Any]) -> list[Array] | None:
         """Check the weights while the device computes. If they have changed, drop the results, or the error."""
-        engine, verdict = self.function.engine, []
+        engine = self.function.engine
+        verdict: list[bool] = []
 
         def is_current() -> bool:
             if not verdict:
