@@ -45,9 +45,9 @@ NEEDING_EXTRAS = (
     *(f"vkinfer.serving.{name}" for name in ("app", "bodies", "chat", "completions", "embeddings", "encoder")),
     *(f"vkinfer.serving.{name}" for name in ("guard", "responses", "server", "transcriptions")),
 )
-NEEDING_TORCH = tuple(
-    f"vkinfer.pytorch.{name}"
-    for name in ("arrays", "backend", "decompositions", "execution", "results", "translation", "weights")
+NEEDING_TORCH = (
+    *(f"vkinfer.pytorch.{name}" for name in ("arrays", "backend", "decompositions", "execution", "graph_breaks")),
+    *(f"vkinfer.pytorch.{name}" for name in ("results", "storages", "translation", "weights")),
 )
 """These two list the only modules that may need an extra to be imported."""
 

@@ -29,9 +29,8 @@ def linear(rows, size_k, columns, traits=LARGE, half=False):
 def convolution(side, channels, window=SAME):
     weights = ops.constant(np.zeros((channels, channels, 3, 3), np.float32))
     x = placeholder(FLOAT32, (1, side, side, channels))
-    return plan_of(
-        lambda x: ops.move_axis(ops.conv(ops.move_axis(x, -1, 1), weights, window), 1, -1), x, target=Target(LARGE)
-    )
+    target = Target(replace(LARGE, bfloat16_matrices=False))
+    return plan_of(lambda x: ops.move_axis(ops.conv(ops.move_axis(x, -1, 1), weights, window), 1, -1), x, target=target)
 
 
 @pytest.mark.parametrize(("rows", "size_k", "columns"), [(128, 3072, 768), (128, 768, 2304), (197, 3072, 768)])
@@ -82,7 +81,7 @@ def test_keys_are_split_only_where_the_queries_leave_the_device_idle():
 
     assert plan(8, 1) == ["attention_decode", "attention_combine_splits"]
     assert plan(8, 8) == ["attention_fma", "attention_combine_splits"]
-    assert plan(64, 2048) == ["attention_fma"]
+    assert plan(64, 2048) == ["attention_bf16x6"]
 
 
 def test_the_probe_finds_each_element_of_a_fragment_in_some_lane(device):

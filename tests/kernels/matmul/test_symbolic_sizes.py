@@ -191,7 +191,7 @@ def test_a_call_far_too_large_for_a_kernel_for_few_rows_gets_a_plan_that_serves_
 
 def test_a_symbolic_plan_uses_the_tuned_tiling_of_a_nearby_size(tmp_path, monkeypatch):
     monkeypatch.setenv("VKINFER_CACHE_DIR", str(tmp_path))
-    problem, cache = MatMulProblem(1, 128, 256, 512, coopmat=False), TuningCache(b"card", GPU)
+    problem, cache = MatMulProblem(1, 128, 256, 512, coopmat=False, allows_bf16x6=True), TuningCache(b"card", GPU)
     tuned = options(problem, GPU)[-1]
     cache.remember({problem: tuned})
 
