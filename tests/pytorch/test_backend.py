@@ -201,7 +201,7 @@ def test_code_of_which_nothing_is_captured_is_reported():
     for function, cause in [(lambda x: lstm(x)[0], "LSTM"), (lambda x: disabled(x) + 1, "disable")]:
         with pytest.warns(vkinfer.PerformanceWarning, match=f"on the CPU.*{cause}"):
             check(function, compiled(function, fullgraph=False), x)
-    with pytest.raises(vkinfer.UnsupportedError, match=r"cannot capture this module.*LSTM"):
+    with pytest.raises(vkinfer.UnsupportedError, match=r"cannot capture this module: .*LSTM"):
         compiled(lstm, fullgraph=False)(x)
     with pytest.raises(vkinfer.InputError, match="no option"):
         compiled(nn.ReLU(), fullgraph=False, options={"still": "reaches the backend"})(x)

@@ -66,7 +66,8 @@ def _warn(what: str, cause: str) -> None:
 
 
 def _place(stack: Sequence[FrameSummary] | None) -> str:
-    return f" at {stack[-1].filename}:{stack[-1].lineno}" if stack else ""
+    frames = [frame for frame in stack or () if frame.filename != external_utils.__file__]
+    return f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
 
 
 def _first_line(text: str) -> str:
