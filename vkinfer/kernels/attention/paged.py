@@ -130,11 +130,16 @@ class PagedAttentionKernel(Kernel):
         )
 
 
+def _group(sharers: int, most: int) -> int:
+    """Return the largest group of up to `most` into which the query heads of a KV head divide."""
+    return max(size for size in range(1, most + 1) if sharers % size == 0)
+
+
 def choose(op: PagedAttention, query: Value, key: Value, keys: int, traits: Traits) -> PagedAttentionKernel:
     """Share the loads of a KV head among its query heads, and split the keys if the device would then be idle."""
     (sequences, heads, width), sharers = query.shape, query.shape[1] // key.shape[1]
     lean = traits.family.lean_code
-    group = max(size for size in range(1, (MAX_LEAN_GROUP if lean else MAX_GROUP) + 1) if sharers % size == 0)
+    group = _group(sharers, MAX_LEAN_GROUP if lean else MAX_GROUP)
     if keys <= MAX_UNGROUPED_KEYS and sequences * heads // group < traits.compute_units:
         group = 1
     spare = min(
@@ -154,7 +159,7 @@ def choose(op: PagedAttention, query: Value, key: Value, keys: int, traits: Trai
 def choose_coopmat(op: PagedAttention, query: Value, key: Value, keys: int, traits: Traits) -> PagedAttentionKernel:
     """Give each KV head a workgroup, or several if they would leave compute units idle."""
     (sequences, heads, width), sharers = query.shape, query.shape[1] // key.shape[1]
-    group = max(size for size in range(1, MAX_COOPMAT_GROUP + 1) if sharers % size == 0)
+    group = _group(sharers, MAX_COOPMAT_GROUP)
     spare = min(traits.compute_units // (sequences * heads // group), MAX_GROUPED_SPLITS)
     # Shared memory holds each subgroup's results. A thread finishes one quad of them.
     most = traits.max_shared_bytes // (group * (4 * width + 8))

@@ -150,6 +150,27 @@ def _register_budget(threads: int, traits: Traits) -> int:
     return min(traits.family.gemv.max_registers, traits.family.registers.per_unit // threads - _WORKING_REGISTERS)
 
 
+def _time(
+    config: GemvConfig | CoopmatConfig,
+    problem: GemvProblem,
+    traits: Traits,
+    costs: GemvCosts,
+    iterations: int,
+    memory: float,
+    arithmetic: float,
+) -> float:
+    """Return a launch's time, given one workgroup's iterations and its times for memory and for arithmetic.
+
+    Like `costs.estimate`, it is a smooth maximum of the workgroups' latency and a compute unit's throughput time.
+    """
+    groups_per_unit = ceil_div(config.groups(problem), traits.compute_units)
+    registers = config.threads * (config.registers(problem) + _WORKING_REGISTERS)
+    concurrent = max(1, min(traits.family.registers.per_unit // registers, 2048 // config.threads))
+    latency = costs.start + costs.iteration * iterations + arithmetic * costs.serial / config.threads
+    throughput_time = groups_per_unit * math.hypot(memory, arithmetic) * (1 + config.threads * costs.thread)
+    return math.hypot(ceil_div(groups_per_unit, concurrent) * latency, throughput_time)
+
+
 def coopmat_candidates(problem: GemvProblem, traits: Traits) -> Iterator[CoopmatConfig]:
     """List the configs that fit, except those with subgroups or loads that would have no step."""
     sizes = product(traits.family.gemv.threads, (1, 2, 4, 8, 16), (16, 32), (1, 2))
@@ -163,16 +184,11 @@ def coopmat_candidates(problem: GemvProblem, traits: Traits) -> Iterator[Coopmat
 def coopmat_estimate(config: CoopmatConfig, problem: GemvProblem, traits: Traits) -> float:
     """Estimate the time as `estimate` does. Every workgroup also prepares all of A."""
     costs = GemvCosts(**traits.family.costs["gemv_coopmat"])
-    groups_per_unit = ceil_div(config.groups(problem), traits.compute_units)
-    registers = config.threads * (config.registers(problem) + _WORKING_REGISTERS)
-    concurrent = max(1, min(traits.family.registers.per_unit // registers, 2048 // config.threads))
     weights = config.turns(problem) * config.threads * config.columns * STEP_K // 32
     memory = problem.size_k * (config.width * problem.bits / 8 + 4 * problem.rows) * costs.byte
     arithmetic = (weights * problem.bits * 0.75 + 10 * problem.rows * problem.size_k) * costs.instruction
     rounds = ceil_div(config.turns(problem), config.loads)
-    latency = costs.start + costs.iteration * rounds + arithmetic * costs.serial / config.threads
-    throughput_time = groups_per_unit * math.hypot(memory, arithmetic) * (1 + config.threads * costs.thread)
-    return math.hypot(ceil_div(groups_per_unit, concurrent) * latency, throughput_time)
+    return _time(config, problem, traits, costs, rounds, memory, arithmetic)
 
 
 def candidates(problem: GemvProblem, traits: Traits) -> Iterator[GemvConfig]:
@@ -190,16 +206,10 @@ def candidates(problem: GemvProblem, traits: Traits) -> Iterator[GemvConfig]:
 
 
 def estimate(config: GemvConfig, problem: GemvProblem, traits: Traits) -> float:
-    """Estimate the time, for ranking configs.
-
-    Like `costs.estimate`, it is a smooth maximum of the workgroups' latency and a compute unit's throughput time.
-    """
+    """Estimate the time, for ranking configs."""
     costs = GemvCosts(**traits.family.costs["gemv"])
     tile_k, threads_n = config.tile_k(problem), config.threads // config.threads_k
     iterations = ceil_div(problem.size_k, tile_k)
-    groups_per_unit = ceil_div(config.groups(problem), traits.compute_units)
-    registers = config.threads * (config.registers(problem) + _WORKING_REGISTERS)
-    concurrent = max(1, min(traits.family.registers.per_unit // registers, 2048 // config.threads))
     width = threads_n * config.columns
     contiguous_bytes = (config.threads_k * config.chunk if problem.b_k_major else width) * problem.bits / 8
     memory = problem.size_k * width * problem.bits / 8 * (1 + 32 / contiguous_bytes) * costs.byte
@@ -207,9 +217,7 @@ def estimate(config: GemvConfig, problem: GemvProblem, traits: Traits) -> float:
     arithmetic = (
         iterations * tile_k * (width * problem.instructions_per_weight + 7 * problem.rows) + reduction
     ) * costs.instruction
-    latency = costs.start + costs.iteration * iterations + arithmetic * costs.serial / config.threads
-    throughput_time = groups_per_unit * math.hypot(memory, arithmetic) * (1 + config.threads * costs.thread)
-    return math.hypot(ceil_div(groups_per_unit, concurrent) * latency, throughput_time)
+    return _time(config, problem, traits, costs, iterations, memory, arithmetic)
 
 
 def options(problem: GemvProblem, traits: Traits) -> list[GemvConfig | CoopmatConfig]:

@@ -50,22 +50,23 @@ def _fits_float16(array: Array) -> bool:
 def _contents(storage: Storage) -> Array | None:
     """Return the elements as the device stores them, or None if that is as float16 and they do not fit it."""
     assert storage.constant is not None
-    try:
-        array = storage.constant.numpy()
-        return None if storage.narrowed and not _fits_float16(array) else _row_major(array, storage.stored_dtype)
-    except MemoryError as error:
-        raise OutOfMemoryError(f"the host is out of memory: {error}") from error
+    array = storage.constant.numpy()
+    return None if storage.narrowed and not _fits_float16(array) else _row_major(array, storage.stored_dtype)
 
 
 def _blocks(source: BlockSource) -> list[Array]:
-    try:
-        return list(source.blocks())
-    except MemoryError as error:
-        raise OutOfMemoryError(f"the host is out of memory: {error}") from error
+    return list(source.blocks())
 
 
-def _computed(compute: Callable[[T], R], sizes: Mapping[T, int]) -> Iterator[tuple[T, R]]:
+def _computed(function: Callable[[T], R], sizes: Mapping[T, int]) -> Iterator[tuple[T, R]]:
     """Compute something for each item, given its number of elements. Large ones go to threads, a few at a time."""
+
+    def compute(item: T) -> R:
+        try:
+            return function(item)
+        except MemoryError as error:
+            raise OutOfMemoryError(f"the host is out of memory: {error}") from error
+
     if sum(sizes.values()) < _MIN_ELEMENTS_FOR_POOL:
         yield from ((item, compute(item)) for item in sizes)
         return
