@@ -30,7 +30,8 @@ from vkinfer.generation.chat import Chat
 from vkinfer.generation.checkpoints import tensors as file_tensors
 from vkinfer.generation.families.spec import read_spec
 from vkinfer.generation.families.table import FAMILIES
-from vkinfer.generation.loading import check_fits, load_decoder, open_folder
+from vkinfer.generation.loading import open_folder
+from vkinfer.generation.loading.decoders import check_fits, load_decoder
 from vkinfer.generation.vocabulary import Vocabulary
 from vkinfer.kernels.base.task import Target
 
@@ -55,7 +56,7 @@ def rounded(tensors, kind, tables):
 
 def test_shards_that_are_read_in_small_pieces_give_the_same(folder, tmp_path, monkeypatch):
     expected = logits_of(folder)
-    monkeypatch.setattr(file_tensors, "_ELEMENTS_AT_ONCE", 500)
+    monkeypatch.setattr(file_tensors, "ELEMENTS_AT_ONCE", 500)
     monkeypatch.setattr(file_tensors, "_RUNS_AT_ONCE", 3)
     np.testing.assert_array_equal(logits_of(write_safetensors(tmp_path, shards=3)), expected)
 
@@ -68,7 +69,7 @@ def test_quantising_while_loading_gives_the_weights_of_gguf_and_8_bit_tables(fol
 
 @pytest.mark.parametrize(("kind", "parts"), [("F32", 0), ("Q5_0", 8)])
 def test_a_converted_model_gives_the_same(tmp_path, monkeypatch, kind, parts):
-    monkeypatch.setattr(file_tensors, "_ELEMENTS_AT_ONCE", 500)
+    monkeypatch.setattr(file_tensors, "ELEMENTS_AT_ONCE", 500)
     write_gguf(tmp_path / "tiny.gguf", *as_gguf(), kind=kind, split_max_tensors=parts)
     files = sorted(tmp_path.iterdir())
     expected = logits_of(write_safetensors(tmp_path / "original", rounded(llama_tensors(), kind, kind)))

@@ -6,7 +6,8 @@ import pytest
 import vkinfer
 from tests.support.graphs import reference
 from tests.support.seq2seq import GATED, write_t5
-from vkinfer.generation.loading import load_decoder, open_folder
+from vkinfer.generation.loading import open_folder
+from vkinfer.generation.loading.decoders import load_decoder
 
 pytestmark = pytest.mark.device
 SOURCES = [[270, 17, 5, 288, 261, 100, 289, 33, 266, 280, 1], [9, 0, 1]]

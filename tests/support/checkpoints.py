@@ -7,7 +7,8 @@ from safetensors.numpy import save_file
 from tests.support.graphs import reference, traced
 from tests.support.language import BYTES, SPECIAL, TEMPLATE, TOKENS, WORDS, tokenizer, write_files
 from vkinfer import ops
-from vkinfer.generation.loading import load_decoder, open_folder
+from vkinfer.generation.loading import open_folder
+from vkinfer.generation.loading.decoders import load_decoder
 from vkinfer.ops.attention.dot_product import merge_heads
 
 LLAMA = {

@@ -68,9 +68,9 @@ def build_parser(names: Iterable[str] = SUBCOMMANDS) -> argparse.ArgumentParser:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
+    # Importing the other subcommands would delay this one's start.
     if words[:1] != ["exec"]:
-        return build_parser().parse_args(words)
-    # The other subcommands import NumPy and more, which would delay the command's start.
+        return build_parser(words[:1] if words and words[0] in SUBCOMMANDS else SUBCOMMANDS).parse_args(words)
     own, arguments = split(words[1:])
     return build_parser(["exec"]).parse_args(["exec", *own], argparse.Namespace(arguments=arguments))
 

@@ -10,11 +10,9 @@ from typing import TYPE_CHECKING, Any
 from vkinfer import gpu
 from vkinfer.core.arguments import Precision, check_integer, chosen_precision
 from vkinfer.core.errors import InputError, ModelError, UnsupportedError
+from vkinfer.core.workers import Workers
 from vkinfer.generation.checkpoints.matrices import Quantization, check_quantization
-from vkinfer.generation.driver import Driver
-from vkinfer.generation.exported import ExportedDecoder
-from vkinfer.generation.families.transformer import Transformer
-from vkinfer.generation.loading import check_fits, load_decoder, open_folder
+from vkinfer.generation.loading import open_folder
 from vkinfer.generation.options import (
     Prompt,
     check_flag,
@@ -24,11 +22,7 @@ from vkinfer.generation.options import (
     stops_of,
     template_arguments_of,
 )
-from vkinfer.generation.paged import PagedDecoder
-from vkinfer.generation.seq2seq.running import Seq2SeqDecoder
-from vkinfer.generation.step import DecoderStep
 from vkinfer.generation.stream import Generation
-from vkinfer.runtime import Engine
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
@@ -74,8 +68,13 @@ class LanguageModel:
             raise UnsupportedError(f'generating text needs {error.name}: pip install "vkinfer[text]"') from None
         finish_opening = cache(gpu.start_opening(device))
         folder = open_folder(path, quantize, finish_opening)
-        decoder = load_decoder(folder, precision, quantize)
-        self._vocabulary, self._chat = Vocabulary(folder), Chat(folder)
+        # A large tokenizer takes half a second to build, which is also what importing the compiler takes.
+        with Workers(1, "vkinfer-tokenizer") as pool:
+            vocabulary = pool.submit(Vocabulary, folder)
+            from vkinfer.generation.loading import decoders
+
+            decoder = decoders.load_decoder(folder, precision, quantize)
+        self._vocabulary, self._chat = vocabulary.result(), Chat(folder)
         self.context_length = min(filter(None, [folder.context_length, max_cache_tokens]), default=None)
         """The most tokens in a prompt and its answer together, or None if nothing states a limit."""
         self._vocabulary_size = folder.vocabulary_size
@@ -84,15 +83,9 @@ class LanguageModel:
         if (end := self._vocabulary.token_id(self._chat.special_tokens.get("eos_token", ""))) is not None:
             self._stop_tokens.add(end)
         self._markers = Markers(self._chat, *self._vocabulary.added_tokens(self._stop_tokens))
-        self._start_tokens = [] if isinstance(decoder, DecoderStep | Transformer) else folder.start_tokens
-        check_fits(decoder, finish_opening())
-        engine = Engine(finish_opening(), precision)
-        if isinstance(decoder, DecoderStep):
-            self._driver = Driver(ExportedDecoder(decoder, engine), max_batch)
-        elif isinstance(decoder, Transformer):
-            self._driver = Driver(PagedDecoder(decoder, engine, max_cache_tokens), max_batch)
-        else:
-            self._driver = Driver(Seq2SeqDecoder(decoder, engine), max_batch)
+        self._start_tokens = folder.start_tokens if decoders.has_encoder(decoder) else []
+        decoders.check_fits(decoder, finish_opening())
+        self._driver = decoders.driver_of(decoder, finish_opening(), precision, max_batch, max_cache_tokens)
 
     @property
     def has_chat_template(self) -> bool:

@@ -18,7 +18,7 @@ from vkinfer.runtime.memory.kv_cache import copies_of
 
 FIRST_TOKENS, FIRST_BYTES = 4096, 128 << 20
 """The cache starts with room for this many tokens, or with this much memory if that is less."""
-GROWTH, HEADROOM = 1.5, 1.125
+GROWTH, HEADROOM = 1.5, 1.0625
 """A full cache grows by `GROWTH`, or to `HEADROOM` times what is needed if that is more. That takes new plans."""
 
 

@@ -6,6 +6,7 @@ import copy
 import math
 import mmap
 import operator
+from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -133,6 +134,14 @@ class Device:
         """Return device-local storage with undefined contents."""
         return self._allocate(nbytes, "storage")
 
+    def allocate_together(self, sizes: Sequence[int]) -> list[Buffer]:
+        """Return storage for many buffers that will live equally long, in blocks that they fill."""
+        order = sorted(range(len(sizes)), key=sizes.__getitem__)
+        upcoming, buffers = deque(sizes[index] for index in reversed(order)), {}
+        while order:
+            buffers[order.pop()] = self._allocate(upcoming.popleft(), "storage", upcoming)
+        return [buffers[index] for index in range(len(sizes))]
+
     def allocate_feed(self, nbytes: int) -> Buffer | None:
         """Return storage that the host may write through `host_view`, but not read, or None if there is none left."""
         try:
@@ -205,20 +214,20 @@ class Device:
         self.transfers.flush()
         self.queue.wait_for()
 
-    def _allocate(self, nbytes: int, role: Role) -> Buffer:
+    def _allocate(self, nbytes: int, role: Role, upcoming: Collection[int] = ()) -> Buffer:
         """Allocate a buffer. If memory is short, empty the buffer pool, wait for work in flight, and try again."""
         nbytes = operator.index(nbytes)
         self._collect()
         pool_has_buffers = bool(self.buffer_pool)
         try:
-            return self.allocator.allocate(nbytes, role, spill=not pool_has_buffers)
+            return self.allocator.allocate(nbytes, role, spill=not pool_has_buffers, upcoming=upcoming)
         except OutOfMemoryError:
             if not pool_has_buffers and not self.queue.in_flight and self.transfers.batch is None:
                 raise
         self.buffer_pool.release()
         self.synchronize()  # Some buffers may be held only by unfinished work.
         self._collect()
-        return self.allocator.allocate(nbytes, role)
+        return self.allocator.allocate(nbytes, role, upcoming=upcoming)
 
     def _collect(self) -> None:
         self.queue.require_usable()

@@ -3,7 +3,7 @@
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -14,11 +14,11 @@ from vkinfer.core.dtypes import BFLOAT16, FLOAT32, UINT8, Array, DType
 from vkinfer.core.errors import InputError, ModelError
 from vkinfer.core.graph import apply
 from vkinfer.core.primitive import Primitive
-from vkinfer.generation.checkpoints.tensors import FLOATS, FileTensor
+from vkinfer.generation.checkpoints.tensors import ELEMENTS_AT_ONCE, FLOATS, FileTensor
 from vkinfer.ops import Value
 from vkinfer.ops.blocks.gguf_packing import REPACKINGS
 from vkinfer.ops.blocks.lookup import take_packed_rows
-from vkinfer.ops.blocks.source import Repacked
+from vkinfer.ops.blocks.source import BLOCK_BYTES, Repacked
 from vkinfer.ops.linalg import MatMul
 from vkinfer.ops.packed import PackedMatMul
 
@@ -110,6 +110,7 @@ class _Repacker:
         values, scales = ((*tensor.shape[:-1], *shape[1:]) for shape in self._repacking.shapes(1, tensor.shape[-1]))
         self._likes = (UINT8, values), (self._repacking.scales_dtype, scales)
         self.packing = self._repacking.op
+        self.block_count = math.prod(tensor.shape) // self.packing.span
         self._lock = threading.Lock()
         self._scales: Array | None = None
 
@@ -118,8 +119,17 @@ class _Repacker:
         nbytes = sum(dtype.itemsize * math.prod(shape) for dtype, shape in self._likes)
         return Matrix(operands, self.packing, nbytes)
 
-    def blocks(self) -> Iterator[Array]:
-        return self._tensor.chunks(self._as_blocks)
+    def read_blocks(self, first: int, target: Array) -> None:
+        tensor, span, block_bytes = self._tensor, self.packing.span, BLOCK_BYTES[self.kind]
+        if tensor.kind == self.kind:
+            tensor.read_into(target, first * block_bytes)
+            return
+        blocks, float_bytes = target.reshape(-1, block_bytes), span * FLOATS[tensor.kind].itemsize
+        for start in range(0, len(blocks), ELEMENTS_AT_ONCE // span):
+            part = blocks[start : start + ELEMENTS_AT_ONCE // span]
+            floats = np.empty((len(part), float_bytes), UINT8)
+            tensor.read_into(floats.reshape(-1), (first + start) * float_bytes)
+            part[:] = self._as_blocks(floats)
 
     def repacked(self, *, scales: bool) -> Array:
         with self._lock:

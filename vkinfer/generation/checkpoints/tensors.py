@@ -13,11 +13,10 @@ import numpy as np
 from vkinfer.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array
 from vkinfer.core.errors import ModelError, UnsupportedError
 from vkinfer.core.workers import Workers
-from vkinfer.onnx.reading.datafile import DataFile
-from vkinfer.onnx.reading.files import LFS_POINTER, LFS_SIGNATURE
+from vkinfer.onnx.reading.datafile import LFS_POINTER, LFS_SIGNATURE, DataFile
 
 FLOATS = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
-_ELEMENTS_AT_ONCE = 1 << 20
+ELEMENTS_AT_ONCE = 1 << 20
 """Fewer would have the loading threads wait for the interpreter, and more would leave the CPU's caches."""
 _RUNS_AT_ONCE, _THREADS = 64, min(os.cpu_count() or 1, 6)
 """A tensor of more runs, such as a table of embeddings, gets threads of its own, or all others would wait for it."""
@@ -66,10 +65,18 @@ class FileTensor(NamedTuple):
             yield self._replace(shape=(rows, self.shape[-1]), extents=(Extent(file, offset, length),))
             offset += length
 
+    def read_into(self, target: Array, start: int) -> None:
+        """Fill an array of bytes with the tensor's, from byte `start` on."""
+        for file, offset, size in self.extents:
+            part = target[max(-start, 0) : max(size - start, 0)]
+            if part.size:
+                file.read_into(part.data, offset + max(start, 0))
+            start -= size
+
     def chunks(self, convert: Callable[[Array], T]) -> Iterator[T]:
         """Read the tensor in runs of rows, each as uint8 [rows, bytes], and yield what `convert` makes of them."""
         row_bytes = sum(extent.size for extent in self.extents) // self.rows
-        step = max(_ELEMENTS_AT_ONCE // self.shape[-1], 1) * row_bytes
+        step = max(ELEMENTS_AT_ONCE // self.shape[-1], 1) * row_bytes
         runs = [
             Extent(file, offset + start, min(step, size - start))
             for file, offset, size in self.extents

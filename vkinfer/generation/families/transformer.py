@@ -35,6 +35,8 @@ class _Norm:
 class _Attention:
     def __init__(self, spec: Spec, weights: Weights, layer: int) -> None:
         self._spec, self._layer = spec, layer
+        self.is_last = layer == len(spec.layers) - 1
+        """After the last layer's attention, only the rows that give logits are computed."""
         sizes = [heads * spec.head_width for heads in (spec.heads, spec.cache_heads, spec.cache_heads)]
         self._inputs = weights.attention_inputs(layer, sizes, spec.hidden)
         roles = ("attn_q_norm", "attn_k_norm") if spec.family.norms_heads else ()
@@ -47,7 +49,8 @@ class _Attention:
         if self._norms:
             query, key = self._norms[0](query), self._norms[1](key)
         rotation = Rotation(*tables, spec.interleaved)
-        return self._output(batch.attend(self._layer, query, key, value, scale=spec.attention_scale, rotation=rotation))
+        attended = batch.attend(self._layer, query, key, value, scale=spec.attention_scale, rotation=rotation)
+        return self._output(batch.last_rows(attended) if self.is_last else attended)
 
 
 class _Mlp:
@@ -98,6 +101,7 @@ class _Layer:
         with named(f"{self._name} attention"):
             change = self._attention(self._before[0](x), batch, tables)
         with named(f"{self._name} attention residual"):
+            x = batch.last_rows(x) if self._attention.is_last else x
             x = x + (self._after[0](change) if self._after else change)
         with named(f"{self._name} MLP"):
             change = self._mlp(self._before[1](x))
@@ -130,5 +134,5 @@ class Transformer:
         for layer, own in zip(self._layers, spec.layers, strict=True):
             x = layer(x, batch, tables[own.rope])
         with named("logits"):
-            logits = self._head(self._norm(batch.last_rows(x)))
+            logits = self._head(self._norm(x))
             return ops.tanh(logits / spec.logit_cap) * spec.logit_cap if spec.logit_cap else logits

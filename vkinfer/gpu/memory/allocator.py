@@ -3,8 +3,11 @@
 import mmap
 import threading
 import warnings
+from bisect import bisect_right
 from collections import Counter, deque
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -104,6 +107,12 @@ def _footprint(size: int) -> int:
     return round_up(max(size, 1), ALIGNMENT)
 
 
+def _filled_bytes(sizes: Iterable[int], most: int) -> int:
+    """Return what the first buffers take that fit in `most` bytes. If all fit, return `most`."""
+    ends = list(accumulate(map(_footprint, sizes)))
+    return most if ends[-1] <= most else ends[bisect_right(ends, most) - 1]
+
+
 class Allocator:
     def __init__(self, physical: PhysicalDevice, device: Handle, *, map_storage: bool) -> None:
         self._physical = physical
@@ -135,8 +144,11 @@ class Allocator:
         """The size of all the heaps that storage may use, including those in the host's memory."""
         self.has_feeds = bool(self._types["feed"])
 
-    def allocate(self, size: int, role: Role, *, spill: bool = True) -> Buffer:
-        """Return a new buffer. When device memory is full, storage goes to host memory only if `spill` allows."""
+    def allocate(self, size: int, role: Role, *, spill: bool = True, upcoming: Collection[int] = ()) -> Buffer:
+        """Return a new buffer. When device memory is full, storage goes to host memory only if `spill` allows.
+
+        `upcoming` lists the sizes that will be asked for next, to which a new block is cut.
+        """
         if size < 0:
             raise InputError(f"Cannot allocate {size} bytes.")
         if size > self._max_bytes:
@@ -146,7 +158,7 @@ class Allocator:
             )
         with self._lock:
             self._reclaim()
-            block, start = self._find_range(_footprint(size), role, spill)
+            block, start = self._find_range(_footprint(size), role, spill, upcoming)
             buffer = Buffer(self, block, start, size)
             self._live_bytes[role] += size
             self._buffers += 1
@@ -196,7 +208,7 @@ class Allocator:
             vk.vkDestroyBuffer(self._device, block.handle, vk.ffi.NULL)
             vk.vkFreeMemory(self._device, block.memory, vk.ffi.NULL)
 
-    def _find_range(self, size: int, role: Role, spill: bool) -> tuple[MemoryBlock, int]:
+    def _find_range(self, size: int, role: Role, spill: bool, upcoming: Collection[int]) -> tuple[MemoryBlock, int]:
         for type_index in self.choice.storage if role == "storage" and not spill else self._types[role]:
             usual = min(_BLOCK_BYTES[role], round_up(self._heap_size(type_index) // 8, ALIGNMENT))
             for block in self._blocks:
@@ -206,7 +218,7 @@ class Allocator:
                     if start is not None:
                         return block, start
             self._release_empty_blocks()
-            for block_size in (size,) if size > usual // 2 else (usual, size):
+            for block_size in (size,) if size > usual // 2 else (_filled_bytes([size, *upcoming], usual), size):
                 new = self._new_block(block_size, role, type_index)
                 if new is not None:
                     new.free.take(size)

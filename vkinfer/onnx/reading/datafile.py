@@ -13,6 +13,8 @@ from typing import BinaryIO
 
 from vkinfer.core.errors import ModelError
 
+LFS_SIGNATURE = b"version https://git-lfs"
+LFS_POINTER = "a Git LFS pointer; fetch the file itself with `git lfs pull`"
 _MIN_MAPPED_BYTES = 1 << 16
 """Buffers of at least this size are anonymous mappings. Unlike heap memory, those return to the system when freed."""
 
@@ -44,6 +46,12 @@ class DataFile:
         buffer = memoryview(
             mmap.mmap(-1, size, access=mmap.ACCESS_COPY) if size >= _MIN_MAPPED_BYTES else bytearray(size)
         )
+        self.read_into(buffer, offset)
+        return buffer
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        """Fill `buffer` with the bytes from `offset`."""
+        size = len(buffer)
         try:
             count, status = self._fill(buffer, offset)
         except OSError as error:
@@ -54,7 +62,6 @@ class DataFile:
         if count < size or not unchanged:
             raise self._unavailable("has changed since the model was opened")
         self._checksums[offset, size] = checksum
-        return buffer
 
     def _fill(self, buffer: memoryview, offset: int) -> tuple[int, os.stat_result]:
         if self._descriptor is None:

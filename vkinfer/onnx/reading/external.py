@@ -11,8 +11,7 @@ from onnx import TensorProto
 from vkinfer.core.errors import ModelError
 from vkinfer.core.graph import Value
 from vkinfer.core.workers import Workers
-from vkinfer.onnx.reading.datafile import DataFile
-from vkinfer.onnx.reading.files import LFS_POINTER, LFS_SIGNATURE
+from vkinfer.onnx.reading.datafile import LFS_POINTER, LFS_SIGNATURE, DataFile
 from vkinfer.onnx.reading.outline import OWN_FILE
 
 MAX_READ_AHEAD = 1 << 31

@@ -9,13 +9,11 @@ from onnx import ModelProto
 
 from vkinfer.core.errors import KindError, ModelError, UnsupportedError
 from vkinfer.onnx.ir.limits import MAX_FILE_BYTES, MAX_NESTING
-from vkinfer.onnx.reading.datafile import DataFile
+from vkinfer.onnx.reading.datafile import LFS_POINTER, LFS_SIGNATURE, DataFile
 from vkinfer.onnx.reading.outline import outline
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
 
-LFS_SIGNATURE = b"version https://git-lfs"
-LFS_POINTER = "a Git LFS pointer; fetch the file itself with `git lfs pull`"
 _EXPORT = "export it to ONNX first"
 _ORT_SIGNATURE = b"\0\0ORTM"
 """Bytes 2 to 7 of a .ort file: the high bytes of a small offset, and the format's identifier."""

@@ -1,12 +1,14 @@
 """Matrices that lie in a file as GGUF's blocks, and that the host or the device rearranges for `PackedMatMul`."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
 from vkinfer.core.dtypes import Array
 from vkinfer.core.primitive import Primitive
 from vkinfer.ops.packed import PackedMatMul
+
+BLOCK_BYTES = {"Q4_0": 18, "Q8_0": 34, "Q4_K": 144, "Q5_K": 176, "Q6_K": 210}
+"""The types that the device can rearrange."""
 
 
 class BlockSource(Protocol):
@@ -15,9 +17,10 @@ class BlockSource(Protocol):
     kind: str
     """ggml's name for the type."""
     packing: PackedMatMul
+    block_count: int
 
-    def blocks(self) -> Iterator[Array]:
-        """Read runs of rows, as uint8 [rows, bytes]."""
+    def read_blocks(self, first: int, target: Array) -> None:
+        """Fill an array of bytes with the blocks from number `first` on. Any thread may call this."""
 
     def repacked(self, *, scales: bool) -> Array:
         """Return the matrix's quantised values, or its scales."""

@@ -1,21 +1,24 @@
 """Uploads the commonest of GGUF's blocks as they are, and rearranges them on the device.
 
-On the host that would take most of the time in which a model loads.
+On the host that would take most of the time in which a model loads. Threads read the file straight into staging memory,
+while the device works on what they have read before.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
 
-from vkinfer.core.dtypes import Array
 from vkinfer.core.shapes import ceil_div, round_up
-from vkinfer.gpu import Buffer, Device, Dispatch, Span
+from vkinfer.core.traits import ALIGNMENT
+from vkinfer.core.workers import Workers
+from vkinfer.gpu import Barrier, Buffer, Copy, Device, Dispatch, Span
 from vkinfer.kernels.base.storage import Storage
-from vkinfer.ops.blocks.source import BlockSource, Repacked
-from vkinfer.ops.packed import PackedMatMul
+from vkinfer.ops.blocks.source import BLOCK_BYTES, BlockSource, Repacked
 
-BLOCK_BYTES = {"Q4_0": 18, "Q8_0": 34, "Q4_K": 144, "Q5_K": 176, "Q6_K": 210}
-"""The types that the shader knows."""
-_WEIGHTS_AT_ONCE = 1 << 25
+_PIECE_WEIGHTS = 1 << 23
 """A power of two, so that each piece of the results starts at an offset that can be bound."""
+_BATCH_BYTES, _BATCHES_AT_ONCE = 24 << 20, 3
 _THREADS, _WEIGHTS_PER_THREAD = 128, 32
 
 
@@ -29,32 +32,70 @@ def whole_matrices(storages: Iterable[Storage]) -> dict[BlockSource, tuple[Stora
     }
 
 
-def _filled(device: Device, scratch: Buffer, size: int, runs: Iterable[Array]) -> Iterator[int]:
-    """Upload the runs' bytes to `scratch`, and yield their number whenever it reaches `size`, and at the end."""
-    used = 0
-    for run in runs:
-        rest = run.reshape(-1)
-        while rest.size:
-            part, rest = rest[: size - used], rest[size - used :]
-            device.upload(Span(scratch, used, part.size), part)
-            used = (used + part.size) % size
-            if not used:
-                yield size
-    if used:
-        yield used
+class _Piece(NamedTuple):
+    """Some blocks of a matrix, which one thread reads and one dispatch rearranges."""
+
+    source: BlockSource
+    first: int
+    blocks: int
+    start: int
+    """Their offset in the staging memory of their batch."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.blocks * BLOCK_BYTES[self.source.kind]
+
+    @property
+    def end(self) -> int:
+        """Where the next piece may start. The shader reads a word past the last block."""
+        return round_up(self.stop + 4, ALIGNMENT)
+
+    def dispatch(self, scratch: Buffer, values: Buffer, scales: Buffer) -> Dispatch:
+        kind, op = self.source.kind, self.source.packing
+        constants = {"THREADS": _THREADS, "BITS": op.bits, "SPAN": op.span, "BLOCK_BYTES": BLOCK_BYTES[kind]}
+        pitches = [(values, op.span * op.bits // 8), (scales, 4 * op.superblock_words if op.superblock else 2)]
+        spans = [Span(buffer, self.first * pitch, round_up(self.blocks * pitch, 4)) for buffer, pitch in pitches]
+        spans.append(Span(scratch, self.start, self.end - self.start))
+        grid = ceil_div(self.blocks * op.span, _THREADS * _WEIGHTS_PER_THREAD), 1, 1
+        return Dispatch(f"{kind} weights", "repack_blocks", constants, {"count": self.blocks}, spans, grid)
 
 
-def repack(device: Device, kind: str, op: PackedMatMul, runs: Sequence[Array], values: Buffer, scales: Buffer) -> None:
-    """Fill a matrix's two buffers from its runs of blocks."""
-    block_bytes, first = BLOCK_BYTES[kind], 0
-    constants = {"THREADS": _THREADS, "BITS": op.bits, "SPAN": op.span, "BLOCK_BYTES": block_bytes}
-    pitches = [(values, op.span * op.bits // 8), (scales, 4 * op.superblock_words if op.superblock else 2)]
-    size = min(_WEIGHTS_AT_ONCE // op.span * block_bytes, sum(run.size for run in runs))
-    scratch = device.allocate(round_up(size, 4) + 4)
-    for nbytes in _filled(device, scratch, size, runs):
-        count = nbytes // block_bytes
-        spans = [Span(buffer, first * pitch, round_up(count * pitch, 4)) for buffer, pitch in pitches]
-        spans.append(Span(scratch, 0, scratch.size))
-        grid = ceil_div(count * op.span, _THREADS * _WEIGHTS_PER_THREAD), 1, 1
-        device.record([Dispatch(f"{kind} weights", "repack_blocks", constants, {"count": count}, spans, grid)]).run()
-        first += count
+def _batches(sources: Iterable[BlockSource]) -> Iterator[list[_Piece]]:
+    batch: list[_Piece] = []
+    for source in sources:
+        step = _PIECE_WEIGHTS // source.packing.span
+        for first in range(0, source.block_count, step):
+            piece = _Piece(source, first, min(step, source.block_count - first), batch[-1].end if batch else 0)
+            if batch and piece.end > _BATCH_BYTES:
+                yield batch
+                batch, piece = [], piece._replace(start=0)
+            batch.append(piece)
+    yield batch
+
+
+def repack(device: Device, matrices: Mapping[BlockSource, Sequence[Buffer]], pool: Workers) -> None:
+    """Fill each matrix's two buffers, of quantised values and of scales."""
+    batches = list(_batches(matrices))
+    size = max(batch[-1].end for batch in batches)
+    scratch = device.allocate(size)
+    # A source may read back what it has written, for a checksum, which only cached memory allows at speed.
+    idle = [device.allocate_staging(size, readback=True) for _ in batches[:_BATCHES_AT_ONCE]]
+    reading: deque[tuple[list[_Piece], Buffer, list[Future[None]]]] = deque()
+
+    def finish_oldest() -> Buffer:
+        batch, staging, reads = reading.popleft()
+        copy = Copy(Span(staging, 0, batch[-1].end), Span(scratch, 0, batch[-1].end))
+        recording = device.record([copy, Barrier(), *(x.dispatch(scratch, *matrices[x.source]) for x in batch)])
+        for read in reads:
+            read.result()
+        recording.run()
+        return staging
+
+    for batch in batches:
+        staging = idle.pop() if idle else finish_oldest()
+        host = staging.mapped
+        assert host is not None
+        reads = [pool.submit(x.source.read_blocks, x.first, host[x.start : x.stop]) for x in batch]
+        reading.append((batch, staging, reads))
+    while reading:
+        finish_oldest()

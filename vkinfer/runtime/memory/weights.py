@@ -2,9 +2,8 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -16,11 +15,7 @@ from vkinfer.core.stored import release
 from vkinfer.core.workers import Workers
 from vkinfer.gpu import Buffer, Device, Span
 from vkinfer.kernels.base.storage import Storage
-from vkinfer.ops.blocks.source import BlockSource
 from vkinfer.runtime.memory.repacking import repack, whole_matrices
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _WORKERS = min(os.cpu_count() or 1, 16)
 _MIN_ELEMENTS_FOR_THREAD = 1 << 15
@@ -50,39 +45,29 @@ def _fits_float16(array: Array) -> bool:
 def _contents(storage: Storage) -> Array | None:
     """Return the elements as the device stores them, or None if that is as float16 and they do not fit it."""
     assert storage.constant is not None
-    array = storage.constant.numpy()
-    return None if storage.narrowed and not _fits_float16(array) else _row_major(array, storage.stored_dtype)
+    try:
+        array = storage.constant.numpy()
+        return None if storage.narrowed and not _fits_float16(array) else _row_major(array, storage.stored_dtype)
+    except MemoryError as error:
+        raise OutOfMemoryError(f"the host is out of memory: {error}") from error
 
 
-def _blocks(source: BlockSource) -> list[Array]:
-    return list(source.blocks())
-
-
-def _computed(function: Callable[[T], R], sizes: Mapping[T, int]) -> Iterator[tuple[T, R]]:
-    """Compute something for each item, given its number of elements. Large ones go to threads, a few at a time."""
-
-    def compute(item: T) -> R:
-        try:
-            return function(item)
-        except MemoryError as error:
-            raise OutOfMemoryError(f"the host is out of memory: {error}") from error
-
-    if sum(sizes.values()) < _MIN_ELEMENTS_FOR_POOL:
-        yield from ((item, compute(item)) for item in sizes)
-        return
-    pending: deque[tuple[T, Future[R]]] = deque()
-    with Workers(_WORKERS, "vkinfer-weights") as pool:
-        for item in sorted(sizes, key=lambda item: -sizes[item]):
-            if sizes[item] < _MIN_ELEMENTS_FOR_THREAD:
-                yield item, compute(item)
-            else:
-                pending.append((item, pool.submit(compute, item)))
-            if len(pending) > 2 * _WORKERS:
-                oldest, result = pending.popleft()
-                yield oldest, result.result()
-        while pending:
+def _all_contents(storages: Iterable[Storage], pool: Workers) -> Iterator[tuple[Storage, Array | None]]:
+    """Compute the contents of each storage. Large ones go to threads, a few at a time."""
+    ordered = sorted(storages, key=lambda storage: -storage.size)
+    is_little = sum(storage.size for storage in ordered) < _MIN_ELEMENTS_FOR_POOL
+    pending: deque[tuple[Storage, Future[Array | None]]] = deque()
+    for storage in ordered:
+        if is_little or storage.size < _MIN_ELEMENTS_FOR_THREAD:
+            yield storage, _contents(storage)
+        else:
+            pending.append((storage, pool.submit(_contents, storage)))
+        if len(pending) > 2 * _WORKERS:
             oldest, result = pending.popleft()
             yield oldest, result.result()
+    while pending:
+        oldest, result = pending.popleft()
+        yield oldest, result.result()
 
 
 class Weights:
@@ -106,17 +91,9 @@ class Weights:
                 missing.append(storage)
             else:
                 found[storage] = buffer
-        matrices = whole_matrices(missing)
-        for source, runs in _computed(_blocks, {source: values.size for source, (values, _) in matrices.items()}):
-            buffers = {storage: self._device.allocate(storage.nbytes) for storage in matrices[source]}
-            repack(self._device, source.kind, source.packing, runs, *buffers.values())
-            found |= {storage: self._keep(storage, buffer, storage.nbytes) for storage, buffer in buffers.items()}
-        for storage, contents in _computed(_contents, {x: x.size for x in missing if x not in found}):
-            if contents is not None:
-                buffer = self._device.allocate(storage.nbytes)
-                self._device.upload(Span(buffer, 0, buffer.size), contents)
-                found[storage] = self._keep(storage, buffer, contents.nbytes)
-        release(storage.constant for storage in missing if storage.constant is not None)
+        if missing:
+            found |= self._upload(missing)
+            release(storage.constant for storage in missing if storage.constant is not None)
         return found
 
     def buffers(self) -> list[Buffer]:
@@ -129,8 +106,20 @@ class Weights:
         assert storage.constant is not None
         return digest(storage.constant), storage.narrowed
 
-    def _keep(self, storage: Storage, buffer: Buffer, nbytes: int) -> Buffer:
-        self._buffers[self._key(storage)] = buffer
-        self.uploaded_bytes += buffer.size
-        self._device.stats.uploads.add(nbytes)
-        return buffer
+    def _upload(self, storages: Sequence[Storage]) -> dict[Storage, Buffer]:
+        device, matrices = self._device, whole_matrices(storages)
+        buffers = dict(zip(storages, device.allocate_together([x.nbytes for x in storages]), strict=True))
+        repacked = {storage for pair in matrices.values() for storage in pair}
+        with Workers(_WORKERS, "vkinfer-weights") as pool:
+            if matrices:
+                repack(device, {source: [buffers[x] for x in pair] for source, pair in matrices.items()}, pool)
+            for storage, contents in _all_contents((x for x in storages if x not in repacked), pool):
+                if contents is None:
+                    del buffers[storage]
+                else:
+                    device.upload(Span(buffers[storage], 0, storage.nbytes), contents)
+        for storage, buffer in buffers.items():
+            self._buffers[self._key(storage)] = buffer
+            self.uploaded_bytes += buffer.size
+            device.stats.uploads.add(storage.size * storage.stored_dtype.itemsize)
+        return buffers
