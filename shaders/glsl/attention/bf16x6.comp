@@ -69,7 +69,13 @@ void main() {
             }
             set_scores(0, j, products);
         }
-        weigh(tile_key);
+        hide_keys(tile_key);
+        weigh();
+        [[unroll]] for (uint r = 0; r < LINES; r++) {
+            vec4 sum = vec4(0);
+            [[unroll]] for (uint j = 0; j < KEY_FRAGMENTS; j++) sum += x[r * KEY_FRAGMENTS + j];
+            total[r] = total[r] * factors[r] + (sum.x + sum.y) + (sum.z + sum.w);
+        }
 
         LeftPieces weights[KEY_FRAGMENTS];
         [[unroll]] for (uint j = 0; j < KEY_FRAGMENTS; j++) weights[j] = left_pieces(x[j], x[KEY_FRAGMENTS + j]);

@@ -13,11 +13,12 @@ const uint QUERY_FRAGMENTS = TILE_Q / 16 / (THREADS / LANES), HEAD_FRAGMENTS = H
     KEY_FRAGMENTS = TILE_K / 16, VALUE_FRAGMENTS = VALUE_DIM / 16;
 const uint LINES = 2 * QUERY_FRAGMENTS, SCORE_QUADS = LINES * KEY_FRAGMENTS;
 
-// Scores of float16 operands are far from overflow unless a mask or a fill replaces them. They are then kept as powers
-// of two, which saves a multiplication for each.
-const bool BINARY = uint(CHUNK != 8) + uint(MASKED) + uint(SELECTS) + uint(CAPPED) + uint(SINKS) == 0;
+// Scores of float16 operands are far from overflow unless a mask or a fill replaces them. They then stay UNSCALED, and
+// one FMA scales each, subtracts the maximum, and turns it into a power of two.
+layout(constant_id = 23) const bool POSITIVE_SCALE = false;
+const bool UNSCALED = uint(CHUNK != 8) + uint(MASKED) + uint(SELECTS) + uint(CAPPED) + uint(SINKS) == 0
+    ? POSITIVE_SCALE : false;
 const float LOG2_E = 1.44269504;
-#define EXP(x) (BINARY ? exp2(x) : exp(x))
 
 uint own_row, visible[SCORE_QUADS];
 vec4 x[SCORE_QUADS];  // the masks, then the scores, and then the weights
@@ -55,7 +56,7 @@ void load_masks(uint tile_key) {
 void set_scores(uint b, uint j, Accumulator products) {
     [[unroll]] for (uint line = 0; line < 2; line++) {
         uint quad = (2 * b + line) * KEY_FRAGMENTS + j;
-        vec4 scaled = LINE_OF(products, line) * (BINARY ? scale * LOG2_E : scale);
+        vec4 scaled = LINE_OF(products, line) * (UNSCALED ? 1.0 : scale);
         if (CAPPED) scaled = capped(scaled);
         if (SELECTS) scaled = selected(scaled, visible[quad]);
         x[quad] = MASKED ? x[quad] + scaled : scaled;
@@ -69,21 +70,26 @@ float row_maximum(vec4 quad) {
 }
 
 void weigh_line(uint r) {
-    vec4 highest = x[r * KEY_FRAGMENTS], sum = vec4(0);
+    vec4 highest = x[r * KEY_FRAGMENTS];
     [[unroll]] for (uint j = 1; j < KEY_FRAGMENTS; j++) highest = max(highest, x[r * KEY_FRAGMENTS + j]);
     float previous = maximum[r];
     maximum[r] = max(previous, row_maximum(highest));
-    float shift = softmax_shift(maximum[r]);
-    factors[r] = EXP(previous - shift);
+    float shift = softmax_shift(maximum[r]), rate = scale * LOG2_E;
+    // The FMA does not round its product, so the maximum's own exponent is the rounding error of `shift * rate`. Where
+    // that could overflow, the scores' own errors are as large, and a power of two, which is exact, does as well.
+    if (UNSCALED && abs(shift * rate) > 16777216.0) rate = uintBitsToFloat(floatBitsToUint(rate) & 0x7f800000u);
+    factors[r] = UNSCALED ? exp2((previous - shift) * rate) : exp(previous - shift);
     [[unroll]] for (uint j = 0; j < KEY_FRAGMENTS; j++) {
-        x[r * KEY_FRAGMENTS + j] = EXP(x[r * KEY_FRAGMENTS + j] - shift);
-        sum += x[r * KEY_FRAGMENTS + j];
+        vec4 scores = x[r * KEY_FRAGMENTS + j];
+        x[r * KEY_FRAGMENTS + j] = UNSCALED ? exp2(fma(scores, vec4(rate), vec4(-shift * rate))) : exp(scores - shift);
     }
-    total[r] = total[r] * factors[r] + (sum.x + sum.y) + (sum.z + sum.w);
 }
 
-// Turns the scores into weights, and finds the factors by which the earlier results shrink.
-void weigh(uint tile_key) {
+// Whether all queries see all keys of a tile, and another tile follows.
+bool is_inner(uint tile_key) { return tile_key + TILE_K < end_key && !crosses_band(tile_key); }
+
+// Sets the scores to -inf of the keys that lie past the end or outside the band.
+void hide_keys(uint tile_key) {
     [[dont_flatten]] if (tile_key + TILE_K > KEY_LIMIT) {
         [[unroll]] for (uint i = 0; i < SCORE_QUADS; i++)
             x[i] = keep_lanes(x[i], KEY_LIMIT - min(tile_key + key_of(i), KEY_LIMIT), vec4(-INF));
@@ -91,8 +97,11 @@ void weigh(uint tile_key) {
     [[dont_flatten]] if (BANDED && crosses_band(tile_key)) {
         [[unroll]] for (uint i = 0; i < SCORE_QUADS; i++) x[i] = within_band(x[i], row_of(i), tile_key + key_of(i));
     }
-    REPEAT_UP_TO_4(LINES, weigh_line)
 }
+
+// Turns the scores into weights, and finds the factors by which the earlier results shrink. The caller adds the
+// weights to `total`, of which each of a line's four lanes holds a part.
+void weigh() { REPEAT_UP_TO_4(LINES, weigh_line) }
 
 Accumulator row_factors(uint b) {
     Accumulator each = Accumulator(0.0);
@@ -113,7 +122,7 @@ void finish_line(uint r) {
     total[r] += subgroupShuffleXor(total[r], 1);
     total[r] += subgroupShuffleXor(total[r], 2);
     if (LANE_PART == 0)
-        store_statistics(own_row + r * 8 + LANE_LINE, BINARY ? maximum[r] / LOG2_E : maximum[r], total[r]);
+        store_statistics(own_row + r * 8 + LANE_LINE, UNSCALED ? maximum[r] * scale : maximum[r], total[r]);
 #define FINISH_FRAGMENT(w) finish_fragment(r, w)
     REPEAT_UP_TO_16(VALUE_FRAGMENTS, FINISH_FRAGMENT)
 }

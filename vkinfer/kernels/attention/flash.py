@@ -78,6 +78,8 @@ class FlashAttention(Kernel):
         constants |= {**options.constants, "SPLIT": tiling.splits > 1, "LEAN": traits.family.lean_code}
         if self.op.grid_width:
             constants["GRID_WIDTH"] = self.op.grid_width
+        if tiling.coopmat_regs:
+            constants["POSITIVE_SCALE"] = self.op.scale > 0
         groups = tiling.splits * batches * tiles
         divisors = {"tiles": divisor(tiles), "batches": divisor(batches)}
         sizes = {"groups": groups, "queries": queries, "keys": keys, "head_dim": head_dim, "value_dim": value_dim}
