@@ -56,3 +56,10 @@ def assert_symbolic(engine, function, operands, tolerance=0, lengths=(9, 10, 11,
     for length in lengths:
         run.check(*operands(length), tolerance=tolerance)
     assert run.traces == 2
+
+
+def known_layout_engine(device, tuned=None, **traits):
+    """An engine for the shaders that fill cooperative matrices themselves."""
+    if not device.traits.known_fragments:
+        pytest.skip("the device's fragment layout is not the known one")
+    return make_engine(device, half=True, tuned=tuned, family=HOPPER, **traits)

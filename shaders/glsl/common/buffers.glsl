@@ -1,7 +1,7 @@
 // Declares the output buffer and INPUTS (3 or 7) input buffers. A kernel includes this after its parameter block.
 //
 // Binding 0 is the parameter block and binding 1 the output. The input in slot n has binding 2 + n.
-// Specialisation constant ids 1 to 97 are free for the kernel; the files in common/ use 0 and those from 98 up.
+// Specialisation constant ids 1 to 92 are free for the kernel; the files in common/ use 0 and those from 93 up.
 // (common/fragments.glsl also takes 10 to 12.)
 
 #include "common/dtypes.glsl"

@@ -6,7 +6,16 @@
 #include "common/program.glsl"
 #include "common/float_math.glsl"
 
-#define IS_OPERAND(n) (n >= OWN_INPUTS && view_rank(VIEW##n) > 0)
+// The first steps and the first of those slots may belong to a prologue; see common/prologue.glsl.
+layout(constant_id = 94) const uint PROLOGUE_STEPS = 0;
+layout(constant_id = 95) const uint PROLOGUE_INPUTS = 0;
+
+#define IS_OPERAND(n) (n >= OWN_INPUTS + PROLOGUE_INPUTS && view_rank(VIEW##n) > 0)
+
+// A kernel that has two results for each of the output's defines this, and passes the second as the operand in slot 0.
+#ifndef SECOND_RESULT
+#define SECOND_RESULT false
+#endif
 
 struct EpilogueOperands { vec4 slots[INPUTS]; };
 
@@ -26,7 +35,7 @@ layout(constant_id = 96) const uint COLUMN_OPERANDS = 0;
 
 EpilogueOperands fetch_column_operands(uint index, uint count) {
     EpilogueOperands operands;
-#define FETCH_FOR_COLUMN(n) if (BY_COLUMN(n)) operands.slots[n] = fetch##n(index, count);
+#define FETCH_FOR_COLUMN(n) if (IS_OPERAND(n)) { if (BY_COLUMN(n)) operands.slots[n] = fetch##n(index, count); }
     EACH_INPUT(FETCH_FOR_COLUMN)
     return operands;
 }
@@ -52,18 +61,22 @@ const bool FAST_MATH = view_is_narrowed(OUTPUT_VIEW);
         else result = apply_float(step_op(step), a, b, r[step_c(step)]); \
     }
 
-vec4 run_epilogue(vec4 result, EpilogueOperands operands) {
-    [[unroll]] for (uint lane = 0; lane < 4; lane++) {
-        float r[REGISTERS];
-        r[0] = result[lane];
-#define TAKE_INPUT(n) if (IS_OPERAND(n)) r[FIRST_INPUT + n] = operands.slots[n][lane];
+// Replaces `result` by register `last`, after the inputs and the steps that the two macros choose.
 #define TAKE_SCALAR(n) r[FIRST_SCALAR + n] = uintBitsToFloat(scalar_bits(n).x);
-#define RUN(n) if (STEP##n != 0) RUN_STEP(STEP##n, r[FIRST_STEP + n])
-        EACH_INPUT(TAKE_INPUT)
-        EACH_STEP(TAKE_SCALAR)
-        EACH_STEP(RUN)
-        result[lane] = r[OUTPUT_REGISTER];
+#define RUN_PROGRAM(TAKE, RUN, last) [[unroll]] for (uint lane = 0; lane < 4; lane++) { \
+        float r[REGISTERS]; \
+        r[0] = result[lane]; \
+        EACH_INPUT(TAKE) \
+        EACH_STEP(TAKE_SCALAR) \
+        EACH_STEP(RUN) \
+        result[lane] = r[last]; \
     }
+
+vec4 run_epilogue(vec4 result, EpilogueOperands operands) {
+#define TAKE_INPUT(n) if (n == 0 ? SECOND_RESULT : false) r[FIRST_INPUT] = operands.slots[0][lane]; \
+        if (IS_OPERAND(n)) r[FIRST_INPUT + n] = operands.slots[n][lane];
+#define RUN_IN_EPILOGUE(n) if ((n < PROLOGUE_STEPS ? 0 : STEP##n) != 0) RUN_STEP(STEP##n, r[FIRST_STEP + n])
+    RUN_PROGRAM(TAKE_INPUT, RUN_IN_EPILOGUE, OUTPUT_REGISTER)
     return result;
 }
 

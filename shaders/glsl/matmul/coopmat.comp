@@ -11,6 +11,7 @@
 
 #define CHUNK 8
 #include "matmul/tiles.glsl"
+#include "matmul/prologue.glsl"
 #include "common/fragments.glsl"
 
 layout(constant_id = 13) const uint SUBGROUPS_M = 1;
@@ -59,13 +60,15 @@ void finish_round() {
 
 Accumulator sums[FRAGMENTS_M * FRAGMENTS_N];
 
-void store_shared() {
+void store_shared(uint k0) {
     uint a_at = a_line(0) * A_PITCH + THREAD % A_CHUNKS, b_at = B_BASE + b_line(0) * B_PITCH + THREAD % B_CHUNKS;
     [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
         uvec4 halves = PACKED ? dequantize_halves(quantized_bits(b_chunks[i]), b_chunks[i].zw) : b_chunks[i];
         if (has_b_line(i)) tile[b_at + i * B_STEP * B_PITCH] = halves;
     }
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
+        if (PROLOGUE_REGISTER != 0) a_chunks[i] = float16_chunk(after_prologue(decode_quad(FLOAT16, a_chunks[i]), k0, i, 0),
+            after_prologue(decode_quad(FLOAT16, a_chunks[i].zwzw), k0, i, 1));
         if (has_a_line(i)) tile[a_at + i * A_STEP * A_PITCH] = in_pairs_order(a_chunks[i]);
     }
 }
@@ -96,7 +99,9 @@ void multiply(uint a_at, uint b_at) {
 void main() {
     if (group_index() >= groups) return;
     start();
+    load_prologue_operands(first_k);
     if (EARLY_OPERANDS) start_round(0);
+    touch_weights();
 
     uint subgroup_m = gl_SubgroupID % SUBGROUPS_M, subgroup_n = gl_SubgroupID / SUBGROUPS_M % SUBGROUPS_N;
     uint k_slice = gl_SubgroupID / (SUBGROUPS_M * SUBGROUPS_N) % K_SLICES;
@@ -106,13 +111,15 @@ void main() {
 
     uint k0 = first_k;
     [[dont_unroll]] do {
-        store_shared();
+        store_shared(k0);
         barrier();
         prefetch(k0);
+        load_prologue_operands(k0 + TILE_K);
         multiply(a_at, b_at);
         barrier();
         k0 += TILE_K;
     } while (k0 < end_k);
+    end_touches();
 
     for (uint round = 0; round < ROUNDS; round++) {
         if (!EARLY_OPERANDS) start_round(round);

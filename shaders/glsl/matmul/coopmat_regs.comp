@@ -7,19 +7,22 @@
 // with one barrier in each iteration. B is loaded straight into registers, and results are stored from registers.
 //
 // A workgroup computes a TILE_M x TILE_N tile. Each subgroup computes all the tile's rows and 32 of its columns. The
-// columns are permuted among the lanes so that each lane ends with two whole quads of a row.
+// columns are permuted among the lanes so that each lane ends with two whole quads of a row. If GATED, those are at the
+// same place in the two halves of B, and the prologue is applied to each before the epilogue combines them.
 
 #include "common/prelude.glsl"
 
 #define CHUNK 8
 #include "matmul/tiles.glsl"
+#include "common/prologue.glsl"
 #include "common/fragment_layout.glsl"
 
 // Set if the output lies in aligned runs of eight elements. In float16, a lane's two quads are then made adjacent, and
 // are written by one store.
 layout(constant_id = 8) const bool OUTPUT_CHUNKS = false;
 const bool PAIRED = OUTPUT_CHUNKS ? NATIVE_HALVES : false;
-const uint LANE_PITCH = PAIRED ? 8 : 4, QUAD_PITCH = PAIRED ? 4 : 16;
+const uint LANE_PITCH = PAIRED ? 8 : 4, QUAD_PITCH = PAIRED ? 4 : GATED ? 0 : 16;
+const uint SUBGROUP_COLUMNS = GATED ? 16 : 32;
 
 // An iteration takes its eight chunks of K in two halves, the even chunks and then the odd ones, so that the first load
 // of a column touches its whole cache line. In each half, the four lanes that share a column load one chunk each. The
@@ -163,16 +166,46 @@ void finish_rows(uint row, bool all_inside, EpilogueOperands of_columns[2]) {
     [[unroll]] for (uint j = 4; j < FRAGMENTS_M * 2; j++) sums[j - 4] = sums[j];
 }
 
+void finish() {
+    EpilogueOperands of_columns[2];
+    [[unroll]] for (uint i = 0; i < 2; i++) {
+        OutputQuad top = locate_quad(0, own_column + i * QUAD_PITCH);
+        of_columns[i] = fetch_column_operands(top.index, max(top.count, 1));
+    }
+    uint row = 0, own_rows = min(rows - first_row, TILE_M);
+    uint inner_rows = PAIRED || first_column + own_column + QUAD_PITCH < columns ? own_rows : 0;
+    [[dont_unroll]] for (; row + 32 <= inner_rows; row += 32) finish_rows(row, true, of_columns);
+    [[dont_unroll]] for (; row < own_rows; row += 32) finish_rows(row, false, of_columns);
+}
+
+// The same if GATED. The prologue's operands are those of the columns in each half.
+void finish_gated() {
+    uint column = first_column + own_column;
+    EpilogueOperands of_left = fetch_prologue_operands(column), of_right = fetch_prologue_operands(columns + column);
+    EpilogueOperands of_columns = fetch_column_operands(column, 4);
+    [[dont_unroll]] for (uint row = LANE_LINE; row < min(rows - first_row, TILE_M); row += 32) {
+        [[unroll]] for (uint line = 0; line < 4; line++) {
+            OutputQuad out_quad = locate_quad(row + line * 8, own_column);
+            EpilogueOperands operands = fetch_row_operands(out_quad.index, 4, of_columns);
+            operands.slots[0] = run_prologue(LINE_OF(sums[line / 2 * 2 + 1], line % 2), of_right);
+            vec4 result = run_epilogue(run_prologue(LINE_OF(sums[line / 2 * 2], line % 2), of_left), operands);
+            if (out_quad.count > 0) store_floats(out_quad.index, 4, result);
+        }
+        [[unroll]] for (uint j = 4; j < FRAGMENTS_M * 2; j++) sums[j - 4] = sums[j];
+    }
+}
+
 void main() {
     if (group_index() >= groups) return;
     uint batch = choose_tile();
     last_k0 = first_k + (end_k - first_k - 1) / TILE_K * TILE_K;
-    own_column = gl_SubgroupID * 32 + LANE_PART * LANE_PITCH;
+    own_column = gl_SubgroupID * SUBGROUP_COLUMNS + LANE_PART * LANE_PITCH;
     start_a(batch);
     load_a(first_k);
     [[unroll]] for (uint i = 0; i < 4; i++) {
         uint permuted = LANE_LINE / 2 * LANE_PITCH + i / 2 * QUAD_PITCH + i % 2 * 2 + LANE_LINE % 2;
-        uint column = min(first_column + gl_SubgroupID * 32 + permuted, columns - 1);
+        uint column = min(first_column + gl_SubgroupID * SUBGROUP_COLUMNS + permuted, columns - 1);
+        if (GATED) column += i / 2 * columns;
         uint start = address(VIEW1, batch) + column * b_column_pitch;
         b_columns[i] = STRADDLES ? start / 4
             : PACKED ? start / max(2 * BITS, 1) + LANE_PART : in_chunks(start) + 2 * LANE_PART;
@@ -181,6 +214,7 @@ void main() {
     if (PACKED) prefetch_quantized(first_k);
     else [[unroll]] for (uint k_half = 0; k_half < B_PREFETCH; k_half++) load_b_half(first_k, k_half);
     [[unroll]] for (uint i = 0; i < FRAGMENTS_M * 2; i++) sums[i] = Accumulator(0.0);
+    touch_weights();
     store_shared(0);
     load_a(k0_after(first_k, 1));
     barrier();
@@ -192,17 +226,11 @@ void main() {
         current = BUFFER_SIZE - current;
         k0 += TILE_K;
     } while (k0 < end_k);
+    end_touches();
 
     if (first_column + own_column >= columns) return;
-    EpilogueOperands of_columns[2];
-    [[unroll]] for (uint i = 0; i < 2; i++) {
-        OutputQuad top = locate_quad(0, own_column + i * QUAD_PITCH);
-        of_columns[i] = fetch_column_operands(top.index, max(top.count, 1));
-    }
-    uint row = 0, own_rows = min(rows - first_row, TILE_M);
-    uint inner_rows = PAIRED || first_column + own_column + QUAD_PITCH < columns ? own_rows : 0;
-    [[dont_unroll]] for (; row + 32 <= inner_rows; row += 32) finish_rows(row, true, of_columns);
-    [[dont_unroll]] for (; row < own_rows; row += 32) finish_rows(row, false, of_columns);
+    if (GATED) finish_gated();
+    else finish();
 }
 
 /* variants

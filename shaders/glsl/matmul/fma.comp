@@ -6,6 +6,7 @@
 
 #define CHUNK 4
 #include "matmul/tiles.glsl"
+#include "matmul/prologue.glsl"
 #include "matmul/thread_tiles.glsl"
 
 const uint A_PITCH = A_CHUNKS + 1, B_BASE = TILE_M * A_PITCH, OPERAND_SIZE = B_BASE + TILE_K * ROW_QUADS;
@@ -41,6 +42,7 @@ void multiply(uint a_at, uint b_at) {
 void main() {
     if (group_index() >= groups) return;
     start();
+    load_prologue_operands(first_k);
     place_thread();
     uint a_at = thread_m * A_PITCH + k_slice, b_at = B_BASE + k_slice * 4 * ROW_QUADS + thread_n;
     [[unroll]] for (uint i = 0; i < THREAD_ROWS * THREAD_QUADS; i++) sums[i] = vec4(0);
@@ -51,10 +53,12 @@ void main() {
             if (has_b_line(i)) store_shared_b(i);
         }
         [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
-            if (has_a_line(i)) tile[a_line(i) * A_PITCH + THREAD % A_CHUNKS] = chunk_values(VIEW0, a_chunks[i]);
+            vec4 values = after_prologue(chunk_values(VIEW0, a_chunks[i]), k0, i, 0);
+            if (has_a_line(i)) tile[a_line(i) * A_PITCH + THREAD % A_CHUNKS] = values;
         }
         barrier();
         prefetch(k0);
+        load_prologue_operands(k0 + TILE_K);
         UNROLL_UNLESS_LEAN(for (uint step = 0; step < A_CHUNKS; step += K_SLICES)
             multiply(a_at + step, b_at + step * 4 * ROW_QUADS))
         barrier();

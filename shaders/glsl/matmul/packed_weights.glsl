@@ -89,6 +89,13 @@ uvec4 in_pairs_order(uvec4 halves) {
     return uvec4(first & 0xffffu | second << 16, first >> 16 | second & 0xffff0000u).xzyw;
 }
 
+// Returns `superblock_scale` as float16. Its bytes become floats as the values do below, which needs no conversion.
+f16vec2 superblock_halves(uvec2 words) {
+    uint bytes = MINIMA ? words.y & 0xffu | (words.y & 0xff00u) << 8 : (words.y & 0xffu) ^ 0x80u;
+    precise f16vec2 factors = unpackFloat2x16(bytes | 0x64006400u) - unpackFloat2x16(MINIMA ? 0x64006400u : 0x64006480u);
+    return factors * unpackFloat2x16(words.x);
+}
+
 // Returns eight weights as float16, from the quantised values in the lowest bits of `words`.
 uvec4 dequantize_halves(uvec2 words, uvec2 scale) {
     if (!IN_PAIRS) {
@@ -102,7 +109,7 @@ uvec4 dequantize_halves(uvec2 words, uvec2 scale) {
         words = uvec2(words.x & 0xffffu | last << 16, words.x >> 8 & 0xffffu | last << 8 & 0xffff0000u);
     }
     f16vec2 own = unpackFloat2x16(ZERO_POINTS ? scale.x : scale.x >> scale.y);
-    if (SUPERBLOCK != 0) own = unpackFloat2x16(pack_halves(superblock_scale(scale).xyxy).x);
+    if (SUPERBLOCK != 0) own = superblock_halves(scale);
     uvec4 halves;
     [[unroll]] for (uint pair = 0; pair < 4; pair++) {
         // A value may stay where it is, if that is within the ten bits of a significand.

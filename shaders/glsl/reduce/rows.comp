@@ -1,9 +1,11 @@
 #version 450
 // Softmax, layer norm or RMS norm of each row, with an epilogue that can apply a norm's scale and bias.
 //
-// Layout: floats [rows, size] (slot 0) -> [rows, size].
-// Work: a team of TEAM consecutive threads handles one row. Each thread keeps its first quad in registers. If the row
-//       has more quads than the team has threads (LONG), the later quads are read again in each pass.
+// Layout: floats [rows, size] (slot 0) -> [rows, size]. With SPLITS, slot 0 is the partial sums [SPLITS, rows, size] of a
+//       matmul, whose epilogue is the prologue here. With KEEPS_INPUT, the output is [2, rows, size]: the results of
+//       that matmul, and then those of the rows.
+// Work: a team of TEAM consecutive threads handles one row. Each thread keeps HELD quads in registers. If the row has
+//       more than that (LONG), the later quads are read again in each pass.
 
 #include "common/prelude.glsl"
 
@@ -11,15 +13,42 @@ const uint SOFTMAX = 0, LAYER_NORM = 1, RMS_NORM = 2;
 layout(constant_id = 1) const uint KIND = 0;
 layout(constant_id = 2) const uint TEAM = 1;
 layout(constant_id = 3) const bool LONG = false;
+layout(constant_id = 4) const uint HELD = 1;
+layout(constant_id = 5) const uint SPLITS = 0;  // not with LONG
+layout(constant_id = 6) const bool KEEPS_INPUT = false;
 
 layout(binding = 0) uniform Params { uint rows, size; float epsilon; COMMON_PARAMS; };
 
 #define OWN_INPUTS 1
 #include "common/buffers.glsl"
 #include "common/epilogue.glsl"
+#include "common/prologue.glsl"
+#include "common/repeat.glsl"
 #include "common/team.glsl"
 
+uint row, base, first;
+vec4 held[HELD];
+
 uint lanes_at(uint column) { return column < size ? min(size - column, 4) : 0; }
+uint held_column(uint i) { return first + i * TEAM * 4; }
+uint safe_column(uint i) { return held_column(i) < size ? held_column(i) : 0; }
+
+void load(uint i) {
+    uint index = base + safe_column(i);
+    held[i] = fetch0(index, lanes_at(safe_column(i)));
+    if (SPLITS != 0) {
+        EpilogueOperands operands = fetch_prologue_operands(index);
+        vec4 later[SPLITS + 1];
+        uint loaded = 0;
+        [[unroll]] for (uint split = 1; split < SPLITS; split++) {
+            later[split] = fetch0(split * rows * size + index, 4);
+            loaded |= floatBitsToUint(later[split].x);
+        }
+        if (HELD == 1 && always_false(loaded)) return;
+        [[unroll]] for (uint split = 1; split < SPLITS; split++) held[i] += later[split];
+        held[i] = run_prologue(held[i], operands);
+    }
+}
 
 float across_row(uint op, vec4 partial) {
     partial = combine(op, partial, partial.zwxy);
@@ -29,34 +58,44 @@ float across_row(uint op, vec4 partial) {
 // The terms that the second pass sums. `shift` is the first pass's maximum or mean, or zero for an RMS norm.
 vec4 term(vec4 x, float shift) { return KIND == SOFTMAX ? exp(x - shift) : (x - shift) * (x - shift); }
 
+// Runs `body` for each of this thread's quads, which is `x`. It has `lanes` elements.
+#define EACH_QUAD(body) [[unroll]] for (uint i = 0; i < HELD; i++) { \
+        vec4 x = held[i]; uint lanes = i + 1 < HELD ? 4 : lanes_at(held_column(i)); body; \
+    } \
+    if (LONG) for (uint column = held_column(HELD); column < size; column += TEAM * 4) { \
+        uint lanes = lanes_at(column); vec4 x = fetch0(base + column, lanes); body; \
+    }
+
 void main() {
-    uint row = group_index() * (THREADS / TEAM) + THREAD / TEAM;
-    uint base = min(row, rows - 1) * size, first = THREAD % TEAM * 4;
-    uint safe = first < size ? first : 0;
-    vec4 head = fetch0(base + safe, lanes_at(safe));
-    EpilogueOperands operands = fetch_operands(base + safe, lanes_at(safe));
-#define EACH_LATER_QUAD if (LONG) for (uint column = first + TEAM * 4; column < size; column += TEAM * 4)
-#define LATER_QUAD fetch0(base + column, lanes_at(column))
+    row = group_index() * (THREADS / TEAM) + THREAD / TEAM;
+    base = min(row, rows - 1) * size;
+    first = THREAD % TEAM * 4;
+    EpilogueOperands operands = fetch_operands(base + safe_column(0), lanes_at(safe_column(0)));
+    REPEAT_UP_TO_8(HELD, load)
 
     float shift = 0.0;
     if (KIND != RMS_NORM) {
         uint op = KIND == SOFTMAX ? OP_MAXIMUM : OP_ADD;
-        vec4 partial = keep_lanes(head, lanes_at(first), identity_element(op));
-        EACH_LATER_QUAD partial = combine(op, partial, keep_lanes(LATER_QUAD, lanes_at(column), identity_element(op)));
+        vec4 partial = identity_element(op);
+        EACH_QUAD(partial = combine(op, partial, keep_lanes(x, lanes, identity_element(op))))
         shift = KIND == SOFTMAX ? across_row(op, partial) : quotient(across_row(op, partial), float(size));
     }
 
-    vec4 partial = keep_lanes(term(head, shift), lanes_at(first), vec4(0));
-    EACH_LATER_QUAD partial += keep_lanes(term(LATER_QUAD, shift), lanes_at(column), vec4(0));
+    vec4 partial = vec4(0);
+    EACH_QUAD(partial += keep_lanes(term(x, shift), lanes, vec4(0)))
     float sum = across_row(OP_ADD, partial);
     float scale = KIND == SOFTMAX ? 1.0 / sum : inversesqrt(sum / float(size) + epsilon);
 
+    // Each pass finishes held[0] and shifts the rest down, so that the code holds one copy of the epilogue.
     if (row >= rows || first >= size) return;
     for (uint column = first;;) {
-        store_with_epilogue(base + column, lanes_at(column), (KIND == SOFTMAX ? exp(head - shift) : head - shift) * scale, operands);
+        if (KEEPS_INPUT) store_floats(base + column, 4, held[0]);
+        vec4 result = (KIND == SOFTMAX ? exp(held[0] - shift) : held[0] - shift) * scale;
+        store_with_epilogue((KEEPS_INPUT ? rows * size : 0) + base + column, lanes_at(column), result, operands);
         column += TEAM * 4;
-        if (!LONG || column >= size) return;
-        head = LATER_QUAD;
+        if ((HELD == 1 && !LONG) || column >= size) return;
+        [[unroll]] for (uint i = 1; i < HELD; i++) held[i - 1] = held[i];
+        if (LONG && column >= held_column(HELD)) held[0] = fetch0(base + column, lanes_at(column));
         operands = fetch_operands(base + column, lanes_at(column));
     }
 }

@@ -5,7 +5,8 @@ as a U-Net's skip connections: every job that uses the tensor is redirected to i
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from vkinfer.core.shapes import same_shape
 from vkinfer.core.symbolic import always_equal, divides, upper_bound
@@ -99,11 +100,4 @@ def _moved(job: Job, old: Storage, slot: View) -> Job | None:
             if relocated is None or (view in set(job.inputs) and not same_shape(relocated.shape, view.shape)):
                 return None
             new[view] = relocated
-    steps = [task.with_views(new) for task in job.steps]
-    result = slot.storage if job.result is old else job.result
-    inputs, operands = _replaced(job.inputs, new), _replaced(job.operands, new)
-    return Job(job.kernel, inputs, result, tuple(steps), operands, new.get(job.output, job.output), job.origins)
-
-
-def _replaced(views: Sequence[View], new: Mapping[View, View]) -> tuple[View, ...]:
-    return tuple(new.get(view, view) for view in views)
+    return replace(job.with_views(new), result=slot.storage if job.result is old else job.result)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from vkinfer.core.dtypes import DType
 from vkinfer.core.graph import Value
-from vkinfer.core.shapes import Shape, same_shape
+from vkinfer.core.shapes import Shape
 from vkinfer.kernels.base.encoding import Mode, quad_mode
-from vkinfer.kernels.base.storage import Storage, View
+from vkinfer.kernels.base.storage import Storage, View, same_layout
 from vkinfer.kernels.base.task import Job
 
 
@@ -68,16 +68,12 @@ def hazardous_outputs(
             job.result is None and quad_mode(output, writes=True) == Mode.CONTIGUOUS
         )
         return not any(view.storage in owners for view in job.inputs) and all(
-            whole_words and owners[view.storage] is output.storage and _same_layout(view.merged(), output)
+            whole_words and owners[view.storage] is output.storage and same_layout(view.merged(), output)
             for view in job.operands
             if view.storage in owners
         )
 
     return {job.output.storage for job in jobs if job.output.storage in destinations and not is_safe(job)}
-
-
-def _same_layout(a: View, b: View) -> bool:
-    return same_shape((*a.shape, *a.strides, a.offset), (*b.shape, *b.strides, b.offset))
 
 
 def in_phases(jobs: Sequence[Job], destinations: Mapping[Storage, Destination]) -> list[Sequence[Job]]:

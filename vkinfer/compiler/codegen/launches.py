@@ -1,12 +1,12 @@
 """Turns jobs into launches. Jobs that differ only in their storages, as a model's layers do, are encoded once."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from vkinfer.compiler.codegen.task_builder import with_origin
 from vkinfer.core.errors import Error
 from vkinfer.core.traits import Traits
-from vkinfer.kernels.base.storage import Storage
-from vkinfer.kernels.base.task import Binding, Cost, Job, Launch, Scalar
+from vkinfer.kernels.base.storage import Storage, View
+from vkinfer.kernels.base.task import Binding, Cost, Job, Launch, Scalar, Task
 
 
 def launches_of(jobs: Sequence[Job], traits: Traits) -> list[Launch]:
@@ -34,17 +34,19 @@ def _signature(job: Job) -> tuple[Hashable, list[Storage]]:
     views = [*job.inputs, *job.operands, job.output]
     signature: list[Hashable] = [(numbers.setdefault(view.storage, len(numbers)), view[1:]) for view in views]
     kinds = [(storage.dtype, storage.size, storage.narrowed, storage.constant is None) for storage in numbers]
-    storages = list(numbers)
-    # An elementwise op reads a scalar, one of the job's operands, or an earlier result that stays in registers.
-    sources: dict[Hashable, object] = {view: index for index, view in enumerate(job.operands)}
-    results: dict[Storage | None, str] = {task.output.storage: f"step {n}" for n, task in enumerate(job.steps)}
-    results[job.result] = "kernel"
-    for task in job.steps:
-        signature += (
-            task.work,
-            *[x if isinstance(x, Scalar) else sources.get(x, results.get(x.storage)) for x in task.inputs],
-        )
-    return (job.kernel, len(job.inputs), results.get(job.output.storage), *signature, *kinds), storages
+    signature += _program(job.steps, job.result, job.operands)
+    if job.prologue:
+        signature += ("prologue", *_program(job.prologue.steps, job.prologue.source, job.inputs[len(job.own_inputs) :]))
+    return (job.kernel, len(job.inputs), job.right_result is None, *signature, *kinds), list(numbers)
+
+
+def _program(steps: Sequence[Task], source: Storage | None, operands: Sequence[View]) -> Iterator[Hashable]:
+    """List each op with what it reads: a scalar, one of the operands, or an earlier result that stays in registers."""
+    slots = {view: index for index, view in enumerate(operands)}
+    results = {source: "kernel", **{task.output.storage: f"step {n}" for n, task in enumerate(steps)}}
+    for task in steps:
+        yield task.work
+        yield from (x if isinstance(x, Scalar) else slots.get(x, results.get(x.storage)) for x in task.inputs)
 
 
 def _encode(job: Job, traits: Traits) -> Launch:

@@ -28,6 +28,7 @@ class MatMulTiles:
     fma: Tiles
     coopmat: Tiles
     coopmat_regs: Tiles
+    stream: Tiles
     direct: Tiles
     bf16x6: Tiles
     half: Tiles

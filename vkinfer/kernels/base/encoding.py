@@ -25,7 +25,7 @@ from vkinfer.core.symbolic import (
 )
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.storage import PADDING, Storage, View
-from vkinfer.kernels.base.task import Binding, Cost, ElementwiseOp, Job, Launch, Scalar
+from vkinfer.kernels.base.task import Binding, Cost, ElementwiseOp, Job, Launch, Scalar, Task
 from vkinfer.kernels.base.wide import WIDE_SHADERS, precision_variant
 
 DTYPE_CODES: dict[DType, int] = {
@@ -53,7 +53,7 @@ LARGE_INPUTS, LARGE_STEPS = 7, 16
 FIRST_INPUT, FIRST_STEP, FIRST_SCALAR = 1, 8, 24
 """The first register of each kind in a fused program. See common/program.glsl."""
 MAX_AXES = 15
-_FLOAT16_SHADERS = ("_coopmat", "_coopmat_regs", "_direct", "_half")
+_FLOAT16_SHADERS = ("_coopmat", "_coopmat_regs", "_direct", "_half", "_stream")
 """The endings of the names of the shaders that convert float32 operands to float16 as they load them."""
 
 
@@ -127,13 +127,21 @@ def quad_mode(flat: View, *, aligned: bool = True, writes: bool = False) -> Mode
     return Mode.CONTIGUOUS if flat.has_chunks(-1, 4) else Mode.SCATTERED
 
 
-def column_operands(job: Job, columns: int) -> int:
-    """Return a bit for the slot of each of the epilogue's operands that is the same in all rows of this length."""
-    bits = 0
-    for slot, operand in enumerate(map(View.merged, job.operands), len(job.inputs)):
-        repeats = len(operand.shape) == 2 and always_equal(operand.strides[0], 0)
-        bits |= (repeats and always_equal(operand.shape[1], columns)) << slot
-    return bits
+def repeats_in_rows(view: View, columns: int) -> bool:
+    """Tell whether a view is the same in all rows of this length, as a bias is."""
+    flat = view.merged()
+    return len(flat.shape) == 2 and always_equal(flat.strides[0], 0) and always_equal(flat.shape[1], columns)
+
+
+def column_operands(job: Job, columns: int, prologue_columns: int = 0) -> int:
+    """Return a bit for the slot of each operand of the fused ops that is the same in all rows.
+
+    The epilogue's rows have `columns` elements, and the prologue's `prologue_columns`.
+    """
+    slots = list(enumerate((*job.inputs, *job.operands)))[len(job.own_inputs) :]
+    return sum(
+        repeats_in_rows(view, prologue_columns if slot < len(job.inputs) else columns) << slot for slot, view in slots
+    )
 
 
 def threads_for(traits: Traits, wanted: int = 256) -> int:
@@ -151,7 +159,7 @@ def binding_of(view: View, traits: Traits) -> Binding:
 
 
 class Encoder:
-    """Builds a job's launch. Call `read` or `read_batches` for each of the kernel's inputs in order, then `launch`.
+    """Builds a job's launch. Call `read` or `read_batches` for each of the kernel's own inputs in order, then `launch`.
 
     The encoder itself binds the output and the operands of the fused ops. `aligned` says that the quads which the
     kernel writes start at multiples of four. `wide` says that the shader handles every dtype, and so holds integers and
@@ -167,8 +175,7 @@ class Encoder:
         self._bindings: list[Binding] = []
         self._steps = self._scalars = 0
         self._nbytes = 0
-        if job.steps:
-            self._encode_program(wide)
+        self._encode_programs(wide)
         output = job.output.merged()
         self._bind("OUTPUT_VIEW", output, output, quad_mode(output, aligned=aligned, writes=True))
 
@@ -206,6 +213,8 @@ class Encoder:
         says that it converts values of its own to float16.
         """
         job = self._job
+        for operand in job.inputs[len(job.own_inputs) :]:
+            self.read(operand)
         for operand in job.operands:
             self.read(operand, aligned=self._aligned)
         name = name or shader.partition(".")[0]
@@ -248,12 +257,33 @@ class Encoder:
         for size, stride in zip(flat.shape[:0:-1], flat.strides[:0:-1], strict=True):
             self._table += (*divisor(size), stride)
 
-    def _encode_program(self, wide: bool) -> None:
+    def _encode_programs(self, wide: bool) -> None:
         """Encode the fused ops and their scalar operands as common/program.glsl describes."""
-        job = self._job
-        slots = {view: slot for slot, view in enumerate(job.operands, FIRST_INPUT + len(job.inputs))}
-        registers: dict[Storage | None, int] = {job.result: 0}
+        job, prologue, own = self._job, self._job.prologue, len(self._job.own_inputs)
         scalars: list[int] = []
+        if prologue:
+            registers = self._encode_steps(prologue.steps, prologue.source, job.inputs[own:], own, scalars, wide)
+            self._constants |= {"PROLOGUE_STEPS": self._steps, "PROLOGUE_INPUTS": prologue.input_count}
+            self._constants["PROLOGUE_REGISTER"] = registers[prologue.result]
+        if job.steps:
+            registers = self._encode_steps(job.steps, job.result, job.operands, len(job.inputs), scalars, wide)
+            self._constants["OUTPUT_REGISTER"] = registers[job.steps[-1].output.storage]
+        self._scalars = len(scalars)
+        for bits in scalars + [0] * (len(scalars) % 2):
+            self._table += (bits % (1 << 32), bits // (1 << 32))
+
+    def _encode_steps(
+        self,
+        steps: Sequence[Task],
+        source: Storage | None,
+        operands: Sequence[View],
+        first_slot: int,
+        scalars: list[int],
+        wide: bool,
+    ) -> dict[Storage | None, int]:
+        """Encode ops that follow `source`, and append their scalars. Return the register of each result."""
+        slots = {view: slot for slot, view in enumerate(operands, FIRST_INPUT + first_slot)}
+        registers: dict[Storage | None, int] = {self._job.right_result: FIRST_INPUT, source: 0}
 
         def register(operand: View | Scalar, dtype: DType) -> int:
             if not isinstance(operand, Scalar):
@@ -263,13 +293,13 @@ class Encoder:
             scalars.append(operand.bits)
             return FIRST_SCALAR + len(scalars) - 1
 
-        for task in job.steps:
+        for task in steps:
             op = task.work
             assert isinstance(op, ElementwiseOp)
             kinds = [dtypes.BOOL if op.function == "where" else op.dtype, op.dtype, op.dtype]
             fields = [register(operand, kind) for operand, kind in zip(task.inputs, kinds, strict=False)]
             # The store itself converts a float to a byte, so a final cast to int8 or uint8 needs no op.
-            stores_byte = not wide and task is job.steps[-1] and op.result in (dtypes.INT8, dtypes.UINT8)
+            stores_byte = not wide and task is steps[-1] and op.result in (dtypes.INT8, dtypes.UINT8)
             if op.function == "copy" or stores_byte:
                 registers[task.output.storage] = fields[0]
                 continue
@@ -279,7 +309,4 @@ class Encoder:
             self._constants[f"STEP{self._steps}"] = code + sum(field << 13 + 6 * i for i, field in enumerate(fields))
             registers[task.output.storage] = FIRST_STEP + self._steps
             self._steps += 1
-        self._constants["OUTPUT_REGISTER"] = registers[job.output.storage]
-        self._scalars = len(scalars)
-        for bits in scalars + [0] * (len(scalars) % 2):
-            self._table += (bits % (1 << 32), bits // (1 << 32))
+        return registers

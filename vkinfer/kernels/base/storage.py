@@ -136,6 +136,11 @@ class View(NamedTuple):
         )
 
 
+def same_layout(a: View, b: View) -> bool:
+    """Tell whether two views have the same shape, strides and offset in every call."""
+    return same_shape((*a.shape, *a.strides, a.offset), (*b.shape, *b.strides, b.offset))
+
+
 # A model has thousands of views but few distinct shapes and strides, so the arithmetic on those is cached.
 _cached = lru_cache(maxsize=1024)
 

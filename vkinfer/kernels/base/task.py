@@ -153,8 +153,20 @@ class Kernel:
         return "like inputs"
 
     @property
+    def is_plain_product(self) -> bool:
+        """Whether it is the whole product of two matrices of floats, with a fixed K."""
+        return False
+
+    @property
     def choice(self) -> TuningChoice | None:
         """The tuning choice to which autotuning attributes this kernel's time, or None if it has none."""
+        return None
+
+    def absorb(self, producer: Job, job: Job, traits: Traits) -> Job | None:
+        """Return a job that does the work of both this kernel's `job` and `producer`, or None if there is none.
+
+        `producer` writes all of the job's first input, in the order in which the job reads it.
+        """
         return None
 
     @abstractmethod
@@ -190,6 +202,17 @@ class Task:
         return replace(self, inputs=inputs, output=new.get(self.output, self.output))
 
 
+class Prologue(NamedTuple):
+    """Elementwise ops that a kernel applies to some values before its main work."""
+
+    source: Storage
+    """The storage by which the ops refer to those values."""
+    steps: tuple[Task, ...]
+    input_count: int
+    """The ops read this many views from memory, which are the last of the job's inputs."""
+    result: Storage
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     """A kernel with its fused epilogue. Each job becomes one launch."""
@@ -206,6 +229,29 @@ class Job:
     output: View
     """Where the last op's result, or else the kernel's, is stored."""
     origins: tuple[str, ...]
+    prologue: Prologue | None = None
+    right_result: Storage | None = None
+    """If set, the fused ops combine the halves of a matmul's columns. `result` is the left one, and this the right."""
+
+    @property
+    def own_inputs(self) -> tuple[View, ...]:
+        """The inputs without those of the prologue."""
+        return self.inputs[: len(self.inputs) - (self.prologue.input_count if self.prologue else 0)]
+
+    def after(self, other: Job) -> Job:
+        """Return the job with the epilogue of `other` as its prologue."""
+        assert other.result is not None
+        result = other.steps[-1].output.storage if other.steps else other.result
+        prologue = Prologue(other.result, other.steps, len(other.operands), result)
+        origins = tuple(dict.fromkeys([*other.origins, *self.origins]))
+        return replace(self, inputs=self.inputs + other.operands, origins=origins, prologue=prologue)
+
+    def with_views(self, new: Mapping[View, View]) -> Job:
+        """Return the job with other views in place of those that `new` has."""
+        inputs, operands = (tuple(new.get(view, view) for view in views) for views in (self.inputs, self.operands))
+        prologue = self.prologue and self.prologue._replace(steps=tuple(x.with_views(new) for x in self.prologue.steps))
+        steps, output = tuple(task.with_views(new) for task in self.steps), new.get(self.output, self.output)
+        return replace(self, inputs=inputs, steps=steps, operands=operands, output=output, prologue=prologue)
 
 
 class Builder(Protocol):

@@ -222,7 +222,10 @@ def estimate(config: GemvConfig, problem: GemvProblem, traits: Traits) -> float:
 
 def options(problem: GemvProblem, traits: Traits) -> list[GemvConfig | CoopmatConfig]:
     """List the configs that can run a problem: those on matrix units first, each kind in order of estimated time."""
-    coopmat = sorted(coopmat_candidates(problem, traits), key=lambda config: coopmat_estimate(config, problem, traits))
+    coopmat = sorted(
+        coopmat_candidates(problem, traits),
+        key=lambda config: (config.loads * config.columns > 16, coopmat_estimate(config, problem, traits)),
+    )
     return [*coopmat, *sorted(candidates(problem, traits), key=lambda config: estimate(config, problem, traits))]
 
 

@@ -93,7 +93,8 @@ class Tiling:
         assert traits.matrix_shape is not None
         rows = self.workers_m * traits.matrix_shape[0]
         quads = rows * self.n // 4
-        return max(1, min(self.m // rows, 4 * self.threads(True, traits) // (quads * self.k_slices)))
+        most = max(4 * self.threads(True, traits) // (quads * self.k_slices), 1)
+        return max(count for count in range(1, most + 1) if self.m // rows % count == 0)
 
     def shared_bytes(self, coopmat: bool, traits: Traits) -> int:
         """Return the shared memory that the shader declares, for the larger of B's two layouts."""
@@ -149,6 +150,39 @@ class Bf16x6Tiling(Tiling):
         return traits.bfloat16_matrices and traits.known_fragments and super().fits(True, traits)
 
 
+@dataclass(frozen=True)
+class StreamTiling(Tiling):
+    """A tiling for `matmul_stream`, whose subgroups keep all of K, which is at most `k`, in registers."""
+
+    def shader(self, coopmat: bool) -> str:
+        return "matmul_stream"
+
+    def suits(self, problem: MatMulProblem) -> bool:
+        return problem.allows_coopmat_regs and not problem.bits and problem.size_k <= self.k
+
+    def workload(self, problem: MatMulProblem, traits: Traits) -> Workload:
+        """Count the work. An iteration gives each subgroup 16 rows."""
+        rows, size_k, threads = 16 * self.workers_m, round_up(problem.size_k, 32), self.threads(True, traits)
+        weights = self.workers_m * self.n * size_k
+        return Workload(
+            self.shader(True),
+            self.groups(problem),
+            threads,
+            registers=(weights + rows * self.workers_n * size_k) // 2 + 2 * rows * self.n + 40 * threads,
+            iterations=self.m // rows,
+            loads=rows * size_k,
+            reads=rows * self.workers_n * size_k,
+            multiply_adds=rows * self.n * size_k,
+            results=self.m * self.n,
+            window_loads=rows * self.workers_n * size_k * problem.implicit_gemm,
+            short_row_loads=weights * rows // self.m,
+            tile=(self.m, self.n, self.k, self.workers_m, self.workers_n, self.k_slices),
+        )
+
+    def fits(self, coopmat: bool, traits: Traits) -> bool:
+        return traits.known_fragments and self.threads(True, traits) <= traits.max_threads
+
+
 Option: TypeAlias = Tiling | winograd.WinogradTiling | direct.DirectTiling
 
 
@@ -160,7 +194,8 @@ def listed_tilings(coopmat: bool, family: Family) -> tuple[Tiling, ...]:
         pieces = (Bf16x6Tiling(**vars(_tiling(sizes))) for sizes in family.matmul.bf16x6)
         return (*map(_tiling, family.matmul.fma), *halves, *pieces)
     in_registers = (replace(_tiling(sizes), coopmat_regs=True) for sizes in family.matmul.coopmat_regs)
-    return (*map(_tiling, family.matmul.coopmat), *in_registers)
+    streaming = (StreamTiling(**vars(_tiling(sizes))) for sizes in family.matmul.stream)
+    return (*map(_tiling, family.matmul.coopmat), *in_registers, *streaming)
 
 
 @lru_cache(maxsize=64)
@@ -172,8 +207,8 @@ def has_half_tiling(traits: Traits) -> bool:
 @lru_cache(maxsize=64)
 def has_coopmat_tiling(traits: Traits) -> bool:
     """Tell whether the device has cooperative matrices that are small enough for a tiling that suits every problem."""
-    tilings = [*listed_tilings(True, traits.family), fixed_tiling(True, traits.family)] if traits.matrix_shape else []
-    return any(tiling and not tiling.coopmat_regs and tiling.fits(True, traits) for tiling in tilings)
+    tilings = [*map(_tiling, traits.family.matmul.coopmat), fixed_tiling(True, traits.family)]
+    return bool(traits.matrix_shape) and any(tiling and tiling.fits(True, traits) for tiling in tilings)
 
 
 def fixed_tiling(coopmat: bool, family: Family) -> Tiling | None:

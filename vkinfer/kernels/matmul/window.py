@@ -11,6 +11,7 @@ from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.encoding import OPCODES, Encoder, divisor, threads_for
 from vkinfer.kernels.base.storage import View
 from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, planner
+from vkinfer.kernels.matmul import expand_depthwise
 from vkinfer.ops.convolution import Pool, Window
 
 
@@ -75,6 +76,12 @@ class SlidingWindow(Kernel):
     def narrow_inputs(self) -> bool:
         return self.weighted
 
+    def absorb(self, producer: Job, job: Job, traits: Traits) -> Job | None:
+        """Compute the 1 x 1 convolution before a depthwise one, a patch of pixels at a time."""
+        if not self.weighted or self.skips_padding or not producer.kernel.is_plain_product:
+            return None
+        return expand_depthwise.fused(producer, job, self.window, traits)
+
     def launch(self, job: Job, traits: Traits) -> Launch:
         source, window = job.inputs[0], self.window
         channels, threads = source.shape[-1], threads_for(traits, 128)
@@ -84,7 +91,8 @@ class SlidingWindow(Kernel):
         # A thread can compute a strip of neighbouring outputs, and load the pixels that their windows share only once.
         # That helps if the windows overlap and enough threads remain to fill the device.
         overlaps = window.dilations[-1] == 1 and window.strides[-1] < window_width
-        strips = [n for n in (4, 2) if overlaps and n <= traits.family.small_kernels.max_strip]
+        longest = [min((8, 7), key=lambda n: -hint(width) % n)] * (window.strides[-1] == 1)
+        strips = [n for n in (*longest, 4, 2) if overlaps and n <= traits.family.small_kernels.max_strip]
         strip = next((n for n in strips if hint(lines * (width // n)) >= traits.compute_units * 256), 1)
         total = lines * ceil_div(width, strip)
 

@@ -1,16 +1,17 @@
 """The kernel of `Softmax` and `Normalize`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import ceil_div
-from vkinfer.core.symbolic import divides, hint, upper_bound
+from vkinfer.core.symbolic import always_equal, divides, hint, is_symbolic, upper_bound
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.encoding import Encoder, threads_for
 from vkinfer.kernels.base.storage import View
-from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, planner
+from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, TuningChoice, planner
 from vkinfer.kernels.base.teams import team_size, team_variant
+from vkinfer.kernels.reduce.axis import ReduceAxis
 from vkinfer.kernels.reduce.moments import has_channels_last
 from vkinfer.ops.group_norms import normalized_by_moments
 from vkinfer.ops.reductions import Normalize, Softmax, fits_workgroup
@@ -19,6 +20,10 @@ from vkinfer.ops.views import reshape
 KINDS = ("softmax", "layer_norm", "rms_norm")
 LONG_ROW = 8192
 """A longer row, as in a group norm, gains more from the largest workgroup than it loses to slower barriers."""
+MAX_HELD, MAX_LEAN_HELD = 8, 2
+"""The most quads of a row that a thread keeps in registers, and the same on a GPU with few of those."""
+MAX_PARTIALS = 16
+"""The most quads of a matmul's partial sums that a thread loads at once."""
 
 
 @dataclass(frozen=True)
@@ -28,18 +33,46 @@ class Rows(Kernel):
     kind: str
     team: int
     epsilon: float = 0.0
+    splits: int = 0
+    """If not zero, the input is a matmul's partial sums, along a first axis of this size."""
+    matmul: TuningChoice | None = None
+    """That matmul's choice. If the output is twice a split's size, its first half gets the matmul's result."""
+
+    @property
+    def choice(self) -> TuningChoice | None:
+        return self.matmul
 
     @property
     def has_epilogue(self) -> bool:
         return True
 
+    def _held(self, size: int, traits: Traits) -> int:
+        """Return how many quads of a row a thread keeps in registers."""
+        most = MAX_LEAN_HELD if traits.family.lean_code or traits.family.cpu_code else MAX_HELD
+        return 1 if is_symbolic(size) else min(ceil_div(size, 4 * self.team), most)
+
+    def absorb(self, producer: Job, job: Job, traits: Traits) -> Job | None:
+        """Add up a matmul's splits while loading the rows."""
+        total, shape = producer.kernel, job.inputs[0].shape
+        if not (isinstance(total, ReduceAxis) and total.matmul) or is_symbolic(total.size) or is_symbolic(shape[-1]):
+            return None
+        held = self._held(shape[-1], traits)
+        if shape[-1] % 4 or shape[-1] > 4 * self.team * held or held * total.size > MAX_PARTIALS:
+            return None
+        partials = View.dense(producer.inputs[0].storage, (total.size, *shape))
+        kernel = replace(self, splits=total.size, matmul=total.matmul)
+        return replace(job, kernel=kernel, inputs=(partials,)).after(producer)
+
     def launch(self, job: Job, traits: Traits) -> Launch:
         source = job.inputs[0]
-        size = source.shape[-1]
-        rows, quads = source.size // size, ceil_div(size, 4)
-        team = self.team
+        size, elements = source.shape[-1], math.prod(source.shape[bool(self.splits) :])
+        rows, team, held = elements // size, self.team, self._held(size, traits)
         threads = threads_for(traits, max(team, 128))
         shader, constants = team_variant("rows", traits)
+        constants |= {"KIND": KINDS.index(self.kind), "TEAM": team, "HELD": held}
+        constants["LONG"] = upper_bound(size) > 4 * team * held
+        if self.splits:
+            constants |= {"SPLITS": self.splits, "KEEPS_INPUT": not always_equal(job.output.size, elements)}
         encoder = Encoder(job, traits, aligned=divides(4, size))
         encoder.read(source, aligned=divides(4, size))
         return encoder.launch(
@@ -47,7 +80,7 @@ class Rows(Kernel):
             name=self.kind,
             threads=threads,
             groups=ceil_div(rows, threads // team),
-            constants={**constants, "KIND": KINDS.index(self.kind), "TEAM": team, "LONG": upper_bound(quads) > team},
+            constants=constants,
             params={"rows": rows, "size": size, "epsilon": self.epsilon},
             flops=5 * source.size,
             program=True,
@@ -58,7 +91,9 @@ def _plan_rows(kind: str, epsilon: float, value: Value, builder: Builder) -> Vie
     traits, size = builder.target.traits, value.shape[-1]
     source = builder.view(value.inputs[0])
     largest = threads_for(traits, 1024 if hint(size) > LONG_ROW else 256)
-    team = team_size(ceil_div(size, 4), value.size // size, largest, traits, least=32)
+    quads = ceil_div(size, 4)
+    least = 32 if is_symbolic(size) else max(ceil_div(quads, MAX_HELD), 8)
+    team = team_size(quads, value.size // size, largest, traits, least)
     return builder.emit(Rows(kind, team, epsilon), [source], builder.temporary(value.dtype, value.shape))
 
 

@@ -1,0 +1,121 @@
+#version 450
+// A 1 x 1 convolution, its activation, and the depthwise convolution after it, as in an inverted residual block. The
+// expanded image between them, which is the block's largest tensor, never leaves shared memory.
+//
+// Layout: the pixels [batch * height * width, K] (slot 0), the weights [K, columns] (slot 1) as register_operands.glsl
+// needs them, and the taps [WINDOW * WINDOW, columns] (slot 2) -> [batch, output height, output width, columns]. The
+// activation is the prologue, whose operands must be the same for all pixels. `columns` is a multiple of eight.
+//
+// Work: a workgroup computes 32 channels of SIDE x SIDE outputs. Its subgroups first expand the patch of pixels that
+// those read, 16 at a time. Then each thread computes four channels of a strip of STRIP outputs, one below the other.
+
+#include "common/prelude.glsl"
+
+layout(constant_id = 1) const uint SIDE = 8;
+layout(constant_id = 2) const uint STRIP = 2;
+layout(constant_id = 3) const uint WINDOW = 3;
+layout(constant_id = 4) const uint STRIDE = 1;
+layout(constant_id = 5) const uint K_STEPS = 1;
+
+layout(binding = 0) uniform Params {
+    uvec4 sets, tiles_x, tiles_y;  // divisors
+    uvec4 space, pads;             // the image's width and height, and the padding before them
+    uint groups, output_width, output_height, columns, size_k, a_row_pitch, b_column_pitch;
+    COMMON_PARAMS;
+};
+
+#define CHUNK 8
+#define OWN_INPUTS 3
+#include "common/buffers.glsl"
+#include "common/epilogue.glsl"
+#include "common/prologue.glsl"
+#include "common/chunks.glsl"
+#include "matmul/register_operands.glsl"
+
+const uint PATCH = (SIDE - 1) * STRIDE + WINDOW, PIXELS = PATCH * PATCH, STRIP_LINES = (STRIP - 1) * STRIDE + WINDOW;
+// The last strips may overhang the tile. They read lines that are never written, and their results are dropped.
+const uint LINES = ((SIDE + STRIP - 1) / STRIP - 1) * STRIP * STRIDE + STRIP_LINES;
+const uint PIXEL_PITCH = STRIDE == 1 ? 8 : 12;  // in quads; neighbouring strips then read different banks
+
+shared uvec2 expanded[LINES * PATCH * PIXEL_PITCH];
+shared vec4 taps[WINDOW * WINDOW * 8];
+
+uint batch, first_channel, line_starts[2];
+uvec2 corner;
+bool inside[2];
+vec4 sums[STRIP];
+
+void load_step(uint step) {
+    [[unroll]] for (uint line = 0; line < 2; line++) {
+        uvec4 chunk = uvec4(0);
+        if (all(bvec2(has_k(step), inside[line]))) chunk = READ_ALIGNED_CHUNK(0, line_starts[line] + step * 4);
+        a_words[2 * step + line] = chunk;
+    }
+}
+
+void expand_patch() {
+    uint own_channel = min(first_channel + LANE_PART * 8, columns - 8);
+    EpilogueOperands operands[2] = {fetch_prologue_operands(own_channel), fetch_prologue_operands(own_channel + 4)};
+    [[dont_unroll]] for (uint first = gl_SubgroupID * 16; first < PIXELS; first += THREADS / 2) {
+        [[unroll]] for (uint line = 0; line < 2; line++) {
+            uint pixel = first + line * 8 + LANE_LINE;
+            uvec2 place = corner * STRIDE + uvec2(pixel % PATCH, pixel / PATCH) - pads.xy;  // negatives wrap
+            inside[line] = all(bvec3(lessThan(place, space.xy), pixel < PIXELS));
+            uint row = (batch * space.y + place.y) * space.x + place.x;
+            line_starts[line] = (address(VIEW0, 0) + row * a_row_pitch) / CHUNK + LANE_PART;
+        }
+        REPEAT_UP_TO_8(K_STEPS, load_step)
+        multiply();
+        [[unroll]] for (uint i = 0; i < 4; i++) {
+            uint pixel = first + i / 2 * 8 + LANE_LINE;
+            vec4 values = run_prologue(LINE_OF(products[i % 2], i / 2), operands[i % 2]);
+            uvec2 halves = pack_halves(track_overflow(mix(vec4(0), values, bvec4(inside[i / 2])), 4, IN_STORE));
+            if (PIXELS % 16 == 0 || pixel < PIXELS) expanded[pixel * PIXEL_PITCH + LANE_PART * 2 + i % 2] = halves;
+        }
+    }
+}
+
+// Adds the products with one column of the window.
+void add_column(uint at, uint tap) {
+    vec4 weights[WINDOW];
+    [[unroll]] for (uint y = 0; y < WINDOW; y++) weights[y] = taps[tap + y * WINDOW * 8];
+    [[unroll]] for (uint line = 0; line < STRIP_LINES; line++) {
+        uvec2 halves = expanded[at + line * PATCH * PIXEL_PITCH];
+        vec4 pixel = vec4(unpackFloat2x16(halves.x), unpackFloat2x16(halves.y));
+        [[unroll]] for (uint p = 0; p < STRIP; p++) {
+            if (line - p * STRIDE < WINDOW) sums[p] += pixel * weights[(line - p * STRIDE) % WINDOW];
+        }
+    }
+}
+
+void main() {
+    batch = group_index();
+    if (batch >= groups) return;
+    first_channel = divide(batch, sets) * 32;
+    corner.x = divide(batch, tiles_x) * SIDE;
+    corner.y = divide(batch, tiles_y) * SIDE;
+    uint quad = THREAD % 8, channel = min(first_channel + quad * 4, columns - 4);
+    load_weights(address(VIEW1, 0), first_channel);
+    vec4 own_taps = quad2(address(VIEW2, 0) + min(THREAD / 8, WINDOW * WINDOW - 1) * columns + channel);
+    EpilogueOperands of_channels = fetch_column_operands(channel, 4);
+    expand_patch();
+    if (THREAD < WINDOW * WINDOW * 8) taps[THREAD] = own_taps;
+    barrier();
+
+    uvec2 place = uvec2(THREAD / 8 % SIDE, THREAD / 8 / SIDE * STRIP), pixel = corner + place;
+    if (first_channel + quad * 4 >= columns || pixel.x >= output_width || pixel.y >= output_height) return;
+    [[unroll]] for (uint p = 0; p < STRIP; p++) sums[p] = vec4(0);
+    uint start = (place.y * PATCH + place.x) * STRIDE * PIXEL_PITCH + quad;
+    [[dont_unroll]] for (uint x = 0; x < WINDOW; x++) add_column(start + x * PIXEL_PITCH, x * 8 + quad);
+
+    uint index = ((batch * output_height + pixel.y) * output_width + pixel.x) * columns + channel;
+    uint count = min(output_height - pixel.y, SIDE - place.y);
+#define FINISH(p) if (p < count) store_with_epilogue(index, 4, sums[p % STRIP], fetch_row_operands(index, 4, of_channels)); \
+    index += output_width * columns
+    REPEAT_UP_TO_8(STRIP, FINISH)
+}
+
+/* variants
+[expand_depthwise]
+defines = { COOPMAT = 1, INPUTS = 7, STEPS = 16 }
+*/

@@ -1,0 +1,79 @@
+"""One kernel for two matmuls of few rows with a narrow layer between them, as in squeeze-and-excitation."""
+
+from dataclasses import dataclass, replace
+
+from vkinfer.core.shapes import ceil_div, next_power_of_two
+from vkinfer.core.symbolic import always_equal, hint, is_symbolic
+from vkinfer.core.traits import Traits
+from vkinfer.kernels.base.encoding import Encoder, divisor, repeats_in_rows, threads_for
+from vkinfer.kernels.base.storage import View
+from vkinfer.kernels.base.task import Job, Kernel, Launch
+from vkinfer.kernels.base.teams import team_variant
+
+SHADER = "bottleneck"
+MAX_HIDDEN = 64
+MAX_BLOCKS, MAX_LEAN_BLOCKS = 5, 2
+"""The most blocks of 4 x 4 weights that a thread loads at once, and the same on a GPU with few registers."""
+
+
+@dataclass(frozen=True)
+class Bottleneck(Kernel):
+    """Reads x [1, rows, K] and weights [1, K, hidden] and [1, hidden, columns]."""
+
+    threads: int
+
+    def launch(self, job: Job, traits: Traits) -> Launch:
+        x, first, second = job.own_inputs
+        rows, (size_k, hidden), columns = x.shape[-2], first.shape[-2:], second.shape[-1]
+        teams = _teams(hidden)
+        parts = ceil_div(columns, 4 * self.threads // teams)
+        shader, constants = team_variant(SHADER, traits)
+        constants |= {"HIDDEN": hidden, "TEAMS": teams, "BLOCKS": ceil_div(size_k * teams, 4 * self.threads)}
+        constants |= {"FIRST_K_MAJOR": _is_k_major(first), "SECOND_K_MAJOR": _is_k_major(second)}
+        first_pitch, second_pitch = (view.strides[-1 if _is_k_major(view) else -2] for view in (first, second))
+        sizes = {"groups": rows * parts, "size_k": size_k, "columns": columns, "row_pitch": x.strides[-2]}
+        encoder = Encoder(job, traits)
+        for view in job.own_inputs:
+            encoder.read_batches(view, 0, chunks=True)
+        return encoder.launch(
+            shader,
+            name=f"{SHADER} {rows}x{columns}x{hidden}x{size_k}",
+            threads=self.threads,
+            groups=rows * parts,
+            constants=constants,
+            params={**sizes, "parts": divisor(parts), "first_pitch": first_pitch, "second_pitch": second_pitch},
+            flops=2 * rows * hidden * (size_k + columns),
+        )
+
+
+def _teams(hidden: int) -> int:
+    return next_power_of_two(ceil_div(hidden, 4))
+
+
+def _is_k_major(weights: View) -> bool:
+    return weights.shape[-2] % 4 == 0 and weights.has_chunks(-2, 4)
+
+
+def fused(first: Job, second: Job, traits: Traits) -> Job | None:
+    """Merge two plain products, if every workgroup can compute the first for its row in less time than a launch."""
+    (x, narrowing), widening = first.inputs, second.inputs[1]
+    rows, (size_k, hidden), columns = x.shape[-2], narrowing.shape[-2:], widening.shape[-1]
+    if any(map(is_symbolic, (hidden, columns, *widening.shape))) or hidden != widening.shape[-2]:
+        return None
+    if hidden > MAX_HIDDEN or size_k % 4 or columns % 4 or not x.has_chunks(-1, 4):
+        return None
+    if not all(_is_k_major(view) or view.has_chunks(-1, 4) for view in (narrowing, widening)):
+        return None
+    # An operand's last quad may reach past a row, into the next one or into the storage's padding.
+    if not all(
+        repeats_in_rows(view, hidden) or (always_equal(rows, 1) and view.is_whole) or view.merged().strides == (0,)
+        for view in first.operands
+    ):
+        return None
+    blocks = size_k // 4 * _teams(hidden)
+    threads = threads_for(traits, max(next_power_of_two(ceil_div(blocks, 2)), 128))
+    groups = hint(rows) * ceil_div(columns * _teams(hidden), 4 * threads)
+    most = MAX_LEAN_BLOCKS if traits.family.lean_code else MAX_BLOCKS
+    if blocks > most * threads or groups * threads > 2048 * traits.compute_units:
+        return None
+    return replace(second, kernel=Bottleneck(threads), inputs=(x, narrowing, widening)).after(first)

@@ -1,0 +1,95 @@
+"""One kernel for a 1 x 1 convolution, its activation and the depthwise convolution after it, as MobileNets have them."""
+
+from dataclasses import dataclass, replace
+
+from vkinfer.core.dtypes import FLOAT16
+from vkinfer.core.shapes import Shape, ceil_div
+from vkinfer.core.symbolic import divides, hint
+from vkinfer.core.traits import Traits
+from vkinfer.kernels.base.encoding import Encoder, column_operands, divisor, repeats_in_rows
+from vkinfer.kernels.base.storage import WIDEST_CHUNK
+from vkinfer.kernels.base.task import Job, Kernel, Launch
+from vkinfer.ops.convolution import Window
+
+SHADER = "expand_depthwise"
+MAX_K = 192
+"""The most channels before the expansion. A subgroup holds the weights for all of them in registers."""
+CHANNELS = 32
+"""Those of one workgroup."""
+
+
+@dataclass(frozen=True)
+class ExpandDepthwise(Kernel):
+    """Reads pixels [1, rows, K], weights [1, K, channels] and taps. The rows are those of `image`, [batch, h, w]."""
+
+    window: Window
+    image: Shape
+
+    def launch(self, job: Job, traits: Traits) -> Launch:
+        pixels, weights, taps = job.inputs[:3]
+        (size_k, columns), (height, width) = weights.shape[-2:], self.window.output(self.image[1:])
+        size, stride, sets = self.window.size[0], self.window.strides[0], ceil_div(columns, CHANNELS)
+        side, strip = _tile(hint(height), hint(width), hint(self.image[0]) * sets, stride, traits)
+        tiles_x, tiles_y = ceil_div(width, side), ceil_div(height, side)
+        groups = self.image[0] * tiles_y * tiles_x * sets
+        encoder = Encoder(job, traits)
+        for view in (pixels, weights, taps):
+            encoder.read_batches(view, 0, chunks=True)
+        constants = {"SIDE": side, "STRIP": strip, "WINDOW": size, "STRIDE": stride, "K_STEPS": ceil_div(size_k, 32)}
+        return encoder.launch(
+            SHADER,
+            name=f"expand_depthwise {pixels.shape[-2]}x{columns}x{size_k}",
+            threads=CHANNELS // 4 * side * ceil_div(side, strip),
+            groups=groups,
+            constants={**constants, "COLUMN_OPERANDS": column_operands(job, columns)},
+            params={
+                "sets": divisor(sets),
+                "tiles_x": divisor(tiles_x),
+                "tiles_y": divisor(tiles_y),
+                "space": self.image[:0:-1],
+                "pads": self.window.before[::-1],
+                "groups": groups,
+                "output_width": width,
+                "output_height": height,
+                "columns": columns,
+                "size_k": size_k,
+                "a_row_pitch": pixels.strides[-2],
+                "b_column_pitch": weights.strides[-1],
+            },
+            flops=2 * (pixels.size * columns + job.output.size * size * size),
+            narrows=job.prologue is not None and job.prologue.result.narrowed,
+        )
+
+
+def _tile(height: int, width: int, planes: int, stride: int, traits: Traits) -> tuple[int, int]:
+    """Return the side of a tile, and the outputs of one thread. Large tiles expand fewer pixels twice."""
+
+    def tiles(side: int) -> int:
+        return ceil_div(height, side) * ceil_div(width, side)
+
+    large, small = (min(sides, key=lambda side: tiles(side) * side**2) for sides in ((16, 14), (8, 7)))
+    if stride == 1 and min(height, width) > 8 and planes * tiles(large) >= 2 * traits.compute_units:
+        return large, large // 2
+    return small, 2
+
+
+def fused(matmul: Job, depthwise: Job, window: Window, traits: Traits) -> Job | None:
+    """Merge the two jobs, if the shader can run them. The first must be a plain product."""
+    image, (pixels, weights), taps = depthwise.inputs[0], matmul.inputs, depthwise.inputs[1]
+    (size_k, columns), size, stride = weights.shape[-2:], window.size[0], window.strides[0]
+    is_square = (window.size, window.strides, window.dilations) == ((size, size), (stride, stride), (1, 1))
+    if not (traits.known_fragments and pixels.has_chunks(-1, WIDEST_CHUNK) and weights.has_chunks(-2, WIDEST_CHUNK)):
+        return None
+    if size_k % WIDEST_CHUNK or not (
+        is_square and size in (3, 5) and stride <= 2 and size_k <= MAX_K and traits.family.matmul.stream
+    ):
+        return None
+    if columns != image.shape[-1] or not divides(WIDEST_CHUNK, columns) or image.storage.stored_dtype != FLOAT16:
+        return None
+    if not all(repeats_in_rows(view, columns) for view in matmul.operands):
+        return None
+    groups = hint(image.shape[0]) * ceil_div(columns, CHANNELS)
+    if size_k > MAX_K // 2 and hint(image.shape[1]) <= 8 and groups > 2 * traits.compute_units:
+        return None  # Each subgroup would load many weights for few pixels.
+    kernel = ExpandDepthwise(window, image.shape[:-1])
+    return replace(depthwise, kernel=kernel, inputs=(pixels, weights, taps)).after(matmul)
