@@ -1,7 +1,9 @@
 """Parses the command line and runs a subcommand."""
 
 import argparse
+import atexit
 import errno
+import gc
 import importlib
 import io
 import os
@@ -93,6 +95,7 @@ def _takes_output() -> bool:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # Python would otherwise spend a tenth of a second on collecting garbage as it exits.
     if sys.stdout is None:  # It is closed, or this is Windows' pythonw.
         sys.stdout = io.StringIO()
     for stream in (sys.stdout, sys.stderr):

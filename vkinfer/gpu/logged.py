@@ -63,9 +63,9 @@ class LoggedDevice(Device):
         self._collect()
         return _LoggedRecording(self, list(commands), timestamps or bool(self.timestamp_bits), external)
 
-    def _allocate(self, nbytes: int, role: Role) -> Buffer:
+    def _allocate(self, nbytes: int, role: Role, upcoming: Collection[int] = ()) -> Buffer:
         start = time.perf_counter()
-        buffer = super()._allocate(nbytes, role)
+        buffer = super()._allocate(nbytes, role, upcoming)
         size, kind = format_bytes(nbytes), buffer.block.type_index
         _log.debug("allocate %s for %s, memory type %d: %.3f ms", size, role, kind, _ms_since(start))
         return buffer

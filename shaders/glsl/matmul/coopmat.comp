@@ -101,7 +101,6 @@ void main() {
     start();
     load_prologue_operands(first_k);
     if (EARLY_OPERANDS) start_round(0);
-    touch_weights();
 
     uint subgroup_m = gl_SubgroupID % SUBGROUPS_M, subgroup_n = gl_SubgroupID / SUBGROUPS_M % SUBGROUPS_N;
     uint k_slice = gl_SubgroupID / (SUBGROUPS_M * SUBGROUPS_N) % K_SLICES;
@@ -119,7 +118,6 @@ void main() {
         barrier();
         k0 += TILE_K;
     } while (k0 < end_k);
-    end_touches();
 
     for (uint round = 0; round < ROUNDS; round++) {
         if (!EARLY_OPERANDS) start_round(round);

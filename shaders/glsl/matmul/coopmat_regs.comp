@@ -106,6 +106,24 @@ uvec4 b_float16(uint k_half, uint i) {
     return dequantize_halves(k_half == 0 ? b_quantized[i].xy : second, scales[i]);
 }
 
+// With few workgroups, each iteration would wait for its weights to come from memory. So the threads of the whole launch
+// first load a word from each 64 bytes of float16 weights, which brings them all into the cache at once.
+layout(constant_id = 9) const uint WARMING_LOADS = 0;
+uint warmed[WARMING_LOADS + 1];
+
+void warm_cache() {
+    [[unroll]] for (uint i = 0; i < WARMING_LOADS; i++) {
+        uint at = ((i * groups + group_index()) * THREADS + THREAD) * 32;
+        warmed[i] = 0;
+        if (at < weight_count) warmed[i] = words1[(address(VIEW1, 0) + at) / 2];
+    }
+}
+
+// Uses those words, or the driver would drop their loads.
+void end_warming() {
+    [[unroll]] for (uint i = 0; i < WARMING_LOADS; i++) output_base += uint(always_false(warmed[i]));
+}
+
 // Runs one iteration. `current` and `next` are the offsets of A's two buffers in shared memory.
 void multiply(uint k0, uint current, uint next) {
     FragmentB b[4];
@@ -214,7 +232,7 @@ void main() {
     if (PACKED) prefetch_quantized(first_k);
     else [[unroll]] for (uint k_half = 0; k_half < B_PREFETCH; k_half++) load_b_half(first_k, k_half);
     [[unroll]] for (uint i = 0; i < FRAGMENTS_M * 2; i++) sums[i] = Accumulator(0.0);
-    touch_weights();
+    warm_cache();
     store_shared(0);
     load_a(k0_after(first_k, 1));
     barrier();
@@ -226,7 +244,7 @@ void main() {
         current = BUFFER_SIZE - current;
         k0 += TILE_K;
     } while (k0 < end_k);
-    end_touches();
+    end_warming();
 
     if (first_column + own_column >= columns) return;
     if (GATED) finish_gated();

@@ -9,6 +9,8 @@
 
 #include "common/prelude.glsl"
 
+layout(constant_id = 2) const uint COLUMNS = 16;
+layout(constant_id = 4) const uint LOADS = 1;
 layout(constant_id = 5) const uint CHUNK = 4;
 layout(constant_id = 6) const bool B_K_MAJOR = false;
 layout(constant_id = 7) const bool MULTIPLE_TILES = false;  // K is longer than TILE_K

@@ -9,9 +9,7 @@
 
 const uint RMS_NORM = 1, LAYER_NORM = 2;
 layout(constant_id = 1) const uint ROWS = 1;
-layout(constant_id = 2) const uint COLUMNS = 16;
 layout(constant_id = 3) const uint THREADS_K = 32;
-layout(constant_id = 4) const uint LOADS = 1;
 layout(constant_id = 8) const uint NORM = 0;
 layout(constant_id = 9) const uint FACTORS = 0;  // 1: multiply A by factors; 2: also add shifts
 layout(constant_id = 13) const bool ROW_BLOCKS = false;  // there may be more than ROWS rows

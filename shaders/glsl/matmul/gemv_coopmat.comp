@@ -4,9 +4,9 @@
 // they are decoded in pairs, to float16, and are the left operand of the matrix units. A's rows are the right one.
 //
 // Work: all of A goes to shared memory at the start, after its prologue. A workgroup has SUBGROUPS_N sets of THREADS_K
-// threads, and each set computes COLUMNS columns. In a step, a subgroup takes four runs of RUN weights of each column,
-// and each lane one run of two columns in every 16. A set's subgroups take the steps in turns, and have the loads of
-// LOADS steps in flight.
+// threads, and each set computes 16 columns. In a step, a subgroup takes four runs of RUN weights of each column,
+// and each lane one run of two columns. A set's subgroups take the steps in turns, and there are no more of them than
+// steps. Loading further ahead takes registers, and inside a model loses more than it gains.
 
 #include "common/prelude.glsl"
 
@@ -19,7 +19,7 @@ layout(constant_id = 5) const uint SIZE_K = 256;  // a multiple of RUN
 #include "common/repeat.glsl"
 
 const uint RUN = 64, RUN_CHUNKS = RUN / CHUNK, STEP_K = 4 * RUN, ALL_STEPS = (SIZE_K + STEP_K - 1) / STEP_K;
-const uint SUBGROUPS_K = THREADS_K / 32, SUBGROUPS_N = THREADS / THREADS_K, LINES = COLUMNS / 8;
+const uint SUBGROUPS_K = THREADS_K / 32, SUBGROUPS_N = THREADS / THREADS_K;
 const uint TURNS = (ALL_STEPS + SUBGROUPS_K - 1) / SUBGROUPS_K;
 const uint RUN_WORDS = 2 * (BITS + uint(BITS == 0));
 const uint RUN_BLOCKS = BLOCK == 0 ? 1 : (RUN + BLOCK - 1) / (BLOCK + uint(BLOCK == 0));
@@ -33,12 +33,12 @@ const uint A_LOADS = (ALL_STEPS * STEP_K / CHUNK + THREADS - 1) / THREADS;
 // A's chunks are ordered by step, by their place in a run, by row and then by run, which is how the lanes read them.
 const uint A_PITCH = 4 * ROWS + 1;
 shared uvec4 a_tile[ALL_STEPS * RUN_CHUNKS * A_PITCH];
-shared float partials[SUBGROUPS_K * ROWS * SUBGROUPS_N * COLUMNS];
+shared float partials[SUBGROUPS_K * ROWS * SUBGROUPS_N * 16];
 
-uint b_starts[LINES], scale_starts[LINES], weights[LOADS * LINES * RUN_WORDS];
-uvec2 scales[LOADS * LINES * SCALE_LOADS];
+uint b_starts[2], scale_starts[2], weights[2 * RUN_WORDS];
+uvec2 scales[2 * SCALE_LOADS];
 uvec4 a_words[ROWS * A_LOADS * 2], factor_words[ROWS * A_LOADS * 2], shift_words[A_LOADS * 2];
-Accumulator sums[LINES];
+Accumulator sums[2];
 
 // The start along K of one of this thread's quads of A.
 uint a_k(uint quad) { return (quad / 2 * THREADS + THREAD) * CHUNK + quad % 2 * 4; }
@@ -87,68 +87,60 @@ void store_shared() {
 }
 
 // Loads this lane's runs of one step. A run past K has weights of zero, from scales of zero.
-void load_step(uint step, uint slot) {
+void load_step(uint step) {
     uint run = step * 4 + LANE_PART;
-    [[unroll]] for (uint line = 0; line < LINES; line++) {
-        uint own = slot * LINES + line, at = b_starts[line] + run * (RUN_WORDS / LOAD_WORDS);
+    [[unroll]] for (uint line = 0; line < 2; line++) {
+        uint at = b_starts[line] + run * (RUN_WORDS / LOAD_WORDS);
         if (SIZE_K % STEP_K != 0) {
-            [[unroll]] for (uint block = 0; block < SCALE_LOADS; block++) scales[own * SCALE_LOADS + block] = uvec2(0);
+            [[unroll]] for (uint block = 0; block < SCALE_LOADS; block++) scales[line * SCALE_LOADS + block] = uvec2(0);
             if (run >= SIZE_K / RUN) continue;
         }
         [[unroll]] for (uint i = 0; i < RUN_WORDS / LOAD_WORDS; i++) {
             uvec4 loaded = LOAD_WORDS == 4 ? quads1[at + i] : pairs1[at + i].xyxy;
             [[unroll]] for (uint word = 0; word < LOAD_WORDS; word++)
-                weights[own * RUN_WORDS + i * LOAD_WORDS + word] = loaded[word];
+                weights[line * RUN_WORDS + i * LOAD_WORDS + word] = loaded[word];
         }
         [[unroll]] for (uint block = 0; block < SCALE_LOADS; block++)
-            scales[own * SCALE_LOADS + block] = load_scale(scale_starts[line], run * RUN | block * BLOCK);
+            scales[line * SCALE_LOADS + block] = load_scale(scale_starts[line], run * RUN | block * BLOCK);
     }
 }
 
 // Returns eight weights of a run as float16.
-uvec4 decoded(uint own, uint chunk) {
-    uint bit = chunk * CHUNK * BITS, first = own * RUN_WORDS + bit / 32, last = (own + 1) * RUN_WORDS - 1;
+uvec4 decoded(uint line, uint chunk) {
+    uint bit = chunk * CHUNK * BITS, first = line * RUN_WORDS + bit / 32, last = (line + 1) * RUN_WORDS - 1;
     uvec3 words = uvec3(weights[first], weights[min(first + 1, last)], weights[min(first + 2, last)]);
     uvec2 bits = bit % 32 == 0 ? words.xy : shifted_stream(words, bit % 32).xy;
     uint block = chunk * RUN_BLOCKS / RUN_CHUNKS;
-    uvec2 scale = scales[own * SCALE_LOADS + block % SCALE_LOADS];
+    uvec2 scale = scales[line * SCALE_LOADS + block % SCALE_LOADS];
     if (SCALE_LOADS < RUN_BLOCKS) scale.y = SUPERBLOCK != 0 ? scale.y >> block * SCALE_BITS : block * SCALE_BITS;
     return dequantize_halves(bits, scale);
 }
 
 // The right operand's upper lines are the chunk's first four elements of A's rows, and its lower lines the last four.
 // Each half of the weights has its own sums, of which only the columns for that half count. Later lines repeat rows.
-void multiply_chunk(uint step, uint slot, uint chunk) {
+void multiply_chunk(uint step, uint chunk) {
     uvec4 x = a_tile[(step * RUN_CHUNKS + chunk) * A_PITCH + gl_SubgroupInvocationID % (4 * ROWS)];
+    uvec4 upper = decoded(0, chunk), lower = decoded(1, chunk);
+    FragmentA first, second;
     FragmentB right;
     FILL_FRAGMENT(right, x.xy, x.zw)
-    [[unroll]] for (uint line = 0; line < LINES; line += 2) {
-        uvec4 upper = decoded(slot * LINES + line, chunk), lower = decoded(slot * LINES + line + 1, chunk);
-        FragmentA first, second;
-        FILL_FRAGMENT(first, upper.xy, lower.xy)
-        FILL_FRAGMENT(second, upper.zw, lower.zw)
-        sums[line] = coopMatMulAdd(first, right, sums[line]);
-        sums[line + 1] = coopMatMulAdd(second, right, sums[line + 1]);
-    }
-}
-
-void multiply_step(uint step, uint slot) {
-#define MULTIPLY_CHUNK(chunk) multiply_chunk(step, slot, chunk)
-    REPEAT_UP_TO_8(RUN_CHUNKS, MULTIPLY_CHUNK)
+    FILL_FRAGMENT(first, upper.xy, lower.xy)
+    FILL_FRAGMENT(second, upper.zw, lower.zw)
+    sums[0] = coopMatMulAdd(first, right, sums[0]);
+    sums[1] = coopMatMulAdd(second, right, sums[1]);
 }
 
 void main() {
     if (group_index() >= groups) return;
-    const uint WIDTH = SUBGROUPS_N * COLUMNS;
+    const uint WIDTH = SUBGROUPS_N * 16;
     uint first_column = choose_columns() * WIDTH, set = gl_SubgroupID / SUBGROUPS_K, turn = gl_SubgroupID % SUBGROUPS_K;
     load_a();
-    [[unroll]] for (uint line = 0; line < LINES; line++) {
-        uint column = min(first_column + set * COLUMNS + line * 8 + LANE_LINE, columns - 1);
+    [[unroll]] for (uint line = 0; line < 2; line++) {
+        uint column = min(first_column + set * 16 + line * 8 + LANE_LINE, columns - 1);
         b_starts[line] = (address(VIEW1, 0) + column * b_pitch) / (4 * LOAD_WORDS);
         scale_starts[line] = address(VIEW2, 0) + column * scale_pitch;
     }
-#define LOAD_FIRST(slot) load_step(turn + slot * SUBGROUPS_K, slot)
-    REPEAT_UP_TO_4(LOADS, LOAD_FIRST)
+    load_step(turn);
 
     // The first threads finish one quad each.
     uint own_row = THREAD / (WIDTH / 4), own_column = THREAD % (WIDTH / 4) * 4;
@@ -158,25 +150,22 @@ void main() {
     EpilogueOperands operands = fetch_operands(index, count);
 
     store_shared();
-    [[unroll]] for (uint line = 0; line < LINES; line++) sums[line] = Accumulator(0.0);
+    sums[0] = sums[1] = Accumulator(0.0);
     barrier();
     uint step = turn;
     [[dont_unroll]] do {
-#define TAKE_TURN(slot) if (ALL_STEPS % (LOADS * SUBGROUPS_K) == 0 || step < ALL_STEPS) multiply_step(step, slot); \
-        if (LOADS < TURNS && step + LOADS * SUBGROUPS_K < ALL_STEPS) load_step(step + LOADS * SUBGROUPS_K, slot); \
-        step += SUBGROUPS_K
-        REPEAT_UP_TO_4(LOADS, TAKE_TURN)
-    } while (LOADS < TURNS && step < ALL_STEPS);
+#define MULTIPLY_CHUNK(chunk) multiply_chunk(step, chunk)
+        REPEAT_UP_TO_8(RUN_CHUNKS, MULTIPLY_CHUNK)
+        step += SUBGROUPS_K;
+        if (TURNS > 1 && step < ALL_STEPS) load_step(step);
+    } while (TURNS > 1 && step < ALL_STEPS);
 
-    [[unroll]] for (uint line = 0; line < LINES; line += 2) {
-        vec2 upper = LINE_OF(sums[line], 0).xy + LINE_OF(sums[line + 1], 0).zw;
-        vec2 lower = LINE_OF(sums[line], 1).xy + LINE_OF(sums[line + 1], 1).zw;
-        [[unroll]] for (uint e = 0; e < 2; e++) {
-            uint row = 2 * LANE_PART + e, at = (turn * ROWS + row) * WIDTH + set * COLUMNS + line * 8 + LANE_LINE;
-            if (row >= ROWS) continue;
-            partials[at] = upper[e];
-            partials[at + 8] = lower[e];
-        }
+    vec2 upper = LINE_OF(sums[0], 0).xy + LINE_OF(sums[1], 0).zw, lower = LINE_OF(sums[0], 1).xy + LINE_OF(sums[1], 1).zw;
+    [[unroll]] for (uint e = 0; e < 2; e++) {
+        uint row = 2 * LANE_PART + e, at = (turn * ROWS + row) * WIDTH + set * 16 + LANE_LINE;
+        if (row >= ROWS) continue;
+        partials[at] = upper[e];
+        partials[at + 8] = lower[e];
     }
     barrier();
     if (!finishes) return;

@@ -29,13 +29,12 @@ layout(constant_id = 17) const bool SKIPS_PADDING = false;  // taps in the paddi
 // B has twice `columns`, and the epilogue combines its halves. A tile has TILE_N / 2 columns of each.
 layout(constant_id = 18) const bool GATED = false;
 #define SECOND_RESULT GATED
-layout(constant_id = 19) const uint TOUCHES = 0;
 
 layout(binding = 0) uniform Params {
     uvec4 tiles_n, tiles_m, splits;  // divisors
     uint rows, columns, size_k, k_per_split;
     uint a_row_pitch, a_k_pitch, b_k_pitch, b_column_pitch;
-    uint output_batch_pitch, output_row_pitch, split_pitch, groups, scale_pitch, weight_sectors;
+    uint output_batch_pitch, output_row_pitch, split_pitch, groups, scale_pitch, weight_count;
     uvec4 widths, heights, depths, channels, window_widths, window_heights;  // divisors
     uvec4 space, pitches, strides, dilations, pads;                          // width, height, depth
     uint group_channels, group_filters, last_channels;  // see ConvTerms in vkinfer/kernels/matmul/tiled.py
@@ -206,21 +205,6 @@ uint choose_tile() {
     end_k = min(first_k + k_per_split, size_k);
     output_base = split * split_pitch + batch * output_batch_pitch;
     return batch;
-}
-
-uint touched[TOUCHES + 1];
-void touch_weights() {
-    [[unroll]] for (uint i = 0; i < TOUCHES; i++) {
-        uint sector = (i * groups + group_index()) * THREADS + THREAD;
-        touched[i] = 0;
-        if (sector < weight_sectors) touched[i] = words1[address(VIEW1, 0) / 2 + sector * 16];
-    }
-}
-void end_touches() {
-    uint all = 0;
-    [[unroll]] for (uint i = 0; i < TOUCHES; i++) all |= touched[i];
-    if (TOUCHES != 0) first_k += all & table[view_start(OUTPUT_VIEW)].y;
-    if (TOUCHES != 0) output_base += all & table[view_start(OUTPUT_VIEW)].y;
 }
 
 // Finds the tile, and issues the loads of the first iteration.

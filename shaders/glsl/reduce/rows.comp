@@ -4,6 +4,7 @@
 // Layout: floats [rows, size] (slot 0) -> [rows, size]. With SPLITS, slot 0 is the partial sums [SPLITS, rows, size] of a
 //       matmul, whose epilogue is the prologue here. With KEEPS_INPUT, the output is [2, rows, size]: the results of
 //       that matmul, and then those of the rows.
+//       If GROUPED, the tensor is [batch, pixels, channels], and a row is one group of channels, whole quads, of all pixels.
 // Work: a team of TEAM consecutive threads handles one row. Each thread keeps HELD quads in registers. If the row has
 //       more than that (LONG), the later quads are read again in each pass.
 
@@ -16,8 +17,14 @@ layout(constant_id = 3) const bool LONG = false;
 layout(constant_id = 4) const uint HELD = 1;
 layout(constant_id = 5) const uint SPLITS = 0;  // not with LONG
 layout(constant_id = 6) const bool KEEPS_INPUT = false;
+layout(constant_id = 7) const bool GROUPED = false;
 
-layout(binding = 0) uniform Params { uint rows, size; float epsilon; COMMON_PARAMS; };
+layout(binding = 0) uniform Params {
+    uvec4 channel_groups, group_channels;  // divisors
+    uint rows, size;
+    float epsilon;
+    COMMON_PARAMS;
+};
 
 #define OWN_INPUTS 1
 #include "common/buffers.glsl"
@@ -29,12 +36,18 @@ layout(binding = 0) uniform Params { uint rows, size; float epsilon; COMMON_PARA
 uint row, base, first;
 vec4 held[HELD];
 
+uint index_of(uint column) {
+    if (!GROUPED) return base + column;
+    uint channel = divide(column, group_channels);
+    return base + column * channel_groups.x * group_channels.x + channel;
+}
+
 uint lanes_at(uint column) { return column < size ? min(size - column, 4) : 0; }
 uint held_column(uint i) { return first + i * TEAM * 4; }
 uint safe_column(uint i) { return held_column(i) < size ? held_column(i) : 0; }
 
 void load(uint i) {
-    uint index = base + safe_column(i);
+    uint index = index_of(safe_column(i));
     held[i] = fetch0(index, lanes_at(safe_column(i)));
     if (SPLITS != 0) {
         EpilogueOperands operands = fetch_prologue_operands(index);
@@ -63,14 +76,16 @@ vec4 term(vec4 x, float shift) { return KIND == SOFTMAX ? exp(x - shift) : (x - 
         vec4 x = held[i]; uint lanes = i + 1 < HELD ? 4 : lanes_at(held_column(i)); body; \
     } \
     if (LONG) for (uint column = held_column(HELD); column < size; column += TEAM * 4) { \
-        uint lanes = lanes_at(column); vec4 x = fetch0(base + column, lanes); body; \
+        uint lanes = lanes_at(column); vec4 x = fetch0(index_of(column), lanes); body; \
     }
 
 void main() {
     row = group_index() * (THREADS / TEAM) + THREAD / TEAM;
-    base = min(row, rows - 1) * size;
+    base = min(row, rows - 1);
+    uint group = GROUPED ? divide(base, channel_groups) : 0;
+    base = GROUPED ? base * channel_groups.x * size + group * group_channels.x : base * size;
     first = THREAD % TEAM * 4;
-    EpilogueOperands operands = fetch_operands(base + safe_column(0), lanes_at(safe_column(0)));
+    EpilogueOperands operands = fetch_operands(index_of(safe_column(0)), lanes_at(safe_column(0)));
     REPEAT_UP_TO_8(HELD, load)
 
     float shift = 0.0;
@@ -89,14 +104,14 @@ void main() {
     // Each pass finishes held[0] and shifts the rest down, so that the code holds one copy of the epilogue.
     if (row >= rows || first >= size) return;
     for (uint column = first;;) {
-        if (KEEPS_INPUT) store_floats(base + column, 4, held[0]);
+        if (KEEPS_INPUT) store_floats(index_of(column), 4, held[0]);
         vec4 result = (KIND == SOFTMAX ? exp(held[0] - shift) : held[0] - shift) * scale;
-        store_with_epilogue((KEEPS_INPUT ? rows * size : 0) + base + column, lanes_at(column), result, operands);
+        store_with_epilogue((KEEPS_INPUT ? rows * size : 0) + index_of(column), lanes_at(column), result, operands);
         column += TEAM * 4;
         if ((HELD == 1 && !LONG) || column >= size) return;
         [[unroll]] for (uint i = 1; i < HELD; i++) held[i - 1] = held[i];
-        if (LONG && column >= held_column(HELD)) held[0] = fetch0(base + column, lanes_at(column));
-        operands = fetch_operands(base + column, lanes_at(column));
+        if (LONG && column >= held_column(HELD)) held[0] = fetch0(index_of(column), lanes_at(column));
+        operands = fetch_operands(index_of(column), lanes_at(column));
     }
 }
 

@@ -73,7 +73,13 @@ def test_a_prologue_that_overflows_float16_falls_back(device):
 
 def test_ops_stay_apart_if_they_are_read_twice_or_repeated_often():
     def launches(function, rows):
-        return names(plan_of(function, np.broadcast_to(FLOAT.type(0), (rows, 64)), target=Target(replace(LARGE, bfloat16_matrices=False))))
+        return names(
+            plan_of(
+                function,
+                np.broadcast_to(FLOAT.type(0), (rows, 64)),
+                target=Target(replace(LARGE, bfloat16_matrices=False)),
+            )
+        )
 
     assert launches(lambda x: ops.matmul(ops.relu(x), weights(64, 32)), 100_000) == ["matmul"]
     assert launches(lambda x: ops.matmul(ops.relu(x), weights(64, 4096)), 100_000) == ["map", "matmul"]
@@ -101,12 +107,26 @@ NORMS = {
 @pytest.mark.parametrize("keeps", [False, True])
 @pytest.mark.parametrize("norm", NORMS)
 def test_a_norm_adds_the_splits_of_a_matmul(device, norm, keeps):
-    engine, block = make_engine(device, "wide", tuned=always(replace(PLAIN, splits=4))), residual_block(NORMS[norm], keeps)
+    engine, block = (
+        make_engine(device, "wide", tuned=always(replace(PLAIN, splits=4))),
+        residual_block(NORMS[norm], keeps),
+    )
     operands = normal(37, 256), normal(37, 200)
     plan = plan_of(block, *operands, target=engine.target)
     assert names(plan)[:2] == ["matmul", norm]
     assert_within_limits(plan, engine.target.traits)
     check(engine, block, *operands, tolerance=1e-5)
+
+
+def test_a_group_norm_adds_the_splits_of_a_convolution(device):
+    def block(pixels):
+        y = ops.conv(ops.move_axis(pixels, -1, 1), weights(24, 32, 3, 3), ops.Window((3, 3), *[(1, 1)] * 4))
+        normal = ops.reshape(ops.normalize(ops.reshape(y, (2, 3, -1)), 2, 1e-5), y.shape)
+        return [ops.reduce("maximum", x, [2, 3]) for x in (normal, y)]
+
+    engine, pixels = make_engine(device, "wide", tuned=always(replace(PLAIN, splits=3))), normal(2, 6, 5, 32)
+    assert names(plan_of(block, pixels, target=engine.target)) == ["conv", "layer_norm", "reduce", "reduce"]
+    check(engine, block, pixels, tolerance=1e-5)
 
 
 def test_layers_that_each_keep_their_residual(device):
@@ -174,10 +194,15 @@ def squeeze_and_excitation(channels, hidden, columns):
 
 
 @pytest.mark.parametrize("half", [False, True])
-@pytest.mark.parametrize(("rows", "sizes"), [(20, (32, 8, 32)), (33, (144, 6, 148)), (17, (672, 28, 672)), (32, (1152, 48, 1152))])
+@pytest.mark.parametrize(
+    ("rows", "sizes"), [(20, (32, 8, 32)), (33, (144, 6, 148)), (17, (672, 28, 672)), (32, (1152, 48, 1152))]
+)
 def test_two_matmuls_with_a_narrow_layer_between(device, rows, sizes, half):
     tiles = Tiling(64, 32, 64, 2, 1, 1) if half and device.traits.matrix_shape else PLAIN
-    engine, block = make_engine(device, "wide", half=half, tuned=always(tiles), packed_float16=False), squeeze_and_excitation(*sizes)
+    engine, block = (
+        make_engine(device, "wide", half=half, tuned=always(tiles), packed_float16=False),
+        squeeze_and_excitation(*sizes),
+    )
     x = whole(rows, sizes[0], low=-1, high=1)
     assert names(plan_of(block, x, target=engine.target)) == ["bottleneck"]
     check(engine, block, x)
@@ -195,13 +220,17 @@ def gated_unit(size_k, columns, swapped=False):
 
     def unit(x, residual):
         left, right = ops.split(ops.matmul(x, b) + bias, [columns, columns], 1)
-        return (ops.minimum(ops.relu(left), 2) * right if swapped else left * ops.minimum(ops.relu(right), 2)) + residual
+        return (
+            ops.minimum(ops.relu(left), 2) * right if swapped else left * ops.minimum(ops.relu(right), 2)
+        ) + residual
 
     return unit
 
 
 @pytest.mark.parametrize("swapped", [False, True])
-@pytest.mark.parametrize("tiles", [Tiling(128, 256, 64, 1, 8, 1, coopmat_regs=True), Tiling(96, 128, 64, 1, 4, 1, coopmat_regs=True)])
+@pytest.mark.parametrize(
+    "tiles", [Tiling(128, 256, 64, 1, 8, 1, coopmat_regs=True), Tiling(96, 128, 64, 1, 4, 1, coopmat_regs=True)]
+)
 def test_a_matmul_gates_one_half_of_its_columns_by_the_other(device, tiles, swapped):
     unit, operands = gated_unit(200, 172, swapped), (whole(150, 200, low=-1, high=1), whole(150, 172))
     assert names(plan_of(unit, *operands, target=Target(LARGE, half=True, tuned=always(tiles)))) == ["matmul"]

@@ -37,7 +37,7 @@ def on_pixels(function):
     return lambda pixels: ops.move_axis(function(ops.move_axis(pixels, -1, 1)), 1, -1)
 
 
-@pytest.mark.parametrize(("side", "groups"), [(8, 4), (256, 4), (256, 16), (512, 16)])
+@pytest.mark.parametrize(("side", "groups"), [(8, 8), (256, 4), (256, 16), (512, 16)])
 def test_a_norm_and_its_activation_read_twice_and_write_once(side, groups):
     pixels = placeholder(FLOAT32, (1, side, side, 16))
     plan = plan_of(on_pixels(partial(exported, groups=groups)), pixels, target=ROOMY)
@@ -45,6 +45,13 @@ def test_a_norm_and_its_activation_read_twice_and_write_once(side, groups):
     assert sum(launch.cost.nbytes for launch in plan.launches) < 3.3 * 4 * pixels.size
     assert all(launch.bindings[0].storage.dtype == FLOAT32 for launch in plan.launches)
     assert_no_hazards(plan)
+
+
+@pytest.mark.parametrize(("shape", "groups"), [((2, 5, 7, 24), 3), ((1, 33, 31, 40), 2), ((3, 1, 2, 4), 1)])
+def test_small_groups_of_whole_quads_take_one_launch(device, shape, groups):
+    function, pixels = on_pixels(partial(exported, groups=groups)), normal(*shape) + 2
+    assert names(plan_of(function, pixels, target=ROOMY)) == ["layer_norm"]
+    check(make_engine(device), function, pixels, tolerance=2e-5)
 
 
 def test_groups_that_are_rows_in_memory_take_one_launch():

@@ -126,3 +126,10 @@ def test_a_buffer_may_be_larger_than_a_binding(device):
     tail = Span(device.allocate(limit + 256), limit, 256)
     device.record([scale(tail, filled(device, np.ones(64, np.uint32)), 5)]).run()
     assert set(words(device, tail)) == {5}
+
+
+def test_buffers_that_are_allocated_together_fill_their_blocks(fresh):
+    sizes = [23 * MIB, 1000] * 7 + [3 * MIB]
+    buffers = fresh.allocate_together(sizes)
+    assert [buffer.size for buffer in buffers] == sizes
+    assert fresh.memory_in_use().reserved_bytes == (6 * 23 + 64) * MIB

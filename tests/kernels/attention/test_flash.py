@@ -68,6 +68,15 @@ def test_scores_whose_exponentials_would_overflow(device):
     check_fused(make_engine(device), q * 60, k, v, tolerance=1e-3)
 
 
+@pytest.mark.parametrize("scale", [0.17, -0.17, 0.0, 3.0])
+def test_scores_near_the_most_that_float16_operands_give(device, scale):
+    """One key wins each row by far more than rounding, but for a scale of zero."""
+    q, k, v = operands(21, 200)
+    q, k = ((x * 8192).astype(np.float16).astype(np.float32) for x in (q, k))
+    for engine, queries, tolerance in each_kernel(device):
+        check(engine, lambda *x: ops.attend(*x, scale=scale), q[:, :, :queries], k, v, tolerance=tolerance)
+
+
 def test_float16_operands(device):
     check_fused(make_engine(device), *operands(21, 45, dtype=np.float16), tolerance=TOLERANCES[True])
 

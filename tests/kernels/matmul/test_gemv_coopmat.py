@@ -14,7 +14,7 @@ from vkinfer.kernels.matmul.gemv_configs import CoopmatConfig
 from vkinfer.ops.blocks.gguf_packing import REPACKINGS
 from vkinfer.ops.packed import PackedMatMul
 
-SMALL = CoopmatConfig(128, 64, 16, 1)
+SMALL = CoopmatConfig(128, 64)
 
 
 def engine_for(device, config=SMALL):
@@ -58,7 +58,7 @@ def gated(down, inner, hidden):
     return lambda x: down(gate(x) * up(x))
 
 
-@pytest.mark.parametrize("sizes", [(128, 32, 16, 2), (256, 128, 32, 1), (512, 256, 16, 1), (128, 64, 16, 4)])
+@pytest.mark.parametrize("sizes", [(128, 32), (256, 128), (512, 256)])
 @pytest.mark.parametrize("rows", [1, 2, 4])
 def test_prologues_and_an_epilogue(device, sizes, rows):
     engine, matmul, x = engine_for(device, CoopmatConfig(*sizes)), linear("Q4_0", 76, 2368), normal(rows, 2368)

@@ -45,7 +45,9 @@ def test_ragged_sizes_and_outliers(device, size_k, columns):
     check(engine, lambda x: ops.matmul(x, ops.cast(b, x.dtype)), whole(45, size_k, dtype=np.float16))
 
 
-@pytest.mark.parametrize(("channels", "side", "stride", "groups"), [(3, 7, 2, 1), (3, 3, 2, 1), (16, 3, 1, 1), (64, 1, 2, 2)])
+@pytest.mark.parametrize(
+    ("channels", "side", "stride", "groups"), [(3, 7, 2, 1), (3, 3, 2, 1), (16, 3, 1, 1), (64, 1, 2, 2)]
+)
 def test_convolutions(device, channels, side, stride, groups):
     window = ops.Window((side, side), (stride, stride), (1, 1), (side // 2,) * 2, (side // 2,) * 2)
     filters = weights(64, channels // groups, side, side)

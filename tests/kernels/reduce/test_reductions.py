@@ -86,3 +86,9 @@ def test_layer_norm_with_scale_and_bias(engine, shape):
 def test_rms_norm_of_values_whose_squares_overflow_float16(device, dtype, tolerance):
     x = (normal(5, 3, 21) * 1000).astype(dtype)
     check(make_engine(device), lambda x: ops.normalize(x, 1, 1e-5, center=False), x, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("size", [96, 190, 768, 1030, 9001])
+def test_threads_that_hold_several_quads_of_a_row(device, size):
+    engine, x = make_engine(device, "wide", compute_units=1), normal(300 if size < 2000 else 5, size) + 1
+    check(engine, lambda x: [ops.normalize(x, -1, 1e-5) * x + 1, ops.softmax(x)], x, tolerance=2e-5)

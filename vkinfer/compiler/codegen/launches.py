@@ -43,7 +43,8 @@ def _signature(job: Job) -> tuple[Hashable, list[Storage]]:
 def _program(steps: Sequence[Task], source: Storage | None, operands: Sequence[View]) -> Iterator[Hashable]:
     """List each op with what it reads: a scalar, one of the operands, or an earlier result that stays in registers."""
     slots = {view: index for index, view in enumerate(operands)}
-    results = {source: "kernel", **{task.output.storage: f"step {n}" for n, task in enumerate(steps)}}
+    results: dict[Storage | None, str] = {task.output.storage: f"step {n}" for n, task in enumerate(steps)}
+    results[source] = "kernel"
     for task in steps:
         yield task.work
         yield from (x if isinstance(x, Scalar) else slots.get(x, results.get(x.storage)) for x in task.inputs)

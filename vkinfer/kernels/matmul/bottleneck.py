@@ -2,18 +2,22 @@
 
 from dataclasses import dataclass, replace
 
-from vkinfer.core.shapes import ceil_div, next_power_of_two
+from vkinfer.core.shapes import ceil_div, next_power_of_two, round_up, same_shape
 from vkinfer.core.symbolic import always_equal, hint, is_symbolic
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.encoding import Encoder, divisor, repeats_in_rows, threads_for
+from vkinfer.kernels.base.splits import MAX_GROWTH
 from vkinfer.kernels.base.storage import View
 from vkinfer.kernels.base.task import Job, Kernel, Launch
 from vkinfer.kernels.base.teams import team_variant
 
 SHADER = "bottleneck"
 MAX_HIDDEN = 64
+"""The widest layer between the two. It must also have at most a third of the units of those around it."""
 MAX_BLOCKS, MAX_LEAN_BLOCKS = 5, 2
 """The most blocks of 4 x 4 weights that a thread loads at once, and the same on a GPU with few registers."""
+_THREADS_AT_ONCE = 2048
+"""About as many as one compute unit runs."""
 
 
 @dataclass(frozen=True)
@@ -60,20 +64,23 @@ def fused(first: Job, second: Job, traits: Traits) -> Job | None:
     rows, (size_k, hidden), columns = x.shape[-2], narrowing.shape[-2:], widening.shape[-1]
     if any(map(is_symbolic, (hidden, columns, *widening.shape))) or hidden != widening.shape[-2]:
         return None
-    if hidden > MAX_HIDDEN or size_k % 4 or columns % 4 or not x.has_chunks(-1, 4):
+    if hidden > min(MAX_HIDDEN, size_k // 3, columns // 3) or size_k % 4 or columns % 4 or not x.has_chunks(-1, 4):
         return None
     if not all(_is_k_major(view) or view.has_chunks(-1, 4) for view in (narrowing, widening)):
         return None
     # An operand's last quad may reach past a row, into the next one or into the storage's padding.
     if not all(
-        repeats_in_rows(view, hidden) or (always_equal(rows, 1) and view.is_whole) or view.merged().strides == (0,)
+        repeats_in_rows(view, hidden)
+        or (always_equal(rows, 1) and view.is_whole)
+        or same_shape(view.merged().strides, (0,))
         for view in first.operands
     ):
         return None
     blocks = size_k // 4 * _teams(hidden)
     threads = threads_for(traits, max(next_power_of_two(ceil_div(blocks, 2)), 128))
-    groups = hint(rows) * ceil_div(columns * _teams(hidden), 4 * threads)
-    most = MAX_LEAN_BLOCKS if traits.family.lean_code else MAX_BLOCKS
-    if blocks > most * threads or groups * threads > 2048 * traits.compute_units:
+    most_rows = _THREADS_AT_ONCE * traits.compute_units // round_up(columns // 4 * _teams(hidden), threads)
+    if blocks > threads * (MAX_LEAN_BLOCKS if traits.family.lean_code else MAX_BLOCKS) or hint(rows) > most_rows:
+        return None
+    if rows > MAX_GROWTH * most_rows:  # With symbolic rows, this leaves such calls to another plan.
         return None
     return replace(second, kernel=Bottleneck(threads), inputs=(x, narrowing, widening)).after(first)

@@ -1,4 +1,4 @@
-"""One kernel for a 1 x 1 convolution, its activation and the depthwise convolution after it, as MobileNets have them."""
+"""One kernel for a 1 x 1 convolution, its activation and the depthwise convolution after it, as in MobileNet."""
 
 from dataclasses import dataclass, replace
 

@@ -79,8 +79,8 @@ class Gemv(Kernel):
             shader, constants = team_variant(SHADER, traits)
             constants |= {"CHUNK": config.chunk, "B_K_MAJOR": problem.b_k_major}
             constants["MULTIPLE_TILES"] = problem.size_k > config.tile_k(problem)
-        constants |= {"ROWS": problem.rows, "COLUMNS": config.columns}
-        constants |= {"THREADS_K": config.threads_k, "LOADS": config.loads}
+            constants |= {"COLUMNS": config.columns, "LOADS": config.loads}
+        constants |= {"ROWS": problem.rows, "THREADS_K": config.threads_k}
         groups = config.groups(problem)
         if upper_bound(rows) > problem.rows:
             constants["ROW_BLOCKS"] = True

@@ -13,6 +13,8 @@ from vkinfer.core.traits import Traits
 RUN = 64
 """The consecutive weights that a lane of `gemv_coopmat` loads."""
 STEP_K = 4 * RUN
+SET_COLUMNS = 16
+"""The columns that a subgroup of `gemv_coopmat` computes."""
 _WORKING_REGISTERS = 32
 """The registers of a thread that hold neither operands nor sums."""
 
@@ -108,19 +110,16 @@ class GemvConfig:
 class CoopmatConfig:
     """How a workgroup of `gemv_coopmat` divides its part of a GEMV.
 
-    Each set of `threads_k` threads divides K between its subgroups, and computes `columns` columns. A subgroup has the
-    weights of `loads` steps in registers.
+    Each set of `threads_k` threads divides K between its subgroups, and computes `SET_COLUMNS` columns.
     """
 
     threads: int
     threads_k: int
-    columns: int
-    loads: int
 
     @property
     def width(self) -> int:
         """The columns of a workgroup."""
-        return self.threads // self.threads_k * self.columns
+        return self.threads // self.threads_k * SET_COLUMNS
 
     def turns(self, problem: GemvProblem) -> int:
         """Return the most steps that a subgroup takes."""
@@ -132,13 +131,13 @@ class CoopmatConfig:
 
     def registers(self, problem: GemvProblem) -> int:
         """Estimate the registers that a thread needs for operands. It holds its part of A, and of A's factors."""
-        weights = self.loads * self.columns // 8 * (2 * problem.bits + 2)
+        weights = SET_COLUMNS // 8 * (2 * problem.bits + 2)
         return weights + problem.rows * 8 * ceil_div(problem.size_k, 8 * self.threads)
 
     def fits(self, problem: GemvProblem, traits: Traits) -> bool:
         """Tell whether the device and the shader can run this config."""
         a_bytes = ceil_div(problem.size_k, STEP_K) * 128 * (4 * problem.rows + 1)
-        shared_bytes = a_bytes + self.threads * (16 + problem.rows * self.columns // 8)
+        shared_bytes = a_bytes + self.threads * (16 + problem.rows * SET_COLUMNS // 8)
         return (
             problem.rows * self.width // 4 <= self.threads <= traits.max_threads
             and shared_bytes <= traits.max_shared_bytes
@@ -172,11 +171,11 @@ def _time(
 
 
 def coopmat_candidates(problem: GemvProblem, traits: Traits) -> Iterator[CoopmatConfig]:
-    """List the configs that fit, except those with subgroups or loads that would have no step."""
-    sizes = product(traits.family.gemv.threads, (1, 2, 4, 8, 16), (16, 32), (1, 2))
-    for threads, subgroups_k, columns, loads in sizes if problem.allows_coopmat else ():
-        config = CoopmatConfig(threads, 32 * subgroups_k, columns, loads)
-        busy = config.threads_k <= threads and subgroups_k * loads <= ceil_div(problem.size_k, STEP_K)
+    """List the configs that fit, except those with subgroups that would have no step."""
+    sizes = product(traits.family.gemv.threads, (1, 2, 4, 8, 16))
+    for threads, subgroups_k in sizes if problem.allows_coopmat else ():
+        config = CoopmatConfig(threads, 32 * subgroups_k)
+        busy = config.threads_k <= threads and subgroups_k <= ceil_div(problem.size_k, STEP_K)
         if busy and config.fits(problem, traits):
             yield config
 
@@ -184,11 +183,10 @@ def coopmat_candidates(problem: GemvProblem, traits: Traits) -> Iterator[Coopmat
 def coopmat_estimate(config: CoopmatConfig, problem: GemvProblem, traits: Traits) -> float:
     """Estimate the time as `estimate` does. Every workgroup also prepares all of A."""
     costs = GemvCosts(**traits.family.costs["gemv_coopmat"])
-    weights = config.turns(problem) * config.threads * config.columns * STEP_K // 32
+    weights = config.turns(problem) * config.threads * SET_COLUMNS * STEP_K // 32
     memory = problem.size_k * (config.width * problem.bits / 8 + 4 * problem.rows) * costs.byte
     arithmetic = (weights * problem.bits * 0.75 + 10 * problem.rows * problem.size_k) * costs.instruction
-    rounds = ceil_div(config.turns(problem), config.loads)
-    return _time(config, problem, traits, costs, rounds, memory, arithmetic)
+    return _time(config, problem, traits, costs, config.turns(problem), memory, arithmetic)
 
 
 def candidates(problem: GemvProblem, traits: Traits) -> Iterator[GemvConfig]:
@@ -222,10 +220,7 @@ def estimate(config: GemvConfig, problem: GemvProblem, traits: Traits) -> float:
 
 def options(problem: GemvProblem, traits: Traits) -> list[GemvConfig | CoopmatConfig]:
     """List the configs that can run a problem: those on matrix units first, each kind in order of estimated time."""
-    coopmat = sorted(
-        coopmat_candidates(problem, traits),
-        key=lambda config: (config.loads * config.columns > 16, coopmat_estimate(config, problem, traits)),
-    )
+    coopmat = sorted(coopmat_candidates(problem, traits), key=lambda config: coopmat_estimate(config, problem, traits))
     return [*coopmat, *sorted(candidates(problem, traits), key=lambda config: estimate(config, problem, traits))]
 
 

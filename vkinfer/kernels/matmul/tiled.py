@@ -28,10 +28,11 @@ from vkinfer.ops.packed import PackedMatMul
 
 MIN_HALF_K = 64
 """A shorter K gains nothing from packed float16 arithmetic, because loads and stores take the time."""
+_FEW_WEIGHTS, _MAX_WARMING_LOADS = 1 << 17, 8
 _WITH_PROLOGUE = ("matmul_coopmat", "matmul_fma", "matmul_stream")
 _ROUND_TRIP_OPS, _LAUNCH_OPS, _CONVERSION_OPS = 24, 100_000, 3
-"""In the time of elementwise ops: storing an element and loading it again, a launch on one compute unit, and decoding and
-encoding an element."""
+"""In the time of elementwise ops: storing an element and loading it again, a launch on one compute unit, and decoding
+and encoding an element."""
 
 
 def _is_contiguous(view: View, axis: int) -> bool:
@@ -186,26 +187,8 @@ class TiledMatMul(Kernel):
             constants |= {"GATED": True, "OUTPUT_CHUNKS": False}
             constants["COLUMN_OPERANDS"] = column_operands(job, columns, problem.columns)
             params |= {"columns": columns, "output_row_pitch": columns}
-        import os
-
-        if (
-            os.environ.get("X") != "notouch"
-            and b.storage.constant is not None
-            and not self.packing
-            and always_equal(problem.batches, 1)
-            and not isinstance(tiles, StreamTiling)
-            and problem.coopmat
-        ):
-            sectors = problem.size_k * problem.columns * 2 // 64
-            touches = ceil_div(sectors, hint(tiles.groups(problem)) * tiles.threads(problem.coopmat, traits))
-            if (
-                touches <= 8
-                and hint(tiles.groups(problem)) <= 2 * traits.compute_units
-                and tiles.k_per_split(problem.size_k) >= 2 * tiles.k
-                and sectors > 4096
-            ):
-                constants["TOUCHES"] = next_power_of_two(touches)
-                params["weight_sectors"] = sectors
+        if tiles.coopmat_regs and (loads := self._warming_loads(b, traits)):
+            constants["WARMING_LOADS"], params["weight_count"] = loads, b.size
         if self.packing:
             encoder.read_batches(scales[0], 0, chunks=True)
             constants |= packing_constants(self.packing, scales[0])
@@ -232,6 +215,15 @@ class TiledMatMul(Kernel):
     @property
     def _output_row_pitch(self) -> int:
         return self.problem.columns * (self.problem.batches if self.interleaved else 1)
+
+    def _warming_loads(self, b: View, traits: Traits) -> int:
+        """Return the loads for each thread that bring all the weights into the cache, or 0 if that gains nothing."""
+        if self.packing or b.storage.constant is None or not b.transposed(b.memory_order).is_whole:
+            return 0
+        groups = hint(self.tiles.groups(self.problem))
+        loads = next_power_of_two(ceil_div(b.size, 32 * max(groups, 1) * self.tiles.threads(True, traits)))
+        is_small = groups <= 2 * traits.compute_units and self.tiles.m <= 64
+        return loads if is_small and b.size > _FEW_WEIGHTS and loads <= _MAX_WARMING_LOADS else 0
 
     def _shader_constants(self, traits: Traits) -> dict[str, int]:
         tiles = self.tiles

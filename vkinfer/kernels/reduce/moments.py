@@ -1,4 +1,4 @@
-"""The kernels of `Moments`, which read a tensor once in any layout, and the planner of group norms."""
+"""The kernels of `Moments`, which read a tensor once in any layout."""
 
 import functools
 import math
@@ -18,14 +18,12 @@ from vkinfer.kernels.base.registry import partition_rule
 from vkinfer.kernels.base.storage import View
 from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, planner
 from vkinfer.kernels.base.teams import team_variant
-from vkinfer.ops.group_norms import Moments, NormalizeGroups, normalized_by_moments
+from vkinfer.ops.group_norms import Moments
 
 TEAM_ACROSS = 16
 """The threads that share a quad of channels, if channels are last. Otherwise a whole workgroup shares a channel."""
 MIN_LOADS, MAX_LOADS = 8, 64
 """Each thread loads this many quads: as few as it takes to fill the device."""
-SMALL_INSTANCE_NORM = 1 << 18
-"""An instance norm of up to this many elements is read through its strides, which takes a launch fewer."""
 
 
 @dataclass(frozen=True)
@@ -110,18 +108,6 @@ def plan_moments(op: Moments, value: Value, builder: Builder) -> View:
     grouped = View.dense(partials.storage, shape, (0, 1, 3, 2, 4) if across else (0, 1, 2, 4, 3))
     planes = [grouped.sliced(0, index, 1).transposed(range(1, 5)) for index in (0, 1)]
     return builder.emit(MergeMoments(op, size, chunk), planes, builder.temporary(FLOAT32, value.shape))
-
-
-@planner(NormalizeGroups)
-def plan_normalize_groups(op: NormalizeGroups, value: Value, builder: Builder) -> View:
-    """Leave channels last if they are. Otherwise each group is a row in memory, which `Normalize` takes."""
-    (x,) = value.inputs
-    width = x.shape[1] // op.groups
-    interleaved = has_channels_last(builder.view(x)) and hint(math.prod(x.shape[2:])) > 1
-    if interleaved and (width > 1 or hint(x.size) > SMALL_INSTANCE_NORM):
-        return builder.view(normalized_by_moments(x, width, op.epsilon))
-    rows = ops.reshape(x, (x.shape[0], op.groups, math.prod(x.shape[2:]) * width))
-    return builder.view(ops.reshape(ops.normalize(rows, 2, op.epsilon), x.shape))
 
 
 @partition_rule(Moments)

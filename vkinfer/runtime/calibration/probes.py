@@ -28,6 +28,8 @@ MATMULS = (
     *((512, 1536, 512), (25088, 256, 128), (1536, 2304, 1024), (4096, 3072, 1024)),
 )
 """M, N and K."""
+SHORT_MATMULS = ((48, 128, 96), (784, 128, 96), (3136, 256, 96), (25088, 128, 96), (50176, 256, 96))
+"""The same for `matmul_stream`, which cannot run a long K."""
 CONVOLUTIONS = ((7, 64, 128), (14, 128, 128), (14, 256, 256), (56, 64, 128), (64, 128, 256), (128, 128, 256))
 """The image's side, its channels, and the filters of 3 x 3."""
 ATTENTIONS = ((2, 64, 192), (12, 128, 192), (4, 256, 960), (48, 197, 192), (12, 1024, 960), (48, 1024, 960))
@@ -84,7 +86,8 @@ def ladders(traits: Traits) -> list[Ladder]:
             continue  # It has float32's kernels.
         for kind, sizes, build in _KINDS:
             problems = [build(dtype, *size, seeded=size == sizes[0]) for size in sizes]
-            found += [Ladder(kind, arithmetic, probes) for probes in _by_tile(problems, target)]
+            only = "matmul_stream" if sizes is SHORT_MATMULS else None
+            found += [Ladder(kind, arithmetic, probes) for probes in _by_tile(problems, target, only)]
     return found
 
 
@@ -104,27 +107,32 @@ def elementwise(elements: int, traits: Traits) -> Plan:
     return compile_graph([ops.relu(placeholder(FLOAT32, (elements,)))], Target(traits))
 
 
-def _by_tile(problems: Sequence[Problem], target: Target) -> Iterator[list[Probe]]:
-    for option in _options(problems[-1], target):
+def _by_tile(problems: Sequence[Problem], target: Target, only: str | None) -> Iterator[list[Probe]]:
+    for option in _options(problems[-1], target, only):
         probes = [probe for problem in problems for probe in _probe(problem, target, option)]
         if probes and probes[0].problem is problems[0]:
             first = probes[0].plan.launches[0]
             yield [probe for probe in probes if probe.plan.launches[0].constants == first.constants]
 
 
-def _options(problem: Problem, target: Target) -> list[Any]:
-    """List a problem's tilings that have no splits. It has none if it needs more than one kind of kernel."""
+def _options(problem: Problem, target: Target, only: str | None) -> list[Any]:
+    """List a problem's tilings that have no splits, or those of `only` one shader.
+
+    It has none if it needs more than one kind of kernel.
+    """
     choices = {launch.cost.choice for launch in compile_graph([problem.root], target).launches}
     choice = choices.pop()
     if choices or choice is None:
         return []
     if target.traits.family.cpu_code:
-        return [choice.option]
+        return [] if only else [choice.option]
     fitting: Sequence[Any] = options(choice.problem, target.traits)
     by_shader: dict[str, list[Any]] = {}
     for option in fitting:
         if option.splits == 1:
             by_shader.setdefault(option.workload(choice.problem, target.traits).shader, []).append(option)
+    if only:
+        return by_shader.get(only, [])
     has_window = getattr(choice.problem, "implicit_gemm", False)
     return [
         option
@@ -180,6 +188,7 @@ def _attention(dtype: DType, heads: int, queries: int, keys: int, *, seeded: boo
 
 _KINDS: Sequence[tuple[str, Sequence[tuple[int, int, int]], Callable[..., Problem]]] = (
     ("matmul", MATMULS, _matmul),
+    ("short matmul", SHORT_MATMULS, _matmul),
     ("conv", CONVOLUTIONS, _convolution),
     ("attention", ATTENTIONS, _attention),
 )
