@@ -6,13 +6,16 @@
 #define CHUNK 8
 #include "attention/registers.glsl"
 
+layout(constant_id = 24) const bool MANY_KEYS = false;
+
 const uint K_PITCH = K_CHUNKS + 1, V_PITCH = V_CHUNKS + 1, V_BASE = TILE_K * K_PITCH, SIZE = V_BASE + TILE_K * V_PITCH;
 
 shared uvec4 tile[SIZE > TILE_Q * K_PITCH ? SIZE : TILE_Q * K_PITCH];  // Q at the start, and then K and V
 
 FragmentA q[QUERY_FRAGMENTS * HEAD_FRAGMENTS];
 
-// Inner tiles get a copy of this code without branches. Where two branches meet, NVIDIA's compiler copies the scores.
+// With MANY_KEYS, inner tiles get a copy of this code without branches. Where two branches meet, NVIDIA's compiler
+// copies the scores.
 void add_tile(uint tile_key, bool inner) {
     load_masks(tile_key);
     barrier();
@@ -73,7 +76,7 @@ void main() {
 
     uint tile_key = first_key;
     [[dont_unroll]] do {
-        [[dont_unroll]] for (; is_inner(tile_key); tile_key += TILE_K) add_tile(tile_key, true);
+        if (MANY_KEYS) [[dont_unroll]] for (; is_inner(tile_key); tile_key += TILE_K) add_tile(tile_key, true);
         add_tile(tile_key, false);
         tile_key += TILE_K;
     } while (tile_key < end_key);

@@ -5,7 +5,8 @@
 // four]. The vectors in the parameters hold width, height and depth, in that order.
 //
 // One invocation computes four channels of STRIP outputs that are adjacent along the width, so that it loads the pixels
-// that their windows share only once.
+// that their windows share only once. If that leaves most of the device idle, a team of TEAM invocations
+// shares the lines of each window, so that their loads overlap.
 
 #include "common/prelude.glsl"
 
@@ -18,6 +19,7 @@ layout(constant_id = 6) const uint DEPTH = 1;
 layout(constant_id = 7) const uint STRIDE = 1;  // along the width; it matters only within a strip
 layout(constant_id = 8) const bool THREE_D = false;  // there are three spatial axes
 layout(constant_id = 9) const bool SKIPS_PADDING = false;  // taps in the padding are left out, not read as zero
+layout(constant_id = 10) const uint TEAM = 1;  // above one only if STRIP is one
 
 layout(binding = 0) uniform Params {
     uvec4 quads, strips, heights, depths;  // divisors of the output
@@ -32,6 +34,7 @@ layout(binding = 0) uniform Params {
 #include "common/epilogue.glsl"
 #define CHUNK 4
 #include "common/chunks.glsl"
+#include "common/team.glsl"
 
 const uint COLUMNS = (STRIP - 1) * STRIDE + WIDTH;
 
@@ -80,8 +83,11 @@ void add_line(uint at, uint first_x, bool inside, uint weight) {
 }
 
 void main() {
-    uint rest = group_index() * THREADS + THREAD;
-    if (rest >= total) return;
+    const uint TEAMS = THREADS / TEAM;
+    uint rest = group_index() * TEAMS + THREAD % TEAMS, member = TEAM > 1 ? THREAD / TEAMS : 0;
+    bool exists = rest < total;
+    if (TEAM == 1 && !exists) return;
+    rest = min(rest, total - 1);
     uint quad = divide(rest, quads), channel = quad * 4;
     count = min(channels - channel, 4);
     uvec3 position;
@@ -103,7 +109,11 @@ void main() {
     if (LINES <= 3) {
         [[unroll]] for (uint line = 0; line < LINES; line++) ADD_LINE
     } else {
-        [[dont_unroll]] for (uint line = 0; line < LINES; line++) ADD_LINE
+        [[dont_unroll]] for (uint line = member; line < LINES; line += TEAM) ADD_LINE
+    }
+    if (TEAM > 1) {
+        sums[0] = team_reduce(OP, sums[0], TEAM, TEAMS);
+        if (member != 0 || !exists) return;
     }
 
     // Each pass finishes sums[0] and shifts the rest down, so that the code holds one copy of the epilogue.

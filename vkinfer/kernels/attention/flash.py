@@ -7,7 +7,7 @@ from typing import Literal
 from vkinfer.core.dtypes import FLOAT32
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import ceil_div
-from vkinfer.core.symbolic import divides, hint
+from vkinfer.core.symbolic import divides, hint, upper_bound
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.attention.flash_tiling import (
     AttentionProblem,
@@ -26,6 +26,8 @@ from vkinfer.kernels.matmul.coopmat import allows_half, coopmat_constants, uses_
 from vkinfer.ops.attention.primitive import Attention
 
 MASK_SLOT = 3
+MANY_KEYS = 384
+"""From this many keys on, a second and faster loop for the tiles that lie wholly inside is worth its code."""
 MAX_PARTIALS = 1 << 24
 """The most partial results that splits may write in a call that is much larger than they were chosen for."""
 
@@ -79,7 +81,7 @@ class FlashAttention(Kernel):
         if self.op.grid_width:
             constants["GRID_WIDTH"] = self.op.grid_width
         if tiling.coopmat_regs:
-            constants["POSITIVE_SCALE"] = self.op.scale > 0
+            constants |= {"POSITIVE_SCALE": self.op.scale > 0, "MANY_KEYS": upper_bound(keys) >= MANY_KEYS}
         groups = tiling.splits * batches * tiles
         divisors = {"tiles": divisor(tiles), "batches": divisor(batches)}
         sizes = {"groups": groups, "queries": queries, "keys": keys, "head_dim": head_dim, "value_dim": value_dim}

@@ -14,6 +14,9 @@ from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, planner
 from vkinfer.kernels.matmul import expand_depthwise
 from vkinfer.ops.convolution import Pool, Window
 
+LINE_TEAM = 8
+"""The threads that share the lines of a tall window, if there are few outputs."""
+
 
 def innermost_first(numbers: Sequence[int], filler: int) -> Shape:
     """Reorder one to three spatial numbers as (width, height, depth), with `filler` for the missing axes."""
@@ -95,6 +98,8 @@ class SlidingWindow(Kernel):
         strips = [n for n in (*longest, 4, 2) if overlaps and n <= traits.family.small_kernels.max_strip]
         strip = next((n for n in strips if hint(lines * (width // n)) >= traits.compute_units * 256), 1)
         total = lines * ceil_div(width, strip)
+        is_small = strip == 1 and hint(total) <= traits.compute_units * 256 and not traits.family.cpu_code
+        team = LINE_TEAM if is_small and window_height * window_depth > 3 else 1
 
         aligned, window_params = divides(4, channels), geometry(source, window, 1)
         encoder = Encoder(job, traits, aligned=aligned)
@@ -106,12 +111,13 @@ class SlidingWindow(Kernel):
             "window",
             name="depthwise" if self.weighted else "pool",
             threads=threads,
-            groups=ceil_div(total, threads),
+            groups=ceil_div(total, threads // team),
             constants={
                 "OP": OPCODES[self.function],
                 "WEIGHTED": self.weighted,
                 "SKIPS_PADDING": self.skips_padding,
                 "STRIP": strip,
+                "TEAM": team,
                 "WIDTH": window_width,
                 "HEIGHT": window_height,
                 "DEPTH": window_depth,
