@@ -109,32 +109,22 @@ Accumulator row_factors(uint b) {
     return each;
 }
 
-// Finishes the first of `results` for line `r`. Neighbouring lanes exchange one pair each, which leaves both with four
-// consecutive columns.
+// Neighbouring lanes exchange one pair each, which leaves both with four consecutive columns.
 void finish_fragment(uint r, uint w) {
     bool odd = LANE_PART % 2 != 0;
-    vec4 own = LINE_OF(results[r / 2 * VALUE_FRAGMENTS], r % 2);
+    vec4 own = LINE_OF(results[r / 2 * VALUE_FRAGMENTS + w], r % 2);
     vec2 other = subgroupShuffleXor(odd ? own.xy : own.zw, 1);
     uint row = own_row + r * 8 + LANE_LINE, column = w * 16 + LANE_PART % 2 * 8 + LANE_PART / 2 * 4;
     finish_quad(row, column, odd ? vec4(other, own.zw) : vec4(own.xy, other), total[r]);
 }
 
-void finish_statistics(uint r) {
+void finish_line(uint r) {
     total[r] += subgroupShuffleXor(total[r], 1);
     total[r] += subgroupShuffleXor(total[r], 2);
     if (LANE_PART == 0)
         store_statistics(own_row + r * 8 + LANE_LINE, UNSCALED ? maximum[r] * scale : maximum[r], total[r]);
+#define FINISH_FRAGMENT(w) finish_fragment(r, w)
+    REPEAT_UP_TO_16(VALUE_FRAGMENTS, FINISH_FRAGMENT)
 }
 
-// Each pass shifts the results down, so that the code stays short. In a large model, a kernel's code has left the cache
-// by its next launch, and fetching an instruction takes far longer than running it.
-void finish_queries() {
-    REPEAT_UP_TO_4(LINES, finish_statistics)
-    [[dont_unroll]] for (uint w = 0; w < VALUE_FRAGMENTS; w++) {
-#define FINISH_FRAGMENT(r) finish_fragment(r, w)
-        REPEAT_UP_TO_4(LINES, FINISH_FRAGMENT)
-        [[unroll]] for (uint i = 1; i < QUERY_FRAGMENTS * VALUE_FRAGMENTS; i++) {
-            if (i % VALUE_FRAGMENTS != 0) results[i - 1] = results[i];
-        }
-    }
-}
+void finish_queries() { REPEAT_UP_TO_4(LINES, finish_line) }

@@ -98,7 +98,7 @@ class SlidingWindow(Kernel):
         strips = [n for n in (*longest, 4, 2) if overlaps and n <= traits.family.small_kernels.max_strip]
         strip = next((n for n in strips if hint(lines * (width // n)) >= traits.compute_units * 256), 1)
         total = lines * ceil_div(width, strip)
-        is_small = strip == 1 and hint(total) <= traits.compute_units * 256 and not traits.family.cpu_code
+        is_small = strip == 1 and hint(total) <= traits.compute_units * 320 and not traits.family.cpu_code
         team = LINE_TEAM if is_small and window_height * window_depth > 3 else 1
 
         aligned, window_params = divides(4, channels), geometry(source, window, 1)
