@@ -17,7 +17,7 @@ from vkinfer.compiler.codegen.min_max import fuse_min_max
 from vkinfer.compiler.codegen.oversize import BoundedTaskBuilder
 from vkinfer.compiler.codegen.permutations import fuse_across_permutations
 from vkinfer.compiler.codegen.precision import saturating, store_as_float16
-from vkinfer.compiler.codegen.prologues import fuse_producers
+from vkinfer.compiler.codegen.producers import fuse_producers
 from vkinfer.compiler.codegen.sensitivity import Sensitive, sensitive_values
 from vkinfer.compiler.codegen.task_builder import IndexCheck, TaskBuilder
 from vkinfer.compiler.rewrites.concats import has_long_concats, nest_concats

@@ -10,7 +10,9 @@ layout(constant_id = 93) const uint PROLOGUE_REGISTER = 0;  // of its result; ze
 // Loads the prologue's operands for four values from `index` on. Unless `all`, those in COLUMN_OPERANDS are taken from
 // `operands`, which must be those of the same columns.
 EpilogueOperands fetch_prologue_operands(uint index, bool all, EpilogueOperands operands) {
-#define FETCH_FOR_PROLOGUE(n) if (IS_PROLOGUE_OPERAND(n)) { if (all || !BY_COLUMN(n)) operands.slots[n] = fetch##n(index, 4); }
+#define FETCH_FOR_PROLOGUE(n) if (IS_PROLOGUE_OPERAND(n)) { \
+        if (all || !BY_COLUMN(n)) operands.slots[n] = fetch##n(index, 4); \
+    }
     EACH_INPUT(FETCH_FOR_PROLOGUE)
     return operands;
 }

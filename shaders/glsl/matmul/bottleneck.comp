@@ -1,6 +1,6 @@
 #version 450
-// Two matmuls of few rows with a narrow layer between them, as in squeeze-and-excitation. The first one's epilogue is the
-// prologue here, and its operands must be the same for all rows.
+// Two matmuls of few rows with a narrow layer between them, as in squeeze-and-excitation. The first one's epilogue is
+// the prologue here, and its operands must be the same for all rows.
 //
 // Layout: x [rows, K] (slot 0), weights [K, HIDDEN] (slot 1) and weights [HIDDEN, columns] (slot 2) -> [rows, columns].
 // K and `columns` are multiples of four. Each matrix of weights has aligned quads along one of its axes.
@@ -38,8 +38,8 @@ uvec4 x_words[BLOCKS], first_words[BLOCKS * 4];
 vec4 sum = vec4(0);
 
 // The offset of line `i` of the block at a row and a column of the weights. Lines past the end repeat the last one.
-uint line_offset(bool k_major, uint pitch, uint k, uint column, uint i, uint last_line) {
-    return min((k_major ? column : k) + i, last_line) * pitch + (k_major ? k : column);
+uint line_offset(bool k_major, uint pitch, uint k, uint column, uint i, uint lines) {
+    return min((k_major ? column : k) + i, lines - 1) * pitch + (k_major ? k : column);
 }
 
 uint k_of(uint block) { return (block * TEAM + THREAD % TEAM) * 4; }
@@ -48,7 +48,7 @@ void load_block(uint block) {
     uint k = min(k_of(block), size_k - 4);
     x_words[block] = quad_words0(address(VIEW0, 0) + row * row_pitch + k);
     [[unroll]] for (uint i = 0; i < 4; i++) {
-        uint at = line_offset(FIRST_K_MAJOR, first_pitch, k, unit, i, (FIRST_K_MAJOR ? HIDDEN : size_k) - 1);
+        uint at = line_offset(FIRST_K_MAJOR, first_pitch, k, unit, i, FIRST_K_MAJOR ? HIDDEN : size_k);
         first_words[block * 4 + i] = quad_words1(address(VIEW1, 0) + at);
     }
 }
@@ -69,7 +69,7 @@ void main() {
     REPEAT_UP_TO_8(BLOCKS, load_block)
     uvec4 second_words[4];
     [[unroll]] for (uint i = 0; i < 4; i++) {
-        uint at = line_offset(SECOND_K_MAJOR, second_pitch, second_k, column, i, (SECOND_K_MAJOR ? columns : HIDDEN) - 1);
+        uint at = line_offset(SECOND_K_MAJOR, second_pitch, second_k, column, i, SECOND_K_MAJOR ? columns : HIDDEN);
         second_words[i] = quad_words2(address(VIEW2, 0) + at);
     }
     EpilogueOperands of_units = fetch_prologue_operands(unit), operands = fetch_operands(row * columns + column, 4);

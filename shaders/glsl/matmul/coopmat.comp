@@ -67,8 +67,10 @@ void store_shared(uint k0) {
         if (has_b_line(i)) tile[b_at + i * B_STEP * B_PITCH] = halves;
     }
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
-        if (PROLOGUE_REGISTER != 0) a_chunks[i] = float16_chunk(after_prologue(decode_quad(FLOAT16, a_chunks[i]), k0, i, 0),
-            after_prologue(decode_quad(FLOAT16, a_chunks[i].zwzw), k0, i, 1));
+        if (PROLOGUE_REGISTER != 0) {
+            vec4 low = decode_quad(FLOAT16, a_chunks[i]), high = decode_quad(FLOAT16, a_chunks[i].zwzw);
+            a_chunks[i] = float16_chunk(after_prologue(low, k0, i, 0), after_prologue(high, k0, i, 1));
+        }
         if (has_a_line(i)) tile[a_at + i * A_STEP * A_PITCH] = in_pairs_order(a_chunks[i]);
     }
 }

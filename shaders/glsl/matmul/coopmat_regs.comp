@@ -106,8 +106,8 @@ uvec4 b_float16(uint k_half, uint i) {
     return dequantize_halves(k_half == 0 ? b_quantized[i].xy : second, scales[i]);
 }
 
-// With few workgroups, each iteration would wait for its weights to come from memory. So the threads of the whole launch
-// first load a word from each 64 bytes of float16 weights, which brings them all into the cache at once.
+// With few workgroups, each iteration would wait for its weights to come from memory. So the threads of the whole
+// launch first load a word from each 64 bytes of float16 weights, which brings them all into the cache at once.
 layout(constant_id = 9) const uint WARMING_LOADS = 0;
 uint warmed[WARMING_LOADS + 1];
 

@@ -110,7 +110,8 @@ void main() {
 
     uint index = ((batch * output_height + pixel.y) * output_width + pixel.x) * columns + channel;
     uint count = min(output_height - pixel.y, SIDE - place.y);
-#define FINISH(p) if (p < count) store_with_epilogue(index, 4, sums[p % STRIP], fetch_row_operands(index, 4, of_channels)); \
+#define FINISH(p) \
+    if (p < count) store_with_epilogue(index, 4, sums[p % STRIP], fetch_row_operands(index, 4, of_channels)); \
     index += output_width * columns
     REPEAT_UP_TO_8(STRIP, FINISH)
 }

@@ -160,7 +160,8 @@ void main() {
         if (TURNS > 1 && step < ALL_STEPS) load_step(step);
     } while (TURNS > 1 && step < ALL_STEPS);
 
-    vec2 upper = LINE_OF(sums[0], 0).xy + LINE_OF(sums[1], 0).zw, lower = LINE_OF(sums[0], 1).xy + LINE_OF(sums[1], 1).zw;
+    vec2 upper = LINE_OF(sums[0], 0).xy + LINE_OF(sums[1], 0).zw;
+    vec2 lower = LINE_OF(sums[0], 1).xy + LINE_OF(sums[1], 1).zw;
     [[unroll]] for (uint e = 0; e < 2; e++) {
         uint row = 2 * LANE_PART + e, at = (turn * ROWS + row) * WIDTH + set * 16 + LANE_LINE;
         if (row >= ROWS) continue;

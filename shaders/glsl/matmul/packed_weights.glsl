@@ -92,7 +92,8 @@ uvec4 in_pairs_order(uvec4 halves) {
 // Returns `superblock_scale` as float16. Its bytes become floats as the values do below, which needs no conversion.
 f16vec2 superblock_halves(uvec2 words) {
     uint bytes = MINIMA ? words.y & 0xffu | (words.y & 0xff00u) << 8 : (words.y & 0xffu) ^ 0x80u;
-    precise f16vec2 factors = unpackFloat2x16(bytes | 0x64006400u) - unpackFloat2x16(MINIMA ? 0x64006400u : 0x64006480u);
+    const uint POWER = 0x64006400u;  // 1024, twice
+    precise f16vec2 factors = unpackFloat2x16(bytes | POWER) - unpackFloat2x16(MINIMA ? POWER : POWER | 0x80u);
     return factors * unpackFloat2x16(words.x);
 }
 

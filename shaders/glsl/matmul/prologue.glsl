@@ -1,5 +1,5 @@
-// Applies the prologue of common/prologue.glsl to a tiled matmul's chunks of A, on their way to shared memory. A must be
-// a single vectorised matrix, whose elements the prologue's operands number in row-major order.
+// Applies the prologue of common/prologue.glsl to a tiled matmul's chunks of A, on their way to shared memory. A must
+// be a single vectorised matrix, whose elements the prologue's operands number in row-major order.
 
 #include "common/prologue.glsl"
 

@@ -1,9 +1,9 @@
 // Shared by the shaders that multiply by a short K without shared memory (stream.comp and expand_depthwise.comp), on
 // cooperative matrices (fragments) with the known layout of common/fragment_layout.glsl.
 //
-// A subgroup holds all of K for 32 columns of B (slot 1), which is K-major with whole chunks. It multiplies
-// them by 16 rows of A at a time. In each of K_STEPS steps, the four lanes of a line take one chunk each. The columns are
-// permuted among the lanes, so that a lane ends with eight consecutive columns of each of its two rows.
+// A subgroup holds all of K for 32 columns of B (slot 1), which is K-major with whole chunks. It multiplies them by 16
+// rows of A at a time. In each of K_STEPS steps, the four lanes of a line take one chunk each. The columns are permuted
+// among the lanes, so that a lane ends with eight consecutive columns of each of its two rows.
 
 #include "common/fragment_layout.glsl"
 #include "common/repeat.glsl"

@@ -2,8 +2,8 @@
 // Matmul and implicit GEMM convolution with a short K, whose time goes into reading A and writing the result. See
 // tiles.glsl for the operands' layout, and register_operands.glsl for the arithmetic. TILE_K covers all of K.
 //
-// Work: a workgroup has SUBGROUPS_M x SUBGROUPS_N subgroups, which never wait for each other. Those of a column take the
-// tile's rows in turns, 16 at a time.
+// Work: a workgroup has SUBGROUPS_M x SUBGROUPS_N subgroups, which never wait for each other. Those of a column take
+// the tile's rows in turns, 16 at a time.
 
 #include "common/prelude.glsl"
 
@@ -42,8 +42,9 @@ void apply_prologue(uint step) {
             own[quad] = fetch_prologue_operands(index + 4 * quad, line == 0, own[quad]);
             uvec4 words = a_words[2 * step + line];
             x[quad] = run_prologue(decode_quad(FLOAT16, quad == 0 ? words : words.zwzw), own[quad]);
+            x[quad] = mix(vec4(0), x[quad], bvec4(has_k(step)));
         }
-        a_words[2 * step + line] = float16_chunk(mix(vec4(0), x[0], bvec4(has_k(step))), mix(vec4(0), x[1], bvec4(has_k(step))));
+        a_words[2 * step + line] = float16_chunk(x[0], x[1]);
     }
 }
 

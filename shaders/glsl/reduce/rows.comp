@@ -1,10 +1,10 @@
 #version 450
 // Softmax, layer norm or RMS norm of each row, with an epilogue that can apply a norm's scale and bias.
 //
-// Layout: floats [rows, size] (slot 0) -> [rows, size]. With SPLITS, slot 0 is the partial sums [SPLITS, rows, size] of a
-//       matmul, whose epilogue is the prologue here. With KEEPS_INPUT, the output is [2, rows, size]: the results of
-//       that matmul, and then those of the rows.
-//       If GROUPED, the tensor is [batch, pixels, channels], and a row is one group of channels, whole quads, of all pixels.
+// Layout: floats [rows, size] (slot 0) -> [rows, size]. If GROUPED, the tensor is [batch, pixels, channels], and a row
+//       is one group of channels, in whole quads, of all pixels. With SPLITS, slot 0 has a matmul's partial sums along
+//       a further first axis, and its epilogue is the prologue here. With KEEPS_INPUT, the output has that matmul's
+//       results, and after them those of the rows.
 // Work: a team of TEAM consecutive threads handles one row. Each thread keeps HELD quads in registers. If the row has
 //       more than that (LONG), the later quads are read again in each pass.
 

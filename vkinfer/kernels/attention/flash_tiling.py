@@ -121,7 +121,6 @@ class AttentionTiling:
         threads, width = self.threads(traits), sum(self.padded(problem.head_dim, problem.value_dim, traits))
         scores, rows = self.queries * self.keys, problem.batches * problem.queries
         kv_readers = self.queries // 16 if self.coopmat and not self.coopmat_regs else self.workers
-        mask_registers = self.queries * self.keys if self.coopmat_regs and problem.masked else 0
         fewest, most = problem.visited_keys(self.queries)
         iterations = self.keys_per_split(most) // self.keys
         # From one tile of queries to the next, the keys grow in number until they reach the most.
@@ -130,7 +129,7 @@ class AttentionTiling:
             self.shader,
             self.splits * problem.batches * ceil_div(problem.queries, self.queries),
             threads,
-            registers=self.registers(width) + mask_registers + 64 * threads,
+            registers=self.registers(width) + 64 * threads,
             iterations=iterations,
             loads=self.keys * width,
             reads=(self.keys * kv_readers + (0 if self.coopmat else self.queries * self.threads_k)) * width,

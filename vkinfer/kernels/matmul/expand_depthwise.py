@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 
 from vkinfer.core.dtypes import FLOAT16
 from vkinfer.core.shapes import Shape, ceil_div
-from vkinfer.core.symbolic import divides, hint
+from vkinfer.core.symbolic import hint, is_symbolic
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.encoding import Encoder, column_operands, divisor, repeats_in_rows
 from vkinfer.kernels.base.storage import WIDEST_CHUNK
 from vkinfer.kernels.base.task import Job, Kernel, Launch
+from vkinfer.kernels.matmul.problem import MatMulProblem
 from vkinfer.ops.convolution import Window
 
 SHADER = "expand_depthwise"
@@ -75,18 +76,17 @@ def _tile(height: int, width: int, planes: int, stride: int, traits: Traits) -> 
 
 def fused(matmul: Job, depthwise: Job, window: Window, traits: Traits) -> Job | None:
     """Merge the two jobs, if the shader can run them. The first must be a plain product."""
+    choice = matmul.kernel.choice
+    if not (choice and isinstance(choice.problem, MatMulProblem) and choice.problem.allows_coopmat_regs):
+        return None
     image, (pixels, weights), taps = depthwise.inputs[0], matmul.inputs, depthwise.inputs[1]
     (size_k, columns), size, stride = weights.shape[-2:], window.size[0], window.strides[0]
     is_square = (window.size, window.strides, window.dilations) == ((size, size), (stride, stride), (1, 1))
-    if not (traits.known_fragments and pixels.has_chunks(-1, WIDEST_CHUNK) and weights.has_chunks(-2, WIDEST_CHUNK)):
+    if not (is_square and size in (3, 5) and stride <= 2 and size_k <= MAX_K and choice.problem.coopmat):
         return None
-    if size_k % WIDEST_CHUNK or not (
-        is_square and size in (3, 5) and stride <= 2 and size_k <= MAX_K and traits.family.matmul.stream
-    ):
+    if is_symbolic(columns) or columns != image.shape[-1] or columns % WIDEST_CHUNK:
         return None
-    if columns != image.shape[-1] or not divides(WIDEST_CHUNK, columns) or image.storage.stored_dtype != FLOAT16:
-        return None
-    if not all(repeats_in_rows(view, columns) for view in matmul.operands):
+    if image.storage.stored_dtype != FLOAT16 or not all(repeats_in_rows(view, columns) for view in matmul.operands):
         return None
     groups = hint(image.shape[0]) * ceil_div(columns, CHANNELS)
     if size_k > MAX_K // 2 and hint(image.shape[1]) <= 8 and groups > 2 * traits.compute_units:

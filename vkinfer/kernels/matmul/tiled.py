@@ -4,22 +4,21 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from vkinfer.core.dtypes import FLOAT16, FLOAT32, DType
+from vkinfer.core.dtypes import FLOAT32, DType
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import Shape, ceil_div, next_power_of_two, round_up
 from vkinfer.core.symbolic import always_equal, divides, hint, is_symbolic, traced_value, unguarded_max, unguarded_min
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.costs import hinted
-from vkinfer.kernels.base.encoding import Encoder, column_operands, divisor, repeats_in_rows
+from vkinfer.kernels.base.encoding import Encoder, column_operands, divisor
 from vkinfer.kernels.base.splits import guard_against_growth, partial_results, scaled_splits
-from vkinfer.kernels.base.storage import WIDEST_CHUNK, Storage, View, chunk_width, same_layout
+from vkinfer.kernels.base.storage import WIDEST_CHUNK, View, chunk_width
 from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, Target, TuningChoice
 from vkinfer.kernels.map.elementwise import ElementwiseKernel
-from vkinfer.kernels.matmul import bottleneck, direct, tiling, winograd
+from vkinfer.kernels.matmul import bottleneck, direct, fusions, tiling, winograd
 from vkinfer.kernels.matmul.coopmat import allows_half, coopmat_constants, uses_coopmat
 from vkinfer.kernels.matmul.packed_weights import allows_float16_inputs, packing_constants, profile_name
 from vkinfer.kernels.matmul.problem import MatMulProblem
-from vkinfer.kernels.matmul.tiling import StreamTiling
 from vkinfer.kernels.matmul.window import implicit_gemm_params
 from vkinfer.kernels.reduce.axis import ReduceAxis
 from vkinfer.ops import move_axis, pad
@@ -29,10 +28,6 @@ from vkinfer.ops.packed import PackedMatMul
 MIN_HALF_K = 64
 """A shorter K gains nothing from packed float16 arithmetic, because loads and stores take the time."""
 _FEW_WEIGHTS, _MAX_WARMING_LOADS = 1 << 17, 8
-_WITH_PROLOGUE = ("matmul_coopmat", "matmul_fma", "matmul_stream")
-_ROUND_TRIP_OPS, _LAUNCH_OPS, _CONVERSION_OPS = 24, 100_000, 3
-"""In the time of elementwise ops: storing an element and loading it again, a launch on one compute unit, and decoding
-and encoding an element."""
 
 
 def _is_contiguous(view: View, axis: int) -> bool:
@@ -112,58 +107,18 @@ class TiledMatMul(Kernel):
 
     def absorb(self, producer: Job, job: Job, traits: Traits) -> Job | None:
         if producer.kernel == ElementwiseKernel(wide=False) and self._has_plain_operands:
-            return self._with_prologue(producer, job, traits)
+            return fusions.with_prologue(producer, job, self.problem, self.tiles, traits)
         is_pair = producer.kernel.is_plain_product and self.is_plain_product
         return bottleneck.fused(producer, job, traits) if is_pair else None
 
     def gated(self, job: Job, gating: Job) -> Job | None:
-        """Merge this kernel's job with elementwise ops that combine the left and the right half of its columns."""
-        problem, product = self.problem, job.output.storage
-        half, halves = problem.columns // 2, [view for view in gating.operands if view.storage is product]
-        if not (self.tiles.coopmat_regs and always_equal(self.splits, 1) and always_equal(problem.batches, 1)):
-            return None
-        if self.terms or not divides(8, problem.columns) or len(halves) != 2:
-            return None
-        halves.sort(key=lambda view: hint(view.offset))
-        whole = View.dense(product, (problem.rows, problem.columns))
-        wanted = [whole.sliced(1, start, half).merged() for start in (0, half)]
-        if not all(same_layout(view.merged(), other) for view, other in zip(halves, wanted, strict=True)):
-            return None
-        if not all(repeats_in_rows(view, problem.columns) for view in job.operands):
-            return None
-        left, right = (View.dense(Storage(product.dtype, view.size), view.shape) for view in halves)
-        others = tuple(view for view in gating.operands if view not in halves)
-        ops = gating.with_views(dict(zip(halves, (left, right), strict=True)))
-        merged = replace(ops, kernel=self, inputs=job.inputs, result=left.storage, operands=others).after(job)
-        return replace(merged, right_result=right.storage)
-
-    def _with_prologue(self, producer: Job, job: Job, traits: Traits) -> Job | None:
-        """Apply the elementwise ops that make A to each chunk of their main operand, as it is loaded."""
-        a, problem, tiles = job.inputs[0], self.problem, self.tiles
-        if problem.scalar_a:
-            return None
-        if tiles.shader(problem.coopmat) not in _WITH_PROLOGUE or traits.family.lean_code:
-            return None
-        # Each workgroup of a row of tiles does the ops again.
-        repeats = ceil_div(hint(problem.columns), tiles.n) * (tiles.workers_n if isinstance(tiles, StreamTiling) else 1)
-        saved = _ROUND_TRIP_OPS + _LAUNCH_OPS * traits.compute_units // max(hint(a.size), 1)
-        if repeats * (len(producer.steps) + _CONVERSION_OPS) > saved:
-            return None
-        whole = [view for view in producer.operands if not any(always_equal(x, 0) for x in view.merged().strides)]
-        source = whole[0].reshaped(a.shape) if len(whole) == 1 else None
-        if source is None or not _has_chunks(source, -1, problem.coopmat):
-            return None
-        if source.storage.stored_dtype not in ((FLOAT16,) if problem.coopmat else (FLOAT16, FLOAT32)):
-            return None
-        loaded = View.dense(Storage(source.storage.dtype, a.size), whole[0].shape)
-        others = tuple(view for view in producer.operands if view != whole[0])
-        ops = replace(producer.with_views({whole[0]: loaded}), result=loaded.storage, operands=others)
-        return replace(job, inputs=(source, job.inputs[1])).after(ops)
+        """Merge this kernel's job with elementwise ops that read two parts of its result, if it can run them."""
+        is_whole = always_equal(self.splits, 1) and always_equal(self.problem.batches, 1) and not self.terms
+        return fusions.gated(job, gating, self.problem) if self.tiles.coopmat_regs and is_whole else None
 
     def launch(self, job: Job, traits: Traits) -> Launch:
         a, b, *scales = job.own_inputs
         problem, tiles = self.problem, replace(self.tiles, splits=self.splits)
-        columns = problem.columns // 2 if job.right_result else problem.columns
         b_k_major, float16 = problem.b_k_major, problem.coopmat or problem.half
         b_has_chunks = _has_chunks(b, -2, float16) if b_k_major else b.has_chunks(-1, chunk_width(float16))
         encoder = Encoder(job, traits, aligned=divides(4, problem.columns))
@@ -178,12 +133,13 @@ class TiledMatMul(Kernel):
             **self._matrix_params(a, b),
             **(implicit_gemm_params(a, self.window, a.shape[-1]) if self.window else {}),
         }
-        from_registers = tiles.coopmat_regs or isinstance(tiles, StreamTiling)
+        from_registers = tiles.coopmat_regs or isinstance(tiles, tiling.StreamTiling)
         if from_registers:
             constants["OUTPUT_CHUNKS"] = divides(8, problem.columns) and _has_chunks(job.output.merged(), -1, True)
         if from_registers or job.prologue:
             constants["COLUMN_OPERANDS"] = column_operands(job, self._output_row_pitch, problem.size_k)
         if job.right_result:
+            columns = problem.columns // 2
             constants |= {"GATED": True, "OUTPUT_CHUNKS": False}
             constants["COLUMN_OPERANDS"] = column_operands(job, columns, problem.columns)
             params |= {"columns": columns, "output_row_pitch": columns}
@@ -196,7 +152,7 @@ class TiledMatMul(Kernel):
         if self.terms:
             constants |= {"RECOMPUTE_NANS": True, "SKIPS_PADDING": self.terms.skips_padding}
             params |= {name: getattr(self.terms, name) for name in ("group_channels", "group_filters", "last_channels")}
-        kind = "conv" if self.window else "matmul"
+        kind, makes_a = "conv" if self.window else "matmul", None if job.right_result else job.prologue
         return encoder.launch(
             tiles.shader(problem.coopmat),
             name=profile_name(kind, problem.rows, problem.columns, problem.size_k, self.packing),
@@ -206,10 +162,7 @@ class TiledMatMul(Kernel):
             params=params,
             flops=2 * problem.batches * problem.rows * problem.columns * problem.size_k,
             program=True,
-            narrows=problem.coopmat
-            and job.prologue is not None
-            and not job.right_result
-            and job.prologue.result.dtype == FLOAT32,
+            narrows=problem.coopmat and makes_a is not None and makes_a.result.dtype == FLOAT32,
         )
 
     @property
@@ -229,7 +182,7 @@ class TiledMatMul(Kernel):
         tiles = self.tiles
         if tiles.coopmat_regs or isinstance(tiles, tiling.Bf16x6Tiling):
             return coopmat_constants(traits)
-        if isinstance(tiles, StreamTiling):
+        if isinstance(tiles, tiling.StreamTiling):
             return coopmat_constants(traits) | {"TILE_K": round_up(self.problem.size_k, 32), "EVEN_K": False}
         if not self.problem.coopmat:
             return {"THREAD_ROWS": tiles.m // tiles.workers_m, "THREAD_QUADS": tiles.n // tiles.workers_n // 4}

@@ -144,11 +144,9 @@ def plan_normalize_groups(op: NormalizeGroups, value: Value, builder: Builder) -
     interleaved = has_channels_last(view) and hint(pixels) > 1
     source = view.transposed(order).reshaped((batch, pixels, channels))
     if interleaved and source and divides(4, width) and upper_bound(pixels * width) <= SMALL_GROUP:
-        kernel = Rows(
-            "layer_norm", _team(pixels * width, batch * op.groups, builder.target.traits), op.epsilon, op.groups
-        )
+        team = _team(pixels * width, batch * op.groups, builder.target.traits)
         output = builder.temporary(value.dtype, value.shape, order)
-        builder.emit(kernel, [source], output.transposed(order))
+        builder.emit(Rows("layer_norm", team, op.epsilon, op.groups), [source], output.transposed(order))
         return output
     if interleaved and (width > 1 or hint(x.size) > SMALL_INSTANCE_NORM):
         return builder.view(normalized_by_moments(x, width, op.epsilon))

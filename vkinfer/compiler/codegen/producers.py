@@ -38,18 +38,13 @@ def fuse_producers(jobs: Sequence[Job], kept: Collection[Storage], traits: Trait
         if merged is None or not _fits(merged, traits):
             continue
         reads = {view.storage for view in (*merged.inputs, *merged.operands)}
-        if reader.output.storage in reads or any(
-            first < n for storage in reads for n in writers[storage] if n < second
-        ):
+        is_overwritten = any(first < index < second for storage in reads for index in writers[storage])
+        if is_overwritten or between in reads or reader.output.storage in reads:
             continue
-        if set(readers[between]) == {second} and between not in reads:
+        if set(readers[between]) == {second}:
             current[second] = merged
             del current[first]
-        elif (
-            between not in reads
-            and _can_share_output(merged, between, kept, traits)
-            and writers[reader.output.storage] == [second]
-        ):
+        elif writers[reader.output.storage] == [second] and _can_share_output(merged, between, kept, traits):
             # A launch writes only one storage, so the norm's result moves to the end of its input's.
             moves[reader.output.storage] = View(between, (between.size,), (1,), between.size)
             between.size *= 2
@@ -87,11 +82,9 @@ def _can_share_output(job: Job, source: Storage, kept: Collection[Storage], trai
     result = job.output.storage
     if not (isinstance(job.kernel, Rows) and job.output.is_whole) or result in kept:
         return False
-    alike = (result.dtype, result.narrowed) == (source.dtype, source.narrowed) and always_equal(
-        result.size, source.size
-    )
+    alike = (result.dtype, result.narrowed) == (source.dtype, source.narrowed)
     fits = 2 * source.nbytes <= traits.max_binding_bytes and upper_bound(source.size) < 1 << 30
-    return alike and fits and divides(WIDEST_CHUNK, source.size)
+    return alike and fits and always_equal(result.size, source.size) and divides(WIDEST_CHUNK, source.size)
 
 
 def _moved(job: Job, moves: dict[Storage, View]) -> Job:
