@@ -125,6 +125,23 @@ def test_strips_of_neighbours_share_their_loads(device, channels, stride):
     check(engine, layers, x)
 
 
+@pytest.mark.parametrize(
+    ("units", "width", "constant", "wanted"), [(1, 41, "STRIP", 7), (1, 39, "STRIP", 8), (128, 9, "TEAM", 8)]
+)
+@pytest.mark.parametrize("size", [(5, 5), (9, 3)])
+def test_long_strips_and_windows_that_threads_share(device, units, width, constant, wanted, size):
+    engine = make_engine(device, "wide", compute_units=units)
+    weights, slide = ops.constant(whole(6, 1, *size)), window(size, before=tuple(side // 2 for side in size))
+
+    def layers(x):
+        return ops.conv(x, weights, slide, 6), ops.pool("maximum", x, slide)
+
+    x = whole(2, 6, 19, width)
+    launches = plan_of(layers, x, target=engine.target).launches
+    assert {launch.constants[constant] for launch in launches if "STRIP" in launch.constants} == {wanted}
+    check(engine, layers, x)
+
+
 @pytest.mark.parametrize("function", ["add", "maximum"])
 @pytest.mark.parametrize(
     ("shape", "slide"),
