@@ -27,6 +27,7 @@ SETTLING = 8
 TOLERANCE = 2e-2
 """The logits of a request in a batch may be off by this share of the largest."""
 MEMORY = "MB on the device"
+"""All that vkinfer has reserved, but for staging buffers, which are in the host's memory."""
 _LOWEST_TOKENS = 256
 
 
@@ -117,12 +118,12 @@ def main() -> int:
         next(start(driver, args.contexts[0] - 1, 1))
         results = {"seconds to load and give a token": time.perf_counter() - before}
         for name, measure in tasks(driver, args.prompts, args.contexts, args.steps, args.requests):
-            # A prompt's length gets a plan of its own, in the background, once it is hot.
-            for _ in range(HOT_RUNS + 1 if "prompt" in name else 1):
+            # Once a prompt is hot, its chunks get plans of their own in the background, one after the other.
+            for _ in range(2 * HOT_RUNS if "prompt" in name else 1):
                 measure()
-            driver.engine.specialiser.wait()
+                driver.engine.specialiser.wait()
             results[name] = statistics.median([measure() for _ in range(args.rounds)])
-        results[MEMORY] = vkinfer.memory().reserved_bytes / 1e6
+        results[MEMORY] = driver.engine.device.memory_in_use().reserved_storage_bytes / 1e6
         error = results["error of logits in a batch"] = batch_error(driver, args.contexts[0], args.requests)
     print("\n".join(f"{figure:12.5g}  {name}" for name, figure in results.items()))
     if args.json:

@@ -240,3 +240,15 @@ def test_the_cache_grows_with_use_and_keeps_its_contents(device, monkeypatch, pr
     assert_greedy(longer, read(driver.continuation(longer, 3)), 3)
     assert decoder.batches == (profile == "native")
     assert 132 <= decoder.cache.arrays[0].shape[2] <= 200
+
+
+def test_plans_for_an_outgrown_cache_give_up_their_memory(device, monkeypatch):
+    monkeypatch.setattr(paged_cache, "FIRST_TOKENS", 32)
+    decoder, prompt = PagedDecoder(Toy(), make_engine(device)), prompt_of(20)
+    driver = Driver(decoder)
+    read(driver.continuation(prompt, 1))
+    first = decoder.engine.plans.latest.work.segment
+    model = next(x.work.segment for (x,) in decoder.engine.plans.roots.values() if x.work.segment is not first)
+    assert model.memory is not None
+    assert_greedy(prompt_of(60), read(driver.continuation(prompt_of(60), 2)), 2)
+    assert model.memory is None

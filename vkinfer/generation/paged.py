@@ -55,6 +55,7 @@ class PagedDecoder:
         self.batches = all(suits_paged_attention(layer.width, engine.target.traits) for layer in architecture.layers)
         self._architecture, self._max_tokens = architecture, max_tokens
         self._dtype = FLOAT16 if engine.target.half else FLOAT32
+        self._capacities: tuple[int, ...] = ()
         trace = functools.partial(_trace, architecture)
         self._read_run, self._read_batch = TracedFunction(engine, trace, symbolic=True), TracedFunction(engine, trace)
         self._choose = TracedFunction(engine, lambda inputs, method: (choose(inputs[0], method, inputs[1:]), None))
@@ -74,6 +75,10 @@ class PagedDecoder:
         places = _run_places(caches[0], feed.length) if is_run else _batch_places(caches, feed.tokens.size)
         arrays = self.cache.arrays
         method, capacities = feed.method if is_fused else None, tuple([x.shape[2] for x in arrays])
+        if capacities != self._capacities:
+            self._capacities = capacities
+            with self.engine.lock:  # The plans for a cache of another size will not run again.
+                self.engine.plans.limit_memory(keep=0, max_bytes=0)
         form = _Form(is_run, feed.length > SHORT_RUN, caches[0].passed, method, capacities)
         function = self._read_run if is_run else self._read_batch
         operands = [feed.tokens, *arrays, *places, *(feed.operands if is_fused else ())]

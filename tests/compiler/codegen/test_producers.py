@@ -171,7 +171,7 @@ def test_which_expansions_join_their_depthwise_convolution(size_k, channels, sid
         ((1, 31, 45), (16, 40, 5, 1, 2, 2)),
         ((3, 14, 14), (112, 72, 5, 2, 1, 2)),
         ((1, 32, 30), (40, 32, 3, 2, 0, 1)),
-        ((2, 7, 7), (192, 64, 5, 1, 2, 2)),
+        ((1, 7, 7), (192, 64, 5, 1, 2, 2)),
     ],
 )
 def test_expansion_and_depthwise_convolution(device, image, sizes, units):

@@ -133,3 +133,10 @@ def test_buffers_that_are_allocated_together_fill_their_blocks(fresh):
     buffers = fresh.allocate_together(sizes)
     assert [buffer.size for buffer in buffers] == sizes
     assert fresh.memory_in_use().reserved_bytes == (6 * 23 + 64) * MIB
+
+
+def test_a_large_buffer_does_not_keep_a_shared_block(fresh):
+    small = fresh.allocate(1000)
+    large = fresh.allocate(33 * MIB)
+    del small
+    assert fresh.memory_in_use().reserved_bytes == large.size

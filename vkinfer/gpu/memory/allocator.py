@@ -211,24 +211,33 @@ class Allocator:
     def _find_range(self, size: int, role: Role, spill: bool, upcoming: Collection[int]) -> tuple[MemoryBlock, int]:
         for type_index in self.choice.storage if role == "storage" and not spill else self._types[role]:
             usual = min(_BLOCK_BYTES[role], round_up(self._heap_size(type_index) // 8, ALIGNMENT))
-            for block in self._blocks:
-                # A small buffer must not pin the block that was made for a large one.
-                if (block.role, block.type_index) == (role, type_index) and block.size <= max(usual, size):
-                    start = block.free.take(size)
-                    if start is not None:
-                        return block, start
+            # A buffer must not pin a block of which no other like it can use the rest.
+            is_large = size > usual // 2
+            if found := self._free_range(size, role, type_index, size if is_large else usual):
+                return found
             self._release_empty_blocks()
-            for block_size in (size,) if size > usual // 2 else (_filled_bytes([size, *upcoming], usual), size):
+            for block_size in (size,) if is_large else (_filled_bytes([size, *upcoming], usual), size):
                 new = self._new_block(block_size, role, type_index)
                 if new is not None:
                     new.free.take(size)
                     self._blocks.append(new)
                     return new, 0
+            if found := self._free_range(size, role, type_index, usual):
+                return found
         reserved = sum(block.size for block in self._blocks)
         raise OutOfMemoryError(
             f"{self._physical.name} has no room for {format_bytes(size)} of {role} memory; vkinfer holds "
             f"{format_bytes(reserved)}. Close other sessions or programs, or use smaller inputs or float16."
         )
+
+    def _free_range(self, size: int, role: Role, type_index: int, largest: int) -> tuple[MemoryBlock, int] | None:
+        """Take a range from a block of at most `largest` bytes."""
+        for block in self._blocks:
+            if (block.role, block.type_index) == (role, type_index) and block.size <= largest:
+                start = block.free.take(size)
+                if start is not None:
+                    return block, start
+        return None
 
     def _heap_size(self, type_index: int) -> int:
         return self._table.heaps[self._table.types[type_index].heap].size
