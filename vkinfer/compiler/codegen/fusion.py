@@ -24,6 +24,17 @@ def fits_shader(inputs: int, steps: int, traits: Traits, *, wide: bool = False) 
     return inputs <= max_inputs and steps <= max_steps
 
 
+def readers_and_writers(jobs: Sequence[Job]) -> tuple[dict[Storage, set[int]], dict[Storage, set[int]]]:
+    """Return the indices of the jobs that read each storage, and of those that write it."""
+    readers: dict[Storage, set[int]] = defaultdict(set)
+    writers: dict[Storage, set[int]] = defaultdict(set)
+    for index, job in enumerate(jobs):
+        writers[job.output.storage].add(index)
+        for view in (*job.inputs, *job.operands):
+            readers[view.storage].add(index)
+    return readers, writers
+
+
 @dataclass(eq=False)
 class _Group:
     """The tasks that will become one job: elementwise ops, and perhaps the kernel (`anchor`) that they follow."""

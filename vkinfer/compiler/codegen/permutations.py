@@ -4,10 +4,9 @@ Fusion lets a kernel write straight into a permutation, such as a pixel shuffle 
 there. The ops that follow, such as a residual, can still join it if they read their other operands in that order too.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from vkinfer.compiler.codegen.fusion import fits_shader
+from vkinfer.compiler.codegen.fusion import fits_shader, readers_and_writers
 from vkinfer.core.dtypes import SINGLE_OR_LESS
 from vkinfer.core.shapes import inverse_order
 from vkinfer.core.symbolic import always_equal
@@ -24,12 +23,7 @@ def fuse_across_permutations(jobs: Sequence[Job], kept: Collection[Storage], tra
     permuting = [index for index, job in enumerate(jobs) if job.output.storage not in kept and _permutes(job)]
     if not permuting:
         return jobs
-    readers: dict[Storage, set[int]] = defaultdict(set)
-    writers: dict[Storage, set[int]] = defaultdict(set)
-    for index, job in enumerate(jobs):
-        writers[job.output.storage].add(index)
-        for view in (*job.inputs, *job.operands):
-            readers[view.storage].add(index)
+    readers, writers = readers_and_writers(jobs)
     current = dict(enumerate(jobs))
     for first in permuting:
         between = jobs[first].output.storage

@@ -4,11 +4,11 @@ Each kernel says in `Kernel.absorb` which jobs it can take in. A matmul takes th
 operand, a depthwise convolution the 1 x 1 convolution before it, and a norm the kernel that adds a matmul's splits.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from vkinfer.compiler.codegen.fusion import fits_shader
+from vkinfer.compiler.codegen.fusion import fits_shader, readers_and_writers
 from vkinfer.core.symbolic import always_equal, divides, upper_bound
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.storage import WIDEST_CHUNK, Storage, View
@@ -20,12 +20,7 @@ from vkinfer.kernels.reduce.rows import Rows
 
 def fuse_producers(jobs: Sequence[Job], kept: Collection[Storage], traits: Traits) -> Sequence[Job]:
     """Merge each job that its reader can absorb. Storages in `kept` stay as they are."""
-    readers: dict[Storage, list[int]] = defaultdict(list)
-    writers: dict[Storage, list[int]] = defaultdict(list)
-    for index, job in enumerate(jobs):
-        writers[job.output.storage].append(index)
-        for view in (*job.inputs, *job.operands):
-            readers[view.storage].append(index)
+    readers, writers = readers_and_writers(jobs)
     current = dict(enumerate(jobs))
     moves: dict[Storage, View] = {}
     # From the end, so that a 1 x 1 convolution joins the depthwise one before it takes a prologue of its own.
@@ -41,10 +36,10 @@ def fuse_producers(jobs: Sequence[Job], kept: Collection[Storage], traits: Trait
         is_overwritten = any(first < index < second for storage in reads for index in writers[storage])
         if is_overwritten or between in reads or reader.output.storage in reads:
             continue
-        if set(readers[between]) == {second}:
+        if readers[between] == {second}:
             current[second] = merged
             del current[first]
-        elif writers[reader.output.storage] == [second] and _can_share_output(merged, between, kept, traits):
+        elif writers[reader.output.storage] == {second} and _can_share_output(merged, between, kept, traits):
             # A launch writes only one storage, so the norm's result moves to the end of its input's.
             moves[reader.output.storage] = View(between, (between.size,), (1,), between.size)
             between.size *= 2
