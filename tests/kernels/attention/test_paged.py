@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.graphs import assert_close, make_engine, normal, plan_of, reference, traced
-from tests.support.kernel_choices import shaders
+from tests.support.kernel_choices import known_layout_engine, shaders
 from vkinfer import ops
 from vkinfer.ops.attention.paged import NO_SLOT, PAGE, WriteSlots, attend_to_pages, attend_to_slots
 from vkinfer.ops.attention.rotary import Rotation
@@ -52,9 +52,7 @@ def test_each_sequence_attends_to_its_own_pages_and_stores_its_token(device, pro
     ],
 )
 def test_on_cooperative_matrices(device, units, sizes, options):
-    if not device.traits.known_fragments:
-        pytest.skip("the device's fragment layout is not the known one")
-    plan = check_batch(make_engine(device, half=True, compute_units=units), (*sizes, np.float16), options, 1e-2)
+    plan = check_batch(known_layout_engine(device, compute_units=units), (*sizes, np.float16), options, 1e-2)
     assert "attention_paged_coopmat" in shaders(plan)
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.graphs import HOPPER, check, make_engine, plan_of, whole, with_outliers
-from tests.support.kernel_choices import LARGE, always, assert_symbolic, shaders
+from tests.support.graphs import HOPPER, check, plan_of, whole, with_outliers
+from tests.support.kernel_choices import LARGE, always, assert_symbolic, known_layout_engine, shaders
 from vkinfer import ops
 from vkinfer.core.graph import evaluate
 from vkinfer.kernels.base.task import Target
@@ -16,9 +16,9 @@ TILINGS = direct.listed_tilings(HOPPER)
 
 
 def engine_for(device, tiles):
-    if not (device.traits.known_fragments and tiles.fits(device.traits)):
-        pytest.skip("the device's fragment layout is not the known one")
-    return make_engine(device, half=True, tuned=always(tiles), family=HOPPER)
+    if not tiles.fits(device.traits):
+        pytest.skip("the tiling does not fit the device")
+    return known_layout_engine(device, always(tiles))
 
 
 def convolution(filters, channels, side=3, before=(1, 1), after=(1, 1), stride=1):

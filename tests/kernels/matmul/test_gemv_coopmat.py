@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tests.kernels.matmul.test_k_quants import linear
-from tests.support.graphs import Counted, check, make_engine, normal, plan_of, whole
-from tests.support.kernel_choices import LARGE, always, shaders
+from tests.support.graphs import Counted, check, normal, plan_of, whole
+from tests.support.kernel_choices import LARGE, always, known_layout_engine, shaders
 from vkinfer import ops
 from vkinfer.kernels.base.task import Float32Fallback, Target
 from vkinfer.kernels.matmul.gemv_configs import CoopmatConfig
@@ -18,9 +18,7 @@ SMALL = CoopmatConfig(128, 64)
 
 
 def engine_for(device, config=SMALL):
-    if not device.traits.known_fragments:
-        pytest.skip("the device's fragment layout is not the known one")
-    return make_engine(device, half=True, tuned=always(config))
+    return known_layout_engine(device, always(config))
 
 
 def check_kernel(engine, function, *arrays, tolerance=2e-3):
@@ -73,13 +71,13 @@ def test_prologues_and_an_epilogue(device, sizes, rows):
 
 def test_a_gating_past_the_range_of_float16_is_repeated_in_float32(device):
     function, x = gated(linear("Q4_0", 20, 512), 512, 512), whole(1, 512) * 30
-    engine = make_engine(engine_for(device).device, half=True)
+    engine = known_layout_engine(device)
     assert np.isfinite(check_kernel(engine, function, x, tolerance=5e-3)).all()
     assert engine.target.fallback != Float32Fallback()
 
 
 def test_any_number_of_rows(device):
     matmul = linear("Q6_K", 20, 512)
-    run = Counted(make_engine(engine_for(device).device, half=True), matmul)
+    run = Counted(known_layout_engine(device), matmul)
     for rows in (1, 2, 3, 4, 7, 9):
         run.check(whole(rows, 512), tolerance=2e-3)

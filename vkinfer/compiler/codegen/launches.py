@@ -36,7 +36,7 @@ def _signature(job: Job) -> tuple[Hashable, list[Storage]]:
     kinds = [(storage.dtype, storage.size, storage.narrowed, storage.constant is None) for storage in numbers]
     signature += _program(job.steps, job.result, job.operands)
     if job.prologue:
-        signature += ("prologue", *_program(job.prologue.steps, job.prologue.source, job.inputs[len(job.own_inputs) :]))
+        signature += ("prologue", *_program(job.prologue.steps, job.prologue.source, job.prologue_inputs))
     return (job.kernel, len(job.inputs), job.right_result is None, *signature, *kinds), list(numbers)
 
 

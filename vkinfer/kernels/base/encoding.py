@@ -213,7 +213,7 @@ class Encoder:
         says that it converts values of its own to float16.
         """
         job = self._job
-        for operand in job.inputs[len(job.own_inputs) :]:
+        for operand in job.prologue_inputs:
             self.read(operand)
         for operand in job.operands:
             self.read(operand, aligned=self._aligned)
@@ -262,7 +262,7 @@ class Encoder:
         job, prologue, own = self._job, self._job.prologue, len(self._job.own_inputs)
         scalars: list[int] = []
         if prologue:
-            registers = self._encode_steps(prologue.steps, prologue.source, job.inputs[own:], own, scalars, wide)
+            registers = self._encode_steps(prologue.steps, prologue.source, job.prologue_inputs, own, scalars, wide)
             self._constants |= {"PROLOGUE_STEPS": self._steps, "PROLOGUE_INPUTS": prologue.input_count}
             self._constants["PROLOGUE_REGISTER"] = registers[prologue.result]
         if job.steps:

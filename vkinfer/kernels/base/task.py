@@ -238,6 +238,11 @@ class Job:
         """The inputs without those of the prologue."""
         return self.inputs[: len(self.inputs) - (self.prologue.input_count if self.prologue else 0)]
 
+    @property
+    def prologue_inputs(self) -> tuple[View, ...]:
+        """The inputs that only the prologue reads."""
+        return self.inputs[len(self.own_inputs) :]
+
     def after(self, other: Job) -> Job:
         """Return the job with the epilogue of `other` as its prologue."""
         assert other.result is not None

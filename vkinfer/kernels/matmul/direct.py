@@ -16,6 +16,7 @@ from vkinfer.kernels.base.costs import Workload
 from vkinfer.kernels.base.encoding import Encoder, column_operands, divisor
 from vkinfer.kernels.base.storage import View
 from vkinfer.kernels.base.task import Job, Kernel, Launch, TuningChoice
+from vkinfer.kernels.matmul.packed_weights import profile_name
 from vkinfer.kernels.matmul.problem import MatMulProblem
 from vkinfer.kernels.matmul.window import geometry
 from vkinfer.ops import pad, reshape, transpose
@@ -174,7 +175,7 @@ class DirectConv(Kernel):
         constants["COLUMN_OPERANDS"] = column_operands(job, problem.columns)
         return encoder.launch(
             SHADER,
-            name=f"conv {problem.rows}x{problem.columns}x{problem.size_k}",
+            name=profile_name("conv", problem.rows, problem.columns, problem.size_k, None),
             threads=tiles.threads,
             groups=groups,
             constants=constants,

@@ -136,13 +136,13 @@ class TiledMatMul(Kernel):
         from_registers = tiles.coopmat_regs or isinstance(tiles, tiling.StreamTiling)
         if from_registers:
             constants["OUTPUT_CHUNKS"] = divides(8, problem.columns) and _has_chunks(job.output.merged(), -1, True)
-        if from_registers or job.prologue:
-            constants["COLUMN_OPERANDS"] = column_operands(job, self._output_row_pitch, problem.size_k)
         if job.right_result:
             columns = problem.columns // 2
             constants |= {"GATED": True, "OUTPUT_CHUNKS": False}
             constants["COLUMN_OPERANDS"] = column_operands(job, columns, problem.columns)
             params |= {"columns": columns, "output_row_pitch": columns}
+        elif from_registers or job.prologue:
+            constants["COLUMN_OPERANDS"] = column_operands(job, self._output_row_pitch, problem.size_k)
         if tiles.coopmat_regs and (loads := self._warming_loads(b, traits)):
             constants["WARMING_LOADS"], params["weight_count"] = loads, b.size
         if self.packing:
