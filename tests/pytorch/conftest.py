@@ -3,12 +3,14 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
+    """Dynamo counts recompilations and remembers skips for the whole process, which tests elsewhere share."""
     import torch
 
     torch.compiler.reset()
     with torch.no_grad(), torch.random.fork_rng():
         torch.manual_seed(0)
         yield
+    torch.compiler.reset()
 
 
 @pytest.fixture

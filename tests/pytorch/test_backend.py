@@ -205,7 +205,17 @@ def test_code_of_which_nothing_is_captured_is_reported():
         compiled(lstm, fullgraph=False)(x)
     with pytest.raises(vkinfer.InputError, match="no option"):
         compiled(nn.ReLU(), fullgraph=False, options={"still": "reaches the backend"})(x)
+
+
+@pytest.mark.parametrize("entry", [lambda model: model, lambda model: model.forward], ids=["module", "method"])
+def test_a_module_that_another_backend_skips_leaves_ours_on_the_device(entry, traces):
+    lstm, linear, x = nn.LSTM(2, 2), nn.Linear(2, 2), torch.ones(3, 2)
+    early = compiled(entry(linear), fullgraph=False)
     assert torch.equal(torch.compile(lstm, backend="eager")(x)[0], lstm(x)[0])
+    check(linear, early, x)
+    assert len(traces) == 1
+    check(torch.relu, compiled(entry(nn.ReLU()), fullgraph=False), x)
+    assert len(traces) == 2
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from vkinfer.core.arguments import Precision, chosen_precision
 from vkinfer.core.errors import Error, InputError, UnsupportedError
 from vkinfer.pytorch.decompositions import decompositions, interpolate
 from vkinfer.pytorch.execution import CompiledGraph
-from vkinfer.pytorch.graph_breaks import watch_frames_of
+from vkinfer.pytorch.graph_breaks import separate_entry_of, watch_frames_of
 from vkinfer.pytorch.results import Results
 from vkinfer.pytorch.translation import example, translate
 
@@ -86,3 +86,4 @@ def _has_fixed_layout(x: Any) -> bool:
 
 
 watch_frames_of(compile_graph)
+separate_entry_of(compile_graph)

@@ -12,7 +12,7 @@ from traceback import FrameSummary
 from types import CodeType
 from typing import Any
 
-from torch._dynamo import convert_frame, external_utils
+from torch._dynamo import convert_frame, eval_frame, external_utils
 from torch._dynamo.exc import Unsupported, UserError
 from torch._dynamo.utils import graph_break_reasons
 
@@ -40,6 +40,25 @@ def watch_frames_of(backend: Callable[..., Any]) -> None:
         return result
 
     convert_frame._compile = watched
+
+
+def separate_entry_of(backend: Callable[..., Any]) -> None:
+    """Give `backend` its own copy of the function through which all of torch.nn's own modules enter Dynamo.
+
+    Dynamo remembers a skip by the function's code, for all backends. So after another backend had skipped an LSTM,
+    this one's modules would run on the CPU, with no word.
+    """
+    shared = external_utils.wrap_inline(abs).__code__
+    own, decorate = shared.replace(), eval_frame.OptimizeContext.__call__
+
+    def separated(context: Any, function: Any) -> Any:
+        compiled = decorate(context, function)
+        entry: Any = getattr(compiled, "_torchdynamo_orig_callable", None)
+        if getattr(entry, "__code__", None) is shared and _wraps(context.callback, backend):
+            entry.__code__ = own
+        return compiled
+
+    eval_frame.OptimizeContext.__call__ = separated
 
 
 def _wraps(compiler: Any, backend: Callable[..., Any]) -> bool:
