@@ -18,10 +18,12 @@ from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.registry import PARTITION_RULES
 from vkinfer.kernels.base.task import Target
 from vkinfer.ops.exact_division import divide_exactly
+from vkinfer.ops.grid_sampling import GridSample
 from vkinfer.ops.quantized import integer_conv, integer_matmul, quantize_dynamically
 from vkinfer.ops.regions import RoiAlign, roi_align
 
 LIMIT = 4096
+SAMPLE = GridSample("linear", "zeros", align_corners=True)
 TINY = Traits(max_binding_bytes=LIMIT, max_storage_buffers=8)
 PADDED = ops.Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
 UNEVEN = ops.Window((3, 2), (2, 3), (2, 1), (9, -1), (1, 4))
@@ -104,6 +106,8 @@ CASES = {
         whole(2500),
         np.sort(whole(2500, dtype=np.int32)),
     ),
+    "GridSample of many points": (SAMPLE.of, whole(2, 3, 5, 5), whole(2, 30, 30, 2) / 4),
+    "GridSample of a large image": (SAMPLE.of, whole(1, 2, 33, 65), whole(1, 3, 5, 2) / 4),
     "RoiAlign": (
         lambda x, corners, images: roi_align(RoiAlign(2, 2, 1, average=True), x, corners * 4, images),
         whole(2, 14, 14, 3),

@@ -24,6 +24,7 @@ from vkinfer.ops.attention.primitive import Attention
 from vkinfer.ops.convolution import Conv, Pool
 from vkinfer.ops.creation import Concat
 from vkinfer.ops.gathering import WeightedGather
+from vkinfer.ops.grid_sampling import GridSample
 from vkinfer.ops.indexing import Take
 from vkinfer.ops.kv_cache import CompactKV
 from vkinfer.ops.linalg import MatMul
@@ -49,7 +50,7 @@ _MAX_READ = 1 << 16
 _MATMULS = (MatMul, Conv, Attention, PackedMatMul, PrologueMatMul, QuantizedMatMul)
 """The primitives that are built on a matmul, and so run faster on float16 operands."""
 _VIEWS = (Broadcast, Reshape, Slice, Transpose, Windows)
-_SAMPLERS = (RoiAlign, WeightedGather)
+_SAMPLERS = (GridSample, RoiAlign, WeightedGather)
 """The primitives whose operands after the first say where to sample it."""
 _KNOWN = (*_MATMULS, *_VIEWS, CompactKV, Concat, Map, Normalize, Pool, Reduce, Scan, Softmax, Take, *_SAMPLERS)
 """The primitives that these rules understand. Any other may hide a division or a root, and is treated as one."""

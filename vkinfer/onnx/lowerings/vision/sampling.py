@@ -8,41 +8,13 @@ from vkinfer import ops
 from vkinfer.core.dtypes import accumulator, is_float
 from vkinfer.core.errors import ModelError, ShapeError
 from vkinfer.core.shapes import check_size
-from vkinfer.core.symbolic import always_equal, sym_max
+from vkinfer.core.symbolic import sym_max
 from vkinfer.onnx.ir.registry import Host, lowering
 from vkinfer.onnx.lowerings.layers.convolution import explicit_window
 from vkinfer.ops import Value
-from vkinfer.ops.creation import size_as
+from vkinfer.ops.grid_sampling import TAP_OFFSETS, GridSample, axis_taps
 from vkinfer.ops.integer_blends import blend_integers
-from vkinfer.ops.interpolation import Taps, cross_taps, cubic_weight, pixel_rows, sample, taps_within
-
-_TAP_OFFSETS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
-
-
-def _apply_padding(coordinate: Value, length: int, padding: str, align_corners: int) -> Value:
-    """Map coordinates outside an axis back into it, as the padding mode says."""
-    if padding == "zeros":
-        return coordinate
-    low, span = (0, length - 1) if align_corners else (-0.5, length)
-    if padding == "reflection" and not always_equal(span, 0):
-        span = sym_max(span, 1)
-        phase = abs(coordinate - low) % (2 * span)
-        coordinate = ops.minimum(phase, 2 * span - phase) + low
-    return ops.clip(coordinate, 0, length - 1)
-
-
-def _axis_taps(coordinate: Value, length: int, mode: str, padding: str = "zeros", align_corners: int = 0) -> Taps:
-    coordinate = ops.unsqueeze(coordinate, [-1])
-    if mode == "nearest":
-        nearest = ops.elementwise("round", _apply_padding(coordinate, length, padding, align_corners))
-        return taps_within(nearest, ops.full((1,), 1, coordinate.dtype), length)
-    if mode == "linear":
-        coordinate, padding = _apply_padding(coordinate, length, padding, align_corners), "zeros"
-    base, offsets = ops.floor(coordinate), ops.constant(_TAP_OFFSETS[mode], coordinate.dtype)
-    distances = coordinate - base - offsets
-    # The triangular filter has a kink at a pixel's centre, where its gradient would be zero. Each tap takes one side.
-    weights = cubic_weight(distances) if mode == "cubic" else 1 + distances * (2 * offsets - 1)
-    return taps_within(_apply_padding(base + offsets, length, padding, align_corners), weights, length)
+from vkinfer.ops.interpolation import Taps, cross_taps, pixel_rows, sample
 
 
 @lowering("GridSample")
@@ -50,21 +22,15 @@ def grid_sample(
     x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Value:
     mode = mode.removeprefix("bi")  # the names of opset 16
-    if mode not in _TAP_OFFSETS or padding_mode not in ("zeros", "border", "reflection"):
+    if mode not in TAP_OFFSETS or padding_mode not in ("zeros", "border", "reflection"):
         raise ModelError(f'mode "{mode}" or padding_mode "{padding_mode}" is unknown')
     space = x.shape[2:]
     if not space or grid.rank != x.rank or (grid.shape[0], grid.shape[-1]) != (x.shape[0], len(space)):
         raise ShapeError(f"a grid of shape {list(grid.shape)} does not fit an input of shape {list(x.shape)}")
-    grid = ops.widen(grid)
-    axes = []
-    for axis, length in enumerate(space):
-        unit = ops.index_axis(grid, -1, -1 - axis) + 1
-        coordinate = unit * (size_as(length - 1, unit.dtype) * 0.5) if align_corners else (unit * length - 1) * 0.5
-        axes.append(_axis_taps(coordinate, length, mode, padding_mode, align_corners))
-    taps = cross_taps(ops.positions(grid.shape[:-1], 0), axes, space)
+    op, grid = GridSample(mode, padding_mode, bool(align_corners)), ops.widen(grid)
     if is_float(x.dtype) or mode == "nearest":
-        return ops.move_axis(sample(x, taps), -1, 1)
-    return ops.move_axis(blend_integers(pixel_rows(x), {0: taps}, truncate=True), -1, 1)
+        return ops.move_axis(op.of(x, grid), -1, 1)
+    return ops.move_axis(blend_integers(pixel_rows(x), {0: op.taps(grid, space)}, truncate=True), -1, 1)
 
 
 @lowering("AffineGrid")
@@ -129,7 +95,7 @@ def deform_conv(
         in_output = ops.reshape(ops.broadcast_to(ops.positions(output, axis, wide), output), (1, pixels))
         first = ops.constant(in_kernel[axis] * window.dilations[axis] - window.before[axis], wide)
         regular = first + in_output * window.strides[axis]
-        axes.append(_axis_taps(ops.index_axis(offset, 2, axis) + regular, length, "linear"))
+        axes.append(axis_taps(ops.index_axis(offset, 2, axis) + regular, length, "linear"))
     taps = cross_taps(ops.positions((images, 1, 1), 0), axes, space)
     if mask is not None:
         taps = Taps(taps.indices, taps.weights * ops.reshape(ops.cast(mask, wide), (images, points, pixels, 1)))
