@@ -7,7 +7,7 @@ from tests.support.attention import TOLERANCES, attend, hiding, operands
 from tests.support.graphs import check, make_engine, normal, plan_of, reference
 from tests.support.kernel_choices import LARGE, assert_symbolic
 from vkinfer import ops
-from vkinfer.compiler.rewrites.causal_masks import causal_diagonal
+from vkinfer.compiler.rewrites.causal_masks import causal_diagonal, hides_nothing
 from vkinfer.core.dtypes import BOOL, FLOAT32, INT64
 from vkinfer.core.graph import placeholder
 from vkinfer.core.symbolic import ShapeEnv, traced_value
@@ -58,6 +58,38 @@ def test_what_is_causal(case, symbolic):
     if diagonal is not None:
         (contents,) = reference(lambda: mask(20, 33))
         assert ((contents if contents.dtype == BOOL else contents == 0) == np.tri(20, 33, diagonal)).all()
+
+
+def from_row(first, queries, keys):
+    return ops.broadcast_to(ops.unsqueeze(ops.positions([queries], 0, INT64) >= first, [1]), (2, 1, queries, keys))
+
+
+@pytest.mark.parametrize(
+    ("mask", "expected"),
+    [
+        (lambda q, k: ops.constant(np.zeros((2, 1, 20, 33), np.float32)), True),
+        (lambda q, k: from_row(0, q, k), True),
+        (lambda q, k: additive(from_row(0, q, k)), True),
+        (lambda q, k: from_row(1, q, k), False),
+        (lambda q, k: ~from_row(0, q, k), False),
+        (lambda q, k: ops.full((q, k), 1, FLOAT32), False),
+        (lambda q, k: ops.constant(np.float32([0] * 32 + [-np.inf])), False),
+        *[(mask, False) for mask, _ in CASES.values()],
+    ],
+)
+def test_what_hides_nothing(mask, expected):
+    shape_env = ShapeEnv()
+    assert hides_nothing(mask(20, 33)) == expected
+    assert hides_nothing(mask(*[shape_env.variable(size, 2, 100) for size in (20, 33)])) == expected
+
+
+@pytest.mark.parametrize("hide", [lambda x, mask: x + additive(mask), lambda x, mask: ops.where(mask, x, -9)])
+def test_a_mask_that_hides_nothing_is_not_read(hide):
+    def function(q, k, v):
+        return ops.matmul(ops.softmax(hide(ops.matmul(q, ops.move_axis(k, -1, -2)), from_row(0, 20, 33))), v)
+
+    (launch,) = plan_of(function, normal(2, 4, 20, 16), *[normal(2, 4, 33, 16)] * 2, target=Target(LARGE)).launches
+    assert all(binding.storage.constant is None for binding in launch.bindings)
 
 
 def padded(q, k, v, padding):

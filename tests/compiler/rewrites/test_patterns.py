@@ -29,6 +29,10 @@ def mix(logits, v):
     return ops.matmul(ops.softmax(logits), v)
 
 
+def by_head(x, *factors):
+    return x * ops.constant(np.float32(factors)[:, None, None])
+
+
 def rounded(x):
     return ops.cast(ops.cast(x, FLOAT16), FLOAT32)
 
@@ -80,6 +84,13 @@ def block(x):
 CASES = {
     "divided scores": (lambda q, k, v, m: mix(scores(q, k) / 4 + m, v), [Q, K, V, MASK], "attention", 1),
     "scaled operands": (lambda q, k, v: mix(scores(q * 0.5, k * 0.5), v), [Q, K, V], "attention", 1),
+    "scaled heads": (
+        lambda q, k, v: mix(by_head(scores(q, k), 0.1, -2, 1, 0.5), v),
+        [Q, K, V],
+        "attention",
+        1,
+    ),
+    "a head of scale zero": (lambda q, k, v: mix(by_head(scores(q, k), 1, 0, 1, 1), v), [Q, K, V], "attention", 0),
     "selected and added masks": (
         lambda q, k, v, c, m: mix(m + ops.where(c, scores(q, k) / 4, LOWEST), v),
         [Q, K, V, CAUSAL, MASK],

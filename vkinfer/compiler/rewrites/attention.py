@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from vkinfer import ops
-from vkinfer.compiler.rewrites.causal_masks import causal_diagonal
+from vkinfer.compiler.rewrites.causal_masks import causal_diagonal, hides_nothing
 from vkinfer.core.dtypes import FLOAT16, FLOAT32, DType
 from vkinfer.core.graph import Value
 from vkinfer.core.shapes import Shape, same_shape
@@ -35,9 +37,13 @@ class _Scores(NamedTuple):
     mask: Value | None = None
 
     def plus(self, mask: Value) -> "_Scores":
+        if hides_nothing(mask):
+            return self
         return self._replace(mask=mask if self.mask is None else self.mask + mask)
 
     def where(self, condition: Value, other: Value) -> "_Scores":
+        if hides_nothing(condition):
+            return self
         visible, fill = condition if self.visible is None else self.visible & condition, number(other)
         if fill is not None and self.mask is None and (self.visible is None or fill == self.fill):
             return self._replace(visible=visible, fill=fill)
@@ -88,6 +94,22 @@ def _stripped(value: Value, rounding_to: DType = FLOAT32) -> Value:
         value = value.inputs[0]
 
 
+def _with_scaled_queries(value: Value) -> tuple[Value, float]:
+    """Move a constant factor for each head, as in cosine attention, from a matmul's result to its left operand.
+
+    The largest factor is returned instead, so that the operand cannot overflow.
+    """
+    for matmul, factors in (value.inputs, value.inputs[::-1]) if is_map(value, "multiply") else ():
+        by_head = factors.is_constant and factors.size and factors.shape[-2:] == (1, 1)
+        if by_head and isinstance(matmul.op, MatMul) and same_shape(matmul.shape, value.shape):
+            sizes = np.abs(factors.numpy())
+            largest = float(sizes.max())
+            if 0 < largest <= OPERAND_FACTORS * min(float(sizes.min()), 1):
+                q, k = matmul.inputs
+                return ops.matmul(q * (factors / largest), k), largest
+    return value, 1.0
+
+
 def _scores(value: Value, matrix: Shape, max_masks: int = 3) -> _Scores | None:
     """Match a scaled matmul to which at most `max_masks` masks are applied, by addition or by selection.
 
@@ -97,9 +119,9 @@ def _scores(value: Value, matrix: Shape, max_masks: int = 3) -> _Scores | None:
         found = _scores(value.inputs[0], matrix, max_masks)
         return None if found is None else found.reshaped(value.inputs[0].shape, value.shape)
     matmul, factor = without_factor(_stripped(value), SCORE_FACTORS)
-    matmul = _stripped(matmul)
+    matmul, largest = _with_scaled_queries(_stripped(matmul))
     if isinstance(matmul.op, MatMul) and not matmul.is_constant:
-        return _Scores(matmul, factor) if matmul.shape[-2:] == matrix else None
+        return _Scores(matmul, factor * largest) if matmul.shape[-2:] == matrix else None
     if is_map(matmul, "tanh") and factor > 0:
         uncapped = _scores(matmul.inputs[0], matrix, 0)
         return (

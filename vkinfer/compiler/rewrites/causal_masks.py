@@ -1,4 +1,7 @@
-"""Proves that a mask is causal: a stored triangle or a slice of one, or a comparison of positions, as Trilu gives."""
+"""Proves that a mask is causal, or that it hides nothing.
+
+It may be a stored triangle or a slice of one, or a comparison of positions, as Trilu gives.
+"""
 
 import math
 from typing import NamedTuple
@@ -51,6 +54,12 @@ def causal_diagonal(mask: Value, queries: int, keys: int) -> int | None:
     return found.diagonal if found is not None and found.pair.tolist() == wanted else None
 
 
+def hides_nothing(mask: Value) -> bool:
+    """Tell whether a mask is true everywhere, or zero if it is not boolean. transformers exports such masks."""
+    found = _triangle(mask, _MAX_DEPTH)
+    return found is not None and found.pair.tolist() == [mask.dtype == BOOL] * 2
+
+
 def _triangle(value: Value, depth: int) -> _Triangle | None:
     op = value.op
     if value.data is not None:
@@ -82,8 +91,8 @@ def _triangle(value: Value, depth: int) -> _Triangle | None:
 
 
 def _stored_triangle(data: Array) -> _Triangle | None:
-    if data.size == 1:
-        return _Triangle(data.ravel().repeat(2))
+    if data.size and (data == data.flat[0]).all():
+        return _Triangle(data.flat[:1].repeat(2))
     if data.ndim < 2 or not 0 < data.size == data.shape[-2] * data.shape[-1]:
         return None
     matrix = data.reshape(data.shape[-2:])
@@ -92,15 +101,19 @@ def _stored_triangle(data: Array) -> _Triangle | None:
     lower = np.tri(len(matrix), matrix.shape[1], diagonal, bool)
     if diagonal < 0 or not np.array_equal(matrix, np.where(lower, below, above)):
         return None
-    return _Triangle(pair, None if below == above else diagonal)
+    return _Triangle(pair, diagonal)
 
 
 def _comparison(value: Value, depth: int) -> _Triangle | None:
-    """Match `a < b` or `a <= b`, where `a - b` is the column minus the row, or the reverse, plus a number."""
+    """Match `a < b` or `a <= b` that holds everywhere, or on one side of a diagonal."""
     difference = _combined(value, -1, depth)
-    if difference is None or (difference.rows, difference.columns) not in ((-1, 1), (1, -1)):
+    if difference is None:
         return None
-    excess = difference.offset + applies(value, "less")  # It holds where columns * (column - row) + excess <= 0.
+    excess = difference.offset + applies(value, "less")  # It holds where rows * row + columns * column + excess <= 0.
+    if max(difference.rows, difference.columns, upper_bound(excess)) <= 0:
+        return _Triangle(np.array([True, True]))
+    if (difference.rows, difference.columns) not in ((-1, 1), (1, -1)):
+        return None
     if difference.columns == 1:
         return _Triangle(np.array([True, False]), -excess)
     return _Triangle(np.array([False, True]), excess - 1)
