@@ -23,6 +23,7 @@ from vkinfer.compiler.codegen.task_builder import IndexCheck, TaskBuilder
 from vkinfer.compiler.rewrites.concats import has_long_concats, nest_concats
 from vkinfer.compiler.rewrites.graph import ValueGraph
 from vkinfer.compiler.rewrites.group_norms import has_reshaped_norms, recognise_group_norms
+from vkinfer.compiler.rewrites.leaky_residuals import has_leaky_inputs, recover_leaky_residuals
 from vkinfer.compiler.rewrites.patterns import needs_rewriting, rewrite_patterns
 from vkinfer.compiler.rewrites.prologues import fuse_prologues, has_gemv
 from vkinfer.compiler.rewrites.quantized import fold_quantization, has_quantized_values
@@ -61,6 +62,7 @@ GRAPH_PASSES = (
     GraphPass(fuse_prologues, when=lambda graph: graph.target.fuse and has_gemv(graph)),
     GraphPass(recognise_group_norms, when=lambda graph: graph.target.fuse and has_reshaped_norms(graph)),
     GraphPass(nest_concats, when=lambda graph: graph.target.fuse and has_long_concats(graph)),
+    GraphPass(recover_leaky_residuals, when=lambda graph: graph.target.fuse and has_leaky_inputs(graph)),
 )
 
 JOB_PASSES = (

@@ -107,6 +107,14 @@ def softplus(x: Value) -> Value:
     return where(negative, 0, x) + elementwise("log1p", exp(where(negative, x, -x)))
 
 
+def tanh_of_softplus(x: Value) -> Value:
+    """Return the gate of Mish without a logarithm."""
+    # tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2). From x = 20 on that is 1, even in float64.
+    growth = exp(minimum(x, 20))
+    n = growth * (growth + 2)
+    return n / (n + 2)
+
+
 def gelu(x: Value, *, approximate: bool = False) -> Value:
     """Return the Gaussian error linear unit, exactly or in its tanh form."""
     if approximate:

@@ -53,6 +53,14 @@ def expression_key(value: Value, operands: Iterable[Value]) -> Hashable:
     return (value.op, value.dtype, *[x.digest or digest(x) if x.is_constant else x for x in operands])
 
 
+def is_same_formula(a: Value, b: Value) -> bool:
+    """Tell whether two values apply the same primitives to the same operands. One must be a short formula."""
+    if a is b or a.is_constant or b.is_constant:
+        return a is b or (a.is_constant and b.is_constant and digest(a) == digest(b))
+    alike = a.op is not None and (a.op, a.dtype, len(a.inputs)) == (b.op, b.dtype, len(b.inputs))
+    return alike and all(map(is_same_formula, a.inputs, b.inputs))
+
+
 def rewrite(roots: Sequence[Value], order: Sequence[Value], rule: RewriteRule) -> list[Value]:
     """Apply `rule` to each value of `order`, which lists operands first, and return the new roots.
 

@@ -10,6 +10,7 @@ from vkinfer.onnx.lowerings.operands import check_choice, scalar
 from vkinfer.ops import Value
 from vkinfer.ops.checks import check_broadcasts, check_shape
 from vkinfer.ops.long_integers import scaled_sum
+from vkinfer.ops.pointwise import tanh_of_softplus
 
 
 @lowering("Relu")
@@ -72,11 +73,8 @@ def softplus(x: Value) -> Value:
 
 @lowering("Mish")
 def mish(x: Value) -> Value:
-    # tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2). From x = 20 on that is 1, even in float64.
     wide = ops.widen(x)
-    growth = ops.exp(ops.minimum(wide, 20))
-    n = growth * (growth + 2)
-    return ops.cast(wide * (n / (n + 2)), x.dtype)
+    return ops.cast(wide * tanh_of_softplus(wide), x.dtype)
 
 
 @lowering("Swish")
