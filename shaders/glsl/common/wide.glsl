@@ -62,9 +62,9 @@ uvec2 from_real(uint dtype, real x) { return dtype == FLOAT64 ? WORDS(x) : wide_
 
 bool is_predicate(uint op) { return op >= OP_EQUAL && op <= OP_LESS_EQUAL || op == OP_ISNAN || op == OP_ISINF; }
 
-// Applies an elementwise function to one or two floats of type `dtype`.
+// Applies an elementwise function to one or two floats of type `dtype`, where `apply_float` does not have it.
 uvec2 apply_floating(uint op, uint dtype, uvec2 a, uvec2 b) {
-    real x = to_real(dtype, a), y = to_real(dtype, b), result;
+    real x = to_real(dtype, a), y = to_real(dtype, b), result = x;
     uint key = magnitude_key(x);
     if (op == OP_ISNAN || op == OP_ISINF) result = real(op == OP_ISNAN ? key > INFINITE : key == INFINITE);
     else if (op >= OP_SIGN && op <= OP_ROUND) result = apply_rounding(op, x);
@@ -74,7 +74,6 @@ uvec2 apply_floating(uint op, uint dtype, uvec2 a, uvec2 b) {
 #ifdef DOUBLES
     else if (dtype == FLOAT64) result = apply_double(op, x, y);
 #endif
-    else result = real(apply_float(op, uintBitsToFloat(a.x), uintBitsToFloat(b.x), 0.0));
     return is_predicate(op) ? wide_bool(result != 0.0) : from_real(dtype, result);
 }
 

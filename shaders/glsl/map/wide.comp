@@ -13,9 +13,17 @@ layout(binding = 0) uniform Params { uint total; COMMON_PARAMS; };
 #include "common/wide.glsl"
 #include "common/casts.glsl"
 
+// Drivers inline a function before they fold its constants. So the ops of a float program bypass `run_step`, and each
+// step has only the call that its constant chooses.
+#define IS_FLOAT_STEP(step) (step_dtype(step) <= BFLOAT16 ? step_op(step) - OP_ADD <= OP_LESS_EQUAL - OP_ADD : false)
+
+uvec2 run_float_step(uint op, uvec2 a, uvec2 b) {
+    float result = apply_float(op, uintBitsToFloat(a.x), uintBitsToFloat(b.x), 0.0);
+    return is_predicate(op) ? wide_bool(result != 0.0) : wide_float(result);
+}
+
 uvec2 run_step(uint step, uvec2 a, uvec2 b, uvec2 c) {
     uint op = step_op(step), dtype = step_dtype(step);
-    if (op == OP_WHERE) return a.x != 0 ? b : c;
     if (op >= OP_QUANTIZE) {
         vec3 operands = uintBitsToFloat(uvec3(a.x, b.x, c.x));
         return uvec2(floatBitsToUint(quantize_float(op, operands.x, operands.y, operands.z)), 0);
@@ -25,14 +33,6 @@ uvec2 run_step(uint step, uvec2 a, uvec2 b, uvec2 c) {
                : op == OP_BITCAST ? encode(dtype, a) : apply_integer(op, dtype, a, b);
     return decode(op <= OP_BITCAST ? step_b(step) : is_predicate(op) ? BOOL : dtype, bits);
 }
-
-// Some drivers inline before they fold constants. Their compile time grows with the number of steps that the shader
-// allows, not the number that it uses, so programs of one step have a variant of their own.
-#ifdef ONE_STEP
-#define EACH_RUN_STEP(DO) DO(0)
-#else
-#define EACH_RUN_STEP EACH_STEP
-#endif
 
 // Unrolling would make four copies of a long function, which would compile slowly and gain little.
 #ifdef RARE_FUNCTIONS
@@ -81,11 +81,15 @@ void main() {
 #define TAKE_INPUT(n) if (view_rank(VIEW##n) > 0) \
             r[FIRST_INPUT + n] = decode(view_dtype(VIEW##n), uvec2(inputs[n].low[lane], inputs[n].high[lane]));
 #define TAKE_SCALAR(n) r[FIRST_SCALAR + n] = scalar_bits(n);
-#define RUN(n) if (STEP##n != 0) \
-            r[FIRST_STEP + n] = run_step(STEP##n, r[step_a(STEP##n)], r[step_b(STEP##n)], r[step_c(STEP##n)]);
+#define RUN(n) if (STEP##n != 0) { \
+            uvec2 a = r[step_a(STEP##n)], b = r[step_b(STEP##n)], c = r[step_c(STEP##n)]; \
+            if (step_op(STEP##n) == OP_WHERE) r[FIRST_STEP + n] = a.x != 0 ? b : c; \
+            else if (IS_FLOAT_STEP(STEP##n)) r[FIRST_STEP + n] = run_float_step(step_op(STEP##n), a, b); \
+            else r[FIRST_STEP + n] = run_step(STEP##n, a, b, c); \
+        }
         EACH_INPUT(TAKE_INPUT)
         EACH_STEP(TAKE_SCALAR)
-        EACH_RUN_STEP(RUN)
+        EACH_STEP(RUN)
         uvec2 bits = encode_output(r[OUTPUT_REGISTER]);
         low = uvec4(low.yzw, bits.x);
         high = uvec4(high.yzw, bits.y);
@@ -95,8 +99,7 @@ void main() {
 
 /* variants
 [map_wide]
-defines = { INPUTS = 3, STEPS = 4 }
 axes.library = { common = {}, casts = { ALL_CASTS = 1 }, rare = { ALL_CASTS = 1, RARE_FUNCTIONS = 1 } }
-axes.steps = { one = { ONE_STEP = 1 }, four = {} }
+axes.size = { small = { INPUTS = 3, STEPS = 4 }, large = { INPUTS = 7, STEPS = 16 } }
 axes.precision = { single = {}, double = { DOUBLES = 1 } }
 */

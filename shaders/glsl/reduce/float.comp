@@ -1,5 +1,5 @@
 #version 450
-// Reduces floats along one axis by OP, with an epilogue.
+// Reduces floats along one axis by OP, with a prologue and an epilogue.
 //
 // Layout: [outer, size, inner] (slot 0) -> [outer, parts, inner], where each part covers `chunk` elements of `size`.
 // Work: a team of TEAM threads computes one quad of `inner`. If `inner` is one (ALONG), the team reads quads along
@@ -16,6 +16,7 @@ layout(binding = 0) uniform Params { uvec4 quads, parts; uint teams, size, inner
 #define OWN_INPUTS 1
 #include "common/buffers.glsl"
 #include "common/epilogue.glsl"
+#include "common/prologue.glsl"
 #include "common/team.glsl"
 
 // Neighbouring threads must read neighbouring memory. With ALONG they belong to one team, and otherwise to different
@@ -36,16 +37,20 @@ void main() {
     vec4 total = identity_element(OP);
     for (uint first = start + member * (ALONG ? 4 : 1); first < end; first += BATCH * STEP) {
         vec4 values[BATCH];
+        EpilogueOperands others[BATCH];
         uint loaded = 0;
         [[unroll]] for (uint i = 0; i < BATCH; i++) {
             // Loads past the end repeat the first load, because a branch would keep the loads from overlapping.
             uint row = first + i * STEP < end ? first + i * STEP : first;
-            values[i] = fetch0((outer * size + row) * inner + column, ALONG ? min(end - row, 4) : count);
+            uint at = (outer * size + row) * inner + column;
+            values[i] = fetch0(at, ALONG ? min(end - row, 4) : count);
+            if (PROLOGUE_INPUTS > 0) others[i] = fetch_prologue_operands(at);
             loaded |= floatBitsToUint(values[i].x);
         }
         if (always_false(loaded)) break;
         [[unroll]] for (uint i = 0; i < BATCH; i++) {
             uint left = end - min(first + i * STEP, end);
+            if (PROLOGUE_STEPS > 0) values[i] = run_prologue(values[i], others[i]);
             total = combine(OP, total, keep_lanes(values[i], ALONG ? left : left > 0 ? 4 : 0, identity_element(OP)));
         }
     }

@@ -103,8 +103,8 @@ def test_a_dense_block_takes_three_launches_for_two_convolutions():
     assert_no_hazards(plan)
 
 
-def test_slices_whose_offsets_form_a_grid_are_copied_at_once():
-    assert names(plan_of(on_pixels(merged_patches), whole(2, 6, 6, 8), target=ROOMY)) == ["map", "reduce"]
+def test_slices_whose_offsets_form_a_grid_are_read_at_once():
+    assert names(plan_of(on_pixels(merged_patches), whole(2, 6, 6, 8), target=ROOMY)) == ["reduce"]
 
 
 @pytest.mark.parametrize("network", [u_net, dense_block, listed_block, prepending_block, split_stage])

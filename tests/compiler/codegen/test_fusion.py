@@ -70,6 +70,29 @@ def test_integer_ops_stay_out_of_an_epilogue():
     assert launches(lambda x: ops.cast(ops.matmul(x, x), INT32) + 1) == ["matmul", "map_wide"]
 
 
+def test_a_long_chain_with_a_rare_function_is_one_launch():
+    def snake(x, alpha, beta, shift):
+        return x + ops.power(ops.elementwise("sin", x * alpha), 2) / beta + shift
+
+    assert launches(snake, 4) == ["map_wide"]
+
+
+def test_a_program_of_several_integer_ops_stays_short():
+    def chain(steps):
+        return lambda x: sum(range(1, steps), ops.cast(x, INT32))
+
+    assert len(launches(chain(SMALL_STEPS - 1))) == 1
+    assert len(launches(chain(SMALL_STEPS + 1))) == 2
+
+
+def test_a_sum_takes_the_layout_of_the_kernel_that_it_can_join():
+    def block(x):
+        residual = ops.transpose(ops.softmax(x), (1, 0))
+        return ops.softmax(residual + ops.matmul(residual, ops.full((16, 16), 1, FLOAT32)))
+
+    assert launches(block) == ["softmax", "matmul", "softmax"]
+
+
 def test_a_chain_of_convolutions_reorders_its_channels_only_at_the_ends():
     weights, window = ops.full((8, 8, 3, 3), 1, FLOAT32), ops.Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
 

@@ -47,7 +47,7 @@ def test_sums_and_the_squares_on_their_way_into_a_divisor_stay_float32():
         y = layer(x)
         return layer(y / ops.reduce("add", y * y, [0], keepdims=True))
 
-    assert outputs_in_float16(energy) == [False, False, False, False]  # The division is the last matmul's prologue.
+    assert outputs_in_float16(energy) == [False, False, False]  # The square and the division are prologues.
 
 
 @pytest.mark.parametrize(

@@ -235,3 +235,36 @@ def test_a_matmul_gates_one_half_of_its_columns_by_the_other(device, tiles, swap
     unit, operands = gated_unit(200, 172, swapped), (whole(150, 200, low=-1, high=1), whole(150, 172))
     assert names(plan_of(unit, *operands, target=Target(LARGE, half=True, tuned=always(tiles)))) == ["matmul"]
     check(known_layout_engine(device, always(tiles)), unit, *operands)
+
+
+REDUCED = {
+    "squares": lambda x, y: x * x,
+    "products": lambda x, y: x * y,
+    "deviations": lambda x, y: abs(x - ops.slice_axis(y, 0, 0, 1)) + 1,
+    "comparisons": lambda x, y: ops.cast(x < y, FLOAT),
+}
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+@pytest.mark.parametrize("function", ["add", "minimum"])
+@pytest.mark.parametrize("case", REDUCED)
+def test_elementwise_ops_before_a_reduction(device, case, function, axis):
+    def total(x, y):
+        return ops.reduce(function, REDUCED[case](x, y), [axis]) * 2
+
+    arrays = with_outliers(whole(3, 37, 20)), whole(3, 37, 20, seed=1)
+    assert_absorbed(make_engine(device, "wide"), total, *arrays)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((5, 31), 1), ((9, 7), 0), ((70001,), 0)], ids=str)
+def test_a_ragged_reduction_counts_only_its_own_elements(device, shape, axis):
+    engine, x = make_engine(device, "wide"), whole(*shape)
+    assert_absorbed(engine, lambda x: ops.reduce("add", x * x + 1, [axis]), x)
+    check(engine, lambda x, y: ops.reduce("add", x * y + 1, [axis]), x, whole(*shape, seed=1))
+
+
+def test_a_reduction_of_products_with_symbolic_sizes(device):
+    def total(x, y):
+        return ops.reduce("add", x * y + 1, [0])
+
+    assert_symbolic(make_engine(device, "wide"), total, lambda n: [whole(n, 8), whole(n, 1, seed=1)], 0)

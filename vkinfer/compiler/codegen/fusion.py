@@ -17,9 +17,12 @@ from vkinfer.kernels.base.task import ElementwiseOp, Job, Kernel, Target, Task
 from vkinfer.kernels.map.elementwise import ElementwiseKernel, fits_float_program
 
 
-def fits_shader(inputs: int, steps: int, traits: Traits, *, wide: bool = False) -> bool:
-    """Tell whether one shader can read that many views, and run that many ops or take that many scalars."""
-    large = not wide and traits.max_storage_buffers > LARGE_INPUTS
+def fits_shader(inputs: int, steps: int, traits: Traits, *, wide_ops: int = 0) -> bool:
+    """Tell whether one shader can read that many views, and run that many ops or take that many scalars.
+
+    Wide ops have loops and branches, and SwiftShader takes minutes to compile a long program with several of them.
+    """
+    large = wide_ops <= 1 and traits.max_storage_buffers > LARGE_INPUTS
     max_inputs, max_steps = (LARGE_INPUTS, LARGE_STEPS) if large else (SMALL_INPUTS, SMALL_STEPS)
     return inputs <= max_inputs and steps <= max_steps
 
@@ -46,24 +49,24 @@ class _Group:
     operands: tuple[View, ...] = ()
     length: int = 0
     scalars: int = 0
-    wide: bool = False
-    """Whether an op needs the shader that handles every dtype, which cannot be an epilogue."""
+    wide_ops: int = 0
+    """How many ops need the shader that handles every dtype, which cannot be an epilogue."""
 
     def add(self, task: Task, target: Target) -> bool:
         """Add a task at the front of the group if the shaders' limits allow, and tell whether they did."""
         views = task.views
         operands = [view for view in self.operands if view.storage is not task.output.storage]
-        length, scalars, wide = self.length, self.scalars, self.wide
+        length, scalars, wide_ops = self.length, self.scalars, self.wide_ops
         if isinstance(task.work, ElementwiseOp):
             operands, views = list(dict.fromkeys(views + operands)), []
             length += task.work.function != "copy"
             scalars += len(task.inputs) - len(task.views)
-            wide |= not fits_float_program(task.work)
-        elif wide:
+            wide_ops += not fits_float_program(task.work)
+        elif wide_ops:
             return False
-        if not fits_shader(len(operands) + len(views), max(length, scalars), target.traits, wide=wide):
+        if not fits_shader(len(operands) + len(views), max(length, scalars), target.traits, wide_ops=wide_ops):
             return False
-        self.operands, self.length, self.scalars, self.wide = tuple(operands), length, scalars, wide
+        self.operands, self.length, self.scalars, self.wide_ops = tuple(operands), length, scalars, wide_ops
         if isinstance(task.work, ElementwiseOp):
             self.steps.insert(0, task)
         else:
@@ -74,9 +77,8 @@ class _Group:
         tasks = [self.anchor, *self.steps] if self.anchor else self.steps
         origins = tuple(dict.fromkeys([task.origin for task in tasks if task.origin]))
         if self.anchor is None:
-            return Job(
-                ElementwiseKernel(self.wide), (), None, tuple(self.steps), self.operands, tasks[-1].output, origins
-            )
+            kernel = ElementwiseKernel(wide=self.wide_ops > 0)
+            return Job(kernel, (), None, tuple(self.steps), self.operands, tasks[-1].output, origins)
         assert isinstance(self.anchor.work, Kernel)
         inputs, result = tuple(self.anchor.views), self.anchor.output.storage
         return Job(self.anchor.work, inputs, result, tuple(self.steps), self.operands, tasks[-1].output, origins)

@@ -48,6 +48,7 @@ class TaskBuilder:
         self._constants: dict[bytes, Storage] = {}
         self._copies: dict[View, View] = {}
         self._origin = ""
+        self._epilogue_end: Storage | None = None
         self._largest = 0
         """The most elements in any storage so far."""
 
@@ -139,6 +140,10 @@ class TaskBuilder:
         """Return a view of new storage, with its axes in memory in `order`."""
         return View.dense(self._storage(dtype, math.prod(shape)), shape, order)
 
+    def ends_epilogue(self, view: View) -> bool:
+        """Tell whether a view is of the last kernel's result, or of the ops after it."""
+        return view.storage is self._epilogue_end
+
     def index_check_record(self, name: str) -> View:
         """Return a record, which the runtime puts in host memory, for reporting an index out of range."""
         record = self.temporary(INT32, (_RECORD_WORDS,))
@@ -179,5 +184,8 @@ class TaskBuilder:
 
     def emit(self, work: Kernel | ElementwiseOp, inputs: Sequence[View | Scalar], output: View) -> View:
         """Add a task."""
-        self.tasks.append(Task(work, tuple(inputs), output, self._origin))
+        task = Task(work, tuple(inputs), output, self._origin)
+        self.tasks.append(task)
+        if work.has_epilogue if isinstance(work, Kernel) else any(map(self.ends_epilogue, task.views)):
+            self._epilogue_end = output.storage
         return output

@@ -209,7 +209,7 @@ class Encoder:
         """Return the launch of `groups` workgroups of `threads` invocations.
 
         `name` is shown in profiles, and defaults to the shader's. `program` says that the shader includes
-        common/epilogue.glsl; `.small` or `.large` is then appended to `shader`, as the fused ops require. `narrows`
+        common/program.glsl; `.small` or `.large` is then appended to `shader`, as the fused ops require. `narrows`
         says that it converts values of its own to float16.
         """
         job = self._job

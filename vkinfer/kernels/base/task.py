@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 from vkinfer.core.primitive import Primitive
+from vkinfer.kernels.base.storage import Storage, View
 
 if TYPE_CHECKING:
     from collections.abc import Hashable, Mapping, Sequence
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from vkinfer.core.dtypes import DType
     from vkinfer.core.graph import Value
     from vkinfer.core.traits import Traits
-    from vkinfer.kernels.base.storage import Storage, View
 
 
 class TunedConfigs(Protocol):
@@ -251,6 +251,12 @@ class Job:
         origins = tuple(dict.fromkeys([*other.origins, *self.origins]))
         return replace(self, inputs=self.inputs + other.operands, origins=origins, prologue=prologue)
 
+    def from_registers(self, views: Sequence[View]) -> tuple[Job, list[Storage]]:
+        """Return the job without these operands, and the storages by which its ops now refer to each."""
+        new = {view: View.dense(Storage(view.storage.dtype, view.size), view.shape) for view in views}
+        others = tuple(view for view in self.operands if view not in new)
+        return replace(self.with_views(new), operands=others), [view.storage for view in new.values()]
+
     def with_views(self, new: Mapping[View, View]) -> Job:
         """Return the job with other views in place of those that `new` has."""
         inputs, operands = (tuple(new.get(view, view) for view in views) for views in (self.inputs, self.operands))
@@ -272,6 +278,9 @@ class Builder(Protocol):
 
     def temporary(self, dtype: DType, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
         """Return a view of new storage. `order` lists the axes from outermost in memory; the default is row-major."""
+
+    def ends_epilogue(self, view: View) -> bool:
+        """Tell whether a view is of the last kernel's result, or of the ops after it, which the next op could join."""
 
     def index_check_record(self, name: str) -> View:
         """Return an input in which one task can report an out-of-range index. The error calls the index `name`."""

@@ -28,11 +28,10 @@ def precision_variant(job: Job, traits: Traits) -> str:
     return "double"
 
 
-def program_variant(job: Job) -> str:
-    """Return the smallest variant of map/wide.comp that can run a job's elementwise ops."""
-    steps = [op for op in _ops(job) if op.function != "copy"]
-    library = "rare" if any(map(_is_rare, steps)) else "casts" if any(map(_is_rare_cast, steps)) else "common"
-    return f"{library}.{'one' if len(steps) <= 1 else 'four'}"
+def library_variant(job: Job) -> str:
+    """Return the smallest set of map/wide.comp's functions that has all of a job's elementwise ops."""
+    steps = _ops(job)
+    return "rare" if any(map(_is_rare, steps)) else "casts" if any(map(_is_rare_cast, steps)) else "common"
 
 
 def _ops(job: Job) -> list[ElementwiseOp]:

@@ -18,7 +18,7 @@ from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.encoding import Encoder, divisor, scalar, threads_for
 from vkinfer.kernels.base.storage import Storage, View
 from vkinfer.kernels.base.task import Builder, ElementwiseOp, Job, Kernel, Launch, Scalar, planner
-from vkinfer.kernels.base.wide import program_variant
+from vkinfer.kernels.base.wide import library_variant
 from vkinfer.ops.pointwise import cast
 from vkinfer.ops.views import Broadcast
 
@@ -75,11 +75,11 @@ class ElementwiseKernel(Kernel):
             params |= {"lines": lines, "line_size": line_size}
             params |= {"tiles_across": divisor(across), "tiles_down": divisor(down)}
         return Encoder(job, traits, wide=self.wide).launch(
-            f"map_wide.{program_variant(job)}" if self.wide else "map",
+            f"map_wide.{library_variant(job)}" if self.wide else "map",
             threads=threads,
             groups=ceil_div(quads, threads),
             params=params,
-            program=not self.wide,
+            program=True,
         )
 
 
@@ -125,13 +125,17 @@ _NO_STORAGE = Storage(dtypes.BOOL, 0)
 
 
 @lru_cache(maxsize=1024)
-def _iteration_order(shape: Shape, *operands: tuple[Shape, Shape, bool]) -> tuple[Shape, tuple[_Geometry, ...]]:
+def _iteration_order(shape: Shape, *operands: tuple[Shape, Shape, bool, bool]) -> tuple[Shape, tuple[_Geometry, ...]]:
     """Choose the order in which to iterate over the axes, and return it with each operand's merged shape and strides.
 
-    An operand is given as its shape, its strides, and whether it is computed at run time.
+    An operand is its shape, its strides, whether it is computed at run time, and whether it ends an epilogue.
+    The order of one that does wins, unless it is broadcast, because only then can the op join that epilogue.
     """
-    views = [(View(_NO_STORAGE, own, strides).broadcast(shape), computed) for own, strides, computed in operands]
+    views = [(View(_NO_STORAGE, own, strides).broadcast(shape), computed) for own, strides, computed, _ in operands]
     order = _order(views, len(shape))
+    for (view, _), (*_, ends_epilogue) in zip(views, operands, strict=True):
+        if ends_epilogue and not any(always_equal(x, 0) for x in view.merged().strides):
+            order = view.memory_order
     reordered = [view.transposed(order).merged() for view, _ in views]
     return order, tuple((view.shape, view.strides) for view in reordered)
 
@@ -146,7 +150,8 @@ def plan_map(op: Map, value: Value, builder: Builder) -> View:
         widened = (cast(source, dtypes.FLOAT32) for source in value.inputs)
         return builder.view(cast(elementwise(op.function, *widened), value.dtype))
     given = [operand(source, builder) for source in value.inputs]
-    operands = [(x.shape, x.strides, x.storage.constant is None) for x in given if isinstance(x, View)]
+    views = [x for x in given if isinstance(x, View)]
+    operands = [(x.shape, x.strides, x.storage.constant is None, builder.ends_epilogue(x)) for x in views]
     order, geometries = _iteration_order(value.shape, *operands)
     reordered = iter(geometries)
     inputs = [View(x.storage, *next(reordered), x.offset) if isinstance(x, View) else x for x in given]

@@ -7,7 +7,7 @@ from vkinfer.core.shapes import ceil_div
 from vkinfer.core.symbolic import always_equal, divides, hint
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.encoding import repeats_in_rows
-from vkinfer.kernels.base.storage import Storage, View, chunk_width, same_layout
+from vkinfer.kernels.base.storage import View, chunk_width, same_layout
 from vkinfer.kernels.base.task import Job
 from vkinfer.kernels.matmul.problem import MatMulProblem
 from vkinfer.kernels.matmul.tiling import StreamTiling, Tiling
@@ -32,7 +32,7 @@ def with_prologue(ops: Job, matmul: Job, problem: MatMulProblem, tiles: Tiling, 
     source, dtypes = whole[0].reshaped(a.shape), (FLOAT16,) if problem.coopmat else (FLOAT16, FLOAT32)
     if not (source and source.has_chunks(-1, chunk_width(problem.coopmat)) and source.storage.stored_dtype in dtypes):
         return None
-    prologue, (loaded,) = _from_registers(ops, whole)
+    prologue, (loaded,) = ops.from_registers(whole)
     return replace(matmul, inputs=(source, b)).after(replace(prologue, result=loaded))
 
 
@@ -46,12 +46,5 @@ def gated(matmul: Job, gating: Job, problem: MatMulProblem) -> Job | None:
     wanted = [whole.sliced(1, start, half).merged() for start in (0, half)]
     if not all(same_layout(view.merged(), other) for view, other in zip(halves, wanted, strict=True)):
         return None
-    epilogue, (left, right) = _from_registers(gating, halves)
+    epilogue, (left, right) = gating.from_registers(halves)
     return replace(epilogue, kernel=matmul.kernel, inputs=matmul.inputs, result=left, right_result=right).after(matmul)
-
-
-def _from_registers(ops: Job, views: list[View]) -> tuple[Job, list[Storage]]:
-    """Return the ops without these operands, and the storages by which they now refer to each."""
-    new = {view: View.dense(Storage(view.storage.dtype, view.size), view.shape) for view in views}
-    others = tuple(view for view in ops.operands if view not in new)
-    return replace(ops.with_views(new), operands=others), [view.storage for view in new.values()]

@@ -1,7 +1,7 @@
 """The kernels of `Reduce`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -15,6 +15,7 @@ from vkinfer.kernels.base.encoding import OPCODES, Encoder, divisor, scalar, thr
 from vkinfer.kernels.base.storage import View
 from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, TuningChoice, planner
 from vkinfer.kernels.base.teams import team_size, team_variant
+from vkinfer.kernels.map.elementwise import ElementwiseKernel
 from vkinfer.ops.reductions import Combiner, Reduce, identity
 
 MAX_CHUNK = 1 << 15
@@ -46,6 +47,26 @@ class ReduceAxis(Kernel):
     def narrow_output(self) -> Literal["always", "never"]:
         return "always" if self.matmul else "never"
 
+    @property
+    def _reads_quads(self) -> bool:
+        return divides(4, self.size if always_equal(self.inner, 1) else self.inner)
+
+    def absorb(self, producer: Job, job: Job, traits: Traits) -> Job | None:
+        """Apply elementwise ops while loading, as for a sum of squares or of products.
+
+        A thread holds several quads of each of their operands, so there may be only two, or one if quads are ragged.
+        An operand that is strided is left to the elementwise kernel, which can read it in tiles.
+        """
+        most = 2 if self._reads_quads and not traits.family.lean_code else 1
+        if not self.floats or producer.kernel != ElementwiseKernel(wide=False):
+            return None
+        strides = [abs(hint(view.merged().strides[-1])) for view in producer.operands]
+        if not 0 < len(strides) <= most or max(strides) > 1:
+            return None
+        source = producer.operands[0]
+        prologue, (loaded,) = producer.from_registers([source])
+        return replace(job, inputs=(source,)).after(replace(prologue, result=loaded))
+
     def launch(self, job: Job, traits: Traits) -> Launch:
         along = always_equal(self.inner, 1)
         across = ceil_div(self.inner, 4) if self.floats else self.inner
@@ -64,7 +85,7 @@ class ReduceAxis(Kernel):
             )
             team = team_size(ceil_div(self.chunk, 4), teams, threads // adjacent_teams, traits)
         encoder = Encoder(job, traits, aligned=divides(4, self.inner))
-        encoder.read(job.inputs[0], aligned=divides(4, self.size if along else self.inner))
+        encoder.read(job.inputs[0], aligned=self._reads_quads)
         parts = divisor(ceil_div(self.size, self.chunk))
         params: dict[str, int | tuple[int, ...]] = {
             "parts": parts,
