@@ -250,3 +250,22 @@ def grid_attention(g: Network, batch: int) -> str:
         bias = g.node("Reshape", g.node("Add", rows, columns), [0, 0, 0, -1])
         results.append(g.attention(g.input(batch, side * side, 768), 768, 12, bias))
     return g.node("Concat", *results, axis=1)
+
+
+def activations(g: Network, batch: int) -> str:
+    """A vocoder's residual block, ELU, Mish and Snake, and then a division by each pixel's length."""
+    x = g.conv(g.input(batch, 64, 64, 64), 64, 64, 3)
+    x = g.node("Add", x, g.conv(g.node("LeakyRelu", x, alpha=0.1), 64, 64, 3))
+    x = g.conv(g.node("Elu", g.conv(x, 64, 64, 3)), 64, 64, 1)
+    x = g.conv(g.node("Mul", x, g.node("Tanh", g.node("Softplus", x))), 64, 64, 1)
+    wave = g.node("Pow", g.node("Sin", g.node("Mul", x, g.weight(64, 1, 1))), 2.0)
+    x = g.node("Add", x, g.node("Mul", wave, g.weight(64, 1, 1)))
+    deviations = g.node("Sub", x, g.weight(64, 1, 1))
+    return g.node("Div", x, g.node("ReduceL2", deviations, [1]))
+
+
+def warps(g: Network, batch: int) -> str:
+    """GridSample of a feature map, and of an image with three channels."""
+    grid = g.input(batch, 64, 64, 2)
+    features = g.node("GridSample", g.conv(g.input(batch, 32, 64, 64), 32, 32, 1), grid)
+    return g.node("Concat", features, g.node("GridSample", g.input(batch, 3, 64, 64), grid), axis=1)

@@ -29,6 +29,7 @@ from vkinfer.runtime import Engine
 from vkinfer.runtime.execute import segment
 
 Workload = Callable[[Device], list[Plan]]
+_OTHER_NETWORKS = ("recurrent", "wide_heads", "group_norms", "grid_attention", "activations", "warps")
 _BATCHES = (1, 32)
 _PROMPTS = (128, 512)
 _STEPS = 4
@@ -70,7 +71,7 @@ def _checkpoint(shape: str, quantization: str, device: Device) -> list[Plan]:
 
 def _all() -> Iterator[tuple[str, Workload]]:
     for batch in _BATCHES:
-        for name in (*TUNED_MODELS, "recurrent", "wide_heads", "group_norms", "grid_attention"):
+        for name in (*TUNED_MODELS, *_OTHER_NETWORKS):
             for precision in PRECISIONS:
                 yield f"{name}:{precision}:{batch}", partial(_network, name, precision, batch, False)
         for name in ("bert", "resnet50"):
