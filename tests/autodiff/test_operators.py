@@ -41,6 +41,7 @@ WITHOUT_A_RULE = {
         "_PartialRoiAlign"
     ),
     "is rewritten in real numbers at once": "FromParts Part",
+    "is written as its formula where gradients may be taken": "GridSample",
     "is refused": "Coupling DynamicQuantize MinMax QuantizedMatMul TreeWalk",
 }
 REFUSING = re.compile(
