@@ -198,6 +198,8 @@ def squeeze_and_excitation(channels, hidden, columns):
     ("rows", "sizes"), [(20, (32, 8, 32)), (33, (144, 6, 148)), (17, (672, 28, 672)), (32, (1152, 48, 1152))]
 )
 def test_two_matmuls_with_a_narrow_layer_between(device, rows, sizes, half):
+    if sizes[0] > 256 and device.traits.max_threads < 1024:
+        pytest.skip("the device's workgroups are too small to hold this layer's weights")
     tiles = Tiling(64, 32, 64, 2, 1, 1) if half and device.traits.matrix_shape else PLAIN
     engine, block = (
         make_engine(device, "wide", half=half, tuned=always(tiles), packed_float16=False),
