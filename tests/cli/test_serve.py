@@ -10,8 +10,11 @@ from unittest import mock
 
 import pytest
 
-from tests.support.serving import connect, send, write_encoder
+from tests.support.seq2seq import write_whisper
+from tests.support.serving import connect, send, write_chat_model, write_encoder
+from vkinfer import OutOfMemoryError
 from vkinfer.cli.main import main
+from vkinfer.runtime.memory.weights import Weights
 
 
 def test_another_address_is_refused_before_anything_is_bound_or_loaded(capsys, monkeypatch):
@@ -29,6 +32,16 @@ def test_a_taken_port_and_a_missing_extra_are_named(capsys, monkeypatch):
     monkeypatch.delitem(sys.modules, "vkinfer.serving.server")
     assert main(["serve", "missing"]) == 1
     assert 'needs uvicorn: pip install "vkinfer[serve]"' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("write", [write_chat_model, write_encoder, write_whisper])
+def test_weights_that_do_not_fit_end_it_before_it_serves(tmp_path, capsys, device, write):
+    full = mock.patch.object(Weights, "_upload", side_effect=OutOfMemoryError("the device is full"))
+    with full, mock.patch("vkinfer.serving.server.make_server", side_effect=AssertionError):
+        assert main(["serve", str(write(tmp_path)), "--port", "0"]) == 1
+    out, err = capsys.readouterr()
+    assert not out
+    assert "the device is full" in err
 
 
 @pytest.mark.slow

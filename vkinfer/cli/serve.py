@@ -11,6 +11,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import vkinfer
 from vkinfer.cli.language import add_model_options
 from vkinfer.cli.options import positive
@@ -66,6 +68,7 @@ def run(args: argparse.Namespace) -> int:
     name = args.name or (args.model if hub_name(args.model) else Path(os.path.abspath(args.model)).name)
     # A port that is taken is reported before the model is loaded.
     with listen(settings) as listener, closing(_open(args)) as model:
+        _warm_up(model)
         app = App(model, name, settings)
         log.addHandler(logging.StreamHandler(sys.stderr))
         log.setLevel(logging.INFO)
@@ -94,3 +97,14 @@ def _open(args: argparse.Namespace) -> Any:
     if importlib.util.find_spec("av") is None:
         raise UnsupportedError('reading audio needs av: pip install "vkinfer[audio]"')
     return vkinfer.SpeechModel(args.model, **common)
+
+
+def _warm_up(model: object) -> None:
+    """Run a small request, which uploads the weights. An `Encoder` has done that as it opened."""
+    from vkinfer.speech.spectrogram import RATE
+
+    if isinstance(model, vkinfer.LanguageModel):
+        list(vkinfer.generate(model, model.encode("a", raw=True)[:1], max_tokens=1))
+    elif isinstance(model, vkinfer.SpeechModel):
+        # Silence would not be decoded. At the highest temperature, a window is decoded only once.
+        list(vkinfer.transcribe(model, np.sin(np.arange(RATE // 4) / 10), temperature=1))
