@@ -116,7 +116,8 @@ void resolve(uint first, uint count) {
         }
         [[unroll]] for (uint step = 0; step < TILE - 1; step++) {
             uint beaten = within_tile[tile * TILE + step] & ALL << step + 1;
-            alive &= (alive >> step & 1u) != 0 ? ~beaten : ALL;
+            // A chain of `?:` in place of this mask takes SwiftShader's compiler more than 20 GB.
+            alive &= ~(beaten & -(alive >> step & 1u));
         }
         if ((alive >> bit & 1u) != 0) {
             uint rank = count + bitCount(alive & (1u << bit) - 1);
