@@ -38,8 +38,9 @@ float quotient(float a, float b) {
 float min_with_nan(float a, float b) { return a < b || isnan(a) ? a : b; }
 float max_with_nan(float a, float b) { return a > b || isnan(a) ? a : b; }
 
-// SwiftShader's exp turns NaN into a number.
-float exponential(float x) { return isnan(x) ? x : exp(x); }
+// SwiftShader's exp turns NaN into a number. `?:` would make a branch, and that driver's time and memory to compile
+// a series of them grow exponentially.
+float exponential(float x) { return mix(exp(x), x, isnan(x)); }
 float logistic(float x) { return 1.0 / (1.0 + exponential(-x)); }
 
 // The polynomials here are minimax fits with errors near 1e-7.
