@@ -14,9 +14,12 @@ from ci.rigs.jobs import Job, run_all
 from ci.rigs.workloads import WORKLOADS
 from shaders.builder import BuildError
 
-_WINE = "wine"
+_WINE, _SWIFTSHADER = "wine", "swiftshader"
+_TEST_RIGS = (_WINE, _SWIFTSHADER, *lavapipe.SETTINGS)
 _RIGS = (sys.executable, "-m", "ci.rigs")
 _QUICK_JOB_SECONDS = 900
+_MEMORY_LIMIT = ("prlimit", f"--data={8 << 30}:")
+"""Some shaders make SwiftShader's compiler take all memory. That should end the tests, and not the machine."""
 
 
 def _on(rig: str, vulkan: Environment) -> Environment:
@@ -46,6 +49,8 @@ def _test_job(rig: str, words: Sequence[str], vulkan: Environment) -> Job:
     pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--device-tests", *words]
     if rig == _WINE:
         return Job(rig, [*_RIGS, _WINE, *pytest], dict(os.environ))
+    if rig == _SWIFTSHADER:
+        return Job(rig, [*_MEMORY_LIMIT, sys.executable, *pytest], drivers.with_vulkan(dict(os.environ), rig))
     return Job(rig, [sys.executable, *pytest], _on(rig, vulkan))
 
 
@@ -56,7 +61,7 @@ def _compile(arguments: argparse.Namespace) -> int:
 
 
 def _test(arguments: argparse.Namespace) -> int:
-    rigs, vulkan = _matching([arguments.rig], [_WINE, *lavapipe.SETTINGS]), _vulkan()
+    rigs, vulkan = _matching([arguments.rig], _TEST_RIGS), _vulkan()
     tests = {rig: arguments.tests or (selections.WINDOWS if rig == _WINE else selections.KERNELS) for rig in rigs}
     return run_all([_test_job(rig, words, vulkan) for rig, words in tests.items()], workers=1)
 
@@ -65,6 +70,7 @@ def _quick(_: argparse.Namespace) -> int:
     vulkan = _vulkan(VKINFER_VALIDATE="1")
     jobs = [
         _test_job(_WINE, selections.QUICK_WINDOWS, vulkan),
+        _test_job(_SWIFTSHADER, selections.QUICK_SWIFTSHADER, vulkan),
         *(_compile_job(gpu, selections.quick_models(gpu), vulkan) for gpu in stubs.GPUS),
         Job("metal", [*_RIGS, "metal"], dict(os.environ)),
         *(
@@ -86,8 +92,8 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("-v", "--verbose", action="store_true", help="list each tile apart")
     command.set_defaults(run=_compile)
 
-    command = commands.add_parser("test", help="run tests under Wine, or on lavapipe set up like other GPUs")
-    command.add_argument("rig", help=f"a pattern for some of {', '.join([_WINE, *lavapipe.SETTINGS])}")
+    command = commands.add_parser("test", help="run tests on Wine, SwiftShader, or lavapipe set up like other GPUs")
+    command.add_argument("rig", help=f"a pattern for some of {', '.join(_TEST_RIGS)}")
     command.add_argument("tests", nargs=argparse.REMAINDER, help="pytest's arguments; default: what the rig affects")
     command.set_defaults(run=_test)
 

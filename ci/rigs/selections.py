@@ -21,6 +21,12 @@ QUICK_WINDOWS = [
 ]
 
 QUICK_KERNELS = [_SMALL_NETWORKS]
+QUICK_SWIFTSHADER = [
+    _SMALL_NETWORKS,
+    "tests/compiler/codegen/test_long_programs.py",
+    "tests/onnx/lowerings/vision/test_sampling.py::test_suppression_is_not_repeated_after_its_count_is_read",
+]
+"""The last two have long series of choices, which that compiler cannot take as branches."""
 REPEATS = ("family-nvidia", "family-software")
 """These run Hopper's kernels, and those of the ordinary tests."""
 

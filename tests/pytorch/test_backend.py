@@ -3,10 +3,12 @@
 import copy
 import dataclasses
 
+import numpy as np
 import pytest
 
 import vkinfer
 from tests.support.compiling import check, compiled, torch
+from tests.support.numbers import skip_without_float64
 
 pytestmark = pytest.mark.device
 nn, functional = torch.nn, torch.nn.functional
@@ -114,7 +116,8 @@ def test_new_sizes_need_no_new_plans(traces):
     assert len(traces) == count
 
 
-def test_a_float_that_changes_needs_no_new_plans(traces):
+def test_a_float_that_changes_needs_no_new_plans(traces, device):
+    skip_without_float64(device, np.float64)
     fast, x = compiled(lambda x, scale: x * scale), torch.randn(4)
     for scale in (0.5, 1.5, 2.5, 3.5):
         torch.testing.assert_close(fast(x, scale), x * scale)

@@ -64,6 +64,7 @@ def test_classes_with_equal_votes_tie_exactly(run, dtype):
     assert_matches_onnxruntime(model, feeds, run=run, rtol=0, atol=0)
 
 
+@pytest.mark.float64
 def test_doubles_are_compared_with_all_their_digits(run):
     lists = trees("target", [0])
     thresholds = np.float64(lists.pop("nodes_values"))

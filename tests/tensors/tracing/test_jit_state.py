@@ -392,7 +392,7 @@ def test_threads_may_trace_with_one_instance():
 
     box, jitted, results = Box(array(2)), vkinfer.jit(slow), {}
     threads = [
-        threading.Thread(target=lambda n=n: results.update({n: first(jitted(box, vkinfer.full((n, 2), n))[0])}))
+        threading.Thread(target=lambda n=n: results.update({n: first(jitted(box, n * vkinfer.ones((n, 2), "f4"))[0])}))
         for n in (1, 2, 3)
     ]
     for thread in threads:

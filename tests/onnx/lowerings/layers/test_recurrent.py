@@ -76,7 +76,7 @@ def test_weights_of_the_wrong_shape_are_named():
 
 
 @pytest.mark.parametrize("op_type", GATES)
-@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+@pytest.mark.parametrize("dtype", [np.float16, pytest.param(np.float64, marks=pytest.mark.float64)])
 def test_other_dtypes(op_type, dtype, run):
     arrays = [normal(STEPS, BATCH, FEATURES), *parameters(op_type, HIDDEN)]
     arrays = [array.astype(np.float16) for array in arrays]
