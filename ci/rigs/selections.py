@@ -24,9 +24,10 @@ QUICK_KERNELS = [_SMALL_NETWORKS]
 QUICK_SWIFTSHADER = [
     _SMALL_NETWORKS,
     "tests/compiler/codegen/test_long_programs.py",
+    "tests/kernels/attention/test_ragged_heads.py",
     "tests/onnx/lowerings/vision/test_sampling.py::test_suppression_is_not_repeated_after_its_count_is_read",
 ]
-"""The last two have long series of choices, which that compiler cannot take as branches."""
+"""All but the first have long series of choices, which that compiler cannot take as branches."""
 REPEATS = ("family-nvidia", "family-software")
 """These run Hopper's kernels, and those of the ordinary tests."""
 

@@ -24,7 +24,9 @@ bool owns(uint quad) {
 }
 
 // Threads past the end of a row read its start again.
-uint column_of(uint quad) { return owns(quad) ? (quad * THREADS_D + THREAD % THREADS_D) * 4 : 0; }
+uint column_of(uint quad) { return mix(0u, (quad * THREADS_D + THREAD % THREADS_D) * 4, owns(quad)); }
+
+float owned_dot(uint quad, vec4 a, vec4 b) { return mix(0.0, dot(a, b), owns(quad)); }
 
 // Adds up a set's partial dot products, and turns them into scores.
 vec4 scores_of(vec4 products) { return scaled_scores(team_reduce(OP_ADD, products, THREADS_D, 1)); }
@@ -37,7 +39,7 @@ void main() {
     EACH(g, GROUP) {
         EACH(j, QUADS) {
             q[g * QUADS + j] = quad0(address(VIEW0, row + g) + column_of(j));
-            own[g] += owns(j) ? dot(q[g * QUADS + j], quad1(new_k + column_of(j))) : 0.0;
+            own[g] += owned_dot(j, q[g * QUADS + j], quad1(new_k + column_of(j)));
         }
         if (SINKS) sink[g] = element5(address(VIEW5, head + g));
     }
@@ -68,7 +70,7 @@ void main() {
             vec4 scores[KEY_QUADS];
             EACH(i, KEYS) {
                 float product = 0.0;
-                EACH(j, QUADS) product += owns(j) ? dot(q[g * QUADS + j], decode_quad(DTYPE3, k[i * QUADS + j])) : 0.0;
+                EACH(j, QUADS) product += owned_dot(j, q[g * QUADS + j], decode_quad(DTYPE3, k[i * QUADS + j]));
                 scores[i / 4][i % 4] = product;
             }
             float previous = maximum[g];
