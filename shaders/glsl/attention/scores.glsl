@@ -34,7 +34,7 @@ uvec2 visible_keys(uint first, uint last) {
     return uvec2(max(int(first) + band_low, 0), clamp(int(last) + band_high + 1, 0, int(held_keys)));
 }
 
-uint key_row(uint key) { return GAPPED && key >= gap_start ? key + (new_keys_at - gap_start) : key; }
+uint key_row(uint key) { return GAPPED ? mix(key, key + (new_keys_at - gap_start), key >= gap_start) : key; }
 
 vec4 capped(vec4 scores) {
     vec4 x = scores * softcap_reciprocal;
