@@ -1,7 +1,9 @@
 """SqueezeNet 1.1: many small kernels and concatenations, once and a thousand times."""
 
+import ctypes
 import gc
 import mmap
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -15,11 +17,25 @@ from tests.models.networks import squeezenet, squeezenet_weights
 pytestmark = pytest.mark.device
 
 SETTLING_RUNS = 50
+PR_SET_THP_DISABLE = 41
 
 
 @pytest.fixture(scope="module")
 def model():
     return squeezenet(squeezenet_weights())
+
+
+@pytest.fixture
+def _no_huge_pages():
+    """Linux merges pages into huge ones in the background, which adds megabytes to even an idle process's memory."""
+    if sys.platform != "linux":
+        yield
+        return
+    prctl = ctypes.CDLL(None).prctl
+    prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+    prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)
+    yield
+    prctl(PR_SET_THP_DISABLE, 0, 0, 0, 0)
 
 
 def noise(shape, seed=0):
@@ -39,6 +55,7 @@ def test_squeezenet_matches_onnxruntime(model, precision):
         assert_close(session.run(None, noise(shape)), reference.run(None, noise(shape)), TOLERANCE[precision])
 
 
+@pytest.mark.usefixtures("_no_huge_pages")
 def test_a_thousand_runs_give_identical_results_in_flat_memory(model, device):
     session, reference = vkinfer.InferenceSession(model), reference_session(model)
     # Two inputs take turns, so that a stale result cannot pass.
