@@ -27,20 +27,12 @@ layout(binding = 0) uniform Params {
 #include "common/buffers.glsl"
 #include "common/epilogue.glsl"
 #include "common/team.glsl"
+#include "attention/row_quads.glsl"
 #include "attention/softmax.glsl"
 #include "attention/scores.glsl"
 
 const uint THREADS_K = THREADS / THREADS_D, KEYS = KEY_QUADS * 4;
 const uint K_QUADS = (HEAD_DIM / 4 + THREADS_D - 1) / THREADS_D, V_QUADS = (VALUE_DIM / 4 + THREADS_D - 1) / THREADS_D;
-
-bool owns(uint quad, uint width) {
-    return width % (THREADS_D * 4) == 0 || (quad * THREADS_D + THREAD % THREADS_D) * 4 < width;
-}
-
-// Threads past the end of a row read its start again.
-uint column_of(uint quad, uint width) {
-    return mix(0u, (quad * THREADS_D + THREAD % THREADS_D) * 4, owns(quad, width));
-}
 
 bool is_visible(uint at) { return !SELECTS || (MASKED ? bits4(at).x : bits3(at).x) != 0; }
 
@@ -82,7 +74,7 @@ void main() {
         [[unroll]] for (uint i = 0; i < KEYS; i++) {
             float score = 0.0;
             [[unroll]] for (uint j = 0; j < K_QUADS; j++)
-                score += mix(0.0, dot(q[j], decode_quad(DTYPE1, k[i * K_QUADS + j])), owns(j, HEAD_DIM));
+                score += owned_dot(j, q[j], decode_quad(DTYPE1, k[i * K_QUADS + j]));
             scores[i / 4][i % 4] = score;
         }
         float previous = maximum;

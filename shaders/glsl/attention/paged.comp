@@ -13,20 +13,12 @@ layout(constant_id = 1) const uint THREADS_D = 16;
 layout(constant_id = 2) const uint KEY_QUADS = 2;
 
 #include "attention/paged.glsl"
+#include "attention/row_quads.glsl"
 #include "common/team.glsl"
 
 const uint THREADS_K = THREADS / THREADS_D, KEYS = KEY_QUADS * 4, QUADS = (HEAD_DIM / 4 + THREADS_D - 1) / THREADS_D;
 
 #define EACH(name, count) [[unroll]] for (uint name = 0; name < count; name++)
-
-bool owns(uint quad) {
-    return HEAD_DIM % (THREADS_D * 4) == 0 || (quad * THREADS_D + THREAD % THREADS_D) * 4 < HEAD_DIM;
-}
-
-// Threads past the end of a row read its start again.
-uint column_of(uint quad) { return mix(0u, (quad * THREADS_D + THREAD % THREADS_D) * 4, owns(quad)); }
-
-float owned_dot(uint quad, vec4 a, vec4 b) { return mix(0.0, dot(a, b), owns(quad)); }
 
 // Adds up a set's partial dot products, and turns them into scores.
 vec4 scores_of(vec4 products) { return scaled_scores(team_reduce(OP_ADD, products, THREADS_D, 1)); }
@@ -38,8 +30,8 @@ void main() {
     vec4 q[GROUP * QUADS], sums[GROUP * QUADS], own = vec4(0), sink = vec4(-INF);
     EACH(g, GROUP) {
         EACH(j, QUADS) {
-            q[g * QUADS + j] = quad0(address(VIEW0, row + g) + column_of(j));
-            own[g] += owned_dot(j, q[g * QUADS + j], quad1(new_k + column_of(j)));
+            q[g * QUADS + j] = quad0(address(VIEW0, row + g) + column_of(j, HEAD_DIM));
+            own[g] += owned_dot(j, q[g * QUADS + j], quad1(new_k + column_of(j, HEAD_DIM)));
         }
         if (SINKS) sink[g] = element5(address(VIEW5, head + g));
     }
@@ -48,7 +40,9 @@ void main() {
     vec4 maximum = starts ? max(own, sink) : vec4(-INF);
     vec4 own_weight = starts ? exp(own - softmax_shift(maximum)) : vec4(0);
     vec4 total = own_weight + (SINKS && starts ? exp(sink - softmax_shift(maximum)) : vec4(0));
-    EACH(g, GROUP) EACH(j, QUADS) sums[g * QUADS + j] = starts ? own_weight[g] * quad2(new_v + column_of(j)) : vec4(0);
+    EACH(g, GROUP) EACH(j, QUADS) {
+        sums[g * QUADS + j] = starts ? own_weight[g] * quad2(new_v + column_of(j, HEAD_DIM)) : vec4(0);
+    }
 
     [[dont_unroll]] for (uint tile_key = first_key; tile_key < end_key; tile_key += THREADS_K * KEYS) {
         uint set_key = tile_key + thread_k * KEYS, loaded = min(set_key, (end_key - 1) / KEYS * KEYS);
@@ -56,8 +50,8 @@ void main() {
         // All loads are issued before any is used.
         uvec4 k[KEYS * QUADS], v[KEYS * QUADS];
         EACH(i, KEYS) EACH(j, QUADS) {
-            k[i * QUADS + j] = quad_words3(k_start + (slot + i) * HEAD_DIM + column_of(j));
-            v[i * QUADS + j] = quad_words3(v_start + (slot + i) * HEAD_DIM + column_of(j));
+            k[i * QUADS + j] = quad_words3(k_start + (slot + i) * HEAD_DIM + column_of(j, HEAD_DIM));
+            v[i * QUADS + j] = quad_words3(v_start + (slot + i) * HEAD_DIM + column_of(j, HEAD_DIM));
         }
         // The slots before `first` and from `end_key` on may hold anything, and a weight of zero would not hide NaN.
         bvec4 counts[KEY_QUADS];
@@ -97,7 +91,7 @@ void main() {
     }
     if (thread_k != 0) return;
     EACH(g, GROUP) EACH(j, QUADS) {
-        if (owns(j)) store_result(g, column_of(j), sums[g * QUADS + j], highest[g], total[g]);
+        if (owns(j, HEAD_DIM)) store_result(g, column_of(j, HEAD_DIM), sums[g * QUADS + j], highest[g], total[g]);
     }
 }
 
