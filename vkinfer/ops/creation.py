@@ -50,7 +50,7 @@ class RowMajorConcat(Concat):
 
 @dataclass(frozen=True)
 class Iota(Primitive):
-    """A primitive with no operands: the vector 0, 1, 2... of a symbolic `length`, in one of `IOTA_DTYPES`."""
+    """A primitive with no operands: the vector 0, 1, 2... in one of `IOTA_DTYPES`. Its `length` may be symbolic."""
 
     length: int
     is_symbolic = True

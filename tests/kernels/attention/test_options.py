@@ -88,10 +88,9 @@ def test_a_number_of_tokens_that_comes_from_data(device, crosses):
     assert run.traces == 1 + crosses
 
 
-@pytest.mark.parametrize(("head_dim", "value_dim"), [(15, 1), (256, 256), (512, 512)])
-def test_any_head_size_runs_in_a_kernel(either_precision, head_dim, value_dim, monkeypatch):
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(15, 1), (256, 256)])
+def test_odd_and_wide_heads_run_in_a_kernel(either_precision, head_dim, value_dim, monkeypatch):
     monkeypatch.setattr(selection, "MAX_STORED_SCORES", 0)
-    monkeypatch.setattr(selection, "MAX_STORED_SCORES_UNTILED", 0)
 
     def causal(q, k, v, mask):
         return ops.attend(q, k, v, mask, causal=True, offset=16)

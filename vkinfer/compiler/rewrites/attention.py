@@ -15,6 +15,7 @@ from vkinfer.core.symbolic import always_equal
 from vkinfer.kernels.attention.selection import for_kernels
 from vkinfer.kernels.base.registry import pattern_rewrite
 from vkinfer.kernels.base.task import Target
+from vkinfer.ops.attention.parts import written_out
 from vkinfer.ops.attention.primitive import Attention
 from vkinfer.ops.linalg import MatMul
 from vkinfer.ops.matching import is_map, number, under_views, viewed, without_casts, without_factor
@@ -239,6 +240,5 @@ def recognise_attention(value: Value, target: Target) -> Value | None:
 
 def lower_attention(value: Value, target: Target) -> Value:
     """Return an `Attention` in a form that the kernels run or, where none fits, as matmuls and a softmax."""
-    assert isinstance(value.op, Attention)
     fused = for_kernels(value, target)
-    return value.op.steps(value.inputs, value.dtype).output if fused is None else fused
+    return written_out(value) if fused is None else fused

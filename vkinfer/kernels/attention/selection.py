@@ -19,6 +19,7 @@ from vkinfer.kernels.base.storage import chunk_width
 from vkinfer.kernels.base.task import Target
 from vkinfer.kernels.matmul.coopmat import uses_coopmat
 from vkinfer.ops.attention.grid_masks import with_factored_mask
+from vkinfer.ops.attention.parts import for_queries, has_query_axis, written_out
 from vkinfer.ops.attention.primitive import Attention, DecodeAttention
 from vkinfer.ops.creation import placed
 from vkinfer.ops.matching import is_map
@@ -27,15 +28,28 @@ from vkinfer.ops.views import Broadcast, Reshape, Transpose
 FEW_QUERIES = 4
 """Attention with at most this many queries uses the decode kernel."""
 MAX_STORED_SCORES = 1 << 26
-"""Matmuls are faster than the kernels for a head that is too wide for a tile, and are used up to this many scores."""
-MAX_STORED_SCORES_UNTILED = 1 << 28
-"""The same limit for a head that only the decode kernel can take, which reads all keys again for each query."""
+"""The most scores that matmuls store at once. Up to that, they beat a kernel whose tile is too narrow for the head."""
 
 
 def for_kernels(value: Value, target: Target) -> Value | None:
-    """Return an `Attention` as primitives that the attention kernels run, or None if it must be written out.
+    """Return an `Attention` in a form that never stores all its scores, or None if it is best written out whole.
 
-    That is the case for float64, for heads of symbolic width, and on a device with too few buffer bindings.
+    Where no attention kernel suits and the scores are many, that form is matmuls on parts of the queries.
+    """
+    if (fused := _fused(value, target)) is not None:
+        return fused
+    queries, (keys, head_dim), parts = value.shape[-2], value.inputs[1].shape[-2:], 1
+    scores = math.prod(value.shape[:-1]) * keys
+    # Halving ends before a part's scores take less room than the keys. Its guards let the sizes stay symbolic.
+    while scores > MAX_STORED_SCORES * parts and queries >= 2 * parts * max(head_dim, 1):
+        parts *= 2
+    return written_out(value, parts) if parts > 1 else None
+
+
+def _fused(value: Value, target: Target) -> Value | None:
+    """Return an `Attention` as primitives that the attention kernels run, if they can and should.
+
+    No kernel takes float64, heads of symbolic width or very wide heads, or runs with too few buffer bindings.
     """
     op, traits = value.op, target.traits
     assert isinstance(op, Attention)
@@ -47,10 +61,9 @@ def for_kernels(value: Value, target: Target) -> Value | None:
     if not always_equal(keys, queries) and keys == 0:  # A count from data may be zero, but each query loads a key.
         return None
     decodes = max(head_dim, value_dim) <= MAX_HEAD_DIM
-    decode = functools.partial(_padded, DecodeAttention(**vars(op)), value, 4)
     # A sequence of just a few tokens uses the same kernel as longer ones, so that it needs no pipeline of its own.
     if decodes and upper_bound(queries) <= (FEW_QUERIES if upper_bound(keys) > FEW_QUERIES else 1):
-        return decode()
+        return _padded(DecodeAttention(**vars(op)), value, 4)
 
     preferred, scores = uses_coopmat(value.dtype, target), math.prod(value.shape[:-1]) * keys
     for slices, coopmat in itertools.product((1, 2, 4), (preferred, False)):
@@ -62,7 +75,7 @@ def for_kernels(value: Value, target: Target) -> Value | None:
             factored = with_factored_mask(value)
             assert isinstance(factored.op, Attention)
             return _padded(factored.op, factored, chunk, slices)
-    return decode() if decodes and scores > MAX_STORED_SCORES_UNTILED else None
+    return None
 
 
 def _padded(op: Attention, value: Value, chunk: int, slices: int = 1) -> Value:
@@ -93,17 +106,10 @@ def _before_widening(value: Value) -> Value | None:
 
 
 @partition_rule(Attention, DecodeAttention)
-def partition_attention(op: Attention, value: Value) -> Iterator[Partition]:
+def partition_attention(_: Attention, value: Value) -> Iterator[Partition]:
     """Partition the batches, and then the queries."""
     queries = value.rank - 2
     for axis in range(queries):
         yield independent(value, axis, [broadcast_axis(x, value, axis) for x in value.inputs])
-    q, _, _, *extras = value.inputs
-    axes = [q.rank - 2, None, None, *(broadcast_axis(x, value, queries) for x in extras)]
-    pairs = list(zip(value.inputs, axes, strict=True))
-
-    def part(start: int, stop: int) -> Value:
-        operands = [x if axis is None else ops.slice_axis(x, axis, start, stop) for x, axis in pairs]
-        return op.from_query(start).of(operands, value.dtype, value.shape[:queries])
-
-    yield concatenated(value, queries, [value, *(x for x, axis in pairs if axis is not None)], part)
+    sliced = itertools.compress(value.inputs, has_query_axis(value))
+    yield concatenated(value, queries, [value, *sliced], functools.partial(for_queries, value))

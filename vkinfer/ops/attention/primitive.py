@@ -13,7 +13,7 @@ from vkinfer.core.dtypes import BOOL, INT32, Array, DType
 from vkinfer.core.graph import Value, apply, constant, elementwise
 from vkinfer.core.primitive import Primitive
 from vkinfer.core.symbolic import is_symbolic
-from vkinfer.ops.creation import concat, positions
+from vkinfer.ops.creation import Iota, concat, positions
 from vkinfer.ops.gathering import take_along_axis
 from vkinfer.ops.linalg import matmul
 from vkinfer.ops.pointwise import cast, equal, minimum, tanh, where
@@ -133,8 +133,11 @@ class Attention(Primitive):
         """Apply the primitive. `batch` is what the operands' leading axes broadcast to."""
         return apply(self, operands, dtype, (*batch, operands[0].shape[-2], operands[2].shape[-1]))
 
-    def steps(self, operands: Sequence[Value], dtype: DType) -> AttentionSteps:
-        """Write the primitive out as matmuls and a softmax in `dtype`. They take memory for all the scores."""
+    def steps(self, operands: Sequence[Value], dtype: DType, *, differentiable: bool = True) -> AttentionSteps:
+        """Write the primitive out as matmuls and a softmax in `dtype`. They take memory for all the scores.
+
+        Unless `differentiable` is set, the gradients of rows that the guard turns to zero are NaN.
+        """
         q, k, v = (cast(x, dtype) for x in operands[:3])
         named = dict(zip(self.operand_names([x.dtype for x in operands[3:]]), operands[3:], strict=True))
         k, v, seen = self._seen_keys(q.shape[-2], k, v, named.get("spans"))
@@ -159,7 +162,7 @@ class Attention(Primitive):
         weights = _softmax(logits, sinks)
         if self.guarded:
             undefined = elementwise("isnan", weights)
-            weights = where(undefined, 0, _softmax(where(undefined, 0, logits), sinks))
+            weights = where(undefined, 0, _softmax(where(undefined, 0, logits), sinks) if differentiable else weights)
         output = matmul(weights, v)
         if empty is not None:
             weights, output = where(empty, 0, weights), where(empty, 0, output)
@@ -169,7 +172,9 @@ class Attention(Primitive):
         """Return K and V with each key at its position, and which keys each query sees, or None if it sees all."""
         if spans is None and not self.is_banded:
             return k, v, None
-        keys, start, conditions = positions((1, k.shape[-2]), 1), constant(0, INT32), []
+        # The device counts the keys. Constant positions would fold into a constant mask, as large as the scores.
+        keys = unsqueeze(apply(Iota(k.shape[-2]), [], INT32, [k.shape[-2]]), [0])
+        start, conditions = constant(0, INT32), []
         if spans is not None:
             start, held = slice_axis(spans, -1, 0, 1), keys < slice_axis(spans, -1, 1, 2)
             if self.new_keys_at is not None:
