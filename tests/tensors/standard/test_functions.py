@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import vkinfer
-from tests.tensors.standard.cases import CASES, SPECIAL, adjoint, assert_same, check, function_of
+from tests.support.numbers import skip_without_float64
+from tests.tensors.standard.cases import CASES, SPECIAL, Draw, adjoint, assert_same, check, function_of
 from tests.tensors.support import by_reference, folded, folding
 from vkinfer import array_api as xp
 
@@ -46,6 +47,9 @@ ON_THE_DEVICE += " linalg.solve linalg.cholesky linalg.qr"
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ON_THE_DEVICE.split())
 def test_functions_on_the_device(device, name):
+    for argument in CASES[name](Draw(name, 1))[0]:
+        if isinstance(argument, np.ndarray):
+            skip_without_float64(device, argument.real.dtype)
     check(name, 1, vkinfer.Tensor.numpy)
 
 
