@@ -129,14 +129,17 @@ def _freeing_first(launches: Sequence[Launch], order: Sequence[int], outside: Co
     """Return `order` with each launch that needs no more memory than it may free moved up to just after its operands.
 
     Fusion delays such a launch to where its epilogue was, which may be a concatenation or a sum of many branches.
+    A storage's bytes are shared among its writers, and again among its readers.
     """
     writers = Counter(launch.bindings[0].storage for launch in launches)
+    readers = Counter(storage for launch in launches for storage in {x.storage for x in launch.bindings[1:]})
     nbytes = {storage: storage.nbytes for storage in writers if storage not in outside}
     frontier, positions = _Frontier(), {}
     for position, index in enumerate(order):
         launch = launches[index]
-        output, *inputs = [nbytes.get(binding.storage, 0) for binding in launch.bindings]
-        frees = output <= max(inputs, default=0) * writers[launch.bindings[0].storage]
+        output, *inputs = (binding.storage for binding in launch.bindings)
+        freed = max((nbytes.get(storage, 0) / readers[storage] for storage in inputs), default=0)
+        frees = nbytes.get(output, 0) / writers[output] <= freed
         positions[index] = frontier.place(launch, max(frontier.earliest(launch) - 1, 0) if frees else position)
     return sorted(order, key=positions.__getitem__)
 

@@ -22,6 +22,7 @@ def _small_parts(monkeypatch):
     """Let a narrow head stand for a wide one, so that few queries make several parts."""
     monkeypatch.setattr(selection, "fitting_tilings", lambda *_: [])
     monkeypatch.setattr(selection, "MAX_STORED_SCORES", 4096)
+    monkeypatch.setattr(selection, "MAX_PART_SCORES", 4096)
 
 
 def tokens(count, width=WIDTH):
@@ -34,7 +35,7 @@ def test_memory_grows_with_the_operands_and_not_with_the_scores(shape, traits):
     operands = [placeholder(FLOAT32, shape) for _ in range(3)]
     plan = plan_of(attend, *operands, target=Target(traits))
     assert "attention" not in names(plan)  # The decode kernel would read all the keys again for each query.
-    assert arena_bytes(plan) <= (2 * selection.MAX_STORED_SCORES + 3 * operands[0].size) * FLOAT32.itemsize
+    assert arena_bytes(plan) <= (2 * selection.MAX_PART_SCORES + 3 * operands[0].size) * FLOAT32.itemsize
     assert_no_hazards(plan)
 
 
@@ -47,6 +48,7 @@ def test_a_causal_mask_is_not_kept_as_a_constant():
 
 def test_a_real_wide_head(either_precision, monkeypatch):
     monkeypatch.setattr(selection, "MAX_STORED_SCORES", 0)
+    monkeypatch.setattr(selection, "MAX_PART_SCORES", 0)
     arrays = [normal(1, count, 512, seed=seed) for seed, count in enumerate((1027, 40, 40))]
     assert names(plan_of(attend, *arrays, target=either_precision.target)).count("softmax") == 2
     check(either_precision, attend, *arrays, tolerance=TOLERANCES[either_precision.target.half])

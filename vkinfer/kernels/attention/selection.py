@@ -28,7 +28,9 @@ from vkinfer.ops.views import Broadcast, Reshape, Transpose
 FEW_QUERIES = 4
 """Attention with at most this many queries uses the decode kernel."""
 MAX_STORED_SCORES = 1 << 26
-"""The most scores that matmuls store at once. Up to that, they beat a kernel whose tile is too narrow for the head."""
+"""Matmuls are faster than the kernels for a head that is too wide for a tile, and are used up to this many scores."""
+MAX_PART_SCORES = 1 << 25
+"""Past that, if no kernel takes the head, each part of the queries gets at most about this many."""
 
 
 def for_kernels(value: Value, target: Target) -> Value | None:
@@ -40,8 +42,10 @@ def for_kernels(value: Value, target: Target) -> Value | None:
         return fused
     queries, (keys, head_dim), parts = value.shape[-2], value.inputs[1].shape[-2:], 1
     scores = math.prod(value.shape[:-1]) * keys
+    if scores <= MAX_STORED_SCORES:
+        return None
     # Halving ends before a part's scores take less room than the keys. Its guards let the sizes stay symbolic.
-    while scores > MAX_STORED_SCORES * parts and queries >= 2 * parts * max(head_dim, 1):
+    while scores > MAX_PART_SCORES * parts and queries >= 2 * parts * max(head_dim, 1):
         parts *= 2
     return written_out(value, parts) if parts > 1 else None
 
