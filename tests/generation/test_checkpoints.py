@@ -24,6 +24,7 @@ from tests.support.checkpoints import (
 from tests.support.graphs import assert_close, make_engine, plan_of
 from tests.support.kernel_choices import LARGE
 from tests.support.language import TEMPLATE, write_files
+from tests.support.plans import constant_storages
 from vkinfer.core.errors import Error, InputError, ModelError, OutOfMemoryError, UnsupportedError
 from vkinfer.core.graph import digest
 from vkinfer.generation.chat import Chat
@@ -111,8 +112,7 @@ def test_all_plans_share_one_compact_copy_of_the_weights(tmp_path, dtype, precis
     target, held = Target(LARGE, half=precision == "float16"), {}
     for tokens in (PROMPT[:1], PROMPT):
         plan = plan_of(lambda x: decoder(WholeSequence(decoder, x)), tokens, target=target)
-        storages = {binding.storage for launch in plan.launches for binding in launch.bindings}
-        held |= {(digest(x.constant), x.narrowed): x.nbytes for x in storages if x.constant is not None}
+        held |= {(digest(x.constant), x.narrowed): x.nbytes for x in constant_storages(plan)}
     assert decoder.nbytes == sum(x.size * (bits / 8 if x.ndim > 1 else 4) for x in tensors.values())
     assert 0.98 < sum(held.values()) / decoder.nbytes < 1.05
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.graphs import HOPPER, Counted, make_engine
+from tests.support.plans import constant_storages
 from vkinfer.core.graph import digest
 from vkinfer.core.traits import Traits
 
@@ -22,8 +23,7 @@ def shaders(plan):
 
 def weights_of(plan):
     """A digest of the plan's only constant, which differs between layouts of the same weights."""
-    bound = {binding.storage for launch in plan.launches for binding in launch.bindings}
-    (weights,) = (storage.constant for storage in bound if storage.constant is not None)
+    (weights,) = (storage.constant for storage in constant_storages(plan))
     return digest(weights)
 
 

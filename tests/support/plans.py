@@ -38,6 +38,11 @@ def names(plan):
     return [launch.cost.name.split()[0] for launch in plan.launches]
 
 
+def constant_storages(plan):
+    """The storages of the weights and other constants that the plan binds."""
+    return {storage for launch in plan.launches for storage, _, _ in launch.bindings if storage.constant is not None}
+
+
 def arena_of(plan, max_buffer_bytes=1 << 32):
     """The plan's arena, laid out for the largest sizes that it accepts."""
     return lay_out(plan.lifetimes, {storage: storage.nbytes for storage in plan.lifetimes}, max_buffer_bytes)

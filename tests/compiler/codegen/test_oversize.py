@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.graphs import assert_close, check, make_engine, normal, plan_of, trace, whole
-from tests.support.plans import assert_no_hazards, assert_within_limits
+from tests.support.plans import assert_no_hazards, assert_within_limits, constant_storages
 from tests.support.symbolic import SymbolicPlan
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32, INT32, INT64, UINT32
@@ -171,8 +171,7 @@ def test_plans_for_all_lengths_share_the_parts_of_the_weights():
     def parts(length):
         plan = plan_of(language_model, placeholder(INT64, (1, length)))
         assert_within_limits(plan, Traits())
-        bound = [storage.constant for launch in plan.launches for storage, _, _ in launch.bindings]
-        return {digest(constant) for constant in bound if constant is not None}
+        return {digest(storage.constant) for storage in constant_storages(plan)}
 
     assert len(parts(1)) == 2
     assert parts(1) == parts(77) == parts(2048)

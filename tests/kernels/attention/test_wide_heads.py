@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from benchmarks import counts
-from tests.support.attention import TOLERANCES, attend, option_cases
+from tests.support.attention import TOLERANCES, attend, operands, option_cases
 from tests.support.graphs import Counted, assert_close, check, make_engine, normal, plan_of, traced
-from tests.support.plans import arena_bytes, assert_no_hazards, names
+from tests.support.plans import arena_bytes, assert_no_hazards, constant_storages, names
 from vkinfer import ops
 from vkinfer.core.dtypes import FLOAT32
 from vkinfer.core.graph import elementwise, placeholder
@@ -32,18 +32,17 @@ def tokens(count, width=WIDTH):
 @pytest.mark.parametrize("shape", [(1, 16384, 512), (4, 16384, 512), (1, 65536, 512), (1, 16384, 1024)])
 @pytest.mark.parametrize("traits", [Traits(), counts.HOPPER], ids=["least limits", "hopper"])
 def test_memory_grows_with_the_operands_and_not_with_the_scores(shape, traits):
-    operands = [placeholder(FLOAT32, shape) for _ in range(3)]
-    plan = plan_of(attend, *operands, target=Target(traits))
+    inputs = [placeholder(FLOAT32, shape) for _ in range(3)]
+    plan = plan_of(attend, *inputs, target=Target(traits))
     assert "attention" not in names(plan)  # The decode kernel would read all the keys again for each query.
-    assert arena_bytes(plan) <= (2 * selection.MAX_PART_SCORES + 3 * operands[0].size) * FLOAT32.itemsize
+    assert arena_bytes(plan) <= (2 * selection.MAX_PART_SCORES + 3 * inputs[0].size) * FLOAT32.itemsize
     assert_no_hazards(plan)
 
 
 def test_a_causal_mask_is_not_kept_as_a_constant():
-    operands = [placeholder(FLOAT32, (1, 1, 16384, 576)) for _ in range(3)]
-    plan = plan_of(lambda *x: ops.attend(*x, causal=True), *operands, target=Target(counts.HOPPER))
-    bound = {binding.storage for launch in plan.launches for binding in launch.bindings}
-    assert sum(storage.nbytes for storage in bound if storage.constant is not None) < 1 << 20
+    inputs = [placeholder(FLOAT32, (1, 1, 16384, 576)) for _ in range(3)]
+    plan = plan_of(lambda *x: ops.attend(*x, causal=True), *inputs, target=Target(counts.HOPPER))
+    assert sum(storage.nbytes for storage in constant_storages(plan)) < 1 << 20
 
 
 def test_a_real_wide_head(either_precision, monkeypatch):
@@ -52,6 +51,14 @@ def test_a_real_wide_head(either_precision, monkeypatch):
     arrays = [normal(1, count, 512, seed=seed) for seed, count in enumerate((1027, 40, 40))]
     assert names(plan_of(attend, *arrays, target=either_precision.target)).count("softmax") == 2
     check(either_precision, attend, *arrays, tolerance=TOLERANCES[either_precision.target.half])
+
+
+def test_a_real_wide_head_that_is_causal_and_masked(either_precision):
+    def causal(q, k, v, mask):
+        return ops.attend(q, k, v, mask, causal=True, offset=16)
+
+    arrays = [*operands(19, 35, 512, 512), normal(2, 1, 1, 35)]
+    check(either_precision, causal, *arrays, tolerance=TOLERANCES[either_precision.target.half])
 
 
 @pytest.mark.usefixtures("_small_parts")

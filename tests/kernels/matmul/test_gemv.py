@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.graphs import check, make_engine, normal, plan_of, whole
 from tests.support.kernel_choices import LARGE, always, assert_symbolic, shaders, weights_of
-from tests.support.plans import assert_no_hazards, assert_within_limits
+from tests.support.plans import assert_no_hazards, assert_within_limits, constant_storages
 from vkinfer import ops
 from vkinfer.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from vkinfer.core.graph import placeholder
@@ -222,7 +222,6 @@ def test_a_tied_table_is_on_the_device_once(device, size_k, half, limit):
 
     for tokens in ([[100]], [[0, -1, 5, 99, -101, 64], [7, 7, 50, 31, 32, 33]]):
         plan = planned(engine, model, np.array(tokens))
-        held = {binding.storage for launch in plan.launches for binding in launch.bindings}
-        elements = sum(storage.size for storage in held if storage.constant is not None)
+        elements = sum(storage.size for storage in constant_storages(plan))
         assert contents.size <= elements < 1.5 * contents.size  # Each part may be padded to whole loads.
         check(engine, model, np.array(tokens))

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.graphs import check, make_engine, plan_of, whole
 from tests.support.kernel_choices import LARGE, always, assert_symbolic, shaders
-from tests.support.plans import arena_bytes, assert_within_limits
+from tests.support.plans import arena_bytes, assert_within_limits, constant_storages
 from vkinfer import ops
 from vkinfer.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from vkinfer.core.graph import apply, digest, placeholder
@@ -125,8 +125,7 @@ def test_operands_past_a_binding(device, rows, size_k, columns):
 
 
 def constants_of(plan):
-    bound = {binding.storage for launch in plan.launches for binding in launch.bindings}
-    return {(digest(storage.constant), storage.nbytes) for storage in bound if storage.constant is not None}
+    return {(digest(storage.constant), storage.nbytes) for storage in constant_storages(plan)}
 
 
 def test_any_rows_read_the_same_packed_weights_with_no_scratch_space():

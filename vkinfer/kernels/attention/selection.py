@@ -40,14 +40,17 @@ def for_kernels(value: Value, target: Target) -> Value | None:
     """
     if (fused := _fused(value, target)) is not None:
         return fused
-    queries, (keys, head_dim), parts = value.shape[-2], value.inputs[1].shape[-2:], 1
-    scores = math.prod(value.shape[:-1]) * keys
-    if scores <= MAX_STORED_SCORES:
+    if (scores := _score_count(value)) <= MAX_STORED_SCORES:
         return None
+    queries, head_dim, parts = value.shape[-2], value.inputs[1].shape[-1], 1
     # Halving ends before a part's scores take less room than the keys. Its guards let the sizes stay symbolic.
     while scores > MAX_PART_SCORES * parts and queries >= 2 * parts * max(head_dim, 1):
         parts *= 2
     return written_out(value, parts) if parts > 1 else None
+
+
+def _score_count(value: Value) -> int:
+    return math.prod(value.shape[:-1]) * value.inputs[1].shape[-2]
 
 
 def _fused(value: Value, target: Target) -> Value | None:
@@ -69,7 +72,7 @@ def _fused(value: Value, target: Target) -> Value | None:
     if decodes and upper_bound(queries) <= (FEW_QUERIES if upper_bound(keys) > FEW_QUERIES else 1):
         return _padded(DecodeAttention(**vars(op)), value, 4)
 
-    preferred, scores = uses_coopmat(value.dtype, target), math.prod(value.shape[:-1]) * keys
+    preferred, scores = uses_coopmat(value.dtype, target), _score_count(value)
     for slices, coopmat in itertools.product((1, 2, 4), (preferred, False)):
         chunk = chunk_width(coopmat)
         if fitting_tilings(round_up(head_dim, chunk), round_up(ceil_div(value_dim, slices), chunk), coopmat, traits):

@@ -10,7 +10,7 @@ from tests.support.attention import attend
 from tests.support.graphs import SOFTWARE
 from tests.support.kernel_choices import LARGE, always, shaders
 from tests.support.models import make_model
-from tests.support.plans import arena_bytes, assert_within_limits
+from tests.support.plans import arena_bytes, assert_within_limits, constant_storages
 from vkinfer import ops
 from vkinfer.compiler import compile_graph
 from vkinfer.core.dtypes import FLOAT16, FLOAT32, INT32, INT64
@@ -52,8 +52,7 @@ def assert_linear(output, target, copies):
     """
     plan = compile_graph([output], target)
     assert_within_limits(plan, target.traits)
-    bound = {binding.storage for launch in plan.launches for binding in launch.bindings}
-    constants = sum(storage.nbytes for storage in bound if storage.constant is not None)
+    constants = sum(storage.nbytes for storage in constant_storages(plan))
     assert arena_bytes(plan) + constants <= copies * upper_bound(output.size) * 4 + (8 << 20)
     return plan
 
