@@ -25,6 +25,7 @@ settings.load_profile("vkinfer")
 
 def pytest_addoption(parser):
     parser.addoption("--device-tests", action="store_true", help="also run the tests that need a Vulkan device")
+    parser.addoption("--interpret", action="store_true", help="interpret the shaders that an H200 would run")
     parser.addoption("--libraries", action="store_true", help="run only the tests of libraries, which install them")
 
 
@@ -58,10 +59,14 @@ def _is_parameter(item, name):
 
 
 @pytest.fixture(scope="session")
-def device():
+def device(request):
     """The default device. Having none is a failure: a skip would let a run that tested nothing pass."""
     import vkinfer.gpu
 
+    if request.config.getoption("--interpret"):
+        from tests.support.interpreter.device import InterpretedDevice
+
+        return InterpretedDevice.over(vkinfer.gpu.open_device())
     return vkinfer.gpu.open_device()
 
 
