@@ -14,8 +14,8 @@ from ci.rigs.jobs import Job, run_all
 from ci.rigs.workloads import WORKLOADS
 from shaders.builder import BuildError
 
-_WINE, _SWIFTSHADER = "wine", "swiftshader"
-_TEST_RIGS = (_WINE, _SWIFTSHADER, *lavapipe.SETTINGS)
+_WINE, _SWIFTSHADER, _INTERPRETER = "wine", "swiftshader", "interpreter"
+_TEST_RIGS = (_WINE, _SWIFTSHADER, _INTERPRETER, *lavapipe.SETTINGS)
 _RIGS = (sys.executable, "-m", "ci.rigs")
 _QUICK_JOB_SECONDS = 900
 _MEMORY_LIMIT = ("prlimit", f"--data={8 << 30}:")
@@ -51,6 +51,8 @@ def _test_job(rig: str, words: Sequence[str], vulkan: Environment) -> Job:
         return Job(rig, [*_RIGS, _WINE, *pytest], dict(os.environ))
     if rig == _SWIFTSHADER:
         return Job(rig, [*_MEMORY_LIMIT, sys.executable, *pytest], drivers.with_vulkan(dict(os.environ), rig))
+    if rig == _INTERPRETER:
+        return Job(rig, [sys.executable, *pytest, "--interpret"], vulkan)
     return Job(rig, [sys.executable, *pytest], _on(rig, vulkan))
 
 
@@ -62,7 +64,8 @@ def _compile(arguments: argparse.Namespace) -> int:
 
 def _test(arguments: argparse.Namespace) -> int:
     rigs, vulkan = _matching([arguments.rig], _TEST_RIGS), _vulkan()
-    tests = {rig: arguments.tests or (selections.WINDOWS if rig == _WINE else selections.KERNELS) for rig in rigs}
+    defaults = {_WINE: selections.WINDOWS, _INTERPRETER: selections.MATRIX_UNITS}
+    tests = {rig: arguments.tests or defaults.get(rig, selections.KERNELS) for rig in rigs}
     return run_all([_test_job(rig, words, vulkan) for rig, words in tests.items()], workers=1)
 
 
@@ -70,6 +73,7 @@ def _quick(_: argparse.Namespace) -> int:
     vulkan = _vulkan(VKINFER_VALIDATE="1")
     jobs = [
         _test_job(_WINE, selections.QUICK_WINDOWS, vulkan),
+        _test_job(_INTERPRETER, selections.QUICK_MATRIX_UNITS, vulkan),
         _test_job(_SWIFTSHADER, selections.QUICK_SWIFTSHADER, vulkan),
         *(_compile_job(gpu, selections.quick_models(gpu), vulkan) for gpu in stubs.GPUS),
         Job("metal", [*_RIGS, "metal"], dict(os.environ)),
@@ -92,7 +96,9 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("-v", "--verbose", action="store_true", help="list each tile apart")
     command.set_defaults(run=_compile)
 
-    command = commands.add_parser("test", help="run tests on Wine, SwiftShader, or lavapipe set up like other GPUs")
+    command = commands.add_parser(
+        "test", help="run tests on Wine, SwiftShader, the interpreter or a variant of lavapipe"
+    )
     command.add_argument("rig", help=f"a pattern for some of {', '.join(_TEST_RIGS)}")
     command.add_argument("tests", nargs=argparse.REMAINDER, help="pytest's arguments; default: what the rig affects")
     command.set_defaults(run=_test)

@@ -8,6 +8,20 @@ KERNELS = [
 ]
 """The kernels that use subgroups, or whose tiles depend on the family."""
 
+_FUSED_KERNELS = [
+    "tests/compiler/codegen/test_pooling.py",
+    "tests/compiler/codegen/test_producers.py",
+    "tests/compiler/rewrites/test_upsampling.py",
+]
+MATRIX_UNITS = [*_FUSED_KERNELS, "tests/kernels/attention", "tests/kernels/matmul"]
+"""The kernels that need NVIDIA's layout of cooperative matrices, and so run on no software driver."""
+QUICK_MATRIX_UNITS = [
+    *_FUSED_KERNELS,
+    "tests/kernels/attention/test_flash.py::test_splits_of_the_keys_that_are_hidden_or_empty",
+    "tests/kernels/matmul/test_bf16x6.py::test_infinities_and_nan",
+    "tests/kernels/matmul/test_direct.py::test_infinities_stay_in_their_windows_and_sizes_may_change",
+]
+
 WINDOWS = [
     *("tests/cli", "tests/dropin", "tests/faults", "tests/generation", "tests/gpu", "tests/launcher"),
     *("tests/nn/test_files.py", "tests/onnx/reading", "tests/test_session.py", _SMALL_NETWORKS),

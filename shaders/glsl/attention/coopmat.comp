@@ -139,6 +139,7 @@ void main() {
         barrier();
     }
 
+    if ((SPLIT || BOUNDED) && first_key >= end_key) barrier();  // The results overwrite Q.
     [[unroll]] for (uint j = 0; j < RESULT_FRAGMENTS; j++) {
         uint column = (subgroup_n * RESULT_FRAGMENTS + j) * COOPMAT_N;
         coopMatStore(results[j], tile, SCORE_BASE + subgroup_row * SCORE_PITCH + column / 4, SCORE_PITCH, BY_ROWS);

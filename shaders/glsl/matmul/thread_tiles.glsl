@@ -30,7 +30,8 @@ void place_thread() {
 
 // The epilogue runs in rounds of ROUND quads. A round loads all its operands before it stores any result, so that the
 // loads' latencies overlap.
-const uint MAX_ROUND = SOFTWARE ? 1 : LEAN ? 1 : 4, ROUND = MAX_ROUND < THREAD_QUADS ? THREAD_QUADS : MAX_ROUND;
+const uint MAX_ROUND = SOFTWARE ? 1 : LEAN ? 1 : THREAD_ROWS * THREAD_QUADS < 4 ? THREAD_ROWS * THREAD_QUADS : 4;
+const uint ROUND = MAX_ROUND < THREAD_QUADS ? THREAD_QUADS : MAX_ROUND;
 const uint OWN_QUADS = (TILE_QUADS + THREADS - 1) / THREADS, SLICED_ROUND = OWN_QUADS < ROUND ? OWN_QUADS : ROUND;
 OutputQuad out_quads[ROUND];
 EpilogueOperands operands[ROUND];

@@ -119,13 +119,13 @@ def test_more_tiles_than_one_axis_of_the_grid_holds(device):
 
 
 def tilings_to_try(coopmat, traits):
-    """All the tilings that fit. A software device compiles those too slowly, so it gets similar small ones."""
+    """All that fit and take any operands. A software device compiles those too slowly, and gets small ones."""
     if traits.software and coopmat:
         return [tiling.Tiling(32, 16, 8, 2, 1, 1), tiling.Tiling(16, 16, 32, 2, 2, 2)]
     if traits.software:
         return [tiling.Tiling(16, 32, 4, 8, 4, 1), tiling.Tiling(8, 16, 16, 4, 4, 2)]
     listed = tiling.listed_tilings(coopmat, traits.family)
-    return [t for t in listed if not (t.coopmat_regs or t.half) and t.fits(coopmat, traits)]
+    return [t for t in listed if t.shader(coopmat) in ("matmul_fma", "matmul_coopmat") and t.fits(coopmat, traits)]
 
 
 @pytest.mark.parametrize("splits", [1, 3])

@@ -5,6 +5,7 @@ Memory and fences are those of a real device, which must be a software one, sinc
 
 import copy
 import functools
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,7 @@ from vkinfer.core.symbolic import hint, is_symbolic
 from vkinfer.gpu import Copy, Device, Dispatch, Repeat
 from vkinfer.gpu.shaders.manifest import load_shader
 from vkinfer.gpu.shaders.specialise import specialise
+from vkinfer.gpu.submission.parameters import DUMMY_BYTES
 from vkinfer.gpu.submission.validation import check_shader
 
 
@@ -68,13 +70,21 @@ class InterpretedRecording:
             elif isinstance(command, Repeat):
                 self._perform(list(command.commands) * self._evaluated(command.count))
             elif isinstance(command, Dispatch) and all(grid := self._evaluated(command.grid)):
-                shader = load_shader(command.shader)
-                checked = check_shader(self._device.traits, shader, command)
-                params = shader.pack_params({name: self._evaluated(x) for name, x in command.params.items()})
-                buffers = {n: _bytes(span).view(np.uint32) for n, span in enumerate(command.bindings, 1) if span}
-                module = _module(shader, checked.specialisation, checked.optional_binding)
-                buffers[0] = np.frombuffer(params, np.uint32)
-                Execution(module, buffers, grid, shader.workgroup_size(command.constants)[0]).run()
+                self._dispatch(command, grid)
+
+    def _dispatch(self, dispatch, grid):
+        shader = load_shader(dispatch.shader)
+        checked = check_shader(self._device.traits, shader, dispatch)
+        params = shader.pack_params({name: self._evaluated(x) for name, x in dispatch.params.items()})
+        buffers = defaultdict(lambda: np.zeros(DUMMY_BYTES // 4, np.uint32), {0: np.frombuffer(params, np.uint32)})
+        buffers |= {
+            n: _bytes(span).view(np.uint32) for n, span in enumerate(dispatch.bindings, 1) if span and span.size
+        }
+        module = load_module(shader, checked.specialisation, checked.optional_binding)
+        try:
+            Execution(module, buffers, grid, shader.workgroup_size(dispatch.constants)[0]).run()
+        except AssertionError as error:
+            raise AssertionError(f"{dispatch.shader}: {error}") from error
 
 
 def _bytes(span):
@@ -82,5 +92,5 @@ def _bytes(span):
 
 
 @functools.lru_cache(maxsize=32)
-def _module(shader, constants, optional_binding):
+def load_module(shader, constants, optional_binding):
     return Module(specialise(shader.code, dict(constants), optional_binding))

@@ -7,7 +7,7 @@ from tests.support.interpreter.memory import LANES, Buffer, Pointer, Registers, 
 from tests.support.interpreter.module import BINDING, BUILT_IN
 
 WORKGROUP, PRIVATE, INPUT = 4, 6, 1
-ATOMICS = {239: np.maximum, 240: np.bitwise_and, 241: np.bitwise_or}
+ATOMICS = {234: np.add, 239: np.maximum, 240: np.bitwise_and, 241: np.bitwise_or}
 BRANCH, CONDITIONAL_BRANCH, SWITCH, RETURN, RETURN_VALUE, PHI = 249, 250, 251, 253, 254, 245
 
 
@@ -33,15 +33,15 @@ class Execution:
         for pointer_type, name, storage, *_ in module.variables:
             own = self.types[pointer_type].element
             if storage == WORKGROUP:
-                memory = Shared(len(own.dtypes), groups, threads)
+                memory = Shared(module.names[name], len(own.dtypes), groups, threads)
                 self.shared.append(memory)
             elif storage in (PRIVATE, INPUT):
-                memory = Registers(own.dtypes, self.mask)
+                memory = Registers(module.names[name], own.dtypes, self.mask)
                 if storage == INPUT:
                     memory.scalars = [np.array(x, np.uint32) for x in built_ins[module.decorations[name, BUILT_IN]]]
             else:
                 binding = module.decorations[name, BINDING]
-                memory = Buffer(buffers.get(binding, np.zeros(0, np.uint32)), f"binding {binding}")
+                memory = Buffer(buffers[binding], f"binding {binding}")
             self.values[name] = Pointer(memory, 0, own)
 
     def run(self):
@@ -111,6 +111,9 @@ class Execution:
         if opcode == 62:
             memory, offset, _ = values[operands[0]]
             memory.store(offset, values[operands[1]], self.mask)
+        elif opcode == 59:
+            own = self.types[operands[0]].element
+            values[operands[1]] = Pointer(Registers(self.module.names.get(operands[1]), own.dtypes, self.mask), 0, own)
         elif opcode == 224:
             self._barrier()
         elif opcode == 4458:
@@ -128,8 +131,6 @@ class Execution:
             case 65:
                 memory, offset, own = values[operands[0]]
                 return Pointer(memory, *self._within(own, offset, [self._uniform(values[x][0]) for x in operands[1:]]))
-            case 59:
-                return Pointer(Registers(result.element.dtypes, self.mask), 0, result.element)
             case 57:
                 return self._call(operands[0], [values[name] for name in operands[1:]])
             case 12:
@@ -152,8 +153,7 @@ class Execution:
                 return operations.multiply_add(*(values[name] for name in operands[:3]), self.mask.size)
         if opcode in ATOMICS:
             memory, offset, _ = values[operands[0]]
-            operand = np.broadcast_to(values[operands[3]][0], self.mask.shape)[self.mask]
-            return ATOMICS[opcode].at(memory.words, memory.places(offset, 1, self.mask, writes=True), operand)
+            return memory.update(ATOMICS[opcode], offset, values[operands[3]][0], self.mask)
         return operations.OPERATIONS[opcode](result, *[values[name] for name in operands])
 
     @staticmethod

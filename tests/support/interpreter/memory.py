@@ -19,13 +19,14 @@ def select(mask, new, old):
 class Registers:
     """A variable of each invocation. `owners` is the mask of those for which it exists."""
 
-    def __init__(self, dtypes, owners):
+    def __init__(self, name, dtypes, owners):
+        self.name = name
         self.scalars = [_unwritten(dtype) for dtype in dtypes]
         self.owners = owners
 
     def load(self, offset, dtypes, mask):
         if isinstance(offset, int):
-            assert 0 <= offset <= len(self.scalars) - len(dtypes), "a load past the end of an array"
+            assert 0 <= offset <= len(self.scalars) - len(dtypes), f"a load past the end of {self.name}"
             return self.scalars[offset : offset + len(dtypes)]
         value = None
         for each in np.unique(offset[mask]).tolist():
@@ -38,7 +39,7 @@ class Registers:
             for each in np.unique(offset[mask]).tolist():
                 self.store(each, value, mask & (offset == each))
             return
-        assert 0 <= offset <= len(self.scalars) - len(value), "a store past the end of an array"
+        assert 0 <= offset <= len(self.scalars) - len(value), f"a store past the end of {self.name}"
         for at, scalar in enumerate(value, offset):
             self.scalars[at] = scalar if mask is self.owners else select(mask, scalar, self.scalars[at])
 
@@ -56,7 +57,7 @@ class Buffer:
     def places(self, offset, count, mask, writes):
         """Return the words that the invocations of the mask start at."""
         own = np.broadcast_to(offset, mask.shape)[mask]
-        assert own.max() + count <= self.words.size, f"an access past the end of {self.name}"
+        assert own.max() + count <= self.words.size, f"word {own.max()} is past the {self.words.size} of {self.name}"
         return own
 
     def load(self, offset, dtypes, mask):
@@ -72,12 +73,17 @@ class Buffer:
         for i, scalar in enumerate(value):
             self.words[at + i] = np.broadcast_to(scalar, mask.shape)[mask].view(np.uint32)
 
+    def update(self, function, offset, scalar, mask):
+        """An atomic operation, which races with no other. It is checked as a load is."""
+        at = self.places(offset, 1, mask, writes=False)
+        function.at(self.words, at, np.broadcast_to(scalar, mask.shape)[mask])
+
 
 class Shared(Buffer):
     """A variable of each workgroup. Between two barriers, a word that one subgroup writes is no other's to touch."""
 
-    def __init__(self, size, groups, threads):
-        super().__init__(np.full(groups * size, UNWRITTEN, np.uint32), "shared memory")
+    def __init__(self, name, size, groups, threads):
+        super().__init__(np.full(groups * size, UNWRITTEN, np.uint32), name)
         self.size, self.groups = size, groups
         self.bases = np.arange(groups).repeat(threads) * size
         self.subgroups = np.uint64(1) << np.tile(np.arange(threads, dtype=np.uint64) // LANES, groups)
@@ -85,12 +91,14 @@ class Shared(Buffer):
 
     def places(self, offset, count, mask, writes):
         own = np.broadcast_to(offset, mask.shape)[mask]
-        assert own.max() + count <= self.size, "an access past the end of shared memory"
+        assert own.max() + count <= self.size, f"an access past the end of {self.name}"
         at, subgroups = own + self.bases[mask], self.subgroups[mask]
         for i in range(count):
             np.bitwise_or.at(self.writers if writes else self.readers, at + i, subgroups)
             others = self.writers[at + i] | self.readers[at + i] if writes else self.writers[at + i]
-            assert not (others & ~subgroups).any(), "two subgroups race in shared memory"
+            assert not (others & ~subgroups).any(), (
+                f"two subgroups race as one {'writes' if writes else 'reads'} {self.name}"
+            )
         return at
 
     def barrier(self, mask):

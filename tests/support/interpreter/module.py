@@ -13,7 +13,7 @@ import numpy as np
 
 (TRUE, FALSE, CONSTANT, COMPOSITE, SPEC_COMPOSITE, SPEC_OP) = (41, 42, 43, 44, 51, 52)
 (FUNCTION, PARAMETER, FUNCTION_END, VARIABLE, DECORATE, MEMBER_DECORATE, LABEL) = (54, 55, 56, 59, 71, 72, 248)
-(ENTRY_POINT, LOOP_MERGE, SELECTION_MERGE) = (15, 246, 247)
+(NAME, ENTRY_POINT, LOOP_MERGE, SELECTION_MERGE) = (5, 15, 246, 247)
 (ARRAY_STRIDE, BUILT_IN, BINDING, OFFSET) = (6, 11, 33, 35)
 FRAGMENT_ELEMENTS = 8
 
@@ -47,7 +47,7 @@ class Module:
     def __init__(self, code):
         words, at = np.frombuffer(code, np.uint32).tolist(), 5
         self.types, self.values, self.functions, self.decorations = {}, {}, {}, {}
-        self.variables, self.expressions = [], []
+        self.variables, self.expressions, self.names = [], [], {}
         function = block = None
         while at < len(words):
             opcode, operands = words[at] & 0xFFFF, words[at + 1 : at + (words[at] >> 16)]
@@ -66,6 +66,8 @@ class Module:
     def _declare(self, opcode, operands):
         if opcode == ENTRY_POINT:
             self.entry = operands[1]
+        elif opcode == NAME:
+            self.names[operands[0]] = np.array(operands[1:], np.uint32).tobytes().rstrip(b"\0").decode()
         elif opcode in (DECORATE, MEMBER_DECORATE):
             length = 2 if opcode == DECORATE else 3
             self.decorations[tuple(operands[:length])] = operands[-1]

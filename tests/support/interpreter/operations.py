@@ -60,6 +60,11 @@ def _field(x, offset, count):
     return x.astype(np.uint64) >> offset & (1 << count.astype(np.uint64)) - 1
 
 
+def _with_field(x, field, offset, count):
+    bits = (1 << count.astype(np.uint64)) - 1 << offset
+    return x & ~bits | field.astype(np.uint64) << offset & bits
+
+
 def _signed_field(x, offset, count):
     sign = (1 << count.astype(np.int64)) >> 1
     return (_field(x, offset, count).astype(np.int64) ^ sign) - sign
@@ -116,6 +121,7 @@ OPERATIONS = {
     195: on_signed(np.right_shift),
     196: each(np.left_shift),
     198: each(np.bitwise_xor),
+    201: each(_with_field),
     202: each(_signed_field),
     203: each(_field),
 }
