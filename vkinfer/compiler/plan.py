@@ -16,6 +16,7 @@ from vkinfer.compiler.codegen.launches import launches_of
 from vkinfer.compiler.codegen.min_max import fuse_min_max
 from vkinfer.compiler.codegen.oversize import BoundedTaskBuilder
 from vkinfer.compiler.codegen.permutations import fuse_across_permutations
+from vkinfer.compiler.codegen.pooling import fuse_pooling
 from vkinfer.compiler.codegen.precision import saturating, store_as_float16
 from vkinfer.compiler.codegen.producers import fuse_producers
 from vkinfer.compiler.codegen.sensitivity import Sensitive, sensitive_values
@@ -71,6 +72,7 @@ JOB_PASSES = (
     JobPass(store_as_float16, when=lambda target: target.half),
     JobPass(fuse_min_max, when=lambda target: target.fuse),
     JobPass(fuse_producers, when=lambda target: target.fuse),
+    JobPass(fuse_pooling, when=lambda target: target.fuse),
 )
 
 

@@ -5,6 +5,7 @@
 // Layout: the pixels [batch * height * width, K] (slot 0), the weights [K, columns] (slot 1) as register_operands.glsl
 // needs them, and the taps [WINDOW * WINDOW, columns] (slot 2) -> [batch, output height, output width, columns]. The
 // activation is the prologue, whose operands must be the same for all pixels. `columns` is a multiple of eight.
+// With SUMS_TILES, the result is followed by each tile's sums [batch, tiles, columns], which are always float32.
 //
 // Work: a workgroup computes 32 channels of SIDE x SIDE outputs. Its subgroups first expand the patch of pixels that
 // those read, 16 at a time. Then each thread computes four channels of a strip of STRIP outputs, one below the other.
@@ -16,11 +17,12 @@ layout(constant_id = 2) const uint STRIP = 2;
 layout(constant_id = 3) const uint WINDOW = 3;
 layout(constant_id = 4) const uint STRIDE = 1;
 layout(constant_id = 5) const uint K_STEPS = 1;
+layout(constant_id = 6) const bool SUMS_TILES = false;
 
 layout(binding = 0) uniform Params {
     uvec4 sets, tiles_x, tiles_y;  // divisors
     uvec4 space, pads;             // the image's width and height, and the padding before them
-    uint groups, output_width, output_height, columns, size_k, a_row_pitch, b_column_pitch;
+    uint groups, output_width, output_height, columns, size_k, a_row_pitch, b_column_pitch, results;
     COMMON_PARAMS;
 };
 
@@ -38,7 +40,7 @@ const uint LINES = ((SIDE + STRIP - 1) / STRIP - 1) * STRIP * STRIDE + STRIP_LIN
 const uint PIXEL_PITCH = STRIDE == 1 ? 8 : 12;  // in quads; neighbouring strips then read different banks
 
 shared uvec2 expanded[LINES * PATCH * PIXEL_PITCH];
-shared vec4 taps[WINDOW * WINDOW * 8];
+shared vec4 taps[WINDOW * WINDOW * 8], subgroup_sums[SUMS_TILES ? THREADS / 4 : 1];
 
 uint batch, first_channel, line_starts[2];
 uvec2 corner;
@@ -88,6 +90,37 @@ void add_column(uint at, uint tap) {
     }
 }
 
+// Computes and stores this thread's outputs, and returns their sum.
+vec4 compute_strip(uvec2 place, uint channel, EpilogueOperands of_channels) {
+    [[unroll]] for (uint p = 0; p < STRIP; p++) sums[p] = vec4(0);
+    uint quad = THREAD % 8, start = (place.y * PATCH + place.x) * STRIDE * PIXEL_PITCH + quad;
+    [[dont_unroll]] for (uint x = 0; x < WINDOW; x++) add_column(start + x * PIXEL_PITCH, x * 8 + quad);
+
+    uvec2 pixel = corner + place;
+    uint index = ((batch * output_height + pixel.y) * output_width + pixel.x) * columns + channel;
+    uint count = min(output_height - pixel.y, SIDE - place.y);
+    vec4 total = vec4(0);
+#define FINISH(p) if (p < count) { \
+        vec4 result = run_epilogue(sums[p % STRIP], fetch_row_operands(index, 4, of_channels)); \
+        store_floats(index, 4, result); \
+        total += OUTPUT_DTYPE == FLOAT16 ? decode_quad(FLOAT16, uvec4(pack_halves(result), 0, 0)) : result; \
+    } \
+    index += output_width * columns
+    REPEAT_UP_TO_8(STRIP, FINISH)
+    return total;
+}
+
+void store_tile_sums(vec4 total, bool has_channels) {
+    total += subgroupShuffleXor(total, 8);
+    total += subgroupShuffleXor(total, 16);
+    if (gl_SubgroupInvocationID < 8) subgroup_sums[gl_SubgroupID * 8 + gl_SubgroupInvocationID] = total;
+    barrier();
+    if (THREAD >= 8 || !has_channels) return;
+    [[unroll]] for (uint other = 1; other < THREADS / 32; other++) total += subgroup_sums[other * 8 + THREAD];
+    uint start = address(OUTPUT_VIEW, results) * OUTPUT_BYTES / 16, tile = group_index() / sets.x;
+    output_quads[start + (tile * columns + first_channel) / 4 + THREAD] = floatBitsToUint(total);
+}
+
 void main() {
     batch = group_index();
     if (batch >= groups) return;
@@ -103,17 +136,11 @@ void main() {
     barrier();
 
     uvec2 place = uvec2(THREAD / 8 % SIDE, THREAD / 8 / SIDE * STRIP), pixel = corner + place;
-    if (first_channel + quad * 4 >= columns || pixel.x >= output_width || pixel.y >= output_height) return;
-    [[unroll]] for (uint p = 0; p < STRIP; p++) sums[p] = vec4(0);
-    uint start = (place.y * PATCH + place.x) * STRIDE * PIXEL_PITCH + quad;
-    [[dont_unroll]] for (uint x = 0; x < WINDOW; x++) add_column(start + x * PIXEL_PITCH, x * 8 + quad);
-
-    uint index = ((batch * output_height + pixel.y) * output_width + pixel.x) * columns + channel;
-    uint count = min(output_height - pixel.y, SIDE - place.y);
-#define FINISH(p) \
-    if (p < count) store_with_epilogue(index, 4, sums[p % STRIP], fetch_row_operands(index, 4, of_channels)); \
-    index += output_width * columns
-    REPEAT_UP_TO_8(STRIP, FINISH)
+    bool has_channels = first_channel + quad * 4 < columns;
+    vec4 total = vec4(0);
+    if (has_channels && pixel.x < output_width && pixel.y < output_height)
+        total = compute_strip(place, channel, of_channels);
+    if (SUMS_TILES) store_tile_sums(total, has_channels);
 }
 
 /* variants

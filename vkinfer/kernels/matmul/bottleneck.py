@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from vkinfer.core.dtypes import FLOAT16
 from vkinfer.core.shapes import ceil_div, next_power_of_two, round_up, same_shape
 from vkinfer.core.symbolic import always_equal, hint, is_symbolic
 from vkinfer.core.traits import Traits
@@ -16,6 +17,8 @@ MAX_HIDDEN = 64
 """The widest layer between the two. It must also have at most a third of the units of those around it."""
 MAX_BLOCKS, MAX_LEAN_BLOCKS = 5, 2
 """The most blocks of 4 x 4 weights that a thread loads at once, and the same on a GPU with few registers."""
+MAX_POOLED_LOADS, MAX_POOLING_THREADS = 8, 16
+"""The most quads that a thread loads to add up rows, and the most threads that share one quad of those sums."""
 _THREADS_AT_ONCE = 2048
 """About as many as one compute unit runs."""
 
@@ -25,17 +28,40 @@ class Bottleneck(Kernel):
     """Reads x [1, rows, K] and weights [1, K, hidden] and [1, hidden, columns]."""
 
     threads: int
+    pooled: int = 0
+    """If not zero, the first input is [rows, pooled, K], and x is its sum along the second axis, over `count`."""
+    count: float = 1.0
+    rounds: bool = False
+    """Whether that x is a float16 tensor."""
+    reads_float32: bool = False
+    """Whether that input holds float32, whatever the dtype of its storage."""
+
+    def pooling(self, job: Job, pooled: int, count: float, traits: Traits) -> "Bottleneck | None":
+        """Return the kernel that finds x from so many rows, or None if a workgroup cannot load them all at once."""
+        x = job.inputs[0]
+        quads, most = x.shape[-1] // 4, MAX_LEAN_BLOCKS if traits.family.lean_code else MAX_POOLED_LOADS
+        sharers = ceil_div(pooled, most)
+        threads = max(self.threads, threads_for(traits, next_power_of_two(quads * sharers)))
+        if quads * sharers > threads or not 0 < sharers <= MAX_POOLING_THREADS or not 1 <= count < 1 << 24:
+            return None
+        return Bottleneck(threads, pooled, count, x.storage.dtype == FLOAT16)
 
     def launch(self, job: Job, traits: Traits) -> Launch:
         x, first, second = job.own_inputs
-        rows, (size_k, hidden), columns = x.shape[-2], first.shape[-2:], second.shape[-1]
+        (size_k, hidden), columns = first.shape[-2:], second.shape[-1]
+        rows = job.output.size // columns
         teams = _teams(hidden)
         parts = ceil_div(columns, 4 * self.threads // teams)
         shader, constants = team_variant(SHADER, traits)
         constants |= {"HIDDEN": hidden, "TEAMS": teams, "BLOCKS": ceil_div(size_k * teams, 4 * self.threads)}
         constants |= {"FIRST_K_MAJOR": _is_k_major(first), "SECOND_K_MAJOR": _is_k_major(second)}
         first_pitch, second_pitch = (view.strides[-1 if _is_k_major(view) else -2] for view in (first, second))
-        sizes = {"groups": rows * parts, "size_k": size_k, "columns": columns, "row_pitch": x.strides[-2]}
+        sizes = {"groups": rows * parts, "size_k": size_k, "columns": columns, "count": self.count}
+        sizes["row_pitch"] = self.pooled * size_k if self.pooled else x.strides[-2]
+        if self.pooled:
+            sharers = min(self.threads * 4 // size_k, self.pooled, MAX_POOLING_THREADS)
+            constants |= {"POOLED": self.pooled, "POOLED_QUADS": size_k // 4, "SHARERS": sharers}
+            constants |= {"ROUNDS": self.rounds, "READS_FLOAT32": self.reads_float32}
         encoder = Encoder(job, traits)
         for view in job.own_inputs:
             encoder.read_batches(view, 0, chunks=True)

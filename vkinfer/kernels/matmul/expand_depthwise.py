@@ -1,13 +1,14 @@
 """One kernel for a 1 x 1 convolution, its activation and the depthwise convolution after it, as in MobileNet."""
 
+import math
 from dataclasses import dataclass, replace
 
-from vkinfer.core.dtypes import FLOAT16
+from vkinfer.core.dtypes import FLOAT16, FLOAT32
 from vkinfer.core.shapes import Shape, ceil_div
-from vkinfer.core.symbolic import hint, is_symbolic
+from vkinfer.core.symbolic import always_equal, hint, is_symbolic, upper_bound
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.encoding import Encoder, column_operands, divisor, repeats_in_rows
-from vkinfer.kernels.base.storage import WIDEST_CHUNK
+from vkinfer.kernels.base.storage import WIDEST_CHUNK, View
 from vkinfer.kernels.base.task import Job, Kernel, Launch
 from vkinfer.kernels.matmul.problem import MatMulProblem
 from vkinfer.ops.convolution import Window
@@ -25,14 +26,22 @@ class ExpandDepthwise(Kernel):
 
     window: Window
     image: Shape
+    sums_tiles: bool = False
+    """Whether the output has, after the results, the float32 sums of each tile [batch, tiles, channels]."""
+
+    def tiling(self, columns: int, traits: Traits) -> tuple[int, int, int, int]:
+        """Return the side of a tile, the outputs of one thread, and the tiles down and across an image."""
+        height, width = self.window.output(self.image[1:])
+        planes = hint(self.image[0]) * ceil_div(columns, CHANNELS)
+        side, strip = _tile(hint(height), hint(width), planes, self.window.strides[0], traits)
+        return side, strip, ceil_div(height, side), ceil_div(width, side)
 
     def launch(self, job: Job, traits: Traits) -> Launch:
         pixels, weights, taps = job.inputs[:3]
         (size_k, columns), (height, width) = weights.shape[-2:], self.window.output(self.image[1:])
         size, stride, sets = self.window.size[0], self.window.strides[0], ceil_div(columns, CHANNELS)
-        side, strip = _tile(hint(height), hint(width), hint(self.image[0]) * sets, stride, traits)
-        tiles_x, tiles_y = ceil_div(width, side), ceil_div(height, side)
-        groups = self.image[0] * tiles_y * tiles_x * sets
+        side, strip, tiles_y, tiles_x = self.tiling(columns, traits)
+        groups, results = self.image[0] * tiles_y * tiles_x * sets, self.image[0] * height * width * columns
         encoder = Encoder(job, traits)
         for view in (pixels, weights, taps):
             encoder.read_batches(view, 0, chunks=True)
@@ -42,7 +51,7 @@ class ExpandDepthwise(Kernel):
             name=f"expand_depthwise {pixels.shape[-2]}x{columns}x{size_k}",
             threads=CHANNELS // 4 * side * ceil_div(side, strip),
             groups=groups,
-            constants={**constants, "COLUMN_OPERANDS": column_operands(job, columns)},
+            constants={**constants, "SUMS_TILES": self.sums_tiles, "COLUMN_OPERANDS": column_operands(job, columns)},
             params={
                 "sets": divisor(sets),
                 "tiles_x": divisor(tiles_x),
@@ -56,8 +65,9 @@ class ExpandDepthwise(Kernel):
                 "size_k": size_k,
                 "a_row_pitch": pixels.strides[-2],
                 "b_column_pitch": weights.strides[-1],
+                "results": results,
             },
-            flops=2 * (pixels.size * columns + job.output.size * size * size),
+            flops=2 * (pixels.size * columns + results * size * size),
             narrows=job.prologue is not None and job.prologue.result.narrowed,
         )
 
@@ -93,3 +103,25 @@ def fused(matmul: Job, depthwise: Job, window: Window, traits: Traits) -> Job | 
         return None  # Each subgroup would load many weights for few pixels.
     kernel = ExpandDepthwise(window, image.shape[:-1])
     return replace(depthwise, kernel=kernel, inputs=(pixels, weights, taps)).after(matmul)
+
+
+def summed_tiles(job: Job, images: int, channels: int, traits: Traits) -> int:
+    """Return for how many tiles of each image a job could store sums, or 0. It must write the whole of its storage."""
+    kernel, storage = job.kernel, job.output.storage
+    if not isinstance(kernel, ExpandDepthwise) or kernel.sums_tiles or storage.dtype not in (FLOAT16, FLOAT32):
+        return 0
+    if not (always_equal(kernel.image[0], images) and always_equal(job.inputs[1].shape[-1], channels)):
+        return 0
+    tiles = math.prod(kernel.tiling(channels, traits)[2:])
+    fits = 4 * upper_bound(storage.size + images * tiles * channels) <= min(traits.max_binding_bytes, 1 << 31)
+    return tiles if fits and not is_symbolic(tiles) else 0
+
+
+def with_tile_sums(job: Job, traits: Traits) -> tuple[Job, View]:
+    """Let a job store those sums at the end of its output's storage, which grows. Return the job and that end."""
+    assert isinstance(job.kernel, ExpandDepthwise)
+    storage, channels = job.output.storage, job.inputs[1].shape[-1]
+    floats = job.kernel.image[0] * math.prod(job.kernel.tiling(channels, traits)[2:]) * channels
+    sums = View(storage, (floats * (4 // storage.stored_dtype.itemsize),), (1,), storage.size)
+    storage.size += sums.size
+    return replace(job, kernel=replace(job.kernel, sums_tiles=True), output=View.dense(storage, (storage.size,))), sums
