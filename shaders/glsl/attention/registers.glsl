@@ -109,22 +109,31 @@ Accumulator row_factors(uint b) {
     return each;
 }
 
-// Neighbouring lanes exchange one pair each, which leaves both with four consecutive columns.
-void finish_fragment(uint r, uint w) {
-    bool odd = LANE_PART % 2 != 0;
-    vec4 own = LINE_OF(results[r / 2 * VALUE_FRAGMENTS + w], r % 2);
-    vec2 other = subgroupShuffleXor(odd ? own.xy : own.zw, 1);
-    uint row = own_row + r * 8 + LANE_LINE, column = w * 16 + LANE_PART % 2 * 8 + LANE_PART / 2 * 4;
-    finish_quad(row, column, odd ? vec4(other, own.zw) : vec4(own.xy, other), total[r]);
-}
-
-void finish_line(uint r) {
+void add_totals(uint r) {
     total[r] += subgroupShuffleXor(total[r], 1);
     total[r] += subgroupShuffleXor(total[r], 2);
     if (LANE_PART == 0)
         store_statistics(own_row + r * 8 + LANE_LINE, UNSCALED ? maximum[r] * scale : maximum[r], total[r]);
-#define FINISH_FRAGMENT(w) finish_fragment(r, w)
-    REPEAT_UP_TO_16(VALUE_FRAGMENTS, FINISH_FRAGMENT)
 }
 
-void finish_queries() { REPEAT_UP_TO_4(LINES, finish_line) }
+// Neighbouring lanes exchange one pair each, which leaves both with four consecutive columns.
+void finish_first_fragment(uint r, uint first_column) {
+    bool odd = LANE_PART % 2 != 0;
+    vec4 own = LINE_OF(results[r / 2 * VALUE_FRAGMENTS], r % 2);
+    vec2 other = subgroupShuffleXor(odd ? own.xy : own.zw, 1);
+    uint row = own_row + r * 8 + LANE_LINE, column = first_column + LANE_PART % 2 * 8 + LANE_PART / 2 * 4;
+    finish_quad(row, column, odd ? vec4(other, own.zw) : vec4(own.xy, other), total[r]);
+}
+
+// Code that runs once costs the time to fetch it, so this loop stays rolled. A dynamic index would spill `results` to
+// memory, so each round finishes the first fragments and shifts the rest down.
+void finish_queries() {
+    REPEAT_UP_TO_4(LINES, add_totals)
+    [[dont_unroll]] for (uint column = 0; column < value_dim; column += 16) {
+#define FINISH_LINE(r) finish_first_fragment(r, column)
+        REPEAT_UP_TO_4(LINES, FINISH_LINE)
+        [[unroll]] for (uint i = 1; i < QUERY_FRAGMENTS * VALUE_FRAGMENTS; i++) {
+            if (i % VALUE_FRAGMENTS != 0) results[i - 1] = results[i];
+        }
+    }
+}

@@ -3,7 +3,7 @@
 //
 // Layout: means (slot 0) and sums of squared deviations (slot 1), each [groups, parts, width] -> [2, groups, width].
 //         A part covers `chunk` of a channel's `size` elements. All `width` channels of a group get the same results.
-// Work: one workgroup handles one group.
+// Work: one workgroup handles one group. A thread loads its first four entries at once, and any others in each pass.
 
 #include "common/prelude.glsl"
 
@@ -28,15 +28,28 @@ void main() {
     if (group >= groups) return;
     uint base = group * entries;
     float share = 1.0 / (float(size) * float(width.x));
+    vec4 means = vec4(0), squares = vec4(0), elements = vec4(0);
+    [[unroll]] for (uint i = 0; i < 4; i++) {
+        uint entry = i * THREADS + THREAD;
+        if (entry >= entries) continue;
+        means[i] = element0(address(VIEW0, base + entry));
+        squares[i] = element1(address(VIEW1, base + entry));
+        elements[i] = elements_of(entry);
+    }
+    bvec4 exist = greaterThan(elements, vec4(0));
+
     // Summing distances from the first mean keeps the rounding errors small.
-    float origin = entries > 0 ? element0(address(VIEW0, base)) : 0.0, sum = 0.0;
-    for (uint entry = THREAD; entry < entries; entry += THREADS) {
+    float origin = entries > 0 ? element0(address(VIEW0, base)) : 0.0;
+    precise vec4 distances = means - origin;
+    float sum = dot(mix(vec4(0), distances * (elements * share), exist), vec4(1));
+    for (uint entry = 4 * THREADS + THREAD; entry < entries; entry += THREADS) {
         precise float distance = element0(address(VIEW0, base + entry)) - origin;
         sum += distance * (elements_of(entry) * share);
     }
     float mean = origin + group_sum(sum);
-    sum = 0.0;
-    for (uint entry = THREAD; entry < entries; entry += THREADS) {
+    distances = means - mean;
+    sum = dot(mix(vec4(0), squares + elements * distances * distances, exist), vec4(1));
+    for (uint entry = 4 * THREADS + THREAD; entry < entries; entry += THREADS) {
         precise float distance = element0(address(VIEW0, base + entry)) - mean;
         sum += element1(address(VIEW1, base + entry)) + elements_of(entry) * distance * distance;
     }

@@ -77,7 +77,7 @@ class MergeMoments(Kernel):
         sizes = {"groups": batch * groups, "entries": parts * width, "size": self.size, "chunk": self.chunk}
         return encoder.launch(
             shader,
-            threads=threads_for(traits, 128),
+            threads=threads_for(traits, 128 if hint(parts * width) <= 512 else 512),
             groups=batch * groups,
             constants={**constants, "INVERTS": self.op.epsilon is not None},
             params={**sizes, "width": divisor(width), "epsilon": self.op.epsilon or 0.0},
