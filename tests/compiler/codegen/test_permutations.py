@@ -48,6 +48,17 @@ def test_a_residual_joins_the_matmul():
     assert names(plan) == ["matmul"]
 
 
+def test_a_batch_norm_joins_a_transposed_convolution(device):
+    window = ops.Window((2, 2), (2, 2), (1, 1), (0, 0), (0, 0))
+
+    def layer(x):
+        doubled = ops.conv_transpose(ops.move_axis(x, -1, 1), ops.constant(whole(16, 12, 2, 2)), window)
+        return ops.relu(ops.move_axis(doubled, 1, -1) * ops.constant(whole(12)) + ops.constant(whole(12, seed=1)))
+
+    assert names(plan_of(layer, whole(2, 5, 7, 16), target=ROOMY)) == ["matmul"]
+    check_as_sizes_change(make_engine(device), layer, lambda n: [whole(2, n, 7, 16)], [(5,), (6,), (7,)])
+
+
 @pytest.mark.parametrize("function", [read_twice, later_operand, read_out_of_order, many_operands])
 def test_ops_that_cannot_join_stay_apart(device, function):
     engine = make_engine(device, max_storage_buffers=4)

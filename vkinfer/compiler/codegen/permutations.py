@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from vkinfer.compiler.codegen.fusion import fits_shader, readers_and_writers
 from vkinfer.core.dtypes import SINGLE_OR_LESS
 from vkinfer.core.shapes import inverse_order
-from vkinfer.core.symbolic import always_equal
+from vkinfer.core.symbolic import always_equal, divides, is_symbolic
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.storage import Storage, View
 from vkinfer.kernels.base.task import ElementwiseOp, Job
@@ -52,8 +52,22 @@ def _permutes(job: Job) -> bool:
     return (job.kernel.has_epilogue or job.kernel == _FLOAT_PROGRAM) and output.transposed(output.memory_order).is_whole
 
 
+def _split_at(view: View, length: int) -> View:
+    """Split the innermost axis into runs of `length`, as when it covers the channels of several pixels."""
+    run = view.shape[-1]
+    if (
+        is_symbolic(length)
+        or always_equal(run, length)
+        or not always_equal(view.strides[-1], 1)
+        or not divides(length, run)
+    ):
+        return view
+    return view._replace(shape=(*view.shape[:-1], run // length, length), strides=(*view.strides[:-1], length, 1))
+
+
 def _reordered(view: View, like: View) -> View | None:
     """Return a view's elements in the order in which `like` visits its storage, if that keeps them in long runs."""
+    like = _split_at(like, view.merged().shape[-1])
     order = like.memory_order
     split = view.reshaped(like.transposed(order).shape)
     if split is None:

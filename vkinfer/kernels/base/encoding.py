@@ -130,7 +130,10 @@ def quad_mode(flat: View, *, aligned: bool = True, writes: bool = False) -> Mode
 def repeats_in_rows(view: View, columns: int) -> bool:
     """Tell whether a view is the same in all rows of this length, as a bias is."""
     flat = view.merged()
-    return len(flat.shape) == 2 and always_equal(flat.strides[0], 0) and always_equal(flat.shape[1], columns)
+    if len(flat.shape) != 2 or not always_equal(flat.strides[0], 0):
+        return False
+    period = flat.shape[1]
+    return always_equal(period, columns) or (not is_symbolic(period) and divides(period, columns))
 
 
 def column_operands(job: Job, columns: int, prologue_columns: int = 0) -> int:
