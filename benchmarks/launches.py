@@ -13,7 +13,7 @@ from vkinfer.core.traits import ALIGNMENT
 from vkinfer.gpu import Barrier, Command, Copy, Device, Dispatch, Span
 from vkinfer.kernels.base.storage import Storage
 
-_NOISE_BYTES = 1 << 28
+_NOISE_BYTES = 3 << 27
 _FLUSH_BYTES = 1 << 26
 _REPEATS = 8
 

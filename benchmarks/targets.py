@@ -40,6 +40,10 @@ def outcomes(results: Results) -> Iterator[Outcome]:
     yield _speed_up(f"f16, no matrix units: 2x {peer} on each model", one, "plain-f16", VULKAN, 2)
     yield _all_models(one, "f16", 0.9, 1.3)
     yield _all_models(one, "f32", 0.7, 0.7)
+    lead = f"All models, f16, with inputs on the device: 5x {peer} on each"
+    yield _speed_up(lead, one, "vkinfer-f16", VULKAN, 5, list(TITLES), on_device=True)
+    batched = "The first nine, f16, batch 32, on the device: at most 1.05x torch.compile's time"
+    yield _mean_time(batched, many, "vkinfer-f16", compiled, 1.05, on_device=True)
     yield _gemm(results, "f16", 0.60)
     yield _gemm(results, "f32", 0.75)
     yield _one_op(results)
@@ -78,17 +82,26 @@ def _over_models(target: str, figure: str, met: bool, measured: int, models: int
 
 
 def _speed_up(
-    target: str, table: Table, ours: str, peers: Sequence[str], least: float, models: Sequence[str] = TUNED_MODELS
+    target: str,
+    table: Table,
+    ours: str,
+    peers: Sequence[str],
+    least: float,
+    models: Sequence[str] = TUNED_MODELS,
+    *,
+    on_device: bool = False,
 ) -> Outcome:
-    ratios, faults = _ratios(table, ours, peers, models)
+    ratios, faults = _ratios(table, ours, peers, models, on_device=on_device)
     short = [f"{TITLES[model]} {number(ratio)}x" for model, ratio in ratios.items() if ratio < least]
     figure = f"{number(min(ratios.values()))}x to {number(max(ratios.values()))}x" if ratios else ""
     figure += f"; short on {', '.join(short)}" if short else ""
     return _over_models(target, figure, not short, len(ratios), len(models), faults)
 
 
-def _mean_time(target: str, table: Table, ours: str, peers: Sequence[str], most: float) -> Outcome:
-    ratios, faults = _ratios(table, ours, peers, TUNED_MODELS)
+def _mean_time(
+    target: str, table: Table, ours: str, peers: Sequence[str], most: float, *, on_device: bool = False
+) -> Outcome:
+    ratios, faults = _ratios(table, ours, peers, TUNED_MODELS, on_device=on_device)
     mean = 1 / geometric_mean(ratios.values()) if ratios else 0
     figure = f"geometric mean {number(mean)}x" if ratios else ""
     return _over_models(target, figure, mean <= most, len(ratios), len(TUNED_MODELS), faults)

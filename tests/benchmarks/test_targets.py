@@ -30,7 +30,7 @@ def timed(batch=1, **times):
 
 def outcome(results, start):
     [found] = (each for each in outcomes(results) if each.target.startswith(start))
-    return found.figure, found.result.strip("*")
+    return found.figure, found.result.replace("*", "")
 
 
 def test_one_slow_model_misses_a_target_against_the_fastest_peer():
@@ -41,6 +41,17 @@ def test_one_slow_model_misses_a_target_against_the_fastest_peer():
     assert outcome(results, "f16, batch 32: 5x") == ("", "not measured")
     results.table(1).put("ncnn-f16", "vit", Cell("ok", median_ms=4))
     assert outcome(results, "f16, batch 1: 5x") == ("4.00x to 6.00x; short on ViT-B/16 4.00x", "missed")
+
+
+def test_a_lead_that_comes_from_copies_does_not_count_on_the_device():
+    results = Results("machine", "torchscript")
+    for batch in (1, 32):
+        for runner, on_device in [("vkinfer-f16", 1), ("webgpu-graph-f16", 4), ("torch-compile-f16", 0.9)]:
+            cell = Cell("ok", median_ms=1 if runner == "vkinfer-f16" else 9, on_device_ms=on_device)
+            results.table(batch, ["vit"]).put(runner, "vit", cell)
+    assert outcome(results, "f16, batch 1: 5x")[1].startswith("met")
+    assert outcome(results, "All models, f16, with inputs")[0].endswith("short on ViT-B/16 4.00x")
+    assert outcome(results, "The first nine") == ("geometric mean 1.11x", "missed (1 of 9 models compared)")
 
 
 def test_our_failure_is_a_miss_and_a_peers_is_a_gap():
