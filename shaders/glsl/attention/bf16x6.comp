@@ -16,13 +16,7 @@ const uint V_BASE = TILE_K * K_PITCH, SIZE = V_BASE + TILE_K * V_PITCH;
 
 shared uvec2 tile[SIZE > TILE_Q * Q_PITCH ? SIZE : TILE_Q * Q_PITCH];  // a piece of Q at the start, and then K and V
 
-// An infinity is left to the third piece. That meets only the other operand's first, which is zero only for a zero.
-mat3x4 operand_pieces(uint view, uvec4 chunk) {
-    vec4 values = chunk_values(view, chunk);
-    mat3x4 pieces = pieces_of(clamp(values, -LARGEST_FLOAT, LARGEST_FLOAT));
-    precise vec4 third = values - pieces[0] - pieces[1];
-    return mat3x4(pieces[0], pieces[1], third);
-}
+mat3x4 operand_pieces(uint view, uvec4 chunk) { return pieces_with_infinities(chunk_values(view, chunk)); }
 
 void share(uint at, uint apart, mat3x4 pieces) {
     [[unroll]] for (uint piece = 0; piece < 3; piece++) tile[at + piece * apart] = packed_piece(pieces[piece]);
@@ -78,7 +72,8 @@ void main() {
         }
 
         LeftPieces weights[KEY_FRAGMENTS];
-        [[unroll]] for (uint j = 0; j < KEY_FRAGMENTS; j++) weights[j] = left_pieces(x[j], x[KEY_FRAGMENTS + j]);
+        [[unroll]] for (uint j = 0; j < KEY_FRAGMENTS; j++)
+            weights[j] = left_pieces(pieces_of(x[j]), pieces_of(x[KEY_FRAGMENTS + j]));
         [[unroll]] for (uint w = 0; w < VALUE_FRAGMENTS; w++) {
             Accumulator sum = Accumulator(0.0);
             [[unroll]] for (uint j = 0; j < KEY_FRAGMENTS; j++) {

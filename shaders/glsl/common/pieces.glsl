@@ -12,10 +12,18 @@ struct RightPieces { PieceB first, second, third; };
 
 vec4 leading_piece(vec4 x) { return uintBitsToFloat(floatBitsToUint(x) & 0xffff0000u); }
 
-// Returns the pieces of four numbers, as floats.
+// Returns the pieces of four numbers, as floats. An infinity has NaN among its pieces.
 mat3x4 pieces_of(vec4 x) {
     vec4 first = leading_piece(x), rest = x - first, second = leading_piece(rest);
     return mat3x4(first, second, rest - second);
+}
+
+// The same, but an infinity is left to the third piece. That meets only the other operand's first, which is zero only
+// for a zero. So the products add up to what float32 gives.
+mat3x4 pieces_with_infinities(vec4 x) {
+    mat3x4 pieces = pieces_of(clamp(x, -LARGEST_FLOAT, LARGEST_FLOAT));
+    precise vec4 third = x - pieces[0] - pieces[1];
+    return mat3x4(pieces[0], pieces[1], third);
 }
 
 uint upper_halves(uvec2 words) { return pack32(u16vec2(unpack16(words.x).y, unpack16(words.y).y)); }
@@ -25,28 +33,27 @@ uvec2 packed_piece(vec4 piece) {
     return uvec2(upper_halves(bits.xy), upper_halves(bits.zw));
 }
 
-uvec2[3] packed_pieces(vec4 x) {
-    mat3x4 pieces = pieces_of(x);
+uvec2[3] packed_pieces(mat3x4 pieces) {
     return uvec2[3](packed_piece(pieces[0]), packed_piece(pieces[1]), packed_piece(pieces[2]));
 }
 
-#define FILL_PIECE(fragment, upper, lower) [[unroll]] for (uint word = 0; word < 4; word++) { \
-        bf16vec2 pair = uintBitsToBFloat16EXT(unpack16(uvec4(packed_piece(upper), packed_piece(lower))[word])); \
+#define FILL_PIECE(fragment, upper, lower) FILL_PACKED_PIECE(fragment, packed_piece(upper), packed_piece(lower))
+#define FILL_PACKED_PIECE(fragment, upper, lower) [[unroll]] for (uint word = 0; word < 4; word++) { \
+        bf16vec2 pair = uintBitsToBFloat16EXT(unpack16(uvec4(upper, lower)[word])); \
         fragment[2 * word] = pair.x; \
         fragment[2 * word + 1] = pair.y; \
     }
 
-// The body of a function that makes a fragment's pieces from this lane's elements of its `upper` and `lower` lines.
+// The body of a function that makes a fragment's pieces from those of this lane's elements in its two lines.
 #define RETURN_PIECES(Piece, Pieces) \
-    mat3x4 uppers = pieces_of(upper), lowers = pieces_of(lower); \
     Piece first, second, third; \
     FILL_PIECE(first, uppers[0], lowers[0]) \
     FILL_PIECE(second, uppers[1], lowers[1]) \
     FILL_PIECE(third, uppers[2], lowers[2]) \
     return Pieces(first, second, third);
 
-LeftPieces left_pieces(vec4 upper, vec4 lower) { RETURN_PIECES(PieceA, LeftPieces) }
-RightPieces right_pieces(vec4 upper, vec4 lower) { RETURN_PIECES(PieceB, RightPieces) }
+LeftPieces left_pieces(mat3x4 uppers, mat3x4 lowers) { RETURN_PIECES(PieceA, LeftPieces) }
+RightPieces right_pieces(mat3x4 uppers, mat3x4 lowers) { RETURN_PIECES(PieceB, RightPieces) }
 
 Accumulator add_small_products(LeftPieces a, RightPieces b, Accumulator sum) {
     sum = coopMatMulAdd(a.third, b.first, sum);

@@ -22,8 +22,9 @@ EpilogueOperands fetch_prologue_operands(uint index) {
     return fetch_prologue_operands(index, true, operands);
 }
 
-vec4 run_prologue(vec4 result, EpilogueOperands operands) {
 #define TAKE_PROLOGUE_INPUT(n) if (IS_PROLOGUE_OPERAND(n)) r[FIRST_INPUT + n] = operands.slots[n][lane];
+
+vec4 run_prologue(vec4 result, EpilogueOperands operands) {
 #define RUN_IN_PROLOGUE(n) if (n < PROLOGUE_STEPS) RUN_STEP(STEP##n, r[FIRST_STEP + n])
     RUN_PROGRAM(TAKE_PROLOGUE_INPUT, RUN_IN_PROLOGUE, PROLOGUE_REGISTER)
     return result;

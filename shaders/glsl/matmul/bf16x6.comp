@@ -6,7 +6,8 @@
 //
 // A workgroup computes a TILE_M x TILE_N tile. Each subgroup computes all the tile's rows and 32 of its columns. A's
 // pieces pass through shared memory, double-buffered. B is loaded straight into registers: a lane takes four
-// consecutive columns as the lines of its two fragments, and so ends with eight consecutive columns of a row.
+// consecutive columns as the lines of its two fragments, and so ends with eight consecutive columns of a row. With
+// K_SLICES, there are that many such sets of subgroups, which keeps a device busy with fewer tiles.
 
 #include "common/prelude.glsl"
 #extension GL_EXT_bfloat16 : require
@@ -19,18 +20,22 @@
 #include "common/repeat.glsl"
 
 // A row holds its first pieces, then its second and its third, and 16 bytes of padding against bank conflicts.
-const uint FRAGMENTS_M = TILE_M / 16, K_STEPS = TILE_K / 16, A_PITCH = 3 * A_CHUNKS + 2, BUFFER_SIZE = TILE_M * A_PITCH;
+const uint A_PITCH = 3 * A_CHUNKS + 2, BUFFER_SIZE = TILE_M * A_PITCH, SUMS_SIZE = (K_SLICES - 1) * TILE_M * TILE_N / 2;
+const uint FRAGMENTS_M = TILE_M / 16, K_STEPS = TILE_K / K_SLICES / 16;
 
-shared uvec2 tile[2 * BUFFER_SIZE];
+shared uvec2 tile[2 * BUFFER_SIZE > SUMS_SIZE ? 2 * BUFFER_SIZE : SUMS_SIZE];
 
 Accumulator sums[FRAGMENTS_M * 2];
 uvec4 b_prefetched[K_STEPS * 4];
 uint b_start, last_k0;
 
+#define OWN_SLICE (K_SLICES == 1 ? 0 : gl_SubgroupID / (TILE_N / 32))
+#define SUBGROUP_IN_SLICE (K_SLICES == 1 ? gl_SubgroupID : gl_SubgroupID % (TILE_N / 32))
+
 void store_shared(uint buffer_base) {
     uint at = buffer_base + a_line(0) * A_PITCH + THREAD % A_CHUNKS;
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
-        uvec2 pieces[3] = packed_pieces(chunk_values(VIEW0, a_chunks[i]));
+        uvec2 pieces[3] = packed_pieces(pieces_of(chunk_values(VIEW0, a_chunks[i])));
         if (has_a_line(i)) {
             [[unroll]] for (uint piece = 0; piece < 3; piece++)
                 tile[at + i * A_STEP * A_PITCH + piece * A_CHUNKS] = pieces[piece];
@@ -41,7 +46,7 @@ void store_shared(uint buffer_base) {
 // Loads the four rows of B that this lane holds in one step of 16.
 void load_b_step(uint k0, uint step) {
     [[unroll]] for (uint i = 0; i < 4; i++) {
-        uint k = k0 + step * 16 + i / 2 * 8 + 2 * LANE_PART + i % 2;
+        uint k = k0 + (OWN_SLICE * K_STEPS + step) * 16 + i / 2 * 8 + 2 * LANE_PART + i % 2;
         uvec4 chunk = uvec4(0);
         if (within_k(k)) chunk = READ_ALIGNED_CHUNK(1, b_start + k * in_chunks(b_k_pitch));
         b_prefetched[step * 4 + i] = chunk;
@@ -58,8 +63,8 @@ void split_b() {
         mat4 rows;
         [[unroll]] for (uint i = 0; i < 4; i++) rows[i] = chunk_values(VIEW1, b_prefetched[step * 4 + i]);
         mat4 lines = transpose(rows);
-        b[2 * step] = right_pieces(lines[0], lines[1]);
-        b[2 * step + 1] = right_pieces(lines[2], lines[3]);
+        b[2 * step] = right_pieces(pieces_of(lines[0]), pieces_of(lines[1]));
+        b[2 * step + 1] = right_pieces(pieces_of(lines[2]), pieces_of(lines[3]));
     }
 }
 
@@ -67,7 +72,7 @@ void split_b() {
 void multiply(uint buffer_base, uint i) {
     LeftPieces a[K_STEPS];
     [[unroll]] for (uint step = 0; step < K_STEPS; step++) {
-        uint at = buffer_base + i * 16 * A_PITCH + step * 4;
+        uint at = buffer_base + i * 16 * A_PITCH + (OWN_SLICE * K_STEPS + step) * 4;
         coopMatLoad(a[step].first, tile, at, A_PITCH, BY_ROWS);
         coopMatLoad(a[step].second, tile, at + A_CHUNKS, A_PITCH, BY_ROWS);
         coopMatLoad(a[step].third, tile, at + 2 * A_CHUNKS, A_PITCH, BY_ROWS);
@@ -78,6 +83,38 @@ void multiply(uint buffer_base, uint i) {
         [[unroll]] for (uint step = 0; step < K_STEPS; step++) sum = add_large_product(a[step], b[2 * step + j], sum);
         sums[2 * i + j] += sum;
     }
+}
+
+// Returns where a later slice leaves one of this thread's pairs of sums.
+uint place_of(uint slice, uint pair) {
+    return ((slice - 1) * TILE_M / 2 + pair) * (THREADS / K_SLICES) + SUBGROUP_IN_SLICE * 32 + gl_SubgroupInvocationID;
+}
+
+// Adds the later slices' sums to the first one's. Returns whether this is the first.
+bool add_slices() {
+    if (K_SLICES == 1) return true;
+    barrier();
+    if (OWN_SLICE != 0) {
+        [[unroll]] for (uint quad = 0; quad < FRAGMENTS_M * 4; quad++) {
+            uvec4 bits = floatBitsToUint(LINE_OF(sums[quad / 2], quad % 2));
+            tile[place_of(OWN_SLICE, 2 * quad)] = bits.xy;
+            tile[place_of(OWN_SLICE, 2 * quad + 1)] = bits.zw;
+        }
+    }
+    barrier();
+    if (OWN_SLICE != 0) return false;
+    [[unroll]] for (uint slice = 1; slice < K_SLICES; slice++) {
+        [[unroll]] for (uint i = 0; i < FRAGMENTS_M * 2; i++) {
+            Accumulator other = Accumulator(0.0);
+            [[unroll]] for (uint pair = 0; pair < 4; pair++) {
+                vec2 values = uintBitsToFloat(tile[place_of(slice, 4 * i + pair)]);
+                other[2 * pair] = values.x;
+                other[2 * pair + 1] = values.y;
+            }
+            sums[i] += other;
+        }
+    }
+    return true;
 }
 
 #define QUAD(i) vec4(sums[0][(i) / 2 * 4 + (i) % 2], sums[0][(i) / 2 * 4 + (i) % 2 + 2], \
@@ -100,7 +137,7 @@ void finish_rows(uint row, uint column) {
 
 void main() {
     if (group_index() >= groups) return;
-    uint batch = choose_tile(), column = first_column + gl_SubgroupID * 32 + LANE_LINE * 4;
+    uint batch = choose_tile(), column = first_column + SUBGROUP_IN_SLICE * 32 + LANE_LINE * 4;
     last_k0 = first_k + (end_k - first_k - 1) / TILE_K * TILE_K;
     start_a(batch);
     load_a(first_k);
@@ -123,8 +160,10 @@ void main() {
         k0 += TILE_K;
     } while (k0 < end_k);
 
+    if (!add_slices()) return;
     uint own_rows = min(rows - first_row, TILE_M);
-    [[dont_unroll]] for (uint row = 0; row < own_rows; row += 16) finish_rows(row, gl_SubgroupID * 32 + LANE_PART * 8);
+    [[dont_unroll]] for (uint row = 0; row < own_rows; row += 16)
+        finish_rows(row, SUBGROUP_IN_SLICE * 32 + LANE_PART * 8);
 }
 
 /* variants

@@ -1,4 +1,4 @@
-// Shared by the shaders that multiply by a short K without shared memory (stream.comp and expand_depthwise.comp), on
+// Shared by the shaders that multiply by a short K without shared memory (such as stream.comp), on
 // cooperative matrices (fragments) with the known layout of common/fragment_layout.glsl.
 //
 // A subgroup holds all of K for 32 columns of B (slot 1), which is K-major with whole chunks. It multiplies them by 16
@@ -13,11 +13,13 @@ uvec4 b_words[K_STEPS * 4], a_words[K_STEPS * 2];
 uint own_k(uint step) { return (step * 4 + LANE_PART) * CHUNK; }
 bool has_k(uint step) { return step + 1 < K_STEPS || own_k(step) < size_k; }
 
+// Returns one of the four columns whose weights this lane loads.
+uint permuted_column(uint i) { return LANE_LINE / 2 * 8 + i * 2 + LANE_LINE % 2; }
+
 // Columns past the end read the last one, and their results are dropped.
 void load_weights(uint start, uint first) {
     [[unroll]] for (uint i = 0; i < 4; i++) {
-        uint permuted = LANE_LINE / 2 * 8 + i * 2 + LANE_LINE % 2;
-        uint column = (start + min(first + permuted, columns - 1) * b_column_pitch) / CHUNK + LANE_PART;
+        uint column = (start + min(first + permuted_column(i), columns - 1) * b_column_pitch) / CHUNK + LANE_PART;
 #define LOAD_WEIGHTS(step) b_words[step * 4 + i] = uvec4(0); \
         if (has_k(step)) b_words[step * 4 + i] = READ_ALIGNED_CHUNK(1, column + step * 4)
         REPEAT_UP_TO_8(K_STEPS, LOAD_WEIGHTS)

@@ -85,7 +85,7 @@ void main() {
     [[dont_unroll]] for (uint row = gl_SubgroupID / SUBGROUPS_N * 16; row < own_rows; row += SUBGROUPS_M * 16) {
         [[unroll]] for (uint line = 0; line < 2; line++) {
             uint image = line_rows[line] = min(first_row + row + line * 8 + LANE_LINE, rows - 1);
-            if (SPATIAL != 0) line_corners[line] = window_corner(image);
+            if (SPATIAL != 0) line_corners[line] = window_corner(batch, image);
             line_starts[line] = a_start + image * a_row_pitch + (SPATIAL != 0 ? offset_of(line_corners[line]) : 0);
         }
         REPEAT_UP_TO_8(K_STEPS, load_step)

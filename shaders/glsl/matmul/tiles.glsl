@@ -26,6 +26,9 @@ layout(constant_id = 7) const bool EVEN_K = false;  // K is a multiple of TILE_K
 layout(constant_id = 16) const bool RECOMPUTE_NANS = false;  // see `recompute_nans`
 layout(constant_id = 17) const bool SKIPS_PADDING = false;  // taps in the padding are left out, not read as zero
 
+// The batches are the four phases of a SubpixelConv. Their windows start 0 or 1 pixels further right and down.
+layout(constant_id = 19) const bool SUBPIXEL = false;
+
 // B has twice `columns`, and the epilogue combines its halves. A tile has TILE_N / 2 columns of each.
 layout(constant_id = 18) const bool GATED = false;
 #define SECOND_RESULT GATED
@@ -94,11 +97,12 @@ void start_b(uint batch) {
 }
 
 // Returns the input coordinates of the first tap of a row's window, and replaces `row` by the index of its image.
-uvec3 window_corner(inout uint row) {
+uvec3 window_corner(uint batch, inout uint row) {
     uvec3 pixel = uvec3(0);
     pixel.x = divide(row, widths);
     pixel.y = divide(row, heights);
     if (SPATIAL == 3) pixel.z = divide(row, depths);
+    if (SUBPIXEL) pixel.xy += uvec2(batch % 2, batch / 2);
     return pixel * strides.xyz - pads.xyz;  // negatives wrap, so one unsigned comparison checks both edges
 }
 
@@ -106,7 +110,7 @@ void start_a(uint batch) {
     uint start = address(VIEW0, batch) + (SPATIAL == 0 && A_VECTORIZED ? a_k() : 0);
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
         uint row = min(first_row + a_line(i), rows - 1);
-        if (SPATIAL != 0) a_corners[i] = window_corner(row);
+        if (SPATIAL != 0) a_corners[i] = window_corner(batch, row);
         uint at = start + row * a_row_pitch + (SPATIAL != 0 ? offset_of(a_corners[i]) : 0);
         a_starts[i] = A_VECTORIZED ? in_chunks(at) : at;
     }
@@ -242,7 +246,7 @@ vec4 direct_sum(OutputQuad out_quad) {
     uint batch = group_index() / tiles_n.x / tiles_m.x / splits.x;
     uint row = (out_quad.index - output_base) / output_row_pitch;
     uvec4 own_columns = (out_quad.index - output_base) % output_row_pitch + min(uvec4(0, 1, 2, 3), out_quad.count - 1);
-    uvec3 corner = SPATIAL == 0 ? uvec3(0) : window_corner(row);
+    uvec3 corner = SPATIAL == 0 ? uvec3(0) : window_corner(batch, row);
     uint a_start = address(VIEW0, batch) + row * a_row_pitch + (SPATIAL == 0 ? 0 : offset_of(corner));
     uvec4 b_start = address(VIEW1, batch) + own_columns * b_column_pitch, own_groups = own_columns / group_filters;
     vec4 sum = vec4(0);

@@ -187,6 +187,44 @@ def test_expansion_of_images_of_symbolic_size(device):
     assert_symbolic(known_layout_engine(device), block, lambda length: [whole(1, length + 9, 20, 16, low=-1, high=1)])
 
 
+def whole_block(size_k, channels, filters, stride, residual):
+    before, projection, bias = (
+        inverted_residual(size_k, channels, 3, stride, 1, 1),
+        weights(channels, filters),
+        weights(filters),
+    )
+
+    def block(x):
+        y = ops.matmul(ops.minimum(before(x), 5), projection) + bias
+        return y + x if residual else y
+
+    return block
+
+
+@pytest.mark.parametrize(
+    ("image", "sizes"),
+    [
+        ((2, 9, 7), (24, 144, 24, 1, True)),
+        ((1, 13, 18), (16, 96, 20, 2, False)),
+        ((1, 6, 5), (64, 256, 60, 1, False)),
+        ((1, 4, 5), (40, 232, 40, 1, True)),
+    ],
+)
+def test_a_whole_inverted_residual_block(device, image, sizes):
+    block, x = whole_block(*sizes), whole(*image, sizes[0], low=-1, high=1)
+    plan = plan_of(block, x, target=Target(LARGE, half=True))
+    assert names(plan) == ["inverted_residual"]
+    assert_within_limits(plan, LARGE)
+    check(known_layout_engine(device), block, x)
+    check(known_layout_engine(device), block, with_outliers(x))
+
+
+@pytest.mark.parametrize(("image", "sizes"), [((32, 28, 28), (32, 192, 32)), ((1, 7, 7), (160, 960, 160))], ids=str)
+def test_many_pixels_or_many_weights_leave_the_projection_apart(image, sizes):
+    plan = plan_of(whole_block(*sizes, 1, True), whole(*image, sizes[0]), target=Target(LARGE, half=True))
+    assert names(plan)[:2] == [expand_depthwise.SHADER, "matmul"]
+
+
 def squeeze_and_excitation(channels, hidden, columns):
     first, second = weights(channels, hidden), weights(hidden, columns)
     biases = weights(hidden), weights(columns)

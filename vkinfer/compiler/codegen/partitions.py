@@ -35,6 +35,7 @@ from vkinfer.ops.reductions import Normalize, Reduce, Softmax, identity, reduce
 from vkinfer.ops.scanning import Scan
 from vkinfer.ops.scattering import InverseIndex
 from vkinfer.ops.sorting import ArgSort
+from vkinfer.ops.subpixel import SubpixelConv
 from vkinfer.ops.views import broadcast_to
 
 
@@ -164,6 +165,12 @@ def _conv(op: Conv, value: Value) -> Iterator[Partition]:
     else:
         yield independent(value, last, [None, 0])
         yield reduced(value, "add", channels, [x, weights], some_channels)
+
+
+@partition_rule(SubpixelConv)
+def _subpixel_conv(op: SubpixelConv, value: Value) -> Iterator[Partition]:
+    yield independent(value, 0, [0, None])
+    yield decomposed(value, lambda: op.formula(*value.inputs))
 
 
 @partition_rule(Take, TakeWeights)

@@ -14,21 +14,31 @@ from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.storage import WIDEST_CHUNK, Storage, View
 from vkinfer.kernels.base.task import Job
 from vkinfer.kernels.map.elementwise import ElementwiseKernel
+from vkinfer.kernels.matmul.expand_depthwise import ExpandDepthwise
 from vkinfer.kernels.matmul.tiled import TiledMatMul
 from vkinfer.kernels.reduce.rows import Rows
 
 
 def fuse_producers(jobs: Sequence[Job], kept: Collection[Storage], traits: Traits) -> Sequence[Job]:
     """Merge each job that its reader can absorb. Storages in `kept` stay as they are."""
+    merged = _merge_pairs(jobs, kept, traits)
+    # Only this kernel can itself be absorbed, by the last convolution of its block.
+    has_blocks = any(isinstance(job.kernel, ExpandDepthwise) for job in merged)
+    return _merge_pairs(merged, kept, traits) if has_blocks else merged
+
+
+def _merge_pairs(jobs: Sequence[Job], kept: Collection[Storage], traits: Traits) -> Sequence[Job]:
     readers, writers = readers_and_writers(jobs)
     current = dict(enumerate(jobs))
     moves: dict[Storage, View] = {}
     # From the end, so that a 1 x 1 convolution joins the depthwise one before it takes a prologue of its own.
     for second, reader in reversed(list(enumerate(jobs))):
         between = _main_source(reader)
-        if second not in current or between is None or between in kept or len(writers[between]) != 1:
+        if second not in current or reader.prologue or between is None or between in kept or len(writers[between]) != 1:
             continue
         (first,) = writers[between]
+        if jobs[first].prologue and not isinstance(jobs[first].kernel, ExpandDepthwise):
+            continue
         merged = _merged(jobs[first], reader, traits) if first in current and jobs[first].output.is_whole else None
         if merged is None or not _fits(merged, traits):
             continue

@@ -35,6 +35,7 @@ from vkinfer.ops.quantized import QuantizedMatMul
 from vkinfer.ops.reductions import Normalize, Reduce, Softmax
 from vkinfer.ops.regions import RoiAlign
 from vkinfer.ops.scanning import Scan
+from vkinfer.ops.subpixel import SubpixelConv
 from vkinfer.ops.trees import TreeWalk
 from vkinfer.ops.views import Broadcast, Reshape, Slice, Transpose, Windows
 
@@ -47,7 +48,7 @@ TINY_EPSILON = 1e-8
 _MAX_READ = 1 << 16
 """Constants with more elements than this are not inspected, to keep planning fast."""
 
-_MATMULS = (MatMul, Conv, Attention, PackedMatMul, PrologueMatMul, QuantizedMatMul)
+_MATMULS = (MatMul, Conv, SubpixelConv, Attention, PackedMatMul, PrologueMatMul, QuantizedMatMul)
 """The primitives that are built on a matmul, and so run faster on float16 operands."""
 _VIEWS = (Broadcast, Reshape, Slice, Transpose, Windows)
 _SAMPLERS = (GridSample, RoiAlign, WeightedGather)

@@ -1,7 +1,7 @@
 """Folds the doubling of an image by nearest neighbours into the 3 x 3 convolution that follows it.
 
 Each window covers only 2 x 2 pixels of the small image, so the taps that fall on one pixel are added up in advance.
-That gives a transposed convolution with four ninths of the arithmetic.
+That gives a `SubpixelConv` with four ninths of the arithmetic.
 """
 
 from vkinfer import ops
@@ -11,10 +11,11 @@ from vkinfer.core.shapes import same_shape
 from vkinfer.kernels.base.registry import pattern_rewrite
 from vkinfer.kernels.base.task import Target
 from vkinfer.ops.convolution import Conv, Window
+from vkinfer.ops.subpixel import subpixel_conv
 from vkinfer.ops.views import Broadcast, Reshape
 
 MIN_CHANNELS = 32
-"""With fewer, the convolution takes less time than the pass that crops the new one's result."""
+"""With fewer, the time goes into storing the result, and not into the arithmetic that folding saves."""
 _SAME = Conv(Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1)), 1, False)
 
 
@@ -43,10 +44,9 @@ def fold_upsampling(value: Value, target: Target) -> Value | None:
         return None
     if (small := _before_doubling(image)) is None:
         return None
-    taps = ops.cast(ops.flip(ops.move_axis(weights, -1, 0), (2, 3)), FLOAT32)
-    for others in ([], [(0, 0)]):
-        before, after = ([*[(0, 0)] * (3 - len(others)), own, *others] for own in ((1, 0), (0, 1)))
-        taps = ops.pad(taps, before) + ops.pad(taps, after)
-    window = Window((4, 4), (2, 2), (1, 1), (1, 1), (1, 1))
-    result = ops.conv_transpose(ops.move_axis(small, -1, 1), ops.cast(taps, value.dtype), window, skips_padding=False)
-    return ops.move_axis(result, 1, -1)
+    # The rows that share a pixel are the last two in the first phase, and the first two in the second. So are columns.
+    taps = ops.unsqueeze(ops.cast(weights, FLOAT32), [0])
+    for axis in (3, 2):
+        first, middle, last = ops.split(taps, [1, 1, 1], axis)
+        taps = ops.concat([ops.concat(pair, axis) for pair in ([first, middle + last], [first + middle, last])], 0)
+    return subpixel_conv(small, ops.cast(taps, value.dtype))

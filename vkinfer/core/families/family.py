@@ -31,6 +31,7 @@ class MatMulTiles:
     stream: Tiles
     direct: Tiles
     bf16x6: Tiles
+    direct_bf16x6: Tiles
     half: Tiles
     winograd: Tiles
     winograd_half: Tiles

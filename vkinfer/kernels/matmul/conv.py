@@ -1,4 +1,4 @@
-"""Plans a `Conv` as a depthwise kernel, a plain matmul or an implicit GEMM."""
+"""Plans a `Conv` as a depthwise kernel, a plain matmul or an implicit GEMM, and a `SubpixelConv` as the last."""
 
 import math
 from dataclasses import replace
@@ -13,6 +13,7 @@ from vkinfer.kernels.matmul.tiled import ConvTerms, emit_tiled_matmul, right_ope
 from vkinfer.kernels.matmul.window import SlidingWindow, channels_last, is_pointwise
 from vkinfer.ops import equal, move_axis, pad, positions, reshape, where
 from vkinfer.ops.convolution import MAX_TAPS, Conv, Window
+from vkinfer.ops.subpixel import PHASES, SubpixelConv, phase_window
 
 MIN_GROUP_WIDTH = 32
 """Groups with fewer channels and filters than this are merged.
@@ -77,3 +78,14 @@ def plan_conv(op: Conv, value: Value, builder: Builder) -> View:
     rows = a.reshaped((groups, value.size // filters, channels)) if pointwise else None
     terms = _conv_terms(op, value.inputs[1], window, groups, channels)
     return emit_tiled_matmul(rows or a, b, output, builder, None if rows else window, groups, None, terms, weights)
+
+
+@planner(SubpixelConv)
+def plan_subpixel_conv(_: SubpixelConv, value: Value, builder: Builder) -> View:
+    """Run the phases as the groups of one convolution, which all read the same channels."""
+    x, weights = value.inputs
+    source, matrices = channels_last(x, builder), move_axis(reshape(weights, (*weights.shape[:2], -1)), 1, 2)
+    a = source.broadcast((PHASES, *source.shape))
+    b = right_operand(matrices, builder, scalar_a=not divides(WIDEST_CHUNK, x.shape[-1]))
+    output = builder.temporary(value.dtype, value.shape)
+    return emit_tiled_matmul(a, b, output, builder, phase_window(0, 0), PHASES, filters=weights, subpixel=True)

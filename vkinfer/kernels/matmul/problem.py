@@ -31,6 +31,8 @@ class MatMulProblem:
     """Whether its FMA instructions work on packed float16. B is then K-major."""
     allows_bf16x6: bool = False
     """Whether it is in float32, has a fixed K, and B allows vector loads along its columns."""
+    subpixel: bool = False
+    """Whether the batches are the phases of a `SubpixelConv`, whose windows each lie a pixel further on."""
     images: int = 0
     height: int = 0
     width: int = 0

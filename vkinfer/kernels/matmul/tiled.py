@@ -15,8 +15,9 @@ from vkinfer.kernels.base.splits import guard_against_growth, partial_results, s
 from vkinfer.kernels.base.storage import WIDEST_CHUNK, View, chunk_width
 from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, Target, TuningChoice
 from vkinfer.kernels.map.elementwise import ElementwiseKernel
-from vkinfer.kernels.matmul import bottleneck, direct, fusions, tiling, winograd
+from vkinfer.kernels.matmul import bottleneck, direct, fusions, inverted_residual, tiling, winograd
 from vkinfer.kernels.matmul.coopmat import allows_half, coopmat_constants, uses_coopmat
+from vkinfer.kernels.matmul.expand_depthwise import ExpandDepthwise
 from vkinfer.kernels.matmul.packed_weights import allows_float16_inputs, packing_constants, profile_name
 from vkinfer.kernels.matmul.problem import MatMulProblem
 from vkinfer.kernels.matmul.window import implicit_gemm_params
@@ -108,6 +109,8 @@ class TiledMatMul(Kernel):
     def absorb(self, producer: Job, job: Job, traits: Traits) -> Job | None:
         if producer.kernel == ElementwiseKernel(wide=False) and self._has_plain_operands:
             return fusions.with_prologue(producer, job, self.problem, self.tiles, traits)
+        if isinstance(producer.kernel, ExpandDepthwise) and self.is_plain_product:
+            return inverted_residual.fused(producer, job, traits)
         is_pair = producer.kernel.is_plain_product and self.is_plain_product
         return bottleneck.fused(producer, job, traits) if is_pair else None
 
@@ -126,7 +129,7 @@ class TiledMatMul(Kernel):
         encoder.read_batches(b, len(b.shape) - 2, chunks=b_has_chunks)
         constants = {"TILE_M": tiles.m, "TILE_N": tiles.n, "TILE_K": tiles.k, "K_SLICES": tiles.k_slices}
         constants |= {"SPATIAL": max(len(self.window.size), 2) if self.window else 0, "B_K_MAJOR": b_k_major}
-        constants |= {"LEAN": traits.family.lean_code}
+        constants |= {"LEAN": traits.family.lean_code, "SUBPIXEL": problem.subpixel}
         # With a symbolic K a split may be empty, so its loads always need their bounds checks.
         constants |= {"EVEN_K": not is_symbolic(problem.size_k) and problem.size_k % tiles.k == 0}
         params = {
@@ -245,11 +248,13 @@ def emit_tiled_matmul(
     packed: tuple[PackedMatMul, View] | None = None,
     terms: ConvTerms | None = None,
     filters: Value | None = None,
+    *,
+    subpixel: bool = False,
 ) -> View:
     """Emit a tiled matmul of views that have the same batch axes, and with split-K the kernel that adds the splits.
 
-    `window`, `groups` and `terms` describe a convolution, and `filters` are the weights of which B is a view. If B
-    holds quantised weights, `packed` gives their format and their scales.
+    `window`, `groups`, `terms` and `subpixel` describe a convolution, and `filters` are the weights of which B is a
+    view. If B holds quantised weights, `packed` gives their format and their scales.
     """
     target = builder.target
     coopmat = uses_coopmat(output.storage.dtype, target)
@@ -263,7 +268,9 @@ def emit_tiled_matmul(
     scalar_a, b_k_major = not _has_chunks(a, -1, coopmat or half), along_k and (coopmat or half or bool(packed))
     b_has_chunks = packing.block % (2 * chunk_width(coopmat)) == 0 if packing else _has_chunks(b, -2, coopmat)
     chunks_along_k = not scalar_a and b_has_chunks
-    is_direct = coopmat and not scalar_a and terms is None and filters is not None and filters.is_constant
+    allows_bf16x6 = not (coopmat or b_k_major or is_symbolic(size_k)) and b.has_chunks(-1, 4)
+    has_direct_weights = filters is not None and filters.is_constant if coopmat else allows_bf16x6 and not subpixel
+    is_direct = has_direct_weights and not scalar_a and terms is None and (groups == 1 or subpixel)
     problem = MatMulProblem(
         batches,
         rows,
@@ -278,7 +285,8 @@ def emit_tiled_matmul(
         patches=winograd.count_patches(a, b, window, half) if window and not (coopmat or scalar_a) else 0,
         bits=packing.bits if packing else 0,
         half=half,
-        allows_bf16x6=not (coopmat or b_k_major or is_symbolic(size_k)) and b.has_chunks(-1, 4),
+        allows_bf16x6=allows_bf16x6,
+        subpixel=subpixel,
         **(direct.output_sizes(a, window, target.traits) if window and is_direct else {}),
     )
     tiles = target.tuned.get(problem) or tiling.choose(hinted(problem), target.traits)
@@ -295,7 +303,7 @@ def emit_tiled_matmul(
         assert window is not None
         assert filters is not None
         kernel, splits, least = direct.DirectConv(problem, tiles, window), tiles.splits, tiles.splits
-        operands = [a, builder.dense(builder.view(direct.in_fragments(filters)))]
+        operands = [a, b if tiles.bf16x6 else builder.dense(builder.view(direct.in_fragments(filters)))]
     else:
         splits, least = _splits(tiles, size_k, output.size, target.traits)
         if isinstance(tiles, tiling.Bf16x6Tiling) and terms is None:

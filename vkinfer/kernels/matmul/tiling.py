@@ -144,7 +144,7 @@ class Bf16x6Tiling(Tiling):
         return plain._replace(registers=plain.registers + 16 * plain.threads, reads=self.m * self.workers_n * self.k)
 
     def shared_bytes(self, coopmat: bool, traits: Traits) -> int:
-        return 2 * self.m * (6 * self.k + 16)
+        return max(2 * self.m * (6 * self.k + 16), 4 * (self.k_slices - 1) * self.m * self.n)
 
     def fits(self, coopmat: bool, traits: Traits) -> bool:
         return traits.bfloat16_matrices and traits.known_fragments and super().fits(True, traits)

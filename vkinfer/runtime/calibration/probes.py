@@ -37,7 +37,7 @@ ATTENTIONS = ((2, 64, 192), (12, 128, 192), (4, 256, 960), (48, 197, 192), (12, 
 _HEAD_DIM = 64
 _CONVOLUTION_TILES = 2
 """A matmul shader needs only this many tiles to show what a window costs it."""
-_ONLY_CONVOLUTIONS = ("matmul_direct", "winograd", "winograd_half")
+_ONLY_CONVOLUTIONS = ("matmul_direct", "matmul_direct_bf16x6", "winograd", "winograd_half")
 _GROUP_COUNTS = (1, 2, 3, *(count << doublings for doublings in range(7) for count in (4, 5, 6, 7)))
 
 PLAIN_FLOAT32, PLAIN_FLOAT16, MATRIX_UNITS = "float32", "float16", "matrix units"
