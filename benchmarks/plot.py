@@ -33,6 +33,7 @@ def _draw_table(table: Table, machine: str, path: Path) -> None:
             for *pair, cell in zip(on_device, times, cells, strict=True)
         ]
         colours = [COLOURS[RUNNERS[name].family] for name in names]
+        times = list(map(max, times, on_device))
         bars = panel.barh(range(len(names)), times, color=colours, alpha=0.4)
         panel.barh(range(len(names)), on_device, color=colours)
         panel.bar_label(bars, labels, padding=2, fontsize=8)

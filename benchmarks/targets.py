@@ -40,7 +40,7 @@ def outcomes(results: Results) -> Iterator[Outcome]:
     yield _speed_up(f"f16, no matrix units: 2x {peer} on each model", one, "plain-f16", VULKAN, 2)
     yield _all_models(one, "f16", 0.9, 1.3)
     yield _all_models(one, "f32", 0.7, 0.7)
-    lead = f"All models, f16, with inputs on the device: 5x {peer} on each"
+    lead = f"Each of all models, f16, on the device: 5x {peer}"
     yield _speed_up(lead, one, "vkinfer-f16", VULKAN, 5, list(TITLES), on_device=True)
     batched = "The first nine, f16, batch 32, on the device: at most 1.05x torch.compile's time"
     yield _mean_time(batched, many, "vkinfer-f16", compiled, 1.05, on_device=True)

@@ -50,7 +50,7 @@ def test_a_lead_that_comes_from_copies_does_not_count_on_the_device():
             cell = Cell("ok", median_ms=1 if runner == "vkinfer-f16" else 9, on_device_ms=on_device)
             results.table(batch, ["vit"]).put(runner, "vit", cell)
     assert outcome(results, "f16, batch 1: 5x")[1].startswith("met")
-    assert outcome(results, "All models, f16, with inputs")[0].endswith("short on ViT-B/16 4.00x")
+    assert outcome(results, "Each of all")[0].endswith("short on ViT-B/16 4.00x")
     assert outcome(results, "The first nine") == ("geometric mean 1.11x", "missed (1 of 9 models compared)")
 
 
