@@ -37,8 +37,8 @@ WITHOUT_A_RULE = {
     "gives integers": "NMS",
     "is not made from a model": "PagedAttention UnpackRows WriteSlots",
     "is made after gradients are taken": (
-        "Append DecodeAttention Moments NormalizeGroups PrologueMatMul RowMajorConcat TakeWeights WriteRow "
-        "_PartialRoiAlign"
+        "Append DecodeAttention Moments NormalizeGroups PrologueMatMul RowMajorConcat SubpixelConv TakeWeights "
+        "WriteRow _PartialRoiAlign"
     ),
     "is rewritten in real numbers at once": "FromParts Part",
     "is written as its formula where gradients may be taken": "GridSample",

@@ -16,4 +16,4 @@ def test_esrgan_takes_one_launch_for_each_convolution(tmp_path):
     convolutions = sum(node.op_type == "Conv" for node in onnx.load(case.file("uncalibrated.onnx")).graph.node)
     assert convolutions == 96
     assert counts.launches == convolutions + 2  # Two change the layout.
-    assert counts.live_bytes == (1026**2 + 1024**2) * 64 * 2  # The last crop's input and output.
+    assert counts.live_bytes == 2 * 1024**2 * 64 * 2  # The input and the output of the largest convolution.

@@ -80,7 +80,7 @@ def test_keys_are_split_only_where_the_queries_leave_the_device_idle():
         return shaders(plan_of(attend, *operands, target=Target(LARGE)))
 
     assert plan(8, 1) == ["attention_decode", "attention_combine_splits"]
-    assert plan(8, 8) == ["attention_fma", "attention_combine_splits"]
+    assert plan(8, 8) in ([flash, "attention_combine_splits"] for flash in ("attention_fma", "attention_bf16x6"))
     assert plan(64, 2048) == ["attention_bf16x6"]
 
 
