@@ -242,6 +242,23 @@ def group_norms(g: Network, batch: int) -> str:
     return x
 
 
+def upsampling(g: Network, batch: int) -> str:
+    """A decoder's doubling of the image before a convolution, with many channels and with few."""
+    x, channels = g.conv(g.input(batch, 64, 16, 16), 64, 320, 1), 320
+    for filters in (320, 64, 64):
+        doubled = g.node(
+            "Resize",
+            x,
+            "",
+            np.float32([1, 1, 2, 2]),
+            mode="nearest",
+            nearest_mode="floor",
+            coordinate_transformation_mode="asymmetric",
+        )
+        x, channels = g.node("LeakyRelu", g.conv(doubled, channels, filters, 3)), filters
+    return x
+
+
 def grid_attention(g: Network, batch: int) -> str:
     """Segment Anything's attention, whose bias has a term for each row of keys and one for each column."""
     results = []

@@ -29,7 +29,7 @@ from vkinfer.runtime import Engine
 from vkinfer.runtime.execute import segment
 
 Workload = Callable[[Device], list[Plan]]
-_OTHER_NETWORKS = ("recurrent", "wide_heads", "group_norms", "grid_attention", "activations", "warps")
+_OTHER_NETWORKS = ("recurrent", "wide_heads", "group_norms", "upsampling", "grid_attention", "activations", "warps")
 _BATCHES = (1, 32)
 _PROMPTS = (128, 512)
 _STEPS = 4
