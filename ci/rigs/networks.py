@@ -245,16 +245,9 @@ def group_norms(g: Network, batch: int) -> str:
 def upsampling(g: Network, batch: int) -> str:
     """A decoder's doubling of the image before a convolution, with many channels and with few."""
     x, channels = g.conv(g.input(batch, 64, 16, 16), 64, 320, 1), 320
+    nearest: dict[str, Any] = {"nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
     for filters in (320, 64, 64):
-        doubled = g.node(
-            "Resize",
-            x,
-            "",
-            np.float32([1, 1, 2, 2]),
-            mode="nearest",
-            nearest_mode="floor",
-            coordinate_transformation_mode="asymmetric",
-        )
+        doubled = g.node("Resize", x, "", np.array([1, 1, 2, 2], np.float32), **nearest)
         x, channels = g.node("LeakyRelu", g.conv(doubled, channels, filters, 3)), filters
     return x
 
