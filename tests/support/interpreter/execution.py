@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.support.interpreter import operations
-from tests.support.interpreter.memory import LANES, Buffer, Pointer, Registers, Shared, select
+from tests.support.interpreter.memory import LANES, Buffer, Pointer, Registers, Shared
 from tests.support.interpreter.module import BINDING, BUILT_IN
 
 WORKGROUP, PRIVATE, INPUT = 4, 6, 1
@@ -71,7 +71,9 @@ class Execution:
                     self._execute(opcode, own)
             if last == RETURN_VALUE:
                 value = values[operands[0]]
-                result = value if result is None else [select(mask, *pair) for pair in zip(value, result, strict=True)]
+                result = (
+                    value if result is None else [np.where(mask, *pair) for pair in zip(value, result, strict=True)]
+                )
             for target, own in self._targets(last, operands):
                 waiting.setdefault(target, []).append((label, own))
         self.mask = everyone
@@ -80,7 +82,7 @@ class Execution:
     def _phi(self, sources, arrivals):
         value = self.values[sources[arrivals[0][0]]]
         for label, mask in arrivals[1:]:
-            value = [select(mask, *pair) for pair in zip(self.values[sources[label]], value, strict=True)]
+            value = [np.where(mask, *pair) for pair in zip(self.values[sources[label]], value, strict=True)]
         return value
 
     def _targets(self, opcode, operands):

@@ -12,10 +12,6 @@ UNWRITTEN = 0x7FC17FC1
 """What memory holds before it is written: NaN, as float32, as float16 and as bfloat16."""
 
 
-def select(mask, new, old):
-    return np.where(mask, new, old)
-
-
 class Registers:
     """A variable of each invocation. `owners` is the mask of those for which it exists."""
 
@@ -31,7 +27,7 @@ class Registers:
         value = None
         for each in np.unique(offset[mask]).tolist():
             own = self.load(each, dtypes, mask)
-            value = [select(offset == each, new, old) for new, old in zip(own, value or own, strict=True)]
+            value = [np.where(offset == each, new, old) for new, old in zip(own, value or own, strict=True)]
         return value
 
     def store(self, offset, value, mask):
@@ -41,7 +37,7 @@ class Registers:
             return
         assert 0 <= offset <= len(self.scalars) - len(value), f"a store past the end of {self.name}"
         for at, scalar in enumerate(value, offset):
-            self.scalars[at] = scalar if mask is self.owners else select(mask, scalar, self.scalars[at])
+            self.scalars[at] = scalar if mask is self.owners else np.where(mask, scalar, self.scalars[at])
 
 
 def _unwritten(dtype):

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from vkinfer.gpu.shaders.float_controls import instructions
+
 (TRUE, FALSE, CONSTANT, COMPOSITE, SPEC_COMPOSITE, SPEC_OP) = (41, 42, 43, 44, 51, 52)
 (FUNCTION, PARAMETER, FUNCTION_END, VARIABLE, DECORATE, MEMBER_DECORATE, LABEL) = (54, 55, 56, 59, 71, 72, 248)
 (NAME, ENTRY_POINT, LOOP_MERGE, SELECTION_MERGE) = (5, 15, 246, 247)
@@ -45,13 +47,10 @@ def _repeated(element, count, stride=0, use=None):
 
 class Module:
     def __init__(self, code):
-        words, at = np.frombuffer(code, np.uint32).tolist(), 5
         self.types, self.values, self.functions, self.decorations = {}, {}, {}, {}
         self.variables, self.expressions, self.names = [], [], {}
         function = block = None
-        while at < len(words):
-            opcode, operands = words[at] & 0xFFFF, words[at + 1 : at + (words[at] >> 16)]
-            at += 1 + len(operands)
+        for opcode, (*operands,) in instructions(code):
             if opcode == FUNCTION:
                 function = self.functions[operands[1]] = Function([], {})
             elif function is None:

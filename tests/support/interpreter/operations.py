@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.support.interpreter.memory import LANES, select
+from tests.support.interpreter.memory import LANES
 
 
 def signed(x):
@@ -108,7 +108,7 @@ OPERATIONS = {
     **dict.fromkeys((166, 197), each(np.bitwise_or)),
     **dict.fromkeys((167, 199), each(np.bitwise_and)),
     **dict.fromkeys((168, 200), each(np.invert)),
-    169: each(select),
+    169: each(np.where),
     **dict.fromkeys((172, 186), each(np.greater)),
     **dict.fromkeys((174, 190), each(np.greater_equal)),
     **dict.fromkeys((176, 184), each(np.less)),

@@ -38,8 +38,9 @@ def fuse_pooling(jobs: Sequence[Job], kept: Collection[Storage], traits: Traits)
         """Return the job that adds up rows for this one alone."""
         source = jobs[reader].inputs[0]
         index = writer_of(source)
-        is_own = index is not None and readers[source.storage] == {reader}
-        return index if is_own and index is not None and _adds_rows(jobs[index], channels) else None
+        if index is None or readers[source.storage] != {reader}:
+            return None
+        return index if _adds_rows(jobs[index], channels) else None
 
     for index, kernel in bottlenecks:
         job, channels = jobs[index], jobs[index].inputs[0].shape[-1]

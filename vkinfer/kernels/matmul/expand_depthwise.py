@@ -42,6 +42,7 @@ class ExpandDepthwise(Kernel):
         size, stride, sets = self.window.size[0], self.window.strides[0], ceil_div(columns, CHANNELS)
         side, strip, tiles_y, tiles_x = self.tiling(columns, traits)
         groups, results = self.image[0] * tiles_y * tiles_x * sets, self.image[0] * height * width * columns
+        params = expansion_params(job, self.window, self.image, side)
         encoder = Encoder(job, traits)
         for view in (pixels, weights, taps):
             encoder.read_batches(view, 0, chunks=True)
@@ -52,24 +53,27 @@ class ExpandDepthwise(Kernel):
             threads=CHANNELS // 4 * side * ceil_div(side, strip),
             groups=groups,
             constants={**constants, "SUMS_TILES": self.sums_tiles, "COLUMN_OPERANDS": column_operands(job, columns)},
-            params={
-                "sets": divisor(sets),
-                "tiles_x": divisor(tiles_x),
-                "tiles_y": divisor(tiles_y),
-                "space": self.image[:0:-1],
-                "pads": self.window.before[::-1],
-                "groups": groups,
-                "output_width": width,
-                "output_height": height,
-                "columns": columns,
-                "size_k": size_k,
-                "a_row_pitch": pixels.strides[-2],
-                "b_column_pitch": weights.strides[-1],
-                "results": results,
-            },
+            params={**params, "sets": divisor(sets), "groups": groups, "results": results},
             flops=2 * (pixels.size * columns + results * size * size),
             narrows=job.prologue is not None and job.prologue.result.narrowed,
         )
+
+
+def expansion_params(job: Job, window: Window, image: Shape, side: int) -> dict[str, int | Shape]:
+    """Return the parameters by which a shader expands the pixels under a tile of `side` x `side` outputs."""
+    (pixels, weights), (height, width) = job.inputs[:2], window.output(image[1:])
+    return {
+        "tiles_x": divisor(ceil_div(width, side)),
+        "tiles_y": divisor(ceil_div(height, side)),
+        "space": image[:0:-1],
+        "pads": window.before[::-1],
+        "output_width": width,
+        "output_height": height,
+        "columns": weights.shape[-1],
+        "size_k": weights.shape[-2],
+        "a_row_pitch": pixels.strides[-2],
+        "b_column_pitch": weights.strides[-1],
+    }
 
 
 def _tile(height: int, width: int, planes: int, stride: int, traits: Traits) -> tuple[int, int]:

@@ -6,10 +6,10 @@ from vkinfer.core.dtypes import FLOAT16
 from vkinfer.core.shapes import Shape, ceil_div
 from vkinfer.core.symbolic import always_equal, divides, is_symbolic
 from vkinfer.core.traits import Traits
-from vkinfer.kernels.base.encoding import Encoder, divisor, repeats_in_rows
+from vkinfer.kernels.base.encoding import Encoder, repeats_in_rows
 from vkinfer.kernels.base.storage import WIDEST_CHUNK, View, same_layout
 from vkinfer.kernels.base.task import ElementwiseOp, Job, Kernel, Launch, Prologue
-from vkinfer.kernels.matmul.expand_depthwise import CHANNELS, ExpandDepthwise
+from vkinfer.kernels.matmul.expand_depthwise import CHANNELS, ExpandDepthwise, expansion_params
 from vkinfer.ops.convolution import Window
 
 SHADER = "inverted_residual"
@@ -36,8 +36,8 @@ class InvertedResidual(Kernel):
         pixels, expansion, _, projection = job.own_inputs
         (size_k, columns), filters = expansion.shape[-2:], projection.shape[-1]
         height, width = self.window.output(self.image[1:])
-        tiles_y, tiles_x = ceil_div(height, SIDE), ceil_div(width, SIDE)
-        groups = self.image[0] * tiles_y * tiles_x
+        groups = self.image[0] * ceil_div(height, SIDE) * ceil_div(width, SIDE)
+        params = expansion_params(job, self.window, self.image, SIDE)
         encoder = Encoder(job, traits)
         for view in job.own_inputs:
             encoder.read_batches(view, 0, chunks=True)
@@ -53,21 +53,7 @@ class InvertedResidual(Kernel):
                 "FIRST_STEPS": self.first_steps,
                 "RESIDUAL": job.right_result is not None,
             },
-            params={
-                "tiles_x": divisor(tiles_x),
-                "tiles_y": divisor(tiles_y),
-                "space": self.image[:0:-1],
-                "pads": self.window.before[::-1],
-                "groups": groups,
-                "output_width": width,
-                "output_height": height,
-                "columns": columns,
-                "filters": filters,
-                "size_k": size_k,
-                "a_row_pitch": pixels.strides[-2],
-                "b_column_pitch": expansion.strides[-1],
-                "filter_pitch": projection.strides[-1],
-            },
+            params={**params, "groups": groups, "filters": filters, "filter_pitch": projection.strides[-1]},
             flops=2 * columns * (pixels.size + self.image[0] * height * width * (9 + filters)),
             narrows=self.narrows,
         )
