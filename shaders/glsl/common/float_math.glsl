@@ -34,9 +34,10 @@ float quotient(float a, float b) {
     return abs(refined) < INF && residue != 0.0 ? refined : rough;
 }
 
-// Both return NaN if either operand is NaN. The built-in min and max are undefined in that case.
-float min_with_nan(float a, float b) { return a < b || isnan(a) ? a : b; }
-float max_with_nan(float a, float b) { return a > b || isnan(a) ? a : b; }
+// Both return NaN if either operand is NaN. The built-in min and max are undefined in that case. `b` is usually
+// the same for all elements, as in a ReLU, so testing it for NaN costs nothing.
+float min_with_nan(float a, float b) { return a >= b || isnan(b) ? b : a; }
+float max_with_nan(float a, float b) { return a <= b || isnan(b) ? b : a; }
 
 // SwiftShader's exp turns NaN into a number. `?:` would make a branch, and that driver's time and memory to compile
 // a series of them grow exponentially.
