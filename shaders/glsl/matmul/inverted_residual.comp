@@ -7,7 +7,8 @@
 // activation, and the others the depthwise convolution's. With RESIDUAL, the epilogue also reads the block's input.
 //
 // Work: a workgroup computes 4 x 4 outputs. Each subgroup takes 32 of the expanded channels through all three
-// convolutions. The subgroups' sums are then added in shared memory, 32 filters in each of ROUNDS.
+// convolutions. The subgroups' sums are then added in shared memory, 32 filters in each of ROUNDS. With a TEAM of
+// two, a pair of subgroups shares those channels and divides the pixels.
 
 #include "common/prelude.glsl"
 
@@ -16,10 +17,11 @@ layout(constant_id = 2) const uint K_STEPS = 1;
 layout(constant_id = 3) const uint ROUNDS = 1;
 layout(constant_id = 4) const uint FIRST_STEPS = 0;
 layout(constant_id = 5) const bool RESIDUAL = false;
+layout(constant_id = 6) const uint TEAM = 1;
 
 layout(binding = 0) uniform Params {
     uvec4 tiles_x, tiles_y;  // divisors
-    uvec4 space, pads;       // the image's width and height, and the padding before them
+    uvec4 image, margins;    // the image's width and height, and the padding before them
     uint groups, output_width, output_height, columns, filters, size_k, a_row_pitch, b_column_pitch, filter_pitch;
     COMMON_PARAMS;
 };
@@ -35,22 +37,25 @@ layout(binding = 0) uniform Params {
 
 const uint SIDE = 4, WINDOW = 3, PATCH = (SIDE - 1) * STRIDE + WINDOW, PIXELS = PATCH * PATCH;
 const uint PIXEL_CHUNKS = 4 * K_STEPS, LOADS = (PIXELS * PIXEL_CHUNKS + THREADS - 1) / THREADS;
-const uint SETS = THREADS / 32, ROUND_QUADS = SIDE * SIDE * 8, SHARE = (ROUND_QUADS + THREADS - 1) / THREADS;
+const uint SETS = THREADS / 32 / TEAM, ROUND_QUADS = SIDE * SIDE * 8, SHARE = (ROUND_QUADS + THREADS - 1) / THREADS;
 
 shared uvec4 pixels[PIXELS * PIXEL_CHUNKS];
 shared uvec4 expanded[SETS * PIXELS * 4];  // each subgroup's channels of the patch, and later its sums
+
+#define OWN_SET (gl_SubgroupID / TEAM)
+#define MEMBER (gl_SubgroupID % TEAM)
 
 uint batch, own_channel;
 uvec2 corner;
 uvec4 taps[WINDOW * WINDOW], projection[ROUNDS * 4];
 
 // Negative coordinates wrap.
-uvec2 place_of(uint pixel) { return corner * STRIDE + uvec2(pixel % PATCH, pixel / PATCH) - pads.xy; }
-bool is_inside(uint pixel) { return all(bvec3(lessThan(place_of(pixel), space.xy), pixel < PIXELS)); }
+uvec2 place_of(uint pixel) { return corner * STRIDE + uvec2(pixel % PATCH, pixel / PATCH) - margins.xy; }
+bool is_inside(uint pixel) { return all(bvec3(lessThan(place_of(pixel), image.xy), pixel < PIXELS)); }
 
 uvec4 load_pixel_chunk(uint number) {
     uint pixel = number / PIXEL_CHUNKS, k = number % PIXEL_CHUNKS * CHUNK;
-    uint row = (batch * space.y + place_of(pixel).y) * space.x + place_of(pixel).x;
+    uint row = (batch * image.y + place_of(pixel).y) * image.x + place_of(pixel).x;
     uvec4 chunk = uvec4(0);
     if (all(bvec2(is_inside(pixel), k < size_k)))
         chunk = READ_ALIGNED_CHUNK(0, (address(VIEW0, 0) + row * a_row_pitch + k) / CHUNK);
@@ -70,7 +75,7 @@ void load_later_weights(bool has_channels) {
 }
 
 uvec2 narrowed(vec4 values, bool exists) {
-    return pack_halves(track_overflow(mix(vec4(0), values, bvec4(exists)), 4, IN_STORE));
+    return mix(uvec2(0), pack_halves(track_overflow(values, 4, IN_STORE)), bvec2(exists));
 }
 
 const uint SECOND_STEPS = PROLOGUE_STEPS - FIRST_STEPS;
@@ -89,7 +94,7 @@ vec4 second_activation(vec4 result, EpilogueOperands operands) {
 }
 
 void expand(EpilogueOperands operands[2]) {
-    [[dont_unroll]] for (uint first = 0; first < PIXELS; first += 16) {
+    [[dont_unroll]] for (uint first = 16 * MEMBER; first < PIXELS; first += 16 * TEAM) {
         [[unroll]] for (uint i = 0; i < 2 * K_STEPS; i++)
             a_words[i] = pixels[min(first + i % 2 * 8 + LANE_LINE, PIXELS - 1) * PIXEL_CHUNKS + i / 2 * 4 + LANE_PART];
         multiply();
@@ -97,7 +102,7 @@ void expand(EpilogueOperands operands[2]) {
             uint pixel = first + line * 8 + LANE_LINE; \
             uvec2 left = narrowed(first_activation(LINE_OF(products[0], line), operands[0]), is_inside(pixel)); \
             uvec2 right = narrowed(first_activation(LINE_OF(products[1], line), operands[1]), is_inside(pixel)); \
-            if (pixel < PIXELS) expanded[(gl_SubgroupID * PIXELS + pixel) * 4 + LANE_PART] = uvec4(left, right); \
+            if (pixel < PIXELS) expanded[(OWN_SET * PIXELS + pixel) * 4 + LANE_PART] = uvec4(left, right); \
         }
         STORE_LINE(0)
         STORE_LINE(1)
@@ -108,7 +113,7 @@ vec4 floats(uvec2 halves) { return vec4(unpackFloat2x16(halves.x), unpackFloat2x
 
 // Returns this lane's eight channels of one output of the depthwise convolution.
 uvec4 filtered(uint own, EpilogueOperands operands[2], bool has_channels) {
-    uint start = gl_SubgroupID * PIXELS + (own / SIDE * PATCH + own % SIDE) * STRIDE;
+    uint start = OWN_SET * PIXELS + (own / SIDE * PATCH + own % SIDE) * STRIDE;
     vec4 left = vec4(0), right = vec4(0);
     [[unroll]] for (uint tap = 0; tap < WINDOW * WINDOW; tap++) {
         uvec4 halves = expanded[(start + tap / WINDOW * PATCH + tap % WINDOW) * 4 + LANE_PART];
@@ -144,8 +149,8 @@ void project(uint round) {
     products[0] = products[1] = Accumulator(0.0);
     multiply_step(0);
     barrier();
-    [[unroll]] for (uint i = 0; i < 4; i++) {
-        uint at = gl_SubgroupID * ROUND_QUADS + i * 32 + gl_SubgroupInvocationID;
+    [[unroll]] for (uint i = 0; i < 4 / TEAM; i++) {
+        uint at = OWN_SET * ROUND_QUADS + (2 * MEMBER + i) * 32 + gl_SubgroupInvocationID;
         expanded[at] = floatBitsToUint(LINE_OF(products[i % 2], i / 2));
     }
     barrier();
@@ -163,12 +168,12 @@ void main() {
     if (batch >= groups) return;
     corner.x = divide(batch, tiles_x) * SIDE;
     corner.y = divide(batch, tiles_y) * SIDE;
-    uint channel = gl_SubgroupID * 32 + LANE_PART * 8;
+    uint channel = OWN_SET * 32 + LANE_PART * 8;
     own_channel = min(channel, columns - 8);
 
     uvec4 chunks[LOADS];
     [[unroll]] for (uint i = 0; i < LOADS; i++) chunks[i] = load_pixel_chunk(i * THREADS + THREAD);
-    load_weights(address(VIEW1, 0), gl_SubgroupID * 32);
+    load_weights(address(VIEW1, 0), OWN_SET * 32);
     EpilogueOperands operands[2] = {fetch_prologue_operands(own_channel), fetch_prologue_operands(own_channel + 4)};
     load_later_weights(channel < columns);
     [[unroll]] for (uint i = 0; i < LOADS; i++) {
@@ -177,8 +182,8 @@ void main() {
     barrier();
     expand(operands);
     barrier();
-    a_words[0] = filtered(LANE_LINE, operands, channel < columns);
-    a_words[1] = filtered(LANE_LINE + 8, operands, channel < columns);
+    a_words[0] = filtered(LANE_LINE + 8 * MEMBER, operands, channel < columns);
+    a_words[1] = TEAM > 1 ? uvec4(0) : filtered(LANE_LINE + 8, operands, channel < columns);
     REPEAT_UP_TO_4(ROUNDS, project)
 }
 

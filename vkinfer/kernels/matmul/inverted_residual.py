@@ -19,6 +19,8 @@ MAX_WIDTH, MAX_CHANNELS = 64, 256
 """The most channels around the block and inside it. With more, loading all weights takes longer than a launch."""
 MAX_TILES_PER_UNIT = 2
 """With more, the work that the tiles repeat takes longer than a launch."""
+MAX_SUBGROUPS = 12
+"""Those for which a compute unit has registers. Two subgroups share each set of channels if that stays within it."""
 
 
 @dataclass(frozen=True)
@@ -38,19 +40,23 @@ class InvertedResidual(Kernel):
         height, width = self.window.output(self.image[1:])
         groups = self.image[0] * ceil_div(height, SIDE) * ceil_div(width, SIDE)
         params = expansion_params(job, self.window, self.image, SIDE)
+        sets = ceil_div(columns, CHANNELS)
+        has_room = 2 * sets * ceil_div(groups, traits.compute_units) <= min(MAX_SUBGROUPS, traits.max_threads // 32)
+        team = 2 if has_room else 1
         encoder = Encoder(job, traits)
         for view in job.own_inputs:
             encoder.read_batches(view, 0, chunks=True)
         return encoder.launch(
             SHADER,
             name=f"{SHADER} {pixels.shape[-2]}x{filters}x{columns}x{size_k}",
-            threads=32 * ceil_div(columns, CHANNELS),
+            threads=32 * sets * team,
             groups=groups,
             constants={
                 "STRIDE": self.window.strides[0],
                 "K_STEPS": ceil_div(size_k, 32),
                 "ROUNDS": ceil_div(filters, 32),
                 "FIRST_STEPS": self.first_steps,
+                "TEAM": team,
                 "RESIDUAL": job.right_result is not None,
             },
             params={**params, "groups": groups, "filters": filters, "filter_pitch": projection.strides[-1]},
@@ -75,7 +81,7 @@ def _suits(kernel: ExpandDepthwise, size_k: int, columns: int, filters: int, tra
 def fused(depthwise: Job, matmul: Job, traits: Traits) -> Job | None:
     """Merge the two jobs, if the shader can run them in less time. The second must be a plain product."""
     kernel, first, (between, projection) = depthwise.kernel, depthwise.prologue, matmul.inputs
-    if not isinstance(kernel, ExpandDepthwise) or first is None or depthwise.result is None:
+    if not isinstance(kernel, ExpandDepthwise) or kernel.stem_window or first is None or depthwise.result is None:
         return None
     pixels, expansion, taps = depthwise.own_inputs
     (size_k, columns), filters = expansion.shape[-2:], projection.shape[-1]
