@@ -145,7 +145,7 @@ class Execution:
                 start = self._within(own, 0, operands[1:])[0] if own else operands[1] * len(result.dtypes)
                 return values[operands[0]][start : start + len(result.dtypes)]
             case 346:
-                partners = self.index ^ values[operands[2]][0]
+                partners = self.index ^ np.where(self.mask, values[operands[2]][0], 0)
                 assert self.mask[partners][self.mask].all(), "a shuffle reads a lane that is not active"
                 return [x if x.size == 1 else x[partners] for x in values[operands[1]]]
             case 4457:
@@ -182,7 +182,7 @@ class Execution:
         lanes, step = self.index % LANES, 4 * len(pointer.type.dtypes) * stride[0].astype(np.int64)
         lines, positions = operations.LINES[lanes].T, operations.POSITIONS[lanes].T
         major, minor = (lines, positions) if (fragment.use == 1) == bool(layout[0][0]) else (positions, lines)
-        assert not np.any((4 * pointer.offset + 0 * step) % 16 | step % 16), "a cooperative matrix is not aligned"
+        assert not np.any(((4 * pointer.offset | step) % 16 != 0) & self.mask), "a cooperative matrix is not aligned"
         return 4 * pointer.offset + major * step + minor * fragment.dtypes[0].itemsize
 
     def _load_fragment(self, result, pointer, layout, stride):
