@@ -79,8 +79,8 @@ def test_other_nvidia_cards_take_hoppers_choices_but_are_calibrated():
     hopper, nvidia = load_family("hopper"), load_family("nvidia")
     differing = {field.name for field in fields(hopper) if getattr(hopper, field.name) != getattr(nvidia, field.name)}
     assert differing == {"name", "measured", "float64_slowdown", "matmul", "attention"}
-    assert nvidia.matmul == replace(hopper.matmul, bf16x6=(), direct_bf16x6=())
-    assert nvidia.attention == replace(hopper.attention, bf16x6=())
+    assert nvidia.matmul == replace(hopper.matmul, bf16x6=(), direct_bf16x6=(), f16x3=())
+    assert nvidia.attention == replace(hopper.attention, bf16x6=(), wide_heads_bf16x6=())
 
 
 @pytest.mark.parametrize(("offered", "size"), [((8, 32), 8), ((16, 32), 16), ((4, 4), 4)])

@@ -66,10 +66,11 @@ def option_cases(queries, keys, head_dim=32):
 
 
 def one_of_each_shader(traits):
-    """One tiling for each flash attention shader that the device can run."""
+    """One tiling for each flash attention shader that the device can run. Those for wide heads pad narrow ones."""
     tilings = [
         tiling
         for coopmat in {False, bool(traits.matrix_shape)}
-        for tiling in flash_tiling.fitting_tilings(32, 32, coopmat, traits)
+        for head_dim in (512, 32)
+        for tiling in flash_tiling.fitting_tilings(head_dim, head_dim, coopmat, traits)
     ]
     return {tiling.shader: tiling for tiling in tilings}.values()

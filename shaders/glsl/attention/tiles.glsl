@@ -1,4 +1,4 @@
-// Shared by the flash attention shaders (fma.comp, coopmat.comp and coopmat_regs.comp). They compute softmax(Q K' *
+// Shared by the flash attention shaders (such as fma.comp and coopmat.comp). They compute softmax(Q K' *
 // scale + mask) V in one pass over the keys, with a running maximum and sum for each query.
 //
 // Layout: slot 0 is Q [queries, head_dim], 1 is K [keys, head_dim] and 2 is V [keys, value_dim]. options.glsl lists
@@ -20,6 +20,8 @@ layout(constant_id = 3) const uint HEAD_DIM = 64;  // if PADDED, this or VALUE_D
 layout(constant_id = 4) const uint VALUE_DIM = 64;
 layout(constant_id = 6) const bool PADDED = false;
 layout(constant_id = 7) const bool SPLIT = false;
+// V is padded by one chunk of float16. That is filled with quarters, so that the product with V also sums the weights.
+layout(constant_id = 25) const bool SPARE_COLUMNS = false;
 
 layout(binding = 0) uniform Params {
     uvec4 tiles, batches;  // divisors
@@ -42,7 +44,7 @@ const uint Q_LOADS = (TILE_Q * K_CHUNKS + THREADS - 1) / THREADS;
 const uint K_LOADS = (TILE_K * K_CHUNKS + THREADS - 1) / THREADS;
 const uint V_LOADS = (TILE_K * V_CHUNKS + THREADS - 1) / THREADS;
 
-uint first_query, first_key, end_key, first_row, k_start, v_start, mask_start, visible_start;
+uint first_query, first_key, end_key, first_row, q_start, k_start, v_start, mask_start, visible_start;
 uvec4 q_chunks[Q_LOADS], k_chunks[K_LOADS], v_chunks[V_LOADS];
 float sink;
 
@@ -68,7 +70,8 @@ void load_keys(uint tile_key) {
     EACH_CHUNK(K_LOADS, TILE_K, K_CHUNKS,
         LOAD_CHUNK(1, k_chunks[i], k_start, k_pitch, row_to_load(tile_key + line), head_dim))
     EACH_CHUNK(V_LOADS, TILE_K, V_CHUNKS,
-        LOAD_CHUNK(2, v_chunks[i], v_start, v_pitch, row_to_load(tile_key + line), value_dim))
+        LOAD_CHUNK(2, v_chunks[i], v_start, v_pitch, row_to_load(tile_key + line), value_dim);
+        else if (SPARE_COLUMNS) v_chunks[i] = uvec4(packHalf2x16(vec2(0.25))))
 }
 
 // A weight of zero times an infinity in the last row of V would be NaN, so the copies of that row past the end are
@@ -77,8 +80,8 @@ void load_keys(uint tile_key) {
         EACH_CHUNK(V_LOADS, TILE_K, V_CHUNKS, if (tile_key + line >= KEY_LIMIT) clear) \
     }
 
-// Finds this workgroup's batch, queries and range of keys, and issues the loads of Q and of the first K and V.
-void start() {
+// Finds this workgroup's batch, queries and range of keys.
+void find_work() {
     uint batch = group_index(), query_tile = divide(batch, tiles), split = 0;
     // Under a causal mask the last queries take longest, so they start first.
     first_query = (BANDED ? tiles.x - 1 - query_tile : query_tile) * TILE_Q;
@@ -103,11 +106,16 @@ void start() {
         }
     }
     sink = first_score(batch, split);
-    uint q_start = address(VIEW0, batch) / CHUNK;
+    q_start = address(VIEW0, batch) / CHUNK;
     k_start = address(VIEW1, batch) / CHUNK;
     v_start = address(VIEW2, batch) / CHUNK;
     if (MASKED) mask_start = address(VIEW3, batch);
     if (SELECTS) visible_start = MASKED ? address(VIEW4, batch) : address(VIEW3, batch);
+}
+
+// Does that, and issues the loads of Q and of the first K and V.
+void start() {
+    find_work();
     EACH_CHUNK(Q_LOADS, TILE_Q, K_CHUNKS,
         LOAD_CHUNK(0, q_chunks[i], q_start, q_pitch, min(first_query + line, queries - 1), head_dim))
     load_keys(first_key);

@@ -23,3 +23,8 @@
 
 // This lane's four elements of an accumulator's upper (0) or lower (1) line.
 #define LINE_OF(sums, line) vec4(sums[4 * (line)], sums[4 * (line) + 1], sums[4 * (line) + 2], sums[4 * (line) + 3])
+
+// If a lane has given four consecutive columns as the lines of two B fragments, their accumulators hold such quads.
+// This is one of a lane's four: the two of its upper line, and then those of its lower.
+#define QUAD_OF(first, second, i) vec4(first[(i) / 2 * 4 + (i) % 2], first[(i) / 2 * 4 + (i) % 2 + 2], \
+    second[(i) / 2 * 4 + (i) % 2], second[(i) / 2 * 4 + (i) % 2 + 2])

@@ -37,7 +37,6 @@ uvec2[3] packed_pieces(mat3x4 pieces) {
     return uvec2[3](packed_piece(pieces[0]), packed_piece(pieces[1]), packed_piece(pieces[2]));
 }
 
-#define FILL_PIECE(fragment, upper, lower) FILL_PACKED_PIECE(fragment, packed_piece(upper), packed_piece(lower))
 #define FILL_PACKED_PIECE(fragment, upper, lower) [[unroll]] for (uint word = 0; word < 4; word++) { \
         bf16vec2 pair = uintBitsToBFloat16EXT(unpack16(uvec4(upper, lower)[word])); \
         fragment[2 * word] = pair.x; \
@@ -47,13 +46,17 @@ uvec2[3] packed_pieces(mat3x4 pieces) {
 // The body of a function that makes a fragment's pieces from those of this lane's elements in its two lines.
 #define RETURN_PIECES(Piece, Pieces) \
     Piece first, second, third; \
-    FILL_PIECE(first, uppers[0], lowers[0]) \
-    FILL_PIECE(second, uppers[1], lowers[1]) \
-    FILL_PIECE(third, uppers[2], lowers[2]) \
+    FILL_PACKED_PIECE(first, uppers[0], lowers[0]) \
+    FILL_PACKED_PIECE(second, uppers[1], lowers[1]) \
+    FILL_PACKED_PIECE(third, uppers[2], lowers[2]) \
     return Pieces(first, second, third);
 
-LeftPieces left_pieces(mat3x4 uppers, mat3x4 lowers) { RETURN_PIECES(PieceA, LeftPieces) }
-RightPieces right_pieces(mat3x4 uppers, mat3x4 lowers) { RETURN_PIECES(PieceB, RightPieces) }
+LeftPieces left_pieces(uvec2 uppers[3], uvec2 lowers[3]) { RETURN_PIECES(PieceA, LeftPieces) }
+RightPieces right_pieces(uvec2 uppers[3], uvec2 lowers[3]) { RETURN_PIECES(PieceB, RightPieces) }
+LeftPieces left_pieces(mat3x4 upper, mat3x4 lower) { return left_pieces(packed_pieces(upper), packed_pieces(lower)); }
+RightPieces right_pieces(mat3x4 upper, mat3x4 lower) {
+    return right_pieces(packed_pieces(upper), packed_pieces(lower));
+}
 
 Accumulator add_small_products(LeftPieces a, RightPieces b, Accumulator sum) {
     sum = coopMatMulAdd(a.third, b.first, sum);

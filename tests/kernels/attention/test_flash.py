@@ -152,7 +152,7 @@ def test_a_guard_does_not_hide_values_that_are_not_finite(device, splits):
         assert np.isnan(result[0, :, :2]).sum() == 3 * 2 * 2
 
 
-@pytest.mark.parametrize("head_dim", [24, 64, 128])
+@pytest.mark.parametrize("head_dim", [24, 64, 128, 328, 512])
 @pytest.mark.parametrize("tiling", TILINGS, ids=lambda b: f"{b.shader}-{b.queries}-{b.keys}-{b.workers}")
 def test_every_tiling_that_fits(device, tiling, head_dim):
     if device.traits.software:
@@ -162,6 +162,8 @@ def test_every_tiling_that_fits(device, tiling, head_dim):
     if not tiling.fits(head_dim, head_dim, device.traits):
         pytest.skip("the tiling does not fit the device")
     engine = engine_for(device, tiling)
+    if not flash_tiling.fitting_tilings(head_dim, head_dim, tiling.coopmat, engine.target.traits):
+        pytest.skip("packed arithmetic takes only heads that also fit a float32 tile")
     arrays = [*operands(77, 150, head_dim, head_dim), hiding(np.arange(150) < np.arange(77)[:, None] * 1.8)]
     (launch,) = plan_of(attend, *arrays, target=engine.target).launches
     assert (launch.constants["TILE_Q"], launch.constants["TILE_K"]) == (tiling.queries, tiling.keys)
@@ -171,3 +173,14 @@ def test_every_tiling_that_fits(device, tiling, head_dim):
     for keys in (72, 77):
         arrays = [*operands(77, keys, head_dim, head_dim), normal(77, keys) > 0, normal(keys)]
         check(engine, selecting, *arrays, tolerance=TOLERANCES[tiling.coopmat or tiling.half])
+
+
+@pytest.mark.parametrize("slope", [0.0, 0.01, 0.3, -0.3])
+def test_many_keys_whose_scores_rise_or_fall(device, slope):
+    """The running maximum changes in every tile of keys, or in hardly any."""
+    q, k, v = (x[:1, :1] for x in operands(40, 450, 24, 24))
+    q[..., 0], k[..., 0] = 5, np.arange(450) * slope
+    k[..., 300, :] *= 8
+    for tiling in one_of_each_shader(device.traits):
+        tolerance = TOLERANCES[True] if tiling.coopmat or tiling.half else 1e-4
+        check(engine_for(device, tiling), attend, q, k, v, tolerance=tolerance)

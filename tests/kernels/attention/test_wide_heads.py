@@ -1,4 +1,4 @@
-"""Heads that fit no tile, as in an image decoder's attention, run as matmuls on parts of the queries."""
+"""Wide heads, as in an image decoder's attention. If they fit no tile, they run as matmuls on parts of the queries."""
 
 import numpy as np
 import pytest
@@ -29,13 +29,26 @@ def tokens(count, width=WIDTH):
     return [normal(1, count, width, seed=seed) for seed in range(3)]
 
 
-@pytest.mark.parametrize("shape", [(1, 16384, 512), (4, 16384, 512), (1, 65536, 512), (1, 16384, 1024)])
-@pytest.mark.parametrize("traits", [Traits(), counts.HOPPER], ids=["least limits", "hopper"])
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("shape", [(1, 4096, 512), (4, 16384, 384)])
+def test_no_scores_are_stored_where_subgroups_can_divide_the_head(shape, half):
+    plan = plan_of(attend, *(placeholder(FLOAT32, shape) for _ in range(3)), target=Target(counts.HOPPER, half=half))
+    assert names(plan) == ["attention"]
+
+
+@pytest.mark.parametrize(
+    ("traits", "shape"),
+    [
+        *((Traits(), shape) for shape in [(1, 16384, 512), (4, 16384, 512), (1, 65536, 512), (1, 16384, 1024)]),
+        (counts.HOPPER, (1, 16384, 1024)),
+    ],
+)
 def test_memory_grows_with_the_operands_and_not_with_the_scores(shape, traits):
     inputs = [placeholder(FLOAT32, shape) for _ in range(3)]
     plan = plan_of(attend, *inputs, target=Target(traits))
     assert "attention" not in names(plan)  # The decode kernel would read all the keys again for each query.
-    assert arena_bytes(plan) <= (2 * selection.MAX_PART_SCORES + 3 * inputs[0].size) * FLOAT32.itemsize
+    copies = 3 + ("split_b" in names(plan))  # The float16 pieces of K or V are as large as the operand.
+    assert arena_bytes(plan) <= (2 * selection.MAX_PART_SCORES + copies * inputs[0].size) * FLOAT32.itemsize
     assert_no_hazards(plan)
 
 
@@ -48,7 +61,7 @@ def test_a_causal_mask_is_not_kept_as_a_constant():
 def test_a_real_wide_head(either_precision, monkeypatch):
     monkeypatch.setattr(selection, "MAX_STORED_SCORES", 0)
     monkeypatch.setattr(selection, "MAX_PART_SCORES", 0)
-    arrays = [normal(1, count, 512, seed=seed) for seed, count in enumerate((1027, 40, 40))]
+    arrays = [normal(1, count, 520, seed=seed) for seed, count in enumerate((1043, 40, 40))]
     assert names(plan_of(attend, *arrays, target=either_precision.target)).count("softmax") == 2
     check(either_precision, attend, *arrays, tolerance=TOLERANCES[either_precision.target.half])
 

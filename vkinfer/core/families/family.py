@@ -32,6 +32,7 @@ class MatMulTiles:
     direct: Tiles
     bf16x6: Tiles
     direct_bf16x6: Tiles
+    f16x3: Tiles
     half: Tiles
     winograd: Tiles
     winograd_half: Tiles
@@ -53,6 +54,8 @@ class AttentionTiles:
     coopmat: Tiles
     coopmat_regs: Tiles
     bf16x6: Tiles
+    wide_heads: Tiles
+    wide_heads_bf16x6: Tiles
     half: Tiles
     fixed_fma: Sizes
     fixed_coopmat: Sizes

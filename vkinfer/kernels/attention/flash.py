@@ -13,6 +13,7 @@ from vkinfer.kernels.attention.flash_tiling import (
     AttentionProblem,
     AttentionTiling,
     Bf16x6Tiling,
+    WideHeadTiling,
     choose,
     fitting_tilings,
 )
@@ -65,7 +66,7 @@ class FlashAttention(Kernel):
         for slot, view in enumerate(job.inputs):
             whole_quads = slot != MASK_SLOT or self.op.grid_width % 4 == 0
             encoder.read_batches(view, batch_axes, chunks=whole_quads and view.has_chunks(-1, 4))
-        if tiling.coopmat or isinstance(tiling, Bf16x6Tiling):
+        if tiling.coopmat or isinstance(tiling, (Bf16x6Tiling, WideHeadTiling)):
             shader, constants = tiling.shader, coopmat_constants(traits)
         else:
             shader, constants = team_variant(tiling.shader, traits)
@@ -81,7 +82,10 @@ class FlashAttention(Kernel):
         if self.op.grid_width:
             constants["GRID_WIDTH"] = self.op.grid_width
         if tiling.coopmat_regs:
-            constants |= {"POSITIVE_SCALE": self.op.scale > 0, "MANY_KEYS": upper_bound(keys) >= MANY_KEYS}
+            many_keys = upper_bound(keys) >= MANY_KEYS
+            constants |= {"POSITIVE_SCALE": self.op.scale > 0, "MANY_KEYS": many_keys}
+            constants["BUFFERS"] = tiling.buffers(head_dim, value_dim, traits) if many_keys else 1
+            constants["SPARE_COLUMNS"] = constants["VALUE_DIM"] > value_dim
         groups = tiling.splits * batches * tiles
         divisors = {"tiles": divisor(tiles), "batches": divisor(batches)}
         sizes = {"groups": groups, "queries": queries, "keys": keys, "head_dim": head_dim, "value_dim": value_dim}

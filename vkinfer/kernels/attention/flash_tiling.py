@@ -15,6 +15,8 @@ MAX_COOPMAT_REGS_WIDTH = 256
 """What fits in a subgroup's registers: the most `head_dim + value_dim`, summed over its fragments of 16 queries."""
 MAX_BF16X6_WIDTH = 160
 """The same for float32, whose queries take three times the registers."""
+MAX_SUBGROUP_HEAD = 64
+"""The most columns of Q, and of the result, that a subgroup holds if the subgroups divide the head."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,14 @@ class AttentionTiling:
             return head_dim, value_dim
         m, n, k = traits.matrix_shape
         return round_up(head_dim, k), round_up(value_dim, n * max(self.workers * m // self.queries, 1))
+
+    def buffers(self, head_dim: int, value_dim: int, traits: Traits) -> int:
+        """Return how many tiles of K and V `attention_coopmat_regs` keeps in shared memory.
+
+        With fewer than 128 queries, more workgroups share a compute unit, and a second tile could crowd some out.
+        """
+        nbytes = 16 * self.keys * (sum(self.padded(head_dim, value_dim, traits)) // 8 + 2)
+        return 2 if self.queries >= 128 and 2 * nbytes <= traits.max_shared_bytes else 1
 
     def registers(self, width: int) -> int:
         """Estimate a workgroup's registers for scores, operands and results. `width` is that of K and V together."""
@@ -175,18 +185,54 @@ class Bf16x6Tiling(AttentionTiling):
         return plain._replace(reads=plain.loads * self.workers, tile=plain.tile[:3])
 
 
+@dataclass(frozen=True)
+class WideHeadTiling(AttentionTiling):
+    """A tiling for `attention_wide_heads`, whose subgroups divide the head. Without `coopmat` it is in float32."""
+
+    @property
+    def shader(self) -> str:
+        return "attention_wide_heads" if self.coopmat else "attention_wide_heads_bf16x6"
+
+    def threads(self, traits: Traits) -> int:
+        return self.workers * (traits.subgroup_size or 1)
+
+    def padded(self, head_dim: int, value_dim: int, traits: Traits) -> tuple[int, int]:
+        chunks = self.workers * chunk_width(self.coopmat)
+        return round_up(head_dim, 4 * chunks), round_up(value_dim, 8 * chunks)
+
+    def registers(self, width: int) -> int:
+        operands = (3 * self.queries + 2 * self.keys if self.coopmat else 5 * self.queries + 4 * self.keys) * width // 4
+        return operands + 16 * self.queries * self.workers
+
+    def fits(self, head_dim: int, value_dim: int, traits: Traits) -> bool:
+        shared_bytes = self.queries * (self.keys * (4 * self.workers + 6) + 8)
+        return (
+            traits.known_fragments
+            and (self.coopmat or traits.bfloat16_matrices)
+            and MAX_SUBGROUP_HEAD * self.workers // 2 < max(head_dim, value_dim) <= MAX_SUBGROUP_HEAD * self.workers
+            and shared_bytes <= traits.max_shared_bytes
+            and self.threads(traits) <= traits.max_threads
+        )
+
+    def workload(self, problem: AttentionProblem, traits: Traits) -> Workload:
+        plain = super().workload(problem, traits)
+        return plain._replace(reads=2 * self.queries * self.keys * self.workers, tile=plain.tile[:3])
+
+
 _SOFTMAX_MULTIPLY_ADDS = {True: 96, False: 16}
 """The approximate cost of the softmax for one score, in multiply-adds, with and without cooperative matrices."""
 
 
 def listed_tilings(coopmat: bool, family: Family) -> tuple[AttentionTiling, ...]:
     """Return the tilings in a family's profile."""
+    for_wide_heads = family.attention.wide_heads if coopmat else family.attention.wide_heads_bf16x6
+    wide = (WideHeadTiling(coopmat, queries, keys, workers) for queries, keys, workers in for_wide_heads)
     if not coopmat:
         halves = (replace(_tiling(False, sizes), half=True) for sizes in family.attention.half)
         pieces = (Bf16x6Tiling(False, queries, keys, workers) for queries, keys, workers in family.attention.bf16x6)
-        return (*(_tiling(False, sizes) for sizes in family.attention.fma), *halves, *pieces)
+        return (*(_tiling(False, sizes) for sizes in family.attention.fma), *halves, *pieces, *wide)
     in_registers = (replace(_tiling(True, sizes), coopmat_regs=True) for sizes in family.attention.coopmat_regs)
-    return (*in_registers, *(_tiling(True, sizes) for sizes in family.attention.coopmat))
+    return (*in_registers, *(_tiling(True, sizes) for sizes in family.attention.coopmat), *wide)
 
 
 def fixed_tiling(coopmat: bool, family: Family) -> AttentionTiling | None:

@@ -53,7 +53,7 @@ LARGE_INPUTS, LARGE_STEPS = 7, 16
 FIRST_INPUT, FIRST_STEP, FIRST_SCALAR = 1, 8, 24
 """The first register of each kind in a fused program. See common/program.glsl."""
 MAX_AXES = 15
-_FLOAT16_SHADERS = ("_coopmat", "_coopmat_regs", "_direct", "_half", "_stream")
+_FLOAT16_SHADERS = ("_coopmat", "_coopmat_regs", "_direct", "_half", "_stream", "_wide_heads")
 """The endings of the names of the shaders that convert float32 operands to float16 as they load them."""
 
 
