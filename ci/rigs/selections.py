@@ -19,6 +19,8 @@ QUICK_MATRIX_UNITS = [
     *_FUSED_KERNELS,
     "tests/kernels/attention/test_flash.py::test_splits_of_the_keys_that_are_hidden_or_empty",
     "tests/kernels/matmul/test_bf16x6.py::test_infinities_and_nan",
+    "tests/kernels/matmul/test_bf16x6.py::test_numbers_of_another_scale_keep_their_digits",
+    "tests/kernels/matmul/test_stream.py::test_a_stem_gathers_its_windows_without_a_copy",
     "tests/kernels/matmul/test_direct.py::test_infinities_stay_in_their_windows_and_sizes_may_change",
 ]
 

@@ -6,6 +6,7 @@
 // needs them, and the taps [WINDOW * WINDOW, columns] (slot 2) -> [batch, output height, output width, columns]. The
 // activation is the prologue, whose operands must be the same for all pixels. `columns` is a multiple of eight.
 // With SUMS_TILES, the result is followed by each tile's sums [batch, tiles, columns], which are always float32.
+// If SPATIAL is 2, the first convolution is a network's stem instead: it has a window, over an input of few channels.
 //
 // Work: a workgroup computes 32 channels of SIDE x SIDE outputs. Its subgroups first expand the patch of pixels that
 // those read, 16 at a time. Then each thread computes four channels of a strip of STRIP outputs, one below the other.
@@ -18,11 +19,13 @@ layout(constant_id = 3) const uint WINDOW = 3;
 layout(constant_id = 4) const uint STRIDE = 1;
 layout(constant_id = 5) const uint K_STEPS = 1;
 layout(constant_id = 6) const bool SUMS_TILES = false;
+layout(constant_id = 7) const uint SPATIAL = 0;
 
 layout(binding = 0) uniform Params {
     uvec4 sets, tiles_x, tiles_y;  // divisors
-    uvec4 space, pads;             // the image's width and height, and the padding before them
-    uint groups, output_width, output_height, columns, size_k, a_row_pitch, b_column_pitch, results;
+    uvec4 image, margins;          // the image's width and height, and the padding before them
+    uint groups, output_width, output_height, columns, size_k, a_row_pitch, b_column_pitch, results, a_k_pitch;
+    uvec4 channels, window_widths, window_heights, space, pitches, strides, dilations, pads;  // see windows.glsl
     COMMON_PARAMS;
 };
 
@@ -33,6 +36,7 @@ layout(binding = 0) uniform Params {
 #include "common/prologue.glsl"
 #include "common/chunks.glsl"
 #include "matmul/register_operands.glsl"
+#include "matmul/windows.glsl"
 
 const uint PATCH = (SIDE - 1) * STRIDE + WINDOW, PIXELS = PATCH * PATCH, STRIP_LINES = (STRIP - 1) * STRIDE + WINDOW;
 // The last strips may overhang the tile. They read lines that are never written, and their results are dropped.
@@ -44,13 +48,17 @@ shared vec4 taps[WINDOW * WINDOW * 8], subgroup_sums[SUMS_TILES ? THREADS / 4 : 
 
 uint batch, first_channel, line_starts[2];
 uvec2 corner;
+uvec3 line_corners[2];
 bool inside[2];
 vec4 sums[STRIP];
 
 void load_step(uint step) {
     [[unroll]] for (uint line = 0; line < 2; line++) {
         uvec4 chunk = uvec4(0);
-        if (all(bvec2(has_k(step), inside[line]))) chunk = READ_ALIGNED_CHUNK(0, line_starts[line] + step * 4);
+        if (SPATIAL != 0)
+            chunk = gather_chunk(line_starts[line], line_corners[line], own_k(step), size_k, step + 1 < K_STEPS);
+        else if (all(bvec2(has_k(step), inside[line])))
+            chunk = READ_ALIGNED_CHUNK(0, line_starts[line] + step * 4);
         a_words[2 * step + line] = chunk;
     }
 }
@@ -61,10 +69,12 @@ void expand_patch() {
     [[dont_unroll]] for (uint first = gl_SubgroupID * 16; first < PIXELS; first += THREADS / 2) {
         [[unroll]] for (uint line = 0; line < 2; line++) {
             uint pixel = first + line * 8 + LANE_LINE;
-            uvec2 place = corner * STRIDE + uvec2(pixel % PATCH, pixel / PATCH) - pads.xy;  // negatives wrap
-            inside[line] = all(bvec3(lessThan(place, space.xy), pixel < PIXELS));
-            uint row = (batch * space.y + place.y) * space.x + place.x;
-            line_starts[line] = (address(VIEW0, 0) + row * a_row_pitch) / CHUNK + LANE_PART;
+            uvec2 place = corner * STRIDE + uvec2(pixel % PATCH, pixel / PATCH) - margins.xy;  // negatives wrap
+            inside[line] = all(bvec3(lessThan(place, image.xy), pixel < PIXELS));
+            uint row = (batch * image.y + place.y) * image.x + place.x;
+            line_corners[line] = uvec3(place * strides.xy - pads.xy, 0);
+            line_starts[line] = SPATIAL != 0 ? address(VIEW0, 0) + batch * pitches.w + offset_of(line_corners[line])
+                : (address(VIEW0, 0) + row * a_row_pitch) / CHUNK + LANE_PART;
         }
         REPEAT_UP_TO_8(K_STEPS, load_step)
         multiply();

@@ -27,7 +27,9 @@ void load_step(uint step) {
     uint offset = SPATIAL == 0 ? own_k(step) : a_offset(own_k(step), tap);
     [[unroll]] for (uint line = 0; line < 2; line++) {
         uvec4 chunk = uvec4(0);
-        if (all(bvec2(has_k(step), SPATIAL == 0 || in_space(line_corners[line] + tap))))
+        if (!A_VECTORIZED)
+            chunk = gather_chunk(line_starts[line], line_corners[line], own_k(step), size_k, step + 1 < K_STEPS);
+        else if (all(bvec2(has_k(step), SPATIAL == 0 || in_space(line_corners[line] + tap))))
             chunk = READ_ALIGNED_CHUNK(0, in_chunks(line_starts[line] + offset));
         a_words[2 * step + line] = chunk;
     }

@@ -47,9 +47,12 @@ layout(binding = 0) uniform Params {
 #include "common/lean.glsl"
 #include "common/buffers.glsl"
 #include "matmul/packed_weights.glsl"
+#ifndef OWN_INPUTS
 #define OWN_INPUTS (PACKED ? 3 : 2)
+#endif
 #include "common/epilogue.glsl"
 #include "common/chunks.glsl"
+#include "matmul/windows.glsl"
 
 // A tile is loaded as lines of chunks. A line is a row of A, and a row of B or, if B is K-major, a column. A thread
 // loads the chunk at the same position of A_LOADS lines that lie A_STEP apart, and likewise for B.
@@ -57,8 +60,6 @@ const uint A_CHUNKS = TILE_K / CHUNK, A_STEP = THREADS / A_CHUNKS, A_LOADS = (TI
 const uint B_CHUNKS = (B_K_MAJOR ? TILE_K : TILE_N) / CHUNK, B_LINES = B_K_MAJOR ? TILE_N : TILE_K;
 const uint B_STEP = THREADS / B_CHUNKS, B_LOADS = (B_LINES + B_STEP - 1) / B_STEP;
 
-// A vectorised operand is addressed in chunks, so that a load in the main loop costs little more than one addition.
-#define A_VECTORIZED (view_mode(VIEW0) == CONTIGUOUS)
 #define B_VECTORIZED (view_mode(VIEW1) == CONTIGUOUS)
 uint in_chunks(uint elements) { return uint(int(elements) >> (CHUNK == 8 ? 3 : 2)); }
 
@@ -81,10 +82,6 @@ bool has_b_line(uint load) { return B_LINES % B_STEP == 0 || b_line(load) < B_LI
 uint a_k() { return THREAD % A_CHUNKS * CHUNK; }
 uint b_k(uint load) { return B_K_MAJOR ? THREAD % B_CHUNKS * CHUNK : b_line(load); }
 uint b_column(uint load) { return first_column + (B_K_MAJOR ? b_line(load) : THREAD % B_CHUNKS * CHUNK); }
-
-uint offset_of(uvec3 at) {
-    return at.x * pitches.x + at.y * pitches.y + (SPATIAL == 3 ? at.z * pitches.z : 0);
-}
 
 // Computes the addresses of this thread's loads of B. Columns past the end read earlier ones, as rows do in `start_a`,
 // and their results are dropped.
@@ -116,23 +113,6 @@ void start_a(uint batch) {
     }
 }
 
-// Returns the offset of element `k` from the start of a row of A. Sets `tap` to its coordinates within the window.
-uint a_offset(uint k, out uvec3 tap) {
-    tap = uvec3(0);
-    if (SPATIAL == 0) return k * a_k_pitch;
-    uint channel = divide(k, channels);
-    tap.x = divide(k, window_widths);
-    tap.y = SPATIAL == 3 ? divide(k, window_heights) : k;
-    tap.z = SPATIAL == 3 ? k : 0;
-    tap *= dilations.xyz;
-    return offset_of(tap) + channel * (A_VECTORIZED ? 1 : a_k_pitch);
-}
-
-bool in_space(uvec3 pixel) {
-    bvec3 inside = lessThan(pixel, space.xyz);
-    return all(bvec3(inside.xy, SPATIAL == 2 || inside.z));
-}
-
 bool a_inside(uint load, uvec3 tap) {
     if (SPATIAL == 0) return true;
     return in_space(a_corners[load] + tap);
@@ -153,16 +133,8 @@ void load_a(uint k0) {
         }
         return;
     }
-    [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
-        float chunk[CHUNK];
-        [[unroll]] for (uint e = 0; e < CHUNK; e++) {
-            uint offset = a_offset(k + e, tap);
-            bool inside = all(bvec2(within_k(k + e), a_inside(i, tap)));
-            float value = element0(inside ? a_starts[i] + offset : 0);
-            chunk[e] = inside ? value : 0.0;
-        }
-        a_chunks[i] = pack_chunk(VIEW0, chunk);
-    }
+    [[unroll]] for (uint i = 0; i < A_LOADS; i++)
+        a_chunks[i] = gather_chunk(a_starts[i], a_corners[i], k, end_k, EVEN_K);
 }
 
 // Loads a chunk of quantised values, still encoded. In the result, xy is their two words, or their one word and their

@@ -308,3 +308,28 @@ def test_a_reduction_of_products_with_symbolic_sizes(device):
         return ops.reduce("add", x * y + 1, [0])
 
     assert_symbolic(make_engine(device, "wide"), total, lambda n: [whole(n, 8), whole(n, 1, seed=1)], 0)
+
+
+def stem_and_depthwise(stride):
+    first, second = (ops.Window((3, 3), (step, step), (1, 1), (1, 1), (1, 1)) for step in (2, stride))
+    filters, taps, bias = weights(40, 3, 3, 3), weights(40, 1, 3, 3), weights(40, 1, 1)
+
+    def block(x):
+        features = ops.minimum(ops.relu(ops.conv(x, filters, first) + bias + 1), 6)
+        return ops.move_axis(ops.relu(ops.conv(features, taps, second, 40) + bias), 1, -1)
+
+    return block
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_stem_joins_its_depthwise_convolution(device, stride):
+    engine, block = known_layout_engine(device), stem_and_depthwise(stride)
+    image = with_outliers(whole(2, 3, 37, 22))
+    assert names(plan_of(block, image, target=engine.target)) == ["expand_depthwise"]
+    check(engine, block, image)
+    check(engine, block, whole(1, 3, 9, 9) * 65536)
+
+
+def test_a_stem_with_symbolic_sizes(device):
+    engine, block = known_layout_engine(device), stem_and_depthwise(1)
+    assert_symbolic(engine, block, lambda length: [whole(2, 3, length + 20, 18)], lengths=(9, 10, 11, 12, 17))

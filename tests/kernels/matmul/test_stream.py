@@ -55,6 +55,35 @@ def test_convolutions(device, channels, side, stride, groups):
     check(known_layout_engine(device, always(LONGEST)), lambda x: ops.conv(x, filters, window, groups), image)
 
 
+@pytest.mark.parametrize("tiles", [LONGEST, listed_tilings(True, HOPPER)[0]], ids=["stream", "coopmat"])
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.parametrize(
+    ("channels", "window"),
+    [
+        (3, ops.Window((3, 3), (2, 2), (1, 1), (1, 1), (1, 1))),
+        (3, ops.Window((4, 4), (4, 4), (1, 1), (0, 0), (0, 0))),
+        (1, ops.Window((3, 2), (1, 2), (2, 3), (2, 0), (0, 1))),
+        (1, ops.Window((10,), (5,), (1,), (3,), (3,))),
+        (2, ops.Window((2, 3, 3), (1, 2, 2), (1, 1, 1), (1, 1, 1), (0, 1, 1))),
+    ],
+)
+def test_a_stem_gathers_its_windows_without_a_copy(device, tiles, dtype, channels, window):
+    filters = ops.cast(weights(40, channels, *window.size), np.dtype(dtype))
+
+    def stem(x):
+        return ops.move_axis(ops.conv(x, filters, window), 1, -1)
+
+    image = with_outliers(whole(2, channels, *(19, 13, 6)[: len(window.size)], dtype=dtype))
+    engine = known_layout_engine(device, always(tiles))
+    assert shaders(plan_of(stem, image, target=engine.target)) == [tiles.shader(True)]
+    check(engine, stem, image)
+
+
+def test_a_stem_reports_pixels_that_float16_cannot_hold(device):
+    filters, window = weights(32, 3, 3, 3), ops.Window((3, 3), (2, 2), (1, 1), (1, 1), (1, 1))
+    check(known_layout_engine(device), lambda x: ops.conv(x, filters, window), whole(1, 3, 16, 16) * 65536)
+
+
 def test_symbolic_rows(device):
     engine, b = known_layout_engine(device, always(LONGEST)), weights(40, 48)
     assert_symbolic(engine, lambda x: ops.matmul(x, b), lambda length: [whole(length + 40, 40)])

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from vkinfer.core.dtypes import DType
     from vkinfer.core.graph import Value
     from vkinfer.core.traits import Traits
+    from vkinfer.ops.convolution import Window
 
 
 class TunedConfigs(Protocol):
@@ -156,6 +157,11 @@ class Kernel:
     def is_plain_product(self) -> bool:
         """Whether it is the whole product of two matrices of floats, with a fixed K."""
         return False
+
+    @property
+    def stem(self) -> Window | None:
+        """Its window, if it is a convolution that gathers an input of few channels one element at a time."""
+        return None
 
     @property
     def choice(self) -> TuningChoice | None:

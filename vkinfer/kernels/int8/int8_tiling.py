@@ -7,7 +7,7 @@ from typing import NamedTuple
 from vkinfer.core.shapes import ceil_div, next_power_of_two
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.encoding import threads_for
-from vkinfer.kernels.matmul.window import innermost_first
+from vkinfer.kernels.matmul.geometry import innermost_first
 from vkinfer.ops.convolution import Window
 
 CHUNK = 16

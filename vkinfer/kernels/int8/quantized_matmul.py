@@ -22,7 +22,8 @@ from vkinfer.kernels.int8.int8_tiling import (
     choose_config,
     depthwise_config,
 )
-from vkinfer.kernels.matmul.window import implicit_gemm_params, is_pointwise
+from vkinfer.kernels.matmul.geometry import implicit_gemm_params
+from vkinfer.kernels.matmul.window import is_pointwise
 from vkinfer.ops.convolution import MAX_TAPS, Window
 from vkinfer.ops.margins import zero_extended
 from vkinfer.ops.quantized import QuantizedMatMul, QuantizedOperands

@@ -4,7 +4,9 @@ import math
 from dataclasses import replace
 
 from vkinfer.core.graph import Value
+from vkinfer.core.shapes import ceil_div
 from vkinfer.core.symbolic import always_equal, divides
+from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.storage import WIDEST_CHUNK, View
 from vkinfer.kernels.base.task import Builder, planner
 from vkinfer.kernels.matmul.coopmat import uses_coopmat
@@ -20,6 +22,8 @@ MIN_GROUP_WIDTH = 32
 
 On cooperative matrices a narrower group takes just as long, and needs smaller loads.
 """
+MAX_STEM_K, MAX_STEM_LOADS = 64, 32
+"""The most elements in a window that is gathered, and the most loads that this takes for each pixel of the input."""
 
 
 def _merge_groups(weights: Value, groups: int) -> tuple[Value, int]:
@@ -46,6 +50,15 @@ def _conv_terms(op: Conv, weights: Value, window: Window, groups: int, channels:
     return ConvTerms(group_channels, weights.shape[0] // op.groups, last_channels, op.skips_padding)
 
 
+def _is_stem(op: Conv, weights: Value, traits: Traits) -> bool:
+    """Tell whether gathering the windows of an input that has few channels takes less time than packing it first."""
+    if not (traits.known_fragments and traits.family.matmul.stream and weights.is_constant) or op.skips_padding:
+        return False
+    filters, size_k = weights.shape[0], math.prod(weights.shape[1:])
+    loads = size_k * ceil_div(filters, 32) // math.prod(op.window.strides)
+    return size_k <= MAX_STEM_K and loads <= MAX_STEM_LOADS
+
+
 @planner(Conv)
 def plan_conv(op: Conv, value: Value, builder: Builder) -> View:
     """Use the depthwise kernel if it applies, a plain matmul for 1 x 1 filters, and otherwise an implicit GEMM."""
@@ -63,6 +76,11 @@ def plan_conv(op: Conv, value: Value, builder: Builder) -> View:
     unaligned_channels = (
         op.groups == 1 and taps > 1 and x.shape[-1] % WIDEST_CHUNK and uses_coopmat(value.dtype, builder.target)
     )
+    if unaligned_channels and _is_stem(op, weights, builder.target.traits):
+        size_k, source = weights.size // filters, builder.view(x)
+        by_filter = pad(reshape(weights, (1, filters, size_k)), [(0, 0), (0, 0), (0, -size_k % WIDEST_CHUNK)])
+        b = builder.dense(builder.view(by_filter)).sliced(2, 0, size_k).transposed([0, 2, 1])
+        return emit_tiled_matmul(source.broadcast((1, *source.shape)), b, output, builder, window, is_stem=True)
     repacked = pack_pixels(x, weights, window, builder, padded=not op.skips_padding) if unaligned_channels else None
     source, weights, window = repacked or (channels_last(x, builder), weights, window)
     channels = weights.shape[-1]

@@ -16,9 +16,9 @@ from vkinfer.kernels.base.costs import Workload
 from vkinfer.kernels.base.encoding import Encoder, column_operands, divisor
 from vkinfer.kernels.base.storage import View, chunk_width
 from vkinfer.kernels.base.task import Job, Kernel, Launch, TuningChoice
+from vkinfer.kernels.matmul.geometry import geometry
 from vkinfer.kernels.matmul.packed_weights import profile_name
 from vkinfer.kernels.matmul.problem import MatMulProblem
-from vkinfer.kernels.matmul.window import geometry
 from vkinfer.ops import pad, reshape, transpose
 from vkinfer.ops.convolution import Window
 

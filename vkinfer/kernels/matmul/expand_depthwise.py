@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass, replace
 
 from vkinfer.core.dtypes import FLOAT16, FLOAT32
-from vkinfer.core.shapes import Shape, ceil_div
+from vkinfer.core.shapes import Shape, ceil_div, same_shape
 from vkinfer.core.symbolic import always_equal, hint, is_symbolic, upper_bound
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.encoding import Encoder, column_operands, divisor, repeats_in_rows
 from vkinfer.kernels.base.storage import WIDEST_CHUNK, View
 from vkinfer.kernels.base.task import Job, Kernel, Launch
+from vkinfer.kernels.matmul.geometry import window_params
 from vkinfer.kernels.matmul.problem import MatMulProblem
 from vkinfer.ops.convolution import Window
 
@@ -28,6 +29,8 @@ class ExpandDepthwise(Kernel):
     image: Shape
     sums_tiles: bool = False
     """Whether the output has, after the results, the float32 sums of each tile [batch, tiles, channels]."""
+    stem_window: Window | None = None
+    """If the first convolution has a window, its input is [1, batch, height, width, channels]."""
 
     def tiling(self, columns: int, traits: Traits) -> tuple[int, int, int, int]:
         """Return the side of a tile, the outputs of one thread, and the tiles down and across an image."""
@@ -45,16 +48,20 @@ class ExpandDepthwise(Kernel):
         params = expansion_params(job, self.window, self.image, side)
         encoder = Encoder(job, traits)
         for view in (pixels, weights, taps):
-            encoder.read_batches(view, 0, chunks=True)
+            encoder.read_batches(view, 0, chunks=view is not pixels or not self.stem_window)
         constants = {"SIDE": side, "STRIP": strip, "WINDOW": size, "STRIDE": stride, "K_STEPS": ceil_div(size_k, 32)}
+        if self.stem_window:
+            constants["SPATIAL"] = 2
+            params |= {**window_params(pixels, self.stem_window), "a_k_pitch": pixels.strides[-1]}
+        rows = math.prod(self.image)
         return encoder.launch(
             SHADER,
-            name=f"expand_depthwise {pixels.shape[-2]}x{columns}x{size_k}",
+            name=f"expand_depthwise {rows}x{columns}x{size_k}",
             threads=CHANNELS // 4 * side * ceil_div(side, strip),
             groups=groups,
             constants={**constants, "SUMS_TILES": self.sums_tiles, "COLUMN_OPERANDS": column_operands(job, columns)},
             params={**params, "sets": divisor(sets), "groups": groups, "results": results},
-            flops=2 * (pixels.size * columns + results * size * size),
+            flops=2 * (rows * size_k * columns + results * size * size),
             narrows=job.prologue is not None and job.prologue.result.narrowed,
         )
 
@@ -65,8 +72,8 @@ def expansion_params(job: Job, window: Window, image: Shape, side: int) -> dict[
     return {
         "tiles_x": divisor(ceil_div(width, side)),
         "tiles_y": divisor(ceil_div(height, side)),
-        "space": image[:0:-1],
-        "pads": window.before[::-1],
+        "image": image[:0:-1],
+        "margins": window.before[::-1],
         "output_width": width,
         "output_height": height,
         "columns": weights.shape[-1],
@@ -89,9 +96,11 @@ def _tile(height: int, width: int, planes: int, stride: int, traits: Traits) -> 
 
 
 def fused(matmul: Job, depthwise: Job, window: Window, traits: Traits) -> Job | None:
-    """Merge the two jobs, if the shader can run them. The first must be a plain product."""
-    choice = matmul.kernel.choice
-    if not (choice and isinstance(choice.problem, MatMulProblem) and choice.problem.allows_coopmat_regs):
+    """Merge the two jobs, if the shader can run them. The first must be a plain product, or a stem."""
+    choice, stem = matmul.kernel.choice, matmul.kernel.stem
+    if not (choice and isinstance(choice.problem, MatMulProblem) and (choice.problem.allows_coopmat_regs or stem)):
+        return None
+    if stem and not same_shape(stem.output(matmul.inputs[0].shape[2:-1]), depthwise.inputs[0].shape[1:-1]):
         return None
     image, (pixels, weights), taps = depthwise.inputs[0], matmul.inputs, depthwise.inputs[1]
     (size_k, columns), size, stride = weights.shape[-2:], window.size[0], window.strides[0]
@@ -105,7 +114,7 @@ def fused(matmul: Job, depthwise: Job, window: Window, traits: Traits) -> Job | 
     groups = hint(image.shape[0]) * ceil_div(columns, CHANNELS)
     if size_k > MAX_K // 2 and hint(image.shape[1]) <= 8 and groups > 2 * traits.compute_units:
         return None  # Each subgroup would load many weights for few pixels.
-    kernel = ExpandDepthwise(window, image.shape[:-1])
+    kernel = ExpandDepthwise(window, image.shape[:-1], stem_window=stem)
     return replace(depthwise, kernel=kernel, inputs=(pixels, weights, taps)).after(matmul)
 
 

@@ -33,7 +33,16 @@ class MatMulProblem:
     """Whether it is in float32, has a fixed K, and B allows vector loads along its columns."""
     subpixel: bool = False
     """Whether the batches are the phases of a `SubpixelConv`, whose windows each lie a pixel further on."""
+    is_stem: bool = False
+    """Whether it is a convolution whose windows have so few elements that `matmul_stream` may gather them one by one.
+    B is then K-major, with zeros up to a whole chunk."""
     images: int = 0
     height: int = 0
     width: int = 0
     """The three above are the sizes of a convolution's result if the direct kernel can run it, and otherwise 0."""
+
+    @property
+    def activations(self) -> int:
+        """The elements of A and of the result, with each pixel of an image counted about once."""
+        inputs = (1 if self.subpixel else self.batches) * self.rows * self.size_k // self.taps
+        return inputs + self.batches * self.rows * self.columns

@@ -18,9 +18,10 @@ from vkinfer.kernels.map.elementwise import ElementwiseKernel
 from vkinfer.kernels.matmul import bottleneck, direct, fusions, inverted_residual, tiling, winograd
 from vkinfer.kernels.matmul.coopmat import allows_half, coopmat_constants, uses_coopmat
 from vkinfer.kernels.matmul.expand_depthwise import ExpandDepthwise
+from vkinfer.kernels.matmul.geometry import implicit_gemm_params
 from vkinfer.kernels.matmul.packed_weights import allows_float16_inputs, packing_constants, profile_name
 from vkinfer.kernels.matmul.problem import MatMulProblem
-from vkinfer.kernels.matmul.window import implicit_gemm_params
+from vkinfer.kernels.matmul.split_b import SplitB, split_words
 from vkinfer.kernels.reduce.axis import ReduceAxis
 from vkinfer.ops import move_axis, pad
 from vkinfer.ops.convolution import Window
@@ -68,6 +69,7 @@ class TiledMatMul(Kernel):
 
     With a `window` it is an implicit GEMM: A is an image [group, batch, *space, channels], and each window of it is a
     row. With `interleaved`, the result is [rows, batch, columns], which puts a grouped convolution's channels last.
+    With an `F16x3Tiling`, a third input holds the result of `SplitB`.
     """
 
     problem: MatMulProblem
@@ -102,6 +104,10 @@ class TiledMatMul(Kernel):
         return self._has_plain_operands and always_equal(self.splits, 1)
 
     @property
+    def stem(self) -> Window | None:
+        return self.window if self.problem.is_stem else None
+
+    @property
     def _has_plain_operands(self) -> bool:
         plain = not (self.window or self.packing or self.terms)
         return plain and always_equal(self.problem.batches, 1) and not is_symbolic(self.problem.size_k)
@@ -120,7 +126,7 @@ class TiledMatMul(Kernel):
         return fusions.gated(job, gating, self.problem) if self.tiles.coopmat_regs and is_whole else None
 
     def launch(self, job: Job, traits: Traits) -> Launch:
-        a, b, *scales = job.own_inputs
+        a, b, *more = job.own_inputs
         problem, tiles = self.problem, replace(self.tiles, splits=self.splits)
         b_k_major, float16 = problem.b_k_major, problem.coopmat or problem.half
         b_has_chunks = _has_chunks(b, -2, float16) if b_k_major else b.has_chunks(-1, chunk_width(float16))
@@ -148,10 +154,11 @@ class TiledMatMul(Kernel):
             constants["COLUMN_OPERANDS"] = column_operands(job, self._output_row_pitch, problem.size_k)
         if tiles.coopmat_regs and (loads := self._warming_loads(b, traits)):
             constants["WARMING_LOADS"], params["weight_count"] = loads, b.size
+        for view in more:
+            encoder.read_batches(view, 0, chunks=True)
         if self.packing:
-            encoder.read_batches(scales[0], 0, chunks=True)
-            constants |= packing_constants(self.packing, scales[0])
-            params["scale_pitch"] = scales[0].strides[0]
+            constants |= packing_constants(self.packing, more[0])
+            params["scale_pitch"] = more[0].strides[0]
         if self.terms:
             constants |= {"RECOMPUTE_NANS": True, "SKIPS_PADDING": self.terms.skips_padding}
             params |= {name: getattr(self.terms, name) for name in ("group_channels", "group_filters", "last_channels")}
@@ -250,11 +257,12 @@ def emit_tiled_matmul(
     filters: Value | None = None,
     *,
     subpixel: bool = False,
+    is_stem: bool = False,
 ) -> View:
     """Emit a tiled matmul of views that have the same batch axes, and with split-K the kernel that adds the splits.
 
-    `window`, `groups`, `terms` and `subpixel` describe a convolution, and `filters` are the weights of which B is a
-    view. If B holds quantised weights, `packed` gives their format and their scales.
+    `window`, `groups`, `terms`, `subpixel` and `is_stem` describe a convolution, and `filters` are the weights of which
+    B is a view. If B holds quantised weights, `packed` gives their format and their scales.
     """
     target = builder.target
     coopmat = uses_coopmat(output.storage.dtype, target)
@@ -287,6 +295,7 @@ def emit_tiled_matmul(
         half=half,
         allows_bf16x6=allows_bf16x6,
         subpixel=subpixel,
+        is_stem=is_stem,
         **(direct.output_sizes(a, window, target.traits) if window and is_direct else {}),
     )
     tiles = target.tuned.get(problem) or tiling.choose(hinted(problem), target.traits)
@@ -309,6 +318,9 @@ def emit_tiled_matmul(
         if isinstance(tiles, tiling.Bf16x6Tiling) and terms is None:
             terms = ConvTerms(a.shape[-1], columns, a.shape[-1], skips_padding=False)
         kernel = TiledMatMul(problem, tiles, splits, window, groups > 1, packing, terms)
+        if isinstance(tiles, tiling.F16x3Tiling):
+            pieces = builder.temporary(FLOAT32, (split_words(problem),))
+            operands.append(builder.emit(SplitB(kernel.choice), [b], pieces))
     if always_equal(splits, 1):
         return builder.emit(kernel, operands, output)
     partials = partial_results(builder, (splits, output.size), tiles.splits, output.size, least)

@@ -13,9 +13,12 @@ from vkinfer.kernels.base.costs import Workload, estimate, partials_affordable
 from vkinfer.kernels.base.storage import chunk_width
 from vkinfer.kernels.matmul import direct, winograd
 from vkinfer.kernels.matmul.problem import MatMulProblem
+from vkinfer.kernels.matmul.split_b import split_words
 
 MAX_K_PER_SPLIT = 1 << 15
 """The most of K that one workgroup sums. It bounds a thread's loop, because old drivers end long loops early."""
+MAX_PIECES_RATIO = 3
+"""The pieces of B may take this many times the memory of a matmul's activations."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +154,25 @@ class Bf16x6Tiling(Tiling):
 
 
 @dataclass(frozen=True)
+class F16x3Tiling(Bf16x6Tiling):
+    """A tiling for `matmul_f16x3`. The cost model counts the kernel that splits B as if it added partial sums."""
+
+    def shader(self, coopmat: bool) -> str:
+        return "matmul_f16x3"
+
+    def suits(self, problem: MatMulProblem) -> bool:
+        affordable = split_words(problem) <= MAX_PIECES_RATIO * problem.activations
+        return problem.allows_bf16x6 and problem.batches == 1 and affordable
+
+    def workload(self, problem: MatMulProblem, traits: Traits) -> Workload:
+        plain = super().workload(problem, traits)
+        return plain._replace(partials=plain.partials + 2 * split_words(problem))
+
+    def shared_bytes(self, coopmat: bool, traits: Traits) -> int:
+        return super().shared_bytes(coopmat, traits) + 8 * (self.workers_n + 2)
+
+
+@dataclass(frozen=True)
 class StreamTiling(Tiling):
     """A tiling for `matmul_stream`, whose subgroups keep all of K, which is at most `k`, in registers."""
 
@@ -158,7 +180,7 @@ class StreamTiling(Tiling):
         return "matmul_stream"
 
     def suits(self, problem: MatMulProblem) -> bool:
-        return problem.allows_coopmat_regs and not problem.bits and problem.size_k <= self.k
+        return (problem.allows_coopmat_regs or problem.is_stem) and not problem.bits and problem.size_k <= self.k
 
     def workload(self, problem: MatMulProblem, traits: Traits) -> Workload:
         """Count the work. An iteration gives each subgroup 16 rows."""
@@ -192,7 +214,8 @@ def listed_tilings(coopmat: bool, family: Family) -> tuple[Tiling, ...]:
     if not coopmat:
         halves = (replace(_tiling(sizes), half=True) for sizes in family.matmul.half)
         pieces = (Bf16x6Tiling(**vars(_tiling(sizes))) for sizes in family.matmul.bf16x6)
-        return (*map(_tiling, family.matmul.fma), *halves, *pieces)
+        fewer_pieces = (F16x3Tiling(**vars(_tiling(sizes))) for sizes in family.matmul.f16x3)
+        return (*map(_tiling, family.matmul.fma), *halves, *pieces, *fewer_pieces)
     in_registers = (replace(_tiling(sizes), coopmat_regs=True) for sizes in family.matmul.coopmat_regs)
     streaming = (StreamTiling(**vars(_tiling(sizes))) for sizes in family.matmul.stream)
     return (*map(_tiling, family.matmul.coopmat), *in_registers, *streaming)
@@ -226,9 +249,8 @@ def candidates(problem: MatMulProblem, traits: Traits) -> Iterator[Tiling | dire
     """List the tilings that can run a problem, each with every split-K factor that may help to fill the device."""
     min_splits = ceil_div(problem.size_k, max_k_per_split(traits))
     results = problem.batches * problem.rows * problem.columns
-    activations = results + problem.batches * problem.rows * problem.size_k // problem.taps
     affordable_splits = [
-        splits for splits in (2, 3, 4, 6, 8, 12, 16, 32, 64) if partials_affordable(splits * results, activations)
+        n for n in (2, 3, 4, 6, 8, 12, 16, 32, 64) if partials_affordable(n * results, problem.activations)
     ]
 
     def wanted(groups: int) -> list[int]:

@@ -1,50 +1,21 @@
-"""The kernel of pooling and depthwise convolution, and the parameters that describe a window to any shader."""
+"""The kernel of pooling and depthwise convolution."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vkinfer.core.graph import Value
-from vkinfer.core.shapes import Shape, ceil_div
+from vkinfer.core.shapes import ceil_div
 from vkinfer.core.symbolic import always_equal, divides, hint
 from vkinfer.core.traits import Traits
 from vkinfer.kernels.base.encoding import OPCODES, Encoder, divisor, threads_for
 from vkinfer.kernels.base.storage import View
 from vkinfer.kernels.base.task import Builder, Job, Kernel, Launch, planner
 from vkinfer.kernels.matmul import expand_depthwise
+from vkinfer.kernels.matmul.geometry import geometry, innermost_first
 from vkinfer.ops.convolution import Pool, Window
 
 LINE_TEAM = 8
 """The threads that share the lines of a tall window, if there are few outputs."""
-
-
-def innermost_first(numbers: Sequence[int], filler: int) -> Shape:
-    """Reorder one to three spatial numbers as (width, height, depth), with `filler` for the missing axes."""
-    return (*reversed(numbers), *[filler] * (3 - len(numbers)))
-
-
-def geometry(source: View, window: Window, first_axis: int) -> dict[str, Shape]:
-    """Return the shader parameters of a window that slides over `source`, whose spatial axes start at `first_axis`."""
-    axes = slice(first_axis, first_axis + len(window.size))
-    # An axis of size one may have any stride. A padded window still steps along it, and shaders count addresses in
-    # whole vector loads, so that stride is replaced by zero.
-    pitches = [
-        0 if always_equal(size, 1) else stride for size, stride in zip(source.shape, source.strides, strict=True)
-    ]
-    return {
-        "space": innermost_first(source.shape[axes], 1),
-        "pitches": (*innermost_first(pitches[axes], 0), pitches[first_axis - 1]),
-        "strides": innermost_first(window.strides, 1),
-        "dilations": innermost_first(window.dilations, 1),
-        "pads": innermost_first(window.before, 0),
-    }
-
-
-def implicit_gemm_params(a: View, window: Window, channels: int) -> dict[str, Shape]:
-    """Return the parameters by which an implicit GEMM reads the windows of [group, batch, *space, channels] as rows."""
-    names = ("widths", "heights", "depths", "window_widths", "window_heights", "channels")
-    sizes = (*innermost_first(window.output(a.shape[2:-1]), 1), *innermost_first(window.size, 1)[:2], channels)
-    return geometry(a, window, 2) | dict(zip(names, map(divisor, sizes), strict=True))
 
 
 def is_pointwise(window: Window) -> bool:
@@ -80,8 +51,8 @@ class SlidingWindow(Kernel):
         return self.weighted
 
     def absorb(self, producer: Job, job: Job, traits: Traits) -> Job | None:
-        """Compute the 1 x 1 convolution before a depthwise one, a patch of pixels at a time."""
-        if not self.weighted or self.skips_padding or not producer.kernel.is_plain_product:
+        """Compute the 1 x 1 convolution or the stem before a depthwise convolution, a patch of pixels at a time."""
+        if not self.weighted or self.skips_padding or not (producer.kernel.is_plain_product or producer.kernel.stem):
             return None
         return expand_depthwise.fused(producer, job, self.window, traits)
 

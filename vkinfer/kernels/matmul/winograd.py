@@ -16,8 +16,8 @@ from vkinfer.kernels.base.costs import Workload
 from vkinfer.kernels.base.encoding import Encoder, divisor
 from vkinfer.kernels.base.storage import View
 from vkinfer.kernels.base.task import Job, Kernel, Launch, TuningChoice
+from vkinfer.kernels.matmul.geometry import geometry
 from vkinfer.kernels.matmul.problem import MatMulProblem
-from vkinfer.kernels.matmul.window import geometry
 from vkinfer.ops.convolution import Window
 
 PLANES = 16
