@@ -1,13 +1,14 @@
 """Planners of the primitives that only change a view, or only copy elements."""
 
+import math
 from collections.abc import Sequence
 
 from vkinfer.core.graph import Value
 from vkinfer.core.shape_tensor import ShapeTensor
-from vkinfer.core.shapes import dense_strides, same_shape
-from vkinfer.core.symbolic import always_equal, lower_bound
+from vkinfer.core.shapes import Shape, dense_strides, same_shape
+from vkinfer.core.symbolic import always_equal, hint, lower_bound
 from vkinfer.kernels.base.encoding import MAX_AXES
-from vkinfer.kernels.base.storage import View
+from vkinfer.kernels.base.storage import WIDEST_CHUNK, View
 from vkinfer.kernels.base.task import Builder, Scalar, planner
 from vkinfer.kernels.map.elementwise import follow_layout, operand
 from vkinfer.ops.creation import Append, Concat, RowMajorConcat
@@ -19,10 +20,38 @@ def plan_reshape(op: Reshape, value: Value, builder: Builder) -> View:
     """Copy only if no strides describe the new shape."""
     source = builder.view(value.inputs[0])
     view = source.reshaped(op.shape)
-    if view is None:
-        dense = builder.dense(source)
-        view = View.dense(dense.storage, op.shape)._replace(offset=dense.offset)
-    return view
+    if view is not None:
+        return view
+    old, new = _innermost_axes(source, op.shape)
+    dense = builder.dense(source.transposed(_moved_last(old, len(source.shape))))
+    return View.dense(dense.storage, op.shape, _moved_last(new, len(op.shape)))._replace(offset=dense.offset)
+
+
+def _innermost_axes(source: View, shape: Shape) -> tuple[range, range]:
+    """Find the axes that a reshape's copy should leave innermost, as they are numbered before the reshape and after it.
+
+    They are the source's innermost axis, if that is kept or split, or its innermost few, if they merge into one. So
+    channels stay last through the merging of windows and through a shuffle. If there are none, the ranges are empty.
+    """
+    moving = [axis for axis in source.memory_order if not always_equal(source.shape[axis], 1)]
+    for count in range(1, len(moving)):
+        old = range(min(moving[-count:]), max(moving[-count:]) + 1)
+        start, stop = (_axes_holding(math.prod(source.shape[:end]), shape) for end in (old.start, old.stop))
+        if start is None or stop is None or any(axis in old for axis in moving[:-count]):
+            continue
+        size = math.prod(shape[start:stop])
+        if hint(size) >= WIDEST_CHUNK and (count == 1 or always_equal(size, shape[stop - 1])):
+            return old, range(start, stop)
+    return range(0), range(0)
+
+
+def _axes_holding(size: int, shape: Shape) -> int | None:
+    """Return the fewest leading axes that have `size` elements between them."""
+    return next((end for end in range(len(shape) + 1) if always_equal(math.prod(shape[:end]), size)), None)
+
+
+def _moved_last(axes: range, rank: int) -> list[int]:
+    return [*(axis for axis in range(rank) if axis not in axes), *axes]
 
 
 @planner(Transpose)
