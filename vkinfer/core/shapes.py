@@ -101,6 +101,11 @@ def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
     return len(a) == len(b) and all(map(always_equal, a, b))
 
 
+def leading_axes(shape: Sequence[int], size: int, least: int = 0) -> int | None:
+    """Return the fewest leading axes, from `least` up, that have `size` elements between them in every call."""
+    return next((end for end in range(least, len(shape) + 1) if always_equal(math.prod(shape[:end]), size)), None)
+
+
 def dense_strides(shape: Sequence[int]) -> Shape:
     """Return the strides, in elements, of a row-major array."""
     strides = [1] * len(shape)

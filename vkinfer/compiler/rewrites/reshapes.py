@@ -4,13 +4,11 @@ PyTorch's multi-head attention merges the batch with the heads, transposes, and 
 need a copy.
 """
 
-import math
 from itertools import chain
 
 from vkinfer import ops
 from vkinfer.core.graph import Value
-from vkinfer.core.shapes import Shape, inverse_order
-from vkinfer.core.symbolic import always_equal
+from vkinfer.core.shapes import Shape, inverse_order, leading_axes
 from vkinfer.kernels.base.registry import pattern_rewrite
 from vkinfer.kernels.base.task import Target
 from vkinfer.ops.views import Reshape, Transpose
@@ -20,11 +18,10 @@ def _parts(coarse: Shape, fine: Shape) -> list[range] | None:
     """Return the axes of `fine` into which each axis of `coarse` is split, or None if the reshape does more."""
     parts, start = [], 0
     for size in coarse:
-        ends = (end for end in range(start + 1, len(fine) + 1) if always_equal(math.prod(fine[start:end]), size))
-        if (end := next(ends, None)) is None:
+        if (count := leading_axes(fine[start:], size, least=1)) is None:
             return None
-        parts.append(range(start, end))
-        start = end
+        parts.append(range(start, start + count))
+        start += count
     return parts if start == len(fine) else None
 
 

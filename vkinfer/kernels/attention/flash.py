@@ -12,8 +12,6 @@ from vkinfer.core.traits import Traits
 from vkinfer.kernels.attention.flash_tiling import (
     AttentionProblem,
     AttentionTiling,
-    Bf16x6Tiling,
-    WideHeadTiling,
     choose,
     fitting_tilings,
 )
@@ -66,7 +64,7 @@ class FlashAttention(Kernel):
         for slot, view in enumerate(job.inputs):
             whole_quads = slot != MASK_SLOT or self.op.grid_width % 4 == 0
             encoder.read_batches(view, batch_axes, chunks=whole_quads and view.has_chunks(-1, 4))
-        if tiling.coopmat or isinstance(tiling, (Bf16x6Tiling, WideHeadTiling)):
+        if tiling.uses_matrix_units:
             shader, constants = tiling.shader, coopmat_constants(traits)
         else:
             shader, constants = team_variant(tiling.shader, traits)

@@ -68,13 +68,18 @@ class AttentionTiling:
             return "attention_coopmat_regs"
         return "attention_coopmat" if self.coopmat else "attention_half" if self.half else "attention_fma"
 
+    @property
+    def uses_matrix_units(self) -> bool:
+        """Whether it runs on cooperative matrices, be that in float16 or in pieces of float32."""
+        return self.coopmat
+
     def keys_per_split(self, keys: int) -> int:
         """Return how many keys one split covers. It is a multiple of the tile's `keys`."""
         return round_up(ceil_div(keys, self.splits), self.keys)
 
     def threads(self, traits: Traits) -> int:
         """Return the size of a workgroup."""
-        return self.workers * ((traits.subgroup_size or 1) if self.coopmat else self.threads_k)
+        return self.workers * ((traits.subgroup_size or 1) if self.uses_matrix_units else self.threads_k)
 
     def padded(self, head_dim: int, value_dim: int, traits: Traits) -> tuple[int, int]:
         """Return the widths of K and V in shared memory, which are rounded up to whole cooperative matrices."""
@@ -83,12 +88,16 @@ class AttentionTiling:
         m, n, k = traits.matrix_shape
         return round_up(head_dim, k), round_up(value_dim, n * max(self.workers * m // self.queries, 1))
 
+    def _key_value_quads(self, width: int) -> int:
+        """Return the shared memory, in 16 bytes, of one tile of K and V in `attention_coopmat_regs`."""
+        return self.keys * (width // 8 + 2)
+
     def buffers(self, head_dim: int, value_dim: int, traits: Traits) -> int:
         """Return how many tiles of K and V `attention_coopmat_regs` keeps in shared memory.
 
         With fewer than 128 queries, more workgroups share a compute unit, and a second tile could crowd some out.
         """
-        nbytes = 16 * self.keys * (sum(self.padded(head_dim, value_dim, traits)) // 8 + 2)
+        nbytes = 16 * self._key_value_quads(sum(self.padded(head_dim, value_dim, traits)))
         return 2 if self.queries >= 128 and 2 * nbytes <= traits.max_shared_bytes else 1
 
     def registers(self, width: int) -> int:
@@ -106,7 +115,7 @@ class AttentionTiling:
             width = self.queries // self.workers // 16 * (head_dim + value_dim)
             if not traits.known_fragments or width > MAX_COOPMAT_REGS_WIDTH:
                 return False
-            quads = max(self.queries * (head_dim // 8 + 1), self.keys * ((head_dim + value_dim) // 8 + 2))
+            quads = max(self.queries * (head_dim // 8 + 1), self._key_value_quads(head_dim + value_dim))
         elif self.coopmat and traits.matrix_shape is not None:
             m, n, k = traits.matrix_shape
             threads_per_query, subgroups_n = threads // self.queries, self.workers * m // self.queries
@@ -148,7 +157,7 @@ class AttentionTiling:
             partials=self.splits * rows * problem.value_dim if self.splits > 1 else 0,
             scalar_loads=scores * problem.masked,
             mean_iteration_share=ceil_div(mean_keys, self.keys) / (self.splits * iterations),
-            tile=(self.queries, self.keys, self.workers, *(() if self.coopmat else (self.threads_k,))),
+            tile=(self.queries, self.keys, self.workers, *(() if self.uses_matrix_units else (self.threads_k,))),
         )
 
 
@@ -160,8 +169,9 @@ class Bf16x6Tiling(AttentionTiling):
     def shader(self) -> str:
         return "attention_bf16x6"
 
-    def threads(self, traits: Traits) -> int:
-        return self.workers * (traits.subgroup_size or 1)
+    @property
+    def uses_matrix_units(self) -> bool:
+        return True
 
     def padded(self, head_dim: int, value_dim: int, traits: Traits) -> tuple[int, int]:
         return round_up(head_dim, 16), round_up(value_dim, 16)
@@ -182,7 +192,7 @@ class Bf16x6Tiling(AttentionTiling):
 
     def workload(self, problem: AttentionProblem, traits: Traits) -> Workload:
         plain = super().workload(problem, traits)
-        return plain._replace(reads=plain.loads * self.workers, tile=plain.tile[:3])
+        return plain._replace(reads=plain.loads * self.workers)
 
 
 @dataclass(frozen=True)
@@ -193,8 +203,9 @@ class WideHeadTiling(AttentionTiling):
     def shader(self) -> str:
         return "attention_wide_heads" if self.coopmat else "attention_wide_heads_bf16x6"
 
-    def threads(self, traits: Traits) -> int:
-        return self.workers * (traits.subgroup_size or 1)
+    @property
+    def uses_matrix_units(self) -> bool:
+        return True
 
     def padded(self, head_dim: int, value_dim: int, traits: Traits) -> tuple[int, int]:
         chunks = self.workers * chunk_width(self.coopmat)
@@ -216,7 +227,7 @@ class WideHeadTiling(AttentionTiling):
 
     def workload(self, problem: AttentionProblem, traits: Traits) -> Workload:
         plain = super().workload(problem, traits)
-        return plain._replace(reads=2 * self.queries * self.keys * self.workers, tile=plain.tile[:3])
+        return plain._replace(reads=2 * self.queries * self.keys * self.workers)
 
 
 _SOFTMAX_MULTIPLY_ADDS = {True: 96, False: 16}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from vkinfer.core.graph import Value
 from vkinfer.core.shape_tensor import ShapeTensor
-from vkinfer.core.shapes import Shape, dense_strides, same_shape
+from vkinfer.core.shapes import Shape, dense_strides, leading_axes, same_shape
 from vkinfer.core.symbolic import always_equal, hint, lower_bound
 from vkinfer.kernels.base.encoding import MAX_AXES
 from vkinfer.kernels.base.storage import WIDEST_CHUNK, View
@@ -36,18 +36,13 @@ def _innermost_axes(source: View, shape: Shape) -> tuple[range, range]:
     moving = [axis for axis in source.memory_order if not always_equal(source.shape[axis], 1)]
     for count in range(1, len(moving)):
         old = range(min(moving[-count:]), max(moving[-count:]) + 1)
-        start, stop = (_axes_holding(math.prod(source.shape[:end]), shape) for end in (old.start, old.stop))
+        start, stop = (leading_axes(shape, math.prod(source.shape[:end])) for end in (old.start, old.stop))
         if start is None or stop is None or any(axis in old for axis in moving[:-count]):
             continue
         size = math.prod(shape[start:stop])
         if hint(size) >= WIDEST_CHUNK and (count == 1 or always_equal(size, shape[stop - 1])):
             return old, range(start, stop)
     return range(0), range(0)
-
-
-def _axes_holding(size: int, shape: Shape) -> int | None:
-    """Return the fewest leading axes that have `size` elements between them."""
-    return next((end for end in range(len(shape) + 1) if always_equal(math.prod(shape[:end]), size)), None)
 
 
 def _moved_last(axes: range, rank: int) -> list[int]:

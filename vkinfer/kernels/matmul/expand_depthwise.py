@@ -52,7 +52,7 @@ class ExpandDepthwise(Kernel):
         constants = {"SIDE": side, "STRIP": strip, "WINDOW": size, "STRIDE": stride, "K_STEPS": ceil_div(size_k, 32)}
         if self.stem_window:
             constants["SPATIAL"] = 2
-            params |= {**window_params(pixels, self.stem_window), "a_k_pitch": pixels.strides[-1]}
+            params |= {**window_params(pixels, self.stem_window, pixels.shape[-1]), "a_k_pitch": pixels.strides[-1]}
         rows = math.prod(self.image)
         return encoder.launch(
             SHADER,

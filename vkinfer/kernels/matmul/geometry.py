@@ -31,14 +31,13 @@ def geometry(source: View, window: Window, first_axis: int) -> dict[str, Shape]:
     }
 
 
-def window_params(a: View, window: Window) -> dict[str, Shape]:
+def window_params(a: View, window: Window, channels: int) -> dict[str, Shape]:
     """Return the parameters by which a shader finds the elements of a window of [group, batch, *space, channels]."""
-    names, sizes = ("window_widths", "window_heights", "channels"), (*innermost_first(window.size, 1)[:2], a.shape[-1])
+    names, sizes = ("window_widths", "window_heights", "channels"), (*innermost_first(window.size, 1)[:2], channels)
     return geometry(a, window, 2) | dict(zip(names, map(divisor, sizes), strict=True))
 
 
 def implicit_gemm_params(a: View, window: Window, channels: int) -> dict[str, Shape]:
     """Return those, and the parameters by which an implicit GEMM finds the window of each of its rows."""
     sizes = map(divisor, innermost_first(window.output(a.shape[2:-1]), 1))
-    pixels = dict(zip(("widths", "heights", "depths"), sizes, strict=True))
-    return window_params(a, window) | pixels | {"channels": divisor(channels)}
+    return window_params(a, window, channels) | dict(zip(("widths", "heights", "depths"), sizes, strict=True))

@@ -162,7 +162,7 @@ class F16x3Tiling(Bf16x6Tiling):
 
     def suits(self, problem: MatMulProblem) -> bool:
         affordable = split_words(problem) <= MAX_PIECES_RATIO * problem.activations
-        return problem.allows_bf16x6 and problem.batches == 1 and affordable
+        return super().suits(problem) and problem.batches == 1 and affordable
 
     def workload(self, problem: MatMulProblem, traits: Traits) -> Workload:
         plain = super().workload(problem, traits)
